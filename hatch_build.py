@@ -1,0 +1,28 @@
+"""The build hook that compiles the launcher and the kernels into the package."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+NO_C_COMPILER = 3  # as in nbtensor_ops.compiler.build, which cannot be imported before it is installed
+
+
+class KernelBuildHook(BuildHookInterface):
+    """Runs the ahead-of-time build, or leaves a pure Python package where there is no C compiler."""
+
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        """Build in the source tree, which serves wheels and editable installs alike."""
+        command = [sys.executable, "-m", "nbtensor_ops.compiler.build"]
+        environment = {**os.environ, "NBTENSOR_KERNELS": "portable", "NUMBA_BOUNDSCHECK": "0"}
+        done = subprocess.run(command, cwd=Path(self.root, "ops"), env=environment, check=False)
+        if done.returncode == NO_C_COMPILER:
+            self.app.display_warning("No working C compiler: nbtensor will compile its kernels on first use instead.")
+            return
+        done.check_returncode()
+        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        build_data.update(pure_python=False, tag=f"cp311-abi3-{platform}", artifacts=["ops/nbtensor_ops/native/*.so"])

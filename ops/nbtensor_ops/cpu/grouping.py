@@ -1,0 +1,156 @@
+"""Grouping equal ids, which is most of the cost of a row-sparse gradient.
+
+Time and memory follow the number of ids, never the range that they come from.
+"""
+
+import numpy as np
+
+from nbtensor_ops.cpu.indexing import lower_bound
+from nbtensor_ops.cpu.memory import Buffer, arange
+from nbtensor_ops.kernel import FLOATS, INT64, index_kernel, kernel
+from nbtensor_ops.language import Flat, FlatOut, IdRowsOut, Ids, IdsOut
+from nbtensor_ops.launcher import empty, get_num_threads, zeros
+from nbtensor_ops.simd import count_bits, lowest_bit
+
+# A bitmap of the whole range beats sorting while it has at most this many words for each id.
+_BITMAP_WORDS_PER_ID = 3
+_RADIX_BITS = 11
+_IDS_PER_THREAD = 32768
+_UNROLLED_BITS = 4
+
+NO_IDS = np.empty(0, INT64)
+
+
+@index_kernel
+def _mark(lo: int, hi: int, ids: Ids, bitmap: IdsOut) -> None:
+    for i in range(lo, hi):
+        bitmap[ids[i] >> 6] |= 1 << (ids[i] & 63)
+
+
+@index_kernel
+def _list_marked(lo: int, hi: int, bitmap: Ids, before: IdsOut, distinct: IdsOut) -> int:
+    """Writes a few ids per word whether they exist or not: a branch on each would be mispredicted."""
+    used = 0
+    for at in range(lo, hi):
+        word, before[at] = bitmap[at], used
+        count = count_bits(word)
+        for k in range(_UNROLLED_BITS):
+            distinct[used + k] = (at << 6) + lowest_bit(word)
+            word &= word - 1
+        for k in range(_UNROLLED_BITS, count):
+            distinct[used + k] = (at << 6) + lowest_bit(word)
+            word &= word - 1
+        used += count
+    return used
+
+
+@index_kernel
+def _rank(lo: int, hi: int, ids: Ids, bitmap: Ids, before: Ids, slots: IdsOut) -> None:
+    for i in range(lo, hi):
+        at = ids[i] >> 6
+        slots[i] = before[at] + count_bits(bitmap[at] & ((1 << (ids[i] & 63)) - 1))
+
+
+@index_kernel
+def _count_digits(lo: int, hi: int, keys: Ids, shift: int, mask: int, counts: IdRowsOut) -> None:
+    for part in range(lo, hi):
+        for digit in range(counts.shape[1]):
+            counts[part, digit] = 0
+        for i in range(len(keys) * part // len(counts), len(keys) * (part + 1) // len(counts)):
+            counts[part, keys[i] >> shift & mask] += 1
+
+
+@index_kernel
+def _counts_to_cursors(lo: int, hi: int, counts: IdRowsOut, starts: IdsOut) -> None:
+    total = 0
+    for digit in range(lo, hi):
+        starts[digit] = total
+        for part in range(len(counts)):
+            counts[part, digit], total = total, total + counts[part, digit]
+    starts[hi] = total
+
+
+@index_kernel
+def _move_by_digit(
+    lo: int, hi: int, keys: Ids, order: Ids, shift: int, cursors: IdRowsOut, new_keys: IdsOut, new_order: IdsOut
+) -> None:
+    for part in range(lo, hi):
+        for i in range(len(keys) * part // len(cursors), len(keys) * (part + 1) // len(cursors)):
+            digit = keys[i] >> shift & (cursors.shape[1] - 1)
+            at = cursors[part, digit]
+            cursors[part, digit], new_keys[at], new_order[at] = at + 1, keys[i], order[i]
+
+
+@index_kernel
+def _number_runs(lo: int, hi: int, keys: Ids, order: Ids, distinct: IdsOut, slots: IdsOut) -> int:
+    slot, last = -1, -1
+    for i in range(lo, hi):
+        slot += keys[i] != last
+        last = distinct[slot] = keys[i]
+        slots[order[i]] = slot
+    return slot + 1
+
+
+@kernel((*FLOATS, INT64))
+def _move_by_slot(
+    lo: int, hi: int, slots: Ids, indptr: Ids, values: Flat, cursors: IdRowsOut, sources: IdsOut, moved: FlatOut
+) -> None:
+    """Without `indptr`, each entry is a row of its own and has no value."""
+    for part in range(lo, hi):
+        start, stop = len(slots) * part // len(cursors), len(slots) * (part + 1) // len(cursors)
+        if len(indptr) == 0:
+            for i in range(start, stop):
+                at = cursors[part, slots[i]]
+                cursors[part, slots[i]], sources[at] = at + 1, i
+            continue
+        row = lower_bound(indptr, 0, len(indptr), start + 1) - 1
+        while start < stop:
+            for i in range(start, min(indptr[row + 1], stop)):
+                at = cursors[part, slots[i]]
+                cursors[part, slots[i]], sources[at], moved[at] = at + 1, row, values[i]
+            start, row = indptr[row + 1], row + 1
+
+
+def _count(keys: Buffer, shift: int, mask: int, digits: int) -> tuple[Buffer, Buffer]:
+    """The first half of a stable counting sort: each part's write cursors, and where each digit starts."""
+    parts = max(1, min(get_num_threads(), keys.size // max(_IDS_PER_THREAD, 2 * digits)))
+    cursors, starts = empty((parts, digits), INT64), zeros((digits + 1,), INT64)
+    _count_digits(parts, 1, keys, shift, mask, cursors)
+    _counts_to_cursors(digits, 0, cursors, starts)
+    return cursors, starts
+
+
+def _sort(ids: Buffer, limit: int) -> tuple[Buffer, Buffer]:
+    """The ids in order, and the position that each came from."""
+    bits = (limit - 1).bit_length() or 1
+    passes = -(-bits // _RADIX_BITS)
+    width = -(-bits // passes)
+    keys, order = ids, arange(ids.size)
+    for shift in range(0, bits, width):
+        cursors, _ = _count(keys, shift, (1 << width) - 1, 1 << width)
+        new_keys, new_order = empty((ids.size,), INT64), empty((ids.size,), INT64)
+        _move_by_digit(len(cursors), 1, keys, order, shift, cursors, new_keys, new_order)
+        keys, order = new_keys, new_order
+    return keys, order
+
+
+def group(ids: Buffer, limit: int) -> tuple[Buffer, Buffer]:
+    """The distinct `ids` (int64, in range(limit)) in order, and the slot of each id among them."""
+    count, words = ids.size, (limit + 63) // 64
+    distinct, slots = empty((min(count, limit) + _UNROLLED_BITS,), INT64), empty((count,), INT64)
+    if words <= _BITMAP_WORDS_PER_ID * count:
+        bitmap, before = zeros((words,), INT64), empty((words,), INT64)
+        _mark(count, 0, ids, bitmap)
+        used = _list_marked(words, 0, bitmap, before, distinct)
+        _rank(count, _IDS_PER_THREAD if count > 4 * _IDS_PER_THREAD else 0, ids, bitmap, before, slots)
+    else:
+        used = _number_runs(count, 0, *_sort(ids, limit), distinct, slots)
+    return distinct[:used], slots
+
+
+def order_by_slot(slots: Buffer, slot_count: int, indptr: Buffer, values: Buffer) -> tuple[Buffer, Buffer, Buffer]:
+    """Transpose the CSR matrix whose columns are `slots`, giving its indptr, indices and values."""
+    cursors, starts = _count(slots, 0, -1, slot_count)
+    sources, moved = empty(slots.shape, INT64), empty(values.shape, values.dtype)
+    _move_by_slot[values.dtype](len(cursors), 1, slots, indptr, values, cursors, sources, moved)
+    return starts, sources, moved

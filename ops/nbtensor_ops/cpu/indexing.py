@@ -1,0 +1,183 @@
+"""Checking ids, and moving rows and elements by position.
+
+A position is an int64 that `resolve_ids` or another kernel has put in range.
+"""
+
+import numpy as np
+
+from nbtensor_ops import maths
+from nbtensor_ops.cpu.memory import Buffer, cast, row_width
+from nbtensor_ops.kernel import FLOAT32, FLOATS, INT64, grain_for, index_kernel, kernel
+from nbtensor_ops.language import Constant, Cube, CubeOut, Flat, Ids, IdsOut, Rows, RowsOut, inline
+from nbtensor_ops.launcher import empty, zeros
+from nbtensor_ops.layout import Shape, around
+from nbtensor_ops.simd import LANES, load, prefetch, splat, store
+
+# What `resolve_ids` does with an id that is out of range.
+ID_MODES = ("raise", "clip", "wrap", "python", "absent")
+_RAISE, _CLIP, _WRAP, _PYTHON, _ABSENT = range(len(ID_MODES))
+
+_ROWS_AHEAD = 8
+_MOVED = (*FLOATS, INT64)
+
+
+@inline
+def prefetch_row(table: Rows, row: int) -> None:
+    """Start loading the beginning of a row; the processor sees the rest coming."""
+    for column in range(0, min(table.shape[1], 8 * LANES), LANES):
+        prefetch(table, (row, column))
+
+
+@kernel([(dtype, dtype.kind == "f") for dtype in (*_MOVED, np.dtype("int32"))])
+def _resolve_ids(lo: int, hi: int, ids: Flat, limit: int, mode: int, out: IdsOut, is_float: Constant) -> int:
+    for i in range(lo, hi):
+        number = ids[i]
+        if is_float and not maths.fabs(number) < 2.0**62:
+            if number != number or mode == _WRAP:
+                return i + 1
+            position = 2**62 if number > 0 else -(2**62)
+        else:
+            position = np.int64(number)
+        if not 0 <= position < limit:
+            if mode == _ABSENT:
+                position = -1
+            elif limit and mode == _CLIP:
+                position = 0 if position < 0 else limit - 1
+            elif limit and (mode == _WRAP or (mode == _PYTHON and -limit <= position < 0)):
+                position %= limit
+            else:
+                return i + 1
+        out[i] = position
+    return 0
+
+
+def resolve_ids(ids: Buffer, limit: int, mode: str) -> tuple[Buffer, int | None]:
+    """Positions below `limit` for ids of any dtype, and the flat index of the first bad id, if any.
+
+    Fractions are cut off and NaN is always bad. Out of range, an id is bad (`raise`), clipped,
+    wrapped, counted from the end if negative (`python`), or turned into -1 (`absent`).
+    """
+    if ids.dtype.itemsize < 4 or ids.dtype.kind == "u":
+        ids = cast(ids, FLOAT32 if ids.dtype.kind == "f" else INT64)
+    out = empty(ids.shape, INT64)
+    status = _resolve_ids[ids.dtype, ids.dtype.kind == "f"](ids.size, 32768, ids, limit, ID_MODES.index(mode), out)
+    return out, status - 1 if status else None
+
+
+@kernel(_MOVED)
+def _gather_rows(lo: int, hi: int, table: Rows, positions: Ids, out: RowsOut) -> None:
+    width = out.shape[1]
+    if width == 1:
+        for i in range(lo, hi):
+            if positions[i] >= 0:
+                out[i] = table[positions[i]]
+            else:
+                out[i] = 0
+        return
+    for i in range(lo, hi):
+        prefetch_row(table, positions[min(i + _ROWS_AHEAD, hi - 1)])
+        row = positions[i]
+        for j in range(0, width, LANES):
+            store(out, (i, j), width - j, load(table, (row, j), width - j) if row >= 0 else splat(out, 0))
+
+
+def gather_rows(table: Buffer, positions: Buffer) -> Buffer:
+    """The rows of `table` at `positions`, and zeros for a position of -1."""
+    out = empty((positions.size, *table.shape[1:]), table.dtype)
+    _gather_rows[table.dtype](positions.size, grain_for(row_width(table) + 4), table, positions, out)
+    return out.reshape(positions.shape + table.shape[1:]) if positions.ndim != 1 else out
+
+
+@kernel(_MOVED)
+def _put_rows(lo: int, hi: int, table: RowsOut, positions: Ids, rows: Rows, accumulate: int) -> None:
+    width = table.shape[1]
+    for i in range(lo, hi):
+        prefetch_row(table, positions[min(i + _ROWS_AHEAD, hi - 1)])
+        for j in range(0, width, LANES):
+            value = load(rows, (i, j), width - j)
+            if accumulate:
+                value += load(table, (positions[i], j), width - j)
+            store(table, (positions[i], j), width - j, value)
+
+
+def put_rows(table: Buffer, positions: Buffer, rows: Buffer, accumulate: bool = False) -> None:
+    """Write or add `rows` to `table` at the distinct, one-dimensional `positions`."""
+    _put_rows[table.dtype](positions.size, grain_for(row_width(table) + 4), table, positions, rows, accumulate)
+
+
+@kernel(_MOVED)
+def _gather_along(lo: int, hi: int, x: Cube, positions: Ids, out: CubeOut) -> None:
+    at = lo * out.shape[1] * out.shape[2]
+    for outer in range(lo, hi):
+        for _ in range(out.shape[1]):
+            for inner in range(out.shape[2]):
+                out[at] = x[outer, positions[at], inner]
+                at += 1
+
+
+def gather_along(x: Buffer, positions: Buffer, axis: int) -> Buffer:
+    """Elements of `x` chosen along `axis`. `positions` has the shape of `x` on the other axes."""
+    cube = around(positions.shape, axis)
+    out = empty(cube, x.dtype)
+    _gather_along[x.dtype](cube[0], grain_for(cube[1] * cube[2]), x.reshape(around(x.shape, axis)), positions, out)
+    return out.reshape(positions.shape)
+
+
+@kernel()
+def _scatter_along(lo: int, hi: int, values: Cube, positions: Ids, out: CubeOut) -> None:
+    at = lo * values.shape[1] * values.shape[2]
+    for outer in range(lo, hi):
+        for _ in range(values.shape[1]):
+            for inner in range(values.shape[2]):
+                if positions[at] >= 0:
+                    out[outer, positions[at], inner] += values[at]
+                at += 1
+
+
+def scatter_along(values: Buffer, positions: Buffer, axis: int, shape: Shape) -> Buffer:
+    """Zeros of `shape` with `values` added at `positions` along `axis`; -1 adds nothing."""
+    cube = around(positions.shape, axis)
+    out = zeros(around(shape, axis), values.dtype)
+    _scatter_along[values.dtype](cube[0], grain_for(cube[1] * cube[2]), values.reshape(cube), positions, out)
+    return out.reshape(shape)
+
+
+@inline
+def lower_bound(ordered: Ids, start: int, stop: int, key: int) -> int:
+    """The first position in [start, stop) whose element is at least `key`, else `stop`."""
+    while start < stop:
+        middle = (start + stop) >> 1
+        start, stop = (middle + 1, stop) if ordered[middle] < key else (start, middle)
+    return start
+
+
+@index_kernel
+def _search(lo: int, hi: int, ordered: Ids, keys: Ids, exact: int, out: IdsOut) -> None:
+    for i in range(lo, hi):
+        at = lower_bound(ordered, 0, len(ordered), keys[i])
+        out[i] = -1 if exact and (at == len(ordered) or ordered[at] != keys[i]) else at
+
+
+def search(ordered: Buffer, keys: Buffer, exact: bool) -> Buffer:
+    """Where each key is in the sorted int64 buffer `ordered` (-1 if absent), or where it would go."""
+    out = empty(keys.shape, INT64)
+    _search(keys.size, 2048, ordered, keys, exact, out)
+    return out
+
+
+@kernel(_MOVED)
+def _flag_nonzero_rows(lo: int, hi: int, x: Rows, flags: IdsOut) -> None:
+    for i in range(lo, hi):
+        column = 0
+        while column < x.shape[1] and x[i, column] == 0:
+            column += 1
+        flags[i] = column < x.shape[1]
+
+
+def nonzero_rows(x: Buffer) -> Buffer:
+    """The positions of the rows that hold anything but zeros."""
+    if x.size == len(x):
+        return np.flatnonzero(x != 0)
+    flags = empty((len(x),), INT64)
+    _flag_nonzero_rows[x.dtype](len(x), grain_for(row_width(x)), x, flags)
+    return np.flatnonzero(flags)

@@ -1,0 +1,124 @@
+"""Reductions, softmax and ordering along axes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nbtensor_ops import formulas, maths
+from nbtensor_ops.cpu.memory import Buffer, cast, copy
+from nbtensor_ops.formulas import add, maximum
+from nbtensor_ops.kernel import FLOAT32, FLOATS, grain_for, kernel
+from nbtensor_ops.language import Constant, Cube, CubeOut, Flat, Formula, Number, inline
+from nbtensor_ops.launcher import empty
+from nbtensor_ops.layout import around, runs_of_axes
+from nbtensor_ops.maths import where
+from nbtensor_ops.simd import LANES, first_lanes, lane, load, rotate, splat, store
+
+_REDUCERS = (formulas.add, formulas.multiply, formulas.maximum, formulas.minimum)
+# Long axes are reduced in fixed blocks, level by level: parallel, accurate and repeatable.
+_VECTORS_PER_BLOCK = 128
+
+
+@inline
+def fold(combine: Formula, vector: Number) -> Number:
+    """All lanes combined, in every lane."""
+    vector = combine(vector, rotate(vector, 8))
+    vector = combine(vector, rotate(vector, 4))
+    vector = combine(vector, rotate(vector, 2))
+    return combine(vector, rotate(vector, 1))
+
+
+@kernel([(dtype, formula) for dtype in FLOATS for formula in _REDUCERS])
+def _reduce_blocks(lo: int, hi: int, x: Cube, neutral: Flat, block: int, out: CubeOut, combine: Formula) -> None:
+    length, inner, blocks = x.shape[1], x.shape[2], out.shape[1]
+    strips = (inner + LANES - 1) // LANES
+    start = splat(x, neutral[0])
+    for task in range(lo, hi):
+        outer, part, column = task, 0, 0
+        if blocks * strips > 1:
+            outer, part, column = task // (blocks * strips), task // strips % blocks, task % strips * LANES
+        total, stop = start, min(part * block + block, length)
+        if inner == 1:
+            for i in range(part * block, stop, LANES):
+                total = combine(total, where(first_lanes(stop - i), load(x, (outer, i, 0), stop - i), start))
+            out[outer, part, 0] = lane(fold(combine, total), 0)
+        else:
+            for i in range(part * block, stop):
+                total = combine(total, load(x, (outer, i, column), inner - column))
+            store(out, (outer, part, column), inner - column, total)
+
+
+def _neutral(formula: Formula, dtype: np.dtype[Any]) -> Buffer:
+    low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return np.array((0, 1, low, high)[_REDUCERS.index(formula)], dtype)
+
+
+def reduce(formula: Formula, x: Buffer, axes: tuple[int, ...]) -> Buffer:
+    """Combine the sorted `axes` of `x` with add, multiply, maximum or minimum, leaving them size 1."""
+    if x.dtype == np.float16:
+        return cast(reduce(formula, cast(x, FLOAT32), axes), x.dtype)
+    if not axes:
+        return copy(x)
+    shape, neutral = x.shape, _neutral(formula, x.dtype)
+    for start, stop in runs_of_axes(shape, axes):
+        outer, length, inner = around(shape, start, stop)
+        block = _VECTORS_PER_BLOCK * (LANES if inner == 1 else 1)
+        x, blocks = x.reshape(outer, length, inner), 0
+        while blocks != 1:
+            blocks = -(-length // block) or 1
+            out = empty((outer, blocks, inner), x.dtype)
+            grain = grain_for(min(length, block) * min(inner, LANES))
+            _reduce_blocks[x.dtype, formula](outer * blocks * -(-inner // LANES), grain, x, neutral, block, out)
+            x, length = out, blocks
+        shape = (*shape[:start], *[1] * (stop - start), *shape[stop:])
+    return x.reshape(shape)
+
+
+@kernel([(dtype, logarithm) for dtype in FLOATS for logarithm in (False, True)])
+def _softmax(lo: int, hi: int, x: Cube, out: CubeOut, logarithm: Constant) -> None:
+    length, inner = x.shape[1], x.shape[2]
+    strips = (inner + LANES - 1) // LANES
+    along = inner == 1  # whether the lanes run along the axis or across it
+    step, lowest = LANES if along else inner, splat(x, -math.inf)
+    for task in range(lo, hi):
+        outer, column = (task, 0) if strips == 1 else (task // strips, task % strips * LANES)
+        start, stop = outer * length * inner + column, (outer + 1) * length * inner
+        peak, total = lowest, splat(x, 0)
+        for at in range(start, stop, step):
+            count = stop - at if along else inner - column
+            peak = maximum(peak, where(first_lanes(count), load(x, at, count), lowest))
+        peak = fold(maximum, peak) if along else peak
+        for at in range(start, stop, step):
+            count = stop - at if along else inner - column
+            weight = maths.exp(where(first_lanes(count), load(x, at, count) - peak, lowest))
+            total += weight
+            if not logarithm:
+                store(out, at, count, weight)
+        total = fold(add, total) if along else total
+        total = maths.log(total) if logarithm else total
+        for at in range(start, stop, step):
+            count = stop - at if along else inner - column
+            store(out, at, count, load(x, at, count) - peak - total if logarithm else load(out, at, count) / total)
+
+
+def softmax(x: Buffer, axis: int, logarithm: bool) -> Buffer:
+    """Softmax, or its logarithm, along `axis`."""
+    outer, length, inner = cube = around(x.shape, axis)
+    out = empty(cube, x.dtype)
+    grain = grain_for(4 * length * min(inner, LANES))
+    _softmax[x.dtype, logarithm](outer * -(-inner // LANES), grain, x.reshape(cube), out)
+    return out.reshape(x.shape)
+
+
+def arg_extreme(x: Buffer, axis: int, largest: bool) -> Buffer:
+    """The int64 position of the first largest or smallest element along `axis`, which stays as size 1."""
+    return np.ascontiguousarray((x.argmax if largest else x.argmin)(axis, keepdims=True))
+
+
+def argsort(x: Buffer, axis: int, ascending: bool) -> Buffer:
+    """The int64 positions that sort `x` along `axis`. Ties keep their order; NaN counts as largest."""
+    if ascending:
+        return np.ascontiguousarray(np.argsort(x, axis, kind="stable"))
+    mirrored = np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
+    return np.ascontiguousarray(x.shape[axis] - 1 - mirrored)

@@ -1,0 +1,101 @@
+"""Optimizer steps, each one pass over the weight, the gradient and the state."""
+
+from collections.abc import Sequence
+
+from nbtensor_ops.cpu.grouping import NO_IDS
+from nbtensor_ops.cpu.indexing import prefetch_row
+from nbtensor_ops.cpu.memory import Buffer, row_width
+from nbtensor_ops.cpu.reductions import fold
+from nbtensor_ops.formulas import add
+from nbtensor_ops.kernel import FLOATS, grain_for, kernel
+from nbtensor_ops.language import Constant, Flat, FlatOut, Formula, Ids, Real, Rows, RowsOut
+from nbtensor_ops.maths import fma
+from nbtensor_ops.simd import LANES, lane, load, scalar, splat, store
+from nbtensor_ops.update_rules import STATE_COUNTS, clipped, row_adagrad
+
+_DENSE_SPAN = 1024
+_ELEMENTS_AHEAD = 512
+
+
+@kernel([(dtype, rule, states) for dtype in FLOATS for rule, states in STATE_COUNTS.items()])
+def _update(
+    lo: int, hi: int, rows: Ids, grad: Flat, weight: RowsOut, s0: RowsOut, s1: RowsOut, s2: RowsOut,
+    lr: Real, wd: Real, rescale: Real, clip: Real, a: Real, b: Real, c: Real, d: Real,
+    rule: Formula, states: Constant,
+) -> None:  # fmt: skip
+    """Ranges over `rows`, or without any over fixed spans of the whole weight."""
+    h = (lr, wd, rescale, clip, a, b, c, d)
+    width = weight.shape[1] if len(rows) else _DENSE_SPAN
+    distance = 2 + _ELEMENTS_AHEAD // (width + LANES)
+    for i in range(lo, hi):
+        start, count = i * width, min(width, grad.size - i * width)
+        if len(rows):
+            start, ahead = rows[i] * width, rows[min(i + distance, len(rows) - 1)]
+            prefetch_row(weight, ahead)
+            if states > 0:
+                prefetch_row(s0, ahead)
+            if states > 1:
+                prefetch_row(s1, ahead)
+            if states > 2:
+                prefetch_row(s2, ahead)
+        if width == 1:
+            new = rule(weight[start], grad[i], s0[start], s1[start], s2[start], h)
+            weight[start] = new[0]
+            if states > 0:
+                s0[start] = new[1]
+            if states > 1:
+                s1[start] = new[2]
+            if states > 2:
+                s2[start] = new[3]
+            continue
+        for j in range(0, count, LANES):
+            at, n = start + j, count - j
+            w, v0, v1, v2 = rule(
+                load(weight, at, n), load(grad, i * width + j, n), load(s0, at, n), load(s1, at, n), load(s2, at, n), h
+            )
+            store(weight, at, n, w)
+            if states > 0:
+                store(s0, at, n, v0)
+            if states > 1:
+                store(s1, at, n, v1)
+            if states > 2:
+                store(s2, at, n, v2)
+
+
+def update(
+    rule: Formula, rows: Buffer | None, grad: Buffer, weight: Buffer, states: Sequence[Buffer], hyper: Sequence[float]
+) -> None:
+    """Apply `rule` in place: to the distinct `rows`, one for each row of `grad`, or else to all."""
+    if rows is None:
+        rows, size, grain = NO_IDS, -(-grad.size // _DENSE_SPAN), 16
+    else:
+        size, grain = len(rows), grain_for(2 * row_width(weight) + 16)
+    padded = (*states, weight, weight, weight)[:3]
+    _update[weight.dtype, rule, len(states)](size, grain, rows, grad, weight, *padded, *hyper)
+
+
+@kernel()
+def _update_by_row(
+    lo: int, hi: int, rows: Ids, grad: Rows, weight: RowsOut, history: FlatOut,
+    lr: Real, wd: Real, rescale: Real, clip: Real, epsilon: Real,
+) -> None:  # fmt: skip
+    width = weight.shape[1]
+    for i in range(lo, hi):
+        row = rows[i] if len(rows) else i
+        if len(rows):
+            prefetch_row(weight, rows[min(i + 6, len(rows) - 1)])
+        squares = splat(grad, 0)
+        for j in range(0, width, LANES):
+            g = clipped(rescale * load(grad, (i, j), width - j), clip)
+            squares = fma(g, g, squares)
+        total = history[row] + lane(fold(add, squares), 0) / scalar(grad, width)
+        history[row] = total
+        for j in range(0, width, LANES):
+            w, g = load(weight, (row, j), width - j), load(grad, (i, j), width - j)
+            store(weight, (row, j), width - j, row_adagrad(w, g, total, (lr, wd, rescale, clip, epsilon)))
+
+
+def update_by_row(rows: Buffer | None, grad: Buffer, weight: Buffer, history: Buffer, hyper: Sequence[float]) -> None:
+    """Row-wise AdaGrad in place, with one element of `history` for each row. See `update`."""
+    grain = grain_for(2 * row_width(weight) + 16)
+    _update_by_row[weight.dtype](len(grad), grain, NO_IDS if rows is None else rows, grad, weight, history, *hyper[:5])
