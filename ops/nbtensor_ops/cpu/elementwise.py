@@ -78,7 +78,9 @@ def prepare_unary(formula: Formula, shape: Shape, dtype: DType) -> Callable[[Buf
     return producer(_unary[dtype, formula], math.prod(shape), _GRAIN, (), shape, dtype)
 
 
-def prepare_binary(formula: Formula, a_shape: Shape, b_shape: Shape, dtype: DType) -> Callable[[Buffer, Buffer], Buffer]:
+def prepare_binary(
+    formula: Formula, a_shape: Shape, b_shape: Shape, dtype: DType
+) -> Callable[[Buffer, Buffer], Buffer]:
     """`binary`, with the work that depends only on shapes done once."""
     shape = a_shape if a_shape == b_shape else np.broadcast_shapes(a_shape, b_shape)
     sizes, strides = broadcast_layout(shape, a_shape, b_shape)

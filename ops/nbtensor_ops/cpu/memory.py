@@ -13,6 +13,15 @@ Buffer = np.ndarray[Any, np.dtype[Any]]
 DType = np.dtype[Any]
 
 
+def synchronize() -> None:
+    """Wait for the kernels launched so far. CPU kernels have finished when their call returns."""
+
+
+def empty_pool() -> None:
+    """Give unused pooled memory back to the system."""
+    launcher.empty_pool()
+
+
 def empty(shape: Shape, dtype: DType) -> Buffer:
     """An aligned buffer with arbitrary contents."""
     return launcher.empty(shape, dtype)

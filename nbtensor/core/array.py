@@ -1,0 +1,162 @@
+"""The state of an array, without the methods that `nbtensor.ndarray` gives it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NoReturn, TypeVar
+
+from nbtensor.core import storage
+from nbtensor.core.arguments import Shape
+from nbtensor.core.context import Context, backend_of
+from nbtensor.core.errors import InvalidArgument, MXNetError
+from nbtensor.core.graph import Entry, Leaf, tick
+from nbtensor.core.modes import local
+from nbtensor.core.spec import DENSE, Spec, spec_of
+from nbtensor.core.storage import Storage
+
+
+class Value:
+    """Anything that operators take: an array or a symbol."""
+
+    __slots__ = ()
+
+
+T = TypeVar("T", bound=Value)
+# An NDArray as gradient rules see it: real or traced, with arithmetic and operator methods.
+Tensor = Any
+
+
+class Array(Value):
+    """A spec, storage, a write stamp and a place in a graph.
+
+    `_stamp[0]` is the time of the last write. Views share the list, which has a second element
+    once a recorded operator has made one.
+    """
+
+    __slots__ = ("__weakref__", "_data", "_entry", "_spec", "_stamp")
+
+    _spec: Spec
+    _data: Storage
+    _stamp: list[int]
+    _entry: Entry | None
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each axis."""
+        return self._spec.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self._spec.ndim
+
+    @property
+    def size(self) -> int:
+        """The number of elements, stored or not."""
+        return self._spec.size
+
+    @property
+    def dtype(self) -> Any:
+        """The NumPy scalar type of the elements, such as `numpy.float32`."""
+        return self._spec.dtype.type
+
+    @property
+    def stype(self) -> str:
+        """The storage type: `default`, `csr` or `row_sparse`."""
+        return self._spec.stype
+
+    @property
+    def context(self) -> Context:
+        """The device that holds the array."""
+        return self._spec.ctx
+
+    ctx = context
+
+
+# The class of each storage type. `nbtensor.ndarray` fills it in.
+ARRAY_CLASSES: dict[str, type[Array]] = {}
+
+
+def wrap(data: Storage, spec: Spec, stamp: list[int] | None = None, entry: Entry | None = None) -> Tensor:
+    """An array around `data`. Pass the `stamp` of any array that shares its memory."""
+    array = object.__new__(ARRAY_CLASSES[spec.stype])
+    array._data, array._spec, array._stamp, array._entry = data, spec, stamp or [0], entry
+    return array
+
+
+def adopt(data: Storage, ctx: Context) -> Tensor:
+    """An array that takes over new storage on `ctx`."""
+    return wrap(data, spec_of(data.shape, storage.values_of(data).dtype, storage.stype_of(data), ctx))
+
+
+class Hollow:
+    """Marks an array that has a spec but no values. Asking for them raises `reason`."""
+
+    __slots__ = ()
+
+
+@functools.cache
+def _hollow_class(stype: str, reason: str) -> type[Array]:
+    def refuse(*_: object) -> NoReturn:
+        raise MXNetError(reason)
+
+    base = ARRAY_CLASSES[stype]
+    return type(base.__name__, (base, Hollow), {"__slots__": (), "_data": property(refuse, refuse)})
+
+
+TRACED = (
+    "this array is being traced and has no values yet: a hybridized forward cannot read values, "
+    "branch on them, or keep its arrays for later"
+)
+OVERWRITTEN = (
+    "an array that this gradient needs was modified in place after the forward pass used it; "
+    "call backward first, or write to a copy"
+)
+
+
+def hollow(spec: Spec, reason: str, entry: Entry | None) -> Tensor:
+    """An array with no values, which raises `reason` if anything reads them."""
+    array = object.__new__(_hollow_class(spec.stype, reason))
+    array._spec, array._stamp, array._entry = spec, [0], entry
+    return array
+
+
+def alias(array: Array, entry: Entry | None) -> Tensor:
+    """Another array on the same memory, at another place in the graph."""
+    return wrap(array._data, array._spec, array._stamp, entry)
+
+
+def leaf_of(array: Array) -> Leaf | None:
+    """The variable behind `array`, if it has a gradient buffer."""
+    return array._entry[0] if array._entry and isinstance(array._entry[0], Leaf) else None
+
+
+def overwrite(target: Array, data: Storage, is_disposable: bool) -> None:
+    """Make `data` the contents of `target`, whose spec it has. Disposable storage may be kept."""
+    backend = backend_of(target._spec.ctx)
+    if target._spec.stype == DENSE:
+        backend.assign(target._data, data)
+    else:
+        storage.take_over(target._data, data if is_disposable else storage.copy(backend, data))
+    target._stamp[0] = tick()
+
+
+def check_writable(target: Array) -> None:
+    """Refuse a write that a recorded graph or a trace could not follow."""
+    mode = local.mode
+    if mode.builder is not None and not isinstance(target, Hollow):
+        raise MXNetError("a hybridized forward cannot write in place to an array that it did not compute")
+    if mode.recording and leaf_of(target) is not None:
+        raise MXNetError(
+            "an array with a gradient attached cannot be modified in place while recording; "
+            "do it inside autograd.pause(), or outside autograd.record()"
+        )
+    if (mode.recording or mode.builder is not None) and len(target._stamp) > 1:
+        raise MXNetError("an array that shares memory with a recorded view cannot be modified in place while recording")
+
+
+def check_fits(target: Array, source: Array, what: str) -> None:
+    """Check that `source` has the shape and dtype of `target`, which is called `what`."""
+    a, b = target._spec, source._spec
+    if a.shape != b.shape or a.dtype != b.dtype:
+        raise InvalidArgument(f"{what} has shape {a.shape} and dtype {a.dtype}, but needs {b.shape} and {b.dtype}")

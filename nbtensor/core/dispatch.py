@@ -1,0 +1,222 @@
+"""Applying an operator: to arrays at once, or to symbols and traces by adding a node."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from nbtensor.core import storage
+from nbtensor.core.array import Array, Hollow, Tensor, Value, check_fits, check_writable, overwrite, wrap
+from nbtensor.core.context import backend_of
+from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
+from nbtensor.core.graph import Node, tick
+from nbtensor.core.modes import local
+from nbtensor.core.op import Meta, Op, kernel
+from nbtensor.core.plan import SIMPLE_PLANS, Plan, missing_kernel, named_error, plan_for
+from nbtensor.core.spec import DENSE, Spec
+
+Keywords = Mapping[str, Any] | None
+
+_new = object.__new__
+
+# `nbtensor.symbol` appends the function that applies an operator to symbols, with the arguments of `apply`.
+SYMBOL_BUILDER: list[Callable[[Op, Sequence[Any], Keywords], Any]] = []
+
+
+def apply(op: Op, inputs: Sequence[Any], common: Keywords = None) -> Any:
+    """The output of `op`, or a list if it has several. `common` holds `out`, `name` and `attr`."""
+    mode = local.mode
+    try:
+        plan = SIMPLE_PLANS[(op.key, *[array._spec for array in inputs])]
+    except (KeyError, AttributeError):
+        return _apply_in_general(op, inputs, common)
+    if common or mode.builder is not None:
+        return _apply_in_general(op, inputs, common)
+    out = _new(plan.array_class)
+    out._data = data = plan.run(*[array._data for array in inputs], *op.varying)
+    out._spec, out._stamp, out._entry = plan.spec, [0], None
+    if mode.recording:
+        entries = [array._entry for array in inputs]
+        if any(entries):
+            node = Node(op, entries)
+            node.plan, node.values, node.results, node.stamps = plan, inputs, data, out._stamp
+            out._entry = node, 0
+    return out
+
+
+# apply1 and apply2 are `apply` unrolled, which halves the cost of a small operator.
+def apply1(op: Op, x: Any, common: Keywords = None) -> Any:
+    """`apply` for one input."""
+    mode = local.mode
+    try:
+        plan = SIMPLE_PLANS[op.key, x._spec]
+    except (KeyError, AttributeError):
+        return _apply_in_general(op, (x,), common)
+    if common or mode.builder is not None:
+        return _apply_in_general(op, (x,), common)
+    out = _new(plan.array_class)
+    out._data = data = plan.run(x._data, *op.varying) if op.varying else plan.run(x._data)
+    out._spec, out._stamp, out._entry = plan.spec, [0], None
+    if mode.recording and x._entry:
+        node = Node(op, (x._entry,))
+        node.plan, node.values, node.results, node.stamps = plan, (x,), data, out._stamp
+        out._entry = node, 0
+    return out
+
+
+def apply2(op: Op, a: Any, b: Any, common: Keywords = None) -> Any:
+    """`apply` for two inputs and no varying attributes."""
+    mode = local.mode
+    try:
+        plan = SIMPLE_PLANS[op.key, a._spec, b._spec]
+    except (KeyError, AttributeError):
+        return _apply_in_general(op, (a, b), common)
+    if common or mode.builder is not None:
+        return _apply_in_general(op, (a, b), common)
+    out = _new(plan.array_class)
+    out._data = data = plan.run(a._data, b._data)
+    out._spec, out._stamp, out._entry = plan.spec, [0], None
+    if mode.recording and (a._entry or b._entry):
+        node = Node(op, (a._entry, b._entry))
+        node.plan, node.values, node.results, node.stamps = plan, (a, b), data, out._stamp
+        out._entry = node, 0
+    return out
+
+
+def view(op: Op, *inputs: Any) -> Any:
+    """`apply`, except that the output shares the first input's memory where the kernel allows."""
+    return _apply_in_general(op, inputs, None, shares=True)
+
+
+def record(op: Op, plan: Plan, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    """Put a call that has been computed on the tape, if any input is on it."""
+    entries = [array._entry for array in inputs]
+    if any(entries):
+        node = Node(op, entries)
+        node.plan, node.values = plan, inputs
+        node.results, node.stamps = [out._data for out in outputs], [out._stamp for out in outputs]
+        if not plan.is_multiple:
+            node.results, node.stamps = node.results[0], node.stamps[0]
+        for index, out in enumerate(outputs):
+            out._entry = node, index
+
+
+def _run(op: Op, inputs: Sequence[Array], shares: bool) -> list[Tensor]:
+    plan = plan_for(op, [array._spec for array in inputs])
+    result = plan.run(*[array._data for array in inputs], *op.varying)
+    for position in op.writes:
+        if position < len(inputs):
+            inputs[position]._stamp[0] = tick()
+    if plan.is_multiple:
+        outputs = [wrap(data, spec) for data, spec in zip(result, plan.outputs, strict=True)]
+    elif plan.aliases and shares:
+        outputs = [wrap(result, plan.spec, inputs[0]._stamp)]
+    else:
+        outputs = [wrap(storage.copy(plan.backend, result) if plan.aliases else result, plan.spec)]
+    if local.mode.recording:
+        record(op, plan, inputs, outputs)
+        if plan.aliases and shares and outputs[0]._entry:
+            outputs[0]._stamp[1:] = [1]
+    return outputs
+
+
+class _Densify(Op):
+    """Has no sparse kernel, so that it falls back, on behalf of a composite, with the message `fallback`."""
+
+    name = "_densify"
+    fallback: str
+
+    def infer(self, x: Spec) -> Meta:
+        return x.shape, x.dtype
+
+    @kernel()
+    def dense(self, plan: Plan, x: Any) -> Any:
+        return x
+
+    def gradient(self, step: Any, grad: Tensor, x: Tensor) -> list[Tensor]:
+        return [grad]
+
+
+def expand(op: Op, inputs: Sequence[Array]) -> list[Tensor]:
+    """The outputs of a composite operator, none of them sharing memory with an input."""
+    if not op.expands_sparse and any(array._spec.stype != DENSE for array in inputs):
+        problem = f"{op.name} {missing_kernel([array._spec for array in inputs])} and falls back on dense copies"
+        inputs = [x if x.stype == DENSE else apply1(_Densify(fallback=problem), x) for x in inputs]
+    try:
+        result = op.expand(*inputs)
+    except MXNetError as error:
+        raise named_error(op, error) from None
+    outputs = list(result) if isinstance(result, list | tuple) else [result]
+    return [out.copy() if any(out._stamp is array._stamp for array in inputs) else out for out in outputs]
+
+
+def _refuse_inputs(op: Op, inputs: Sequence[Any]) -> WrongType:
+    position, wrong = next(item for item in enumerate(inputs) if not isinstance(item[1], Array))
+    name = op.input_names[position] if position < len(op.input_names) else str(position)
+    found = "is missing" if wrong is None else f"must be an NDArray, not {type(wrong).__name__}"
+    return WrongType(f"{op.name}: the input {name!r} {found}")
+
+
+def _apply_in_general(op: Op, inputs: Sequence[Any], common: Keywords, shares: bool = False) -> Any:
+    mode = local.mode
+    if mode.builder is not None and mode.builder.makes_symbols:
+        return SYMBOL_BUILDER[0](op, inputs, common)
+    if not all([isinstance(array, Array) for array in inputs]):  # noqa: C419 (faster than a generator)
+        if not SYMBOL_BUILDER or not all(
+            x is None or (isinstance(x, Value) and not isinstance(x, Array)) for x in inputs
+        ):
+            raise _refuse_inputs(op, inputs)
+        return SYMBOL_BUILDER[0](op, inputs, common)
+    targets = _targets(op, common) if common else []
+    if targets and mode.recording and mode.builder is None and not op.writes:
+        # The tape must keep what an input held before it was overwritten.
+        inputs = [_snapshot(x) if any(x._stamp is out._stamp for out in targets) else x for x in inputs]
+    if op.follows_training:
+        op = op.replace(training=mode.training)
+    if mode.builder is not None:
+        outputs = mode.builder.apply(op, inputs, common, shares)
+    else:
+        outputs = expand(op, inputs) if op.is_composite else _run(op, inputs, shares)
+    if len(outputs) > 1:
+        outputs = outputs[: len(op.output_names())]
+    if targets:
+        outputs = _deliver(op, outputs, targets)
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _snapshot(array: Array) -> Tensor:
+    return wrap(storage.copy(backend_of(array.ctx), array._data), array._spec, None, array._entry)
+
+
+def _targets(op: Op, common: Mapping[str, Any]) -> list[Array]:
+    unknown = common.keys() - {"out", "name", "attr"}
+    if unknown:
+        raise WrongType(f"{op.name} got an unexpected keyword argument {min(unknown)!r}")
+    out = common.get("out")
+    targets = [] if out is None else list(out) if isinstance(out, list | tuple) else [out]
+    for target in targets:
+        if not isinstance(target, Array):
+            raise WrongType(f"{op.name}: out must be an NDArray, not {type(target).__name__}")
+        check_writable(target)
+    return targets
+
+
+def _deliver(op: Op, outputs: Sequence[Array], targets: list[Array]) -> list[Array]:
+    if len(targets) != len(outputs):
+        raise InvalidArgument(f"{op.name} has {len(outputs)} outputs, but out has {len(targets)}")
+    for target, output in zip(targets, outputs, strict=True):
+        check_fits(target, output, f"{op.name}: out")
+    for target, output in zip(targets, outputs, strict=True):
+        assign(target, output)
+    return targets
+
+
+def assign(target: Array, result: Tensor) -> None:
+    """Give a writable `target` the values and history of a new array of its shape and dtype."""
+    if result.stype != target.stype:
+        result = result.tostype(target.stype)
+    if result.ctx is not target.ctx:
+        result = result.as_in_context(target.ctx)
+    if not isinstance(target, Hollow):
+        # A recorded result stays on the tape, so its storage cannot be taken over.
+        overwrite(target, result._data, is_disposable=result._entry is None)
+    if local.mode.recording or isinstance(target, Hollow):
+        target._entry = result._entry

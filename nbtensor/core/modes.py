@@ -1,0 +1,72 @@
+"""What each thread is doing: recording, training, tracing or building symbols."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+
+class Mode:
+    """One thread's flags."""
+
+    __slots__ = ("builder", "recording", "shared", "training")
+
+    def __init__(self) -> None:
+        self.recording = False
+        self.training = False
+        # While set, operators are handed to `builder.apply(op, inputs, common)` instead of running.
+        self.builder: Any = None
+        # During one backward pass or Program run: work that operators on one CSR matrix share.
+        self.shared: dict[Any, dict[str, Any]] | None = None
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.mode = Mode()
+
+
+local = _Local()
+
+
+class Scope:
+    """Sets the recording and training flags for a `with` block; None leaves a flag as it is."""
+
+    __slots__ = ("_outer", "_recording", "_training")
+
+    def __init__(self, recording: bool | None, training: bool | None) -> None:
+        self._recording, self._training = recording, training
+        self._outer: dict[Mode, list[tuple[bool, bool]]] = {}  # a scope may be nested, or shared by threads
+
+    def __enter__(self) -> None:
+        mode = local.mode
+        self._outer.setdefault(mode, []).append((mode.recording, mode.training))
+        if self._recording is not None:
+            mode.recording = self._recording
+        if self._training is not None:
+            mode.training = self._training
+
+    def __exit__(self, *_: object) -> None:
+        mode = local.mode
+        recording, training = self._outer[mode].pop()
+        if self._recording is not None:
+            mode.recording = recording
+        if self._training is not None:
+            mode.training = training
+
+
+@contextlib.contextmanager
+def building(builder: Any) -> Iterator[None]:
+    """Hand this thread's operators to `builder`; with None, run them even inside a trace."""
+    mode = local.mode
+    outer = mode.builder
+    try:
+        mode.builder = builder
+        yield
+    finally:
+        mode.builder = outer
+
+
+def shared_work(storage: Any) -> dict[str, Any]:
+    """Where kernels keep what they derive from `storage`, until the current pass ends."""
+    shared = local.mode.shared
+    return {} if shared is None else shared.setdefault(storage, {})

@@ -1,0 +1,118 @@
+"""Plans: an operator specialised to the specs of its inputs, with its kernel chosen."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbtensor.core.array import ARRAY_CLASSES
+from nbtensor.core.context import Context, backend_of, current_context
+from nbtensor.core.errors import InvalidArgument, MXNetError
+from nbtensor.core.fallback import report_fallback
+from nbtensor.core.op import KernelEntry, Op
+from nbtensor.core.spec import DENSE, Spec, spec_of
+from nbtensor.core.storage import to_dense
+
+_MAX_PLANS = 4096
+
+
+class Plan:
+    """`run(*storage, *op.varying)` computes the outputs; `shape` and `dtype` are those of the first."""
+
+    __slots__ = (
+        *("aliases", "array_class", "backend", "dtype", "inputs", "is_fallback", "is_multiple", "kernel_name"),
+        *("outputs", "run", "shape", "spec"),
+    )
+
+    run: Callable[..., Any]
+
+    def __init__(self, inputs: Sequence[Spec], outputs: Sequence[Spec], is_multiple: bool) -> None:
+        self.inputs, self.outputs, self.is_multiple = inputs, outputs, is_multiple
+        self.spec = outputs[0]
+        self.shape, self.dtype = self.spec.shape, self.spec.dtype
+        self.backend = backend_of(self.spec.ctx)
+        self.array_class = ARRAY_CLASSES[self.spec.stype]
+        self.is_fallback = self.aliases = False
+        self.kernel_name = ""
+
+
+# Keyed by the operator's key and the inputs' specs. The simple ones have one new output and write nothing.
+_plans: dict[tuple[Any, ...], Plan] = {}
+SIMPLE_PLANS: dict[tuple[Any, ...], Plan] = {}
+
+
+def forget_plans() -> None:
+    """Empty the plan caches."""
+    _plans.clear()
+    SIMPLE_PLANS.clear()
+
+
+def named_error(op: Op, error: MXNetError) -> MXNetError:
+    """`error`, saying which operator it came from."""
+    return type(error)(f"{op.name}: {error}")
+
+
+def _context(op: Op, specs: Sequence[Spec]) -> Context:
+    if any(backend_of(spec.ctx) is not backend_of(specs[0].ctx) for spec in specs):
+        devices = " and ".join(dict.fromkeys(str(spec.ctx) for spec in specs))
+        raise InvalidArgument(f"the inputs are on {devices}; move them to one device with as_in_context")
+    return getattr(op, "ctx", None) or (specs[0].ctx if specs else current_context())
+
+
+def _choose(op: Op, specs: Sequence[Spec]) -> tuple[KernelEntry, str | tuple[str, ...]] | None:
+    for entry in op.kernels:
+        stypes = entry.match(op, specs)
+        if stypes is not None:
+            return entry, stypes
+    return None
+
+
+def missing_kernel(specs: Sequence[Spec]) -> str:
+    """What to say of an operator that cannot take these storage types."""
+    return f"has no kernel for the storage types ({', '.join(spec.stype for spec in specs)})"
+
+
+def _on_dense_copies(op: Op, specs: Sequence[Spec]) -> Plan:
+    if all(spec.stype == DENSE for spec in specs) or any(specs[i].stype != DENSE for i in op.writes if i < len(specs)):
+        raise InvalidArgument(missing_kernel(specs))
+    dense = _make_plan(op, [spec.stored_as(DENSE) for spec in specs])
+    problem = getattr(op, "fallback", None) or f"{op.name} {missing_kernel(specs)} and falls back on dense copies"
+
+    def run(*arguments: Any) -> Any:
+        report_fallback(problem)
+        return dense.run(*[to_dense(dense.backend, argument) for argument in arguments])
+
+    plan = Plan(specs, dense.outputs, dense.is_multiple)
+    plan.run, plan.kernel_name, plan.is_fallback = run, dense.kernel_name, True
+    return plan
+
+
+def _make_plan(op: Op, specs: Sequence[Spec]) -> Plan:
+    ctx, inferred = _context(op, specs), op.infer(*specs)
+    chosen = _choose(op, specs)
+    if chosen is None:
+        return _on_dense_copies(op, specs)
+    entry, stypes = chosen
+    metas = inferred if isinstance(inferred, list) else [inferred]
+    stypes = (stypes,) * len(metas) if isinstance(stypes, str) else stypes
+    outputs = [spec_of(shape, dtype, stype, ctx) for (shape, dtype), stype in zip(metas, stypes, strict=True)]
+    plan = Plan(specs, outputs, isinstance(inferred, list))
+    plan.kernel_name, plan.aliases = entry.function.__name__, op.aliases(*specs)
+    plan.run = entry.function(op, plan, *specs) if entry.prepares else functools.partial(entry.function, op, plan)
+    return plan
+
+
+def plan_for(op: Op, specs: Sequence[Spec]) -> Plan:
+    """The cached plan of a primitive operator. Raises if the operator cannot take these inputs."""
+    key = (op.key, *specs)
+    plan = _plans.get(key)
+    if plan is None:
+        try:
+            plan = _make_plan(op, specs)
+        except MXNetError as error:
+            raise named_error(op, error) from None
+        if len(_plans) >= _MAX_PLANS:
+            forget_plans()
+        _plans[key] = plan
+        if not (plan.is_multiple or plan.aliases or op.writes or op.follows_training):
+            SIMPLE_PLANS[key] = plan
+    return plan

@@ -1,0 +1,44 @@
+"""The stream of keys from which random operators derive their numbers."""
+
+import hashlib
+import itertools
+import os
+
+from nbtensor.core.arguments import as_int
+from nbtensor.core.context import Context, as_context
+
+# A seed and a counter for each context that has its own, and under None for all others.
+_streams: dict[Context | None, tuple[int, "itertools.count[int]"]] = {}
+
+
+def seed(seed_state: int, ctx: Context | str = "all") -> None:
+    """Make the random numbers that follow repeatable, on all contexts or on one."""
+    stream = as_int(seed_state, "seed_state"), itertools.count()
+    if isinstance(ctx, str) and ctx == "all":
+        _streams[None] = stream
+        for own in [key for key in _streams if key is not None]:
+            del _streams[own]
+    else:
+        _streams[as_context(ctx)] = stream  # type: ignore[arg-type]
+
+
+def next_key(ctx: Context) -> int:
+    """A new 63-bit key."""
+    start, counter = _streams.get(ctx) or _streams[None]
+    return int.from_bytes(hashlib.blake2b(b"%d %d" % (start, next(counter)), digest_size=8).digest()) >> 1
+
+
+def get_state() -> tuple[int, int]:
+    """The seed of the common stream and the position that it goes on from, for a checkpoint."""
+    start, counter = _streams[None]
+    state = start, next(counter)
+    set_state(state)
+    return state
+
+
+def set_state(state: tuple[int, int]) -> None:
+    """Go on from what `get_state` returned."""
+    _streams[None] = state[0], itertools.count(state[1])
+
+
+seed(int.from_bytes(os.urandom(8)))

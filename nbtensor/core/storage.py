@@ -1,0 +1,187 @@
+"""Dense, CSR and row-sparse storage, and the conversions between them.
+
+Dense storage is a bare buffer. Sparse storage is always canonical: its int64 indices are sorted,
+unique and in range. Index buffers are never written, so arrays share them freely; each owns its values.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbtensor.core.arguments import INT64, DType, Shape
+from nbtensor.core.context import Backend
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
+from nbtensor_ops import formulas
+
+# An array of a backend. `nbtensor_ops.cpu` says what may be done with one.
+Buffer = Any
+# A Buffer, a Csr or a RowSparse.
+Storage = Any
+
+
+class Csr:
+    """A matrix in compressed sparse row form, with the three buffers that SciPy uses."""
+
+    __slots__ = ("indices", "indptr", "shape", "values")
+
+    def __init__(self, values: Buffer, indices: Buffer, indptr: Buffer, shape: Shape) -> None:
+        self.values, self.indices, self.indptr, self.shape = values, indices, indptr, shape
+
+    @staticmethod
+    def from_flat_positions(backend: Backend, values: Buffer, positions: Buffer, shape: Shape) -> Csr:
+        """The matrix that has `values` at the sorted `positions` of its flattened dense form."""
+        width = backend.scalar(shape[1], INT64)
+        rows = backend.binary(formulas.divide, positions, width)
+        columns = backend.binary(formulas.subtract, positions, backend.binary(formulas.multiply, rows, width))
+        return Csr(values, columns, backend.search(rows, backend.arange(shape[0] + 1), False), shape)
+
+    def with_values(self, values: Buffer) -> Csr:
+        """The same pattern with other values."""
+        return Csr(values, self.indices, self.indptr, self.shape)
+
+    def entry_rows(self, backend: Backend) -> Buffer:
+        """The row of each entry."""
+        return backend.entry_rows(self.indptr, len(self.indices))
+
+    def flat_positions(self, backend: Backend) -> Buffer:
+        """Where each entry is in the flattened dense matrix."""
+        starts = backend.binary(formulas.multiply, self.entry_rows(backend), backend.scalar(self.shape[1], INT64))
+        return backend.binary(formulas.add, starts, self.indices)
+
+    def keep(self, backend: Backend, entries: Buffer) -> Csr:
+        """Only the entries at the sorted positions `entries`."""
+        values, indices = backend.gather_rows(self.values, entries), backend.gather_rows(self.indices, entries)
+        return Csr(values, indices, backend.search(entries, self.indptr, False), self.shape)
+
+    def take_rows(self, backend: Backend, rows: Buffer) -> Csr:
+        """The matrix made of the rows at the positions `rows`."""
+        indptr, entries = backend.entries_of_rows(self.indptr, rows)
+        values, indices = backend.gather_rows(self.values, entries), backend.gather_rows(self.indices, entries)
+        return Csr(values, indices, indptr, (len(rows), self.shape[1]))
+
+    def transposed(self, backend: Backend) -> Csr:
+        """The transpose."""
+        indptr, indices, values = backend.order_by_slot(self.indices, self.shape[1], self.indptr, self.values)
+        return Csr(values, indices, indptr, self.shape[::-1])
+
+
+class RowSparse:
+    """An array that stores only the rows named by `indices`."""
+
+    __slots__ = ("indices", "shape", "values")
+
+    def __init__(self, values: Buffer, indices: Buffer, shape: Shape) -> None:
+        self.values, self.indices, self.shape = values, indices, shape
+
+    def with_values(self, values: Buffer) -> RowSparse:
+        """The same rows with other values, which may have another width."""
+        return RowSparse(values, self.indices, (self.shape[0], *values.shape[1:]))
+
+    @property
+    def is_full(self) -> bool:
+        """Whether every row is stored, so that `values` is the dense array."""
+        return len(self.indices) == self.shape[0]
+
+
+Sparse = Csr | RowSparse
+
+
+def stype_of(data: Storage) -> str:
+    """The storage type of `data`."""
+    return CSR if type(data) is Csr else ROW_SPARSE if type(data) is RowSparse else DENSE
+
+
+def values_of(data: Storage) -> Buffer:
+    """The buffer that holds the stored numbers."""
+    return data.values if isinstance(data, Sparse) else data
+
+
+def with_values(data: Storage, values: Buffer) -> Storage:
+    """Storage like `data` around other stored numbers."""
+    return data.with_values(values) if isinstance(data, Sparse) else values
+
+
+def take_over(target: Sparse, source: Sparse) -> None:
+    """Give `target` the buffers of `source`, so that every array on `target` sees them."""
+    for field in target.__slots__:
+        setattr(target, field, getattr(source, field))
+
+
+def zeros(backend: Backend, shape: Shape, dtype: DType, stype: str) -> Storage:
+    """Zeros. The sparse kinds store no entries."""
+    if stype == DENSE:
+        return backend.zeros(shape, dtype)
+    nothing = backend.empty((0,), INT64)
+    if stype == CSR:
+        return Csr(backend.empty((0,), dtype), nothing, backend.zeros((shape[0] + 1,), INT64), shape)
+    return RowSparse(backend.empty((0, *shape[1:]), dtype), nothing, shape)
+
+
+def copy(backend: Backend, data: Storage) -> Storage:
+    """Storage with values of its own."""
+    return with_values(data, backend.copy(values_of(data)))
+
+
+def move(source: Backend, target: Backend, data: Storage) -> Storage:
+    """A copy of `data` on another backend, or on the same one."""
+    if source is target:
+        return copy(source, data)
+
+    def moved(buffer: Buffer) -> Buffer:
+        return target.from_host(source.to_host(buffer), buffer.dtype)
+
+    if type(data) is Csr:
+        return Csr(moved(data.values), moved(data.indices), moved(data.indptr), data.shape)
+    return RowSparse(moved(data.values), moved(data.indices), data.shape) if type(data) is RowSparse else moved(data)
+
+
+def read_rows(backend: Backend, table: Storage, rows: Buffer) -> Buffer:
+    """Dense copies of `rows` of a dense or row-sparse array."""
+    if type(table) is RowSparse and not table.is_full:
+        rows = backend.search(table.indices, rows, True)
+    return backend.gather_rows(values_of(table), rows)
+
+
+def to_dense(backend: Backend, data: Storage) -> Buffer:
+    """The dense buffer of `data`: itself if it is dense, else a new one."""
+    if not isinstance(data, Sparse):
+        return data
+    out = backend.zeros(data.shape, data.values.dtype)
+    if isinstance(data, Csr):
+        backend.put_rows(out.reshape(out.size), data.flat_positions(backend), data.values)
+    else:
+        backend.put_rows(out, data.indices, data.values)
+    return out
+
+
+def as_dense(backend: Backend, data: Storage) -> Buffer:
+    """`to_dense` for reading only: a row-sparse array that stores every row is not copied."""
+    return data.values if type(data) is RowSparse and data.is_full else to_dense(backend, data)
+
+
+def _compress_rows(backend: Backend, data: Storage) -> Csr:
+    """The CSR form of a dense or row-sparse matrix."""
+    values = values_of(data)
+    flat = values.reshape(values.size)
+    positions = backend.nonzero_rows(flat)
+    stored = Csr.from_flat_positions(backend, backend.gather_rows(flat, positions), positions, values.shape)
+    if type(data) is not RowSparse:
+        return stored
+    stored_before = backend.search(data.indices, backend.arange(data.shape[0] + 1), False)
+    return Csr(stored.values, stored.indices, backend.gather_rows(stored.indptr, stored_before), data.shape)
+
+
+def convert(backend: Backend, data: Storage, stype: str) -> Storage:
+    """New storage of type `stype`. Zeros, or rows of zeros, are dropped when the type changes."""
+    if stype_of(data) == stype:
+        return copy(backend, data)
+    if stype == DENSE:
+        return to_dense(backend, data)
+    if stype == CSR:
+        return _compress_rows(backend, data)
+    if type(data) is Csr:
+        data = data.keep(backend, backend.nonzero_rows(data.values))
+        rows, _ = backend.group(data.entry_rows(backend), data.shape[0])
+        return RowSparse(to_dense(backend, data.take_rows(backend, rows)), rows, data.shape)
+    rows = backend.nonzero_rows(data)
+    return RowSparse(backend.gather_rows(data, rows), rows, data.shape)

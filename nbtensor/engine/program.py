@@ -1,0 +1,110 @@
+"""Programs: traced graphs with their kernels chosen and the lifetime of each buffer planned."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+from nbtensor.core import storage
+from nbtensor.core.array import Array, Tensor, wrap
+from nbtensor.core.context import backend_of
+from nbtensor.core.graph import Entry, Node, ancestors, tick
+from nbtensor.core.modes import local
+from nbtensor.core.storage import Storage
+from nbtensor.engine.tracing import Trace
+
+
+class Instruction(NamedTuple):
+    """One kernel call. Values live in numbered slots."""
+
+    run: Callable[..., Any]
+    fetch: Callable[[list[Any]], Sequence[Any]]
+    target: int | slice
+    # Slots that nothing reads again. Their memory returns to the pool, for the calls that follow.
+    dead: tuple[int, ...]
+
+
+def _fetcher(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    if len(slots) > 1:
+        return operator.itemgetter(*slots)
+    return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+
+
+class Program:
+    """Computes `outputs` from the variables of a trace, in their order, with no dispatch.
+
+    It runs the nodes that the outputs or a write to an input depend on, and leaves the entries in
+    `keep` alive for a backward Program. A run has no state outside its slots, so threads can share it.
+    """
+
+    def __init__(self, trace: Trace, outputs: Sequence[Entry], keep: Collection[Entry] = ()) -> None:
+        self.trace, self.outputs = trace, list(outputs)
+        self.variables = list(trace.variables)
+        roots = [*outputs, *keep, *[(node, 0) for node in trace.nodes if node.op.writes]]
+        self.nodes = [node for node in ancestors(roots) if node.op is not None]
+        entries = [(node, i) for node in (*self.variables, *self.nodes) for i in range(len(node.plan.outputs))]
+        self.slot_of = {entry: slot for slot, entry in enumerate(entries)}
+        self._tail: list[Any] = [None] * (len(entries) - len(self.variables))  # then the varying attributes
+        self.instructions = self._schedule({self.slot_of[entry] for entry in (*outputs, *keep)})
+        written = [node.inputs[i] for node in self.nodes for i in node.op.writes if i < len(node.inputs)]
+        self._written = [self.slot_of[entry] for entry in written if entry[0].op is None]
+        self._results = self._plan_results(keep)
+
+    def _schedule(self, kept: set[int]) -> list[Instruction]:
+        instructions, read_later = [], kept | set(range(len(self.variables)))
+        for node in reversed(self.nodes):
+            inputs = [self.slot_of[entry] for entry in node.inputs]
+            first = self.slot_of[node, 0]
+            stop = first + len(node.plan.outputs)
+            dead = {*inputs, *range(first, stop)} - read_later
+            read_later.update(inputs)
+            for attribute in node.op.varying:
+                inputs.append(len(self.variables) + len(self._tail))
+                self._tail.append(attribute)
+            target = slice(first, stop) if node.plan.is_multiple else first
+            instructions.append(Instruction(node.plan.run, _fetcher(inputs), target, tuple(dead)))
+        return instructions[::-1]
+
+    def _plan_results(self, keep: Collection[Entry]) -> list[tuple[int, Any, bool]]:
+        """The slot and spec of each output, and whether it must be copied to have memory of its own."""
+        owners: dict[Entry, Entry] = {}
+        for node in self.nodes:
+            if node.plan.aliases:
+                owners[node, 0] = owners.get(node.inputs[0], node.inputs[0])
+        taken = {(node, 0) for node in self.variables}
+        taken.update(owners.get(entry, entry) for entry in keep if entry not in self.outputs)
+        results = []
+        for entry in self.outputs:
+            owner = owners.get(entry, entry)
+            results.append((self.slot_of[entry], entry[0].plan.outputs[entry[1]], owner in taken))
+            taken.add(owner)
+        return results
+
+    def run(self, inputs: list[Storage]) -> tuple[list[Tensor], list[Any]]:
+        """The outputs as new arrays, and the slots, given the storage of each variable."""
+        mode, slots = local.mode, inputs + self._tail
+        outer_shared = mode.shared
+        try:
+            mode.shared = {} if outer_shared is None else outer_shared
+            for run, fetch, target, dead in self.instructions:
+                slots[target] = run(*fetch(slots))
+                for slot in dead:
+                    slots[slot] = None
+        finally:
+            mode.shared = outer_shared
+        return [
+            wrap(storage.copy(backend_of(spec.ctx), slots[slot]) if is_shared else slots[slot], spec)
+            for slot, spec, is_shared in self._results
+        ], slots
+
+    def call(self, inputs: Sequence[Array]) -> tuple[list[Tensor], list[Any]]:
+        """`run` on arrays, which are stamped if the Program writes them."""
+        result = self.run([array._data for array in inputs])
+        for position in self._written:
+            inputs[position]._stamp[0] = tick()
+        return result
+
+    def label(self, node: Node) -> str:
+        """The name of the symbol or block that `node` came from."""
+        return self.trace.labels[node]

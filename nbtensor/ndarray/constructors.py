@@ -1,0 +1,153 @@
+"""Making arrays from data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor.core.arguments import DType, DTypeLike, Shape, ShapeLike, as_dtype, as_shape
+from nbtensor.core.context import Context, as_context, synchronize_all
+from nbtensor.core.errors import InvalidArgument, WrongType
+from nbtensor.core.modes import Scope
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
+from nbtensor.ndarray.canonical import as_indices, from_compressed, from_coordinates, from_rows, from_scipy, is_scipy
+from nbtensor.ndarray.conversion import HostArray, as_host, default_dtype, from_numpy
+from nbtensor.ndarray.dense_array import NDArray
+from nbtensor.ndarray.sparse_arrays import CSRNDArray, RowSparseNDArray
+from nbtensor.operators import creation
+from nbtensor.operators.joining import concat
+
+
+def array(source_array: Any, ctx: Context | None = None, dtype: DTypeLike = None) -> NDArray:
+    """A copy of nested lists, a NumPy or pandas object, an NDArray or a SciPy matrix, which gives CSR.
+
+    As in MXNet the dtype defaults to float32, except that NDArrays and SciPy matrices keep theirs.
+    A warning says so if that default rounds an integer.
+    """
+    ctx = as_context(ctx)
+    if isinstance(source_array, NDArray):
+        with Scope(False, None):
+            return source_array.astype(dtype or source_array.dtype).as_in_context(ctx)
+    if is_scipy(source_array):
+        return from_scipy(source_array, ctx, None if dtype is None else as_dtype(dtype))
+    values = np.atleast_1d(as_host(source_array))
+    return from_numpy(values, ctx, default_dtype(values) if dtype is None else as_dtype(dtype))
+
+
+def empty(shape: ShapeLike, ctx: Context | None = None, dtype: DTypeLike = None, stype: str | None = None) -> NDArray:
+    """An array whose values are yet to be written. They start as zeros."""
+    return creation.zeros(shape, ctx, dtype, stype)
+
+
+def concatenate(arrays: Sequence[NDArray], axis: int = 0, always_copy: bool = True) -> NDArray:
+    """Join a list of arrays along `axis`. Without `always_copy`, a list of one gives that array itself."""
+    return arrays[0] if len(arrays) == 1 and not always_copy else concat(*arrays, dim=axis)
+
+
+def waitall() -> None:
+    """Return once every operator has finished, which on the CPU they always have."""
+    synchronize_all()
+
+
+def _values(source: Any, dtype: DTypeLike) -> tuple[HostArray, DType]:
+    """The numbers in `source` and the dtype to keep them in: its own if it has one, else float32."""
+    values = as_host(source, "data")
+    if dtype is None:
+        dtype = values.dtype.newbyteorder("=") if hasattr(source, "dtype") else default_dtype(values)
+    return values, as_dtype(dtype)
+
+
+def _shape_or(shape: ShapeLike | None, *inferred: Any) -> Shape:
+    if shape is not None:
+        return as_shape(shape)
+    if any(isinstance(part, np.ndarray) and not part.size for part in inferred):
+        raise InvalidArgument("cannot infer the shape of a sparse array with no indices; pass shape")
+    return as_shape([max(int(part.max()) + 1, 0) if isinstance(part, np.ndarray) else part for part in inferred])
+
+
+def _converted(source: Any, stype: str, shape: ShapeLike | None, ctx: Context, dtype: DTypeLike) -> Any:
+    """A sparse array from a shape, or from anything that `array` takes."""
+    if isinstance(source, tuple):
+        result = creation.zeros(source, ctx, dtype, stype)
+    else:
+        result = array(source, ctx, dtype or getattr(source, "dtype", None))
+    if shape is not None and as_shape(shape) != result.shape:
+        raise InvalidArgument(f"shape is {shape}, but the source has shape {result.shape}")
+    return result if result.stype == stype else result.tostype(stype)
+
+
+def csr_matrix(
+    arg1: Any, shape: ShapeLike | None = None, ctx: Context | None = None, dtype: DTypeLike = None, copy: bool = True
+) -> CSRNDArray:
+    """A CSR matrix from `(data, indices, indptr)`, `(data, (row, col))`, a SciPy matrix, a dense array or a shape.
+
+    Indices are checked; unsorted ones are sorted and repeats summed. NumPy data keeps its dtype.
+    Without `copy`, the values of a canonical SciPy CSR matrix are shared with it, and autograd
+    cannot tell if they are written through SciPy.
+    """
+    ctx = as_context(ctx)
+    if not copy:
+        return _sharing_values(arg1, csr_matrix(arg1, shape, ctx, dtype))
+    if isinstance(arg1, tuple) and len(arg1) == 3:
+        (values, dtype), indices, indptr = (
+            _values(arg1[0], dtype),
+            as_indices(arg1[1], "indices"),
+            as_indices(arg1[2], "indptr"),
+        )
+        return from_compressed(values, indices, indptr, _shape_or(shape, max(len(indptr) - 1, 0), indices), ctx, dtype)
+    if (
+        isinstance(arg1, tuple)
+        and len(arg1) == 2
+        and isinstance(arg1[1], tuple | list | np.ndarray)
+        and len(arg1[1]) == 2
+    ):
+        (values, dtype), rows, columns = (
+            _values(arg1[0], dtype),
+            as_indices(arg1[1][0], "row"),
+            as_indices(arg1[1][1], "col"),
+        )
+        return from_coordinates(values, rows, columns, _shape_or(shape, rows, columns), ctx, dtype)
+    return _converted(arg1, CSR, shape, ctx, dtype)
+
+
+def _sharing_values(source: Any, matrix: CSRNDArray) -> CSRNDArray:
+    data = matrix._data
+    if not (
+        is_scipy(source)
+        and source.format == "csr"
+        and isinstance(data.values, np.ndarray)
+        and source.data.dtype == matrix.dtype
+        and source.data.flags.carray
+        and np.array_equal(source.indices, data.indices)
+    ):
+        raise InvalidArgument(
+            "copy=False needs a SciPy CSR matrix with sorted, unique indices, kept in its dtype on the CPU"
+        )
+    data.values = source.data
+    return matrix
+
+
+def row_sparse_array(
+    arg1: Any, shape: ShapeLike | None = None, ctx: Context | None = None, dtype: DTypeLike = None
+) -> RowSparseNDArray:
+    """A row-sparse array from `(data, indices)`, another array or a shape.
+
+    Indices are checked; unsorted ones are sorted and repeats summed. NumPy data keeps its dtype.
+    """
+    ctx = as_context(ctx)
+    if isinstance(arg1, tuple) and len(arg1) == 2 and not isinstance(arg1[0], int | np.integer):
+        (values, dtype), rows = _values(arg1[0], dtype), as_indices(arg1[1], "indices")
+        return from_rows(values, rows, _shape_or(shape, rows, *values.shape[1:]), ctx, dtype)
+    return _converted(arg1, ROW_SPARSE, shape, ctx, dtype)
+
+
+def sparse_array(source_array: Any, ctx: Context | None = None, dtype: DTypeLike = None) -> NDArray:
+    """A copy of a sparse NDArray, or of a SciPy matrix in any format."""
+    if not is_scipy(source_array) and getattr(source_array, "stype", DENSE) == DENSE:
+        raise WrongType(f"expected a sparse NDArray or a SciPy matrix, not {type(source_array).__name__}; use tostype")
+    return array(source_array, ctx, dtype)
+
+
+def sparse_zeros(stype: str, shape: ShapeLike, ctx: Context | None = None, dtype: DTypeLike = None) -> NDArray:
+    """An array of the storage type `stype` that stores nothing."""
+    return creation.zeros(shape, ctx, dtype, stype)

@@ -1,0 +1,64 @@
+"""Bringing numbers from Python, NumPy and pandas into arrays."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from nbtensor.core.arguments import FLOAT32, DType, as_dtype
+from nbtensor.core.array import Array, Tensor, adopt
+from nbtensor.core.context import Context, backend_of
+from nbtensor.core.errors import InvalidArgument, WrongType, user_frame
+
+HostArray = np.ndarray[Any, np.dtype[Any]]
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+def as_host(source: Any, what: str = "the source") -> HostArray:
+    """`source` as a NumPy array of real numbers, copied only if need be."""
+    try:
+        values = np.asarray(source)
+        if values.dtype.kind == "O" and not any(item is None or isinstance(item, str | bytes) for item in values.flat):
+            values = values.astype(np.float64)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidArgument(f"{what} is not a rectangular array of numbers: {error}") from None
+    if values.dtype.kind not in "fiub":
+        raise WrongType(f"{what} must hold real numbers, but is a {type(source).__name__} of {values.dtype}")
+    return values
+
+
+def from_numpy(values: HostArray, ctx: Context, dtype: DType | None = None) -> Tensor:
+    """A dense copy of `values`. Pickles call this, so its name and arguments are a stored format."""
+    dtype = dtype or as_dtype(values.dtype.newbyteorder("="))
+    check_integers_fit(values, dtype)
+    return adopt(backend_of(ctx).from_host(values, dtype), ctx)
+
+
+def check_integers_fit(values: HostArray, dtype: DType) -> None:
+    """Refuse numbers that an integer dtype would wrap around."""
+    if dtype.kind in "iu" and values.size and not np.can_cast(values.dtype, dtype):
+        for extreme in (values.min().item(), values.max().item()):
+            if not np.iinfo(dtype).min - 1 < extreme < np.iinfo(dtype).max + 1:
+                raise InvalidArgument(f"the number {extreme} does not fit in {dtype}")
+
+
+def default_dtype(values: HostArray) -> DType:
+    """float32, with a warning if it would round an integer in `values`."""
+    if values.dtype.kind in "iu" and values.size and max(-int(values.min()), int(values.max())) > _EXACT_IN_FLOAT32:
+        with np.errstate(invalid="ignore"):
+            rounded = values[values.astype(FLOAT32).astype(values.dtype) != values]
+        if rounded.size:
+            problem = (
+                f"the default dtype float32 rounds the integer {rounded[0]}; pass dtype='{values.dtype}' to keep it"
+            )
+            warnings.warn(problem, stacklevel=user_frame()[2])
+    return FLOAT32
+
+
+def like(model: Array, source: Any) -> Tensor:
+    """An array, a SciPy matrix or other numbers, in the dtype and on the context of `model`."""
+    if not isinstance(source, Array):
+        return from_numpy(as_host(source, "the value"), model.ctx, model._spec.dtype)
+    array: Tensor = source
+    return array.astype(model.dtype, copy=False).as_in_context(model.ctx)

@@ -1,0 +1,218 @@
+"""The dense array, whose methods the sparse arrays inherit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from nbtensor.core import storage
+from nbtensor.core.alignment import add_into
+from nbtensor.core.arguments import DTypeLike, as_bool, as_choice, as_dtype, as_int, as_ints
+from nbtensor.core.array import ARRAY_CLASSES, Array, Hollow, alias, leaf_of
+from nbtensor.core.context import Context, as_context, backend_of
+from nbtensor.core.dispatch import apply1, apply2, view
+from nbtensor.core.errors import InvalidArgument, WrongType
+from nbtensor.core.graph import Leaf, tick
+from nbtensor.core.modes import local
+from nbtensor.core.spec import DENSE
+from nbtensor.engine.gradients import GRAD_REQS
+from nbtensor.engine.tape import backward
+from nbtensor.ndarray import subscripts
+from nbtensor.ndarray.conversion import from_numpy
+from nbtensor.operators import binary, casting
+from nbtensor.operators.binary import ADD, DIV, MUL, SUB, Binary
+from nbtensor.operators.creation import zeros_of
+from nbtensor.operators.methods import Methods, shape_argument
+from nbtensor.operators.reshaping import ExpandDims, Flatten, Reshape
+from nbtensor.operators.scalar import combine
+
+
+class NDArray(Array, Methods):
+    """An n-dimensional array. Make one with `nd.array`, `nd.zeros` and the like.
+
+    Dense arrays are contiguous. `reshape`, `detach` and indexing that selects one contiguous
+    run of rows give views; everything else copies.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, *_: object) -> None:
+        raise WrongType(f"{type(self).__name__} has no public constructor; use nd.array or the functions of nd.sparse")
+
+    # ---- values
+
+    def asnumpy(self) -> np.ndarray[Any, Any]:
+        """A dense NumPy copy."""
+        backend = backend_of(self._spec.ctx)
+        host = backend.to_host(storage.to_dense(backend, self._data))
+        return host.copy() if host is self._data else host
+
+    def asscalar(self) -> Any:
+        """The only element, as a NumPy scalar."""
+        if self._spec.size != 1:
+            raise InvalidArgument(f"an array of shape {self.shape} is not a scalar")
+        return self.asnumpy().flat[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if copy or self.stype != DENSE or not isinstance(self._data, np.ndarray):
+            if copy is False:
+                raise InvalidArgument(f"a {self.stype} array on {self.ctx} cannot become a NumPy array without a copy")
+            return np.asarray(self.asnumpy(), dtype)
+        shared = self._data.view()
+        shared.flags.writeable = False  # a write would escape the stamp
+        return np.asarray(shared, dtype, copy=copy)
+
+    def __float__(self) -> float:
+        return float(self.asscalar())
+
+    def __int__(self) -> int:
+        return int(self.asscalar())
+
+    def __bool__(self) -> bool:
+        if self.size > 1:
+            raise InvalidArgument(f"the truth value of an array of shape {self.shape} is ambiguous")
+        return self.size == 1 and bool(self.asscalar())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise WrongType("an array with no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[NDArray]:
+        return (self[row] for row in range(len(self)))
+
+    def _label(self) -> str:
+        return f"{type(self).__name__} {'x'.join(map(str, self.shape))} @{self.ctx}"
+
+    def __repr__(self) -> str:
+        return f"<{self._label()}, no values>" if isinstance(self, Hollow) else f"\n{self.asnumpy()}\n<{self._label()}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_numpy, (self.asnumpy(), self.ctx)
+
+    def wait_to_read(self) -> None:
+        """Return once the values are computed, which on the CPU they always are."""
+        backend_of(self.ctx).synchronize()
+
+    # ---- conversions
+
+    def copy(self) -> Self:
+        """A copy with the same storage type."""
+        return casting.identity(self)
+
+    def astype(self, dtype: DTypeLike, copy: bool = True) -> Self:
+        """This array in another dtype. Without `copy`, the array itself if it has that dtype."""
+        return self if not copy and as_dtype(dtype) == self._spec.dtype else casting.cast(self, dtype)
+
+    def tostype(self, stype: str) -> Any:
+        """A copy with the storage type `default`, `csr` or `row_sparse`."""
+        return casting.cast_storage(self, stype)
+
+    def as_in_context(self, context: Context) -> Self:
+        """This array if it is on `context`, else a copy there."""
+        return self if context is self._spec.ctx else apply1(casting.CopyTo(ctx=as_context(context)), self)
+
+    def copyto(self, other: NDArray | Context) -> Any:
+        """Copy to a context, or into an array of the same shape, which keeps its dtype and storage type."""
+        if isinstance(other, Context):
+            return apply1(casting.CopyTo(ctx=other), self)
+        if not isinstance(other, NDArray):
+            raise WrongType(f"copyto needs an NDArray or a Context, not {type(other).__name__}")
+        if other.shape != self.shape:
+            raise InvalidArgument(f"cannot copy an array of shape {self.shape} into one of shape {other.shape}")
+        subscripts.write_all(other, self)
+        return other
+
+    # ---- views and indexing
+
+    def reshape(self, *sizes: Any, shape: Any = None, reverse: bool = False) -> Self:
+        """A view with another shape; a copy if the array is sparse. See `nd.reshape` for the special sizes."""
+        codes = as_ints(shape_argument(sizes, shape), "shape")
+        return view(Reshape(shape=codes, reverse=as_bool(reverse, "reverse")), self)
+
+    def flatten(self, inplace: bool = False) -> Self:
+        """A matrix that keeps the first axis and merges all others: a copy, or with `inplace` a view."""
+        return (view if inplace else apply1)(Flatten(), self)
+
+    def expand_dims(self, axis: int, inplace: bool = False) -> Self:
+        """The array with a new axis of size 1: a copy, or with `inplace` a view."""
+        return (view if inplace else apply1)(ExpandDims(axis=as_int(axis, "axis")), self)
+
+    @property
+    def T(self) -> Any:
+        """A copy with the axes reversed."""
+        return self if self.ndim < 2 else self.transpose()
+
+    def __getitem__(self, key: Any) -> Any:
+        return subscripts.read(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        subscripts.write(self, key, value)
+
+    # ---- arithmetic
+
+    __hash__ = Methods.__hash__
+
+    def __add__(self, other: Any) -> Self:
+        return apply2(ADD, self, other) if type(other) is NDArray else combine(ADD, self, other)
+
+    def __sub__(self, other: Any) -> Self:
+        return apply2(SUB, self, other) if type(other) is NDArray else combine(SUB, self, other)
+
+    def __mul__(self, other: Any) -> Self:
+        return apply2(MUL, self, other) if type(other) is NDArray else combine(MUL, self, other)
+
+    def _in_place(self, op: Binary, other: Any) -> Self:
+        mode = local.mode
+        is_plain = self._spec.stype == DENSE and not mode.recording and mode.builder is None
+        if (
+            is_plain
+            and op in (ADD, SUB)
+            and isinstance(other, Array)
+            and other.stype != DENSE
+            and other._spec is self._spec.stored_as(other.stype)
+        ):
+            add_into(backend_of(self.ctx), self._data, (other if op is ADD else 0 - other)._data)  # type: ignore[operator]
+            self._stamp[0] = tick()
+            return self
+        return combine(op, self, other, {"out": self})
+
+    def __iadd__(self, other: Any) -> Self:
+        return self._in_place(ADD, other)
+
+    def __isub__(self, other: Any) -> Self:
+        return self._in_place(SUB, other)
+
+    def __imul__(self, other: Any) -> Self:
+        return self._in_place(MUL, other)
+
+    def __itruediv__(self, other: Any) -> Self:
+        return self._in_place(DIV, other)
+
+    def __imod__(self, other: Any) -> Self:
+        return self._in_place(binary.MOD, other)
+
+    # ---- gradients
+
+    def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
+        """Give the array a gradient buffer of zeros, by default in its own storage type, and cut its history."""
+        self._entry = Leaf(zeros_of(self, stype), as_choice(grad_req, "grad_req", GRAD_REQS)), 0
+
+    @property
+    def grad(self) -> Any:
+        """The gradient buffer, or None if none is attached."""
+        leaf = leaf_of(self)
+        return None if leaf is None else leaf.grad
+
+    def backward(self, out_grad: NDArray | None = None, retain_graph: bool = False, train_mode: bool = True) -> None:
+        """`autograd.backward` with this array as the head. `out_grad` defaults to ones."""
+        backward(self, out_grad, retain_graph, train_mode)
+
+    def detach(self) -> Self:
+        """A view of the same values that has no history."""
+        return alias(self, None) if local.mode.builder is None else casting.stop_gradient(self)
+
+
+ARRAY_CLASSES[DENSE] = NDArray

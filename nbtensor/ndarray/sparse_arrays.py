@@ -1,0 +1,112 @@
+"""The CSR and row-sparse arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nbtensor.core.arguments import FLOAT16, FLOAT32
+from nbtensor.core.array import ARRAY_CLASSES, Hollow, adopt
+from nbtensor.core.context import backend_of
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.spec import CSR, ROW_SPARSE
+from nbtensor.core.storage import Buffer
+from nbtensor.ndarray.canonical import from_compressed, from_rows
+from nbtensor.ndarray.conversion import HostArray
+from nbtensor.ndarray.dense_array import NDArray
+from nbtensor.operators.rows import retain
+
+
+class BaseSparseNDArray(NDArray):
+    """What sparse arrays share. Their indices are always sorted, unique and in range."""
+
+    __slots__ = ()
+
+    def _copy_of(self, buffer: Buffer) -> NDArray:
+        return adopt(backend_of(self.ctx).copy(buffer), self.ctx)
+
+    def _on_host(self, *buffers: Buffer) -> list[HostArray]:
+        return [backend_of(self.ctx).to_host(buffer) for buffer in buffers]
+
+    @property
+    def data(self) -> NDArray:
+        """A copy of the stored values."""
+        return self._copy_of(self._data.values)
+
+    @property
+    def indices(self) -> NDArray:
+        """An int64 copy of the column of each entry (CSR), or of the stored rows (row-sparse)."""
+        return self._copy_of(self._data.indices)
+
+    def check_format(self, full_check: bool = True) -> None:
+        """Raise if the indices are not canonical, as only a write to memory shared with SciPy could make them."""
+        rebuild, arguments = self.__reduce__()
+        if full_check and not np.array_equal(rebuild(*arguments).indices.asnumpy(), arguments[1]):
+            raise InvalidArgument("the indices are not sorted and unique")
+
+    def __repr__(self) -> str:
+        if isinstance(self, Hollow):
+            return super().__repr__()
+        return f"\n<{self._label()}, {len(self._data.indices)} stored {'entries' if self.stype == CSR else 'rows'}>"
+
+
+class CSRNDArray(BaseSparseNDArray):
+    """A matrix in compressed sparse row form. Make one with `nd.sparse.csr_matrix` or `tostype("csr")`."""
+
+    __slots__ = ()
+
+    @property
+    def indptr(self) -> NDArray:
+        """An int64 copy of where each row's entries start, followed by their number."""
+        return self._copy_of(self._data.indptr)
+
+    def asscipy(self, copy: bool = True) -> Any:
+        """This matrix as a `scipy.sparse.csr_matrix`. SciPy has no float16, so that becomes float32.
+
+        Without `copy` they share their buffers. The indices are then read-only, and autograd
+        cannot tell if the values are written through SciPy.
+        """
+        from scipy import sparse  # slow to import
+
+        if not copy and (self.dtype == FLOAT16 or not isinstance(self._data.values, np.ndarray)):
+            raise InvalidArgument(f"SciPy cannot share the memory of a {self._spec.dtype} matrix on {self.ctx}")
+        values, indices, indptr = (
+            part.view() for part in self._on_host(self._data.values, self._data.indices, self._data.indptr)
+        )
+        if copy:
+            return sparse.csr_matrix(
+                (values, indices, indptr), self.shape, FLOAT32 if self.dtype == FLOAT16 else None, copy=True
+            )
+        indices.flags.writeable = indptr.flags.writeable = False
+        matrix = sparse.csr_matrix(self.shape, dtype=self.dtype)
+        matrix.data, matrix.indices, matrix.indptr = values, indices, indptr
+        matrix.has_canonical_format = True
+        return matrix
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        parts = self._on_host(self._data.values, self._data.indices, self._data.indptr)
+        return from_compressed, (*parts, self.shape, self.ctx, self._spec.dtype)
+
+
+class RowSparseNDArray(BaseSparseNDArray):
+    """An array that stores only some of its rows. Make one with `nd.sparse.row_sparse_array` or `tostype`."""
+
+    __slots__ = ()
+
+    retain = retain
+
+    def asscipy(self) -> Any:
+        """This matrix as a new `scipy.sparse.csr_matrix`."""
+        return self.tostype(CSR).asscipy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_rows, (
+            *self._on_host(self._data.values, self._data.indices),
+            self.shape,
+            self.ctx,
+            self._spec.dtype,
+        )
+
+
+ARRAY_CLASSES.update({CSR: CSRNDArray, ROW_SPARSE: RowSparseNDArray})

@@ -1,0 +1,217 @@
+"""`x[key]` and `x[key] = value`, by NumPy's rules. A single element has shape (1,), as in MXNet."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from nbtensor.core import storage
+from nbtensor.core.arguments import INT64, Shape, fit_number
+from nbtensor.core.array import Array, Tensor, check_writable, overwrite, wrap
+from nbtensor.core.context import backend_of
+from nbtensor.core.dispatch import apply, apply2, assign, view
+from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType
+from nbtensor.core.graph import tick
+from nbtensor.core.modes import local
+from nbtensor.core.plan import plan_for
+from nbtensor.core.spec import CSR, DENSE, spec_of
+from nbtensor.ndarray.canonical import from_scipy, is_scipy
+from nbtensor.ndarray.conversion import as_host, from_numpy, like
+from nbtensor.operators.broadcasting import broadcast_shape, stretch
+from nbtensor.operators.indexing import ReplaceRows, gather_nd
+from nbtensor.operators.joining import stack
+from nbtensor.operators.pointwise import densely
+from nbtensor.operators.reshaping import ExpandDims, Squeeze, view_as
+from nbtensor.operators.rows import GatherRows
+from nbtensor.operators.scalar import NUMBER_TYPES
+from nbtensor.operators.slicing import ReplaceRegion, Slice
+
+_ALL = slice(None)
+_ROWS = GatherRows(mode="python", caller="indexing")
+_REPLACE_ROWS = ReplaceRows(caller="indexing")
+
+
+def _is_basic(item: Any) -> bool:
+    return item is None or isinstance(item, slice | int)
+
+
+def _normalised(item: Any) -> Any:
+    """An int, a slice, None, `...`, an NDArray of ids, or a NumPy array of integers or bools."""
+    if isinstance(item, bool | np.bool_ | float | np.floating | str):
+        raise WrongType(f"cannot index an array with {item!r}")
+    if _is_basic(item) or item is ... or (isinstance(item, Array) and item.dtype is not np.bool_):
+        return item
+    values = as_host(item, "the index")
+    if values.dtype.kind == "f":
+        if not (np.abs(values) < 2**62).all():
+            raise OutOfRange("an index is NaN or out of range")
+        values = values.astype(INT64)
+    return values if values.ndim else int(values)
+
+
+def _items(key: Any, shape: Shape) -> list[Any]:
+    """The parts of `key`, with `...` spelled out."""
+    items = [_normalised(item) for item in (key if isinstance(key, tuple) else (key,))]
+    masks = [item.ndim for item in items if isinstance(item, np.ndarray) and item.dtype.kind == "b"]
+    used = sum(item is not None and item is not ... for item in items) + sum(masks) - len(masks)
+    gaps = [position for position, item in enumerate(items) if item is ...]
+    if used > len(shape) or len(gaps) > 1:
+        raise OutOfRange(f"too many indices for an array of shape {shape}")
+    if gaps:
+        items[gaps[0] : gaps[0] + 1] = [_ALL] * (len(shape) - used)
+    return items
+
+
+def _checked(index: int, size: int) -> int:
+    if not -size <= index < size:
+        raise OutOfRange(f"index {index} is out of range for an axis of size {size}")
+    return index
+
+
+def _slice_operator(items: list[Any], shape: Shape) -> Slice:
+    """The slice that basic `items` select, with size 1 where they have an int."""
+    bounds = []
+    for item, size in zip([item for item in items if item is not None], shape, strict=False):
+        parts = (
+            (item.start, item.stop, item.step)
+            if isinstance(item, slice)
+            else (_checked(item, size), item + 1 or None, None)
+        )
+        bounds.append([None if part is None else operator.index(part) for part in parts])
+    begin, end, step = zip(*bounds, strict=True) if bounds else ((), (), ())
+    return Slice(begin=begin, end=end, step=step)
+
+
+def _read_basic(x: Tensor, items: list[Any]) -> Tensor:
+    out = view(_slice_operator(items, x.shape), x)
+    for axis, item in enumerate(items):
+        if item is None:
+            out = view(ExpandDims(axis=axis), out)
+    dropped = tuple(axis for axis, item in enumerate(items) if isinstance(item, int))
+    if not dropped or (x.stype == CSR and len(dropped) < 2):
+        return out
+    return view(Squeeze(axis=dropped), densely(out) if 0 in dropped else out)
+
+
+def _row_ids(x: Tensor, items: list[Any]) -> Tensor | None:
+    """The rows that `items` choose, if an array chooses them and the other items are slices."""
+    first = items[0]
+    if _is_basic(first) or not all(isinstance(item, slice) for item in items[1:]):
+        return None
+    if isinstance(first, Array):
+        return first.as_in_context(x.ctx)  # type: ignore[attr-defined]
+    if first.dtype.kind == "b":
+        return from_numpy(np.flatnonzero(first), x.ctx) if first.shape == x.shape[:1] else None
+    return from_numpy(first, x.ctx, INT64)
+
+
+def _flat_ids(x: Tensor, items: list[Any]) -> Tensor:
+    """The position in the flattened array of each chosen element."""
+    key = tuple(_normalised(item.asnumpy()) if isinstance(item, Array) else item for item in items)  # type: ignore[attr-defined]
+    total: Any = 0
+    try:
+        for axis, size in enumerate(x.shape):
+            offsets = np.arange(size).reshape((size,) + (1,) * (x.ndim - axis - 1)) * math.prod(x.shape[axis + 1 :])
+            total = total + np.broadcast_to(offsets, x.shape)[key]
+    except IndexError as error:
+        raise OutOfRange(str(error)) from None
+    return from_numpy(np.atleast_1d(total), x.ctx)
+
+
+def read(x: Tensor, key: Any) -> Tensor:
+    """`x[key]`. One row or column of a CSR matrix is a CSR matrix; one row of a row-sparse array is dense."""
+    spec, mode = x._spec, local.mode
+    if type(key) is int and spec.stype == DENSE and spec.ndim and not mode.recording and mode.builder is None:
+        row, shape = _checked(key, spec.shape[0]) % spec.shape[0], spec.shape[1:] or (1,)
+        return wrap(x._data[row : row + 1].reshape(shape), spec_of(shape, spec.dtype, DENSE, spec.ctx), x._stamp)
+    items = _items(key, spec.shape)
+    if all(map(_is_basic, items)):
+        return x if spec.stype != DENSE and all(item == _ALL for item in items) else _read_basic(x, items)
+    ids = _row_ids(x, items)
+    if ids is not None:
+        rows = apply2(_ROWS, x, ids)
+        return _read_basic(rows, [_ALL] * ids.ndim + items[1:]) if items[1:] else rows
+    if all(isinstance(item, Array) and item._spec is items[0]._spec for item in items):
+        return gather_nd(x, stack(*items))
+    return apply2(_ROWS, view_as(x, (spec.size,)), _flat_ids(x, items))
+
+
+def _is_followed(x: Tensor, value: Any) -> bool:
+    """Whether a tape or a trace must see a write of `value` to `x`."""
+    mode = local.mode
+    return mode.builder is not None or (mode.recording and bool(x._entry or getattr(value, "_entry", None)))
+
+
+def _fitted(x: Tensor, value: Any, shape: Shape) -> Tensor:
+    """`value` as an array like `x` that broadcasts to `shape`."""
+    value = like(x, from_scipy(value, x.ctx) if is_scipy(value) else value)
+    while value.ndim > len(shape) and value.shape[0] == 1:
+        value = view_as(densely(value), value.shape[1:])
+    if broadcast_shape(value.shape, shape) != shape:
+        raise InvalidArgument(f"cannot broadcast a value of shape {value.shape} to the shape {shape}")
+    return value
+
+
+def write_all(x: Tensor, value: Any) -> None:
+    """`x[:] = value`, for every storage type."""
+    check_writable(x)
+    spec, backend, is_followed = x._spec, backend_of(x.ctx), _is_followed(x, value)
+    if isinstance(value, NUMBER_TYPES) and not is_followed and (spec.stype == DENSE or value == 0):
+        if spec.stype == DENSE:
+            backend.fill(x._data, fit_number(value, spec.dtype))
+            x._stamp[0] = tick()
+        else:
+            overwrite(x, storage.zeros(backend, spec.shape, spec.dtype, spec.stype), True)
+        return
+    value = _fitted(x, value, spec.shape)
+    value = value if value.shape == spec.shape else stretch(densely(value), spec.shape)
+    if is_followed:
+        assign(x, value.copy())
+    elif value.stype == spec.stype:
+        overwrite(x, value._data, False)
+    else:
+        overwrite(x, storage.convert(backend, value._data, spec.stype), True)
+
+
+def _write_region(x: Tensor, items: list[Any], value: Any) -> None:
+    region = _slice_operator(items, x.shape).region(x.shape)
+    spans = iter(region)
+    sizes = [1 if item is None else len(next(spans)) for item in items]
+    shape = (*[size for size, item in zip(sizes, items, strict=True) if not isinstance(item, int)], *map(len, spans))
+    value = densely(_fitted(x, value, shape))
+    value = view_as(value, ()) if value.size == 1 else view_as(stretch(value, shape), tuple(map(len, region)))
+    if _is_followed(x, value):
+        assign(x, apply2(ReplaceRegion(spans=region), x, value))
+    else:
+        backend_of(x.ctx).put_region(x._data, region, value._data)
+        x._stamp[0] = tick()
+
+
+def _write_rows(x: Tensor, items: list[Any], value: Any) -> None:
+    ids, shape = (
+        _row_ids(x, items) if all(isinstance(item, slice) and item == _ALL for item in items[1:]) else None,
+        x.shape,
+    )
+    if ids is None:
+        ids, shape = _flat_ids(x, items), (x.size,)
+    rows = stretch(densely(_fitted(x, value, ids.shape + shape[1:])), ids.shape + shape[1:])
+    if _is_followed(x, rows):
+        table = x if shape == x.shape else view_as(x.copy(), shape)
+        assign(x, view_as(apply(_REPLACE_ROWS, (table, ids, rows)), x.shape))
+    else:
+        plan = plan_for(_REPLACE_ROWS, (spec_of(shape, x._spec.dtype, DENSE, x.ctx), ids._spec, rows._spec))
+        _REPLACE_ROWS.write(plan, x._data.reshape(shape), ids._data, rows._data)
+        x._stamp[0] = tick()
+
+
+def write(x: Tensor, key: Any, value: Any) -> None:
+    """`x[key] = value`. The value is cast to the dtype of `x` and broadcast."""
+    items = [] if isinstance(key, slice) and key == _ALL else _items(key, x.shape)
+    if all(isinstance(item, slice) and item == _ALL for item in items):
+        write_all(x, value)
+        return
+    if x.stype != DENSE:
+        raise InvalidArgument(f"a {x.stype} array can only be assigned as a whole, with x[:] = value")
+    check_writable(x)
+    (_write_region if all(map(_is_basic, items)) else _write_rows)(x, items, value)

@@ -1,0 +1,401 @@
+"""Optimizer steps as operators. Each takes dense, row-sparse or CSR weights and gradients.
+
+A lazy step applies the rule only to the rows that a row-sparse gradient stores: the others keep
+their weight and state. Pass `out=weight` to update in place; states always are.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from nbtensor.core import storage
+from nbtensor.core.alignment import union, values_at
+from nbtensor.core.arguments import as_bool, as_float
+from nbtensor.core.array import Array, T
+from nbtensor.core.context import Backend
+from nbtensor.core.dispatch import apply, view
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.modes import local
+from nbtensor.core.op import ANY, BUILDERS, OMITTED, OPERATORS, SPARSE, Common, Meta, Op, builds, kernel
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape, float_dtype
+from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, values_of
+from nbtensor.operators.pointwise import Rule
+from nbtensor.operators.slicing import shifted
+from nbtensor_ops import update_rules
+
+# A step over all rows makes a row-sparse gradient dense this many elements at a time.
+_BLOCK = 1 << 20
+_LAZY_BY_DEFAULT: dict[Rule, bool | None] = {
+    update_rules.ftrl: None,
+    **dict.fromkeys(
+        (update_rules.nesterov, update_rules.rmsprop, update_rules.rmsprop_centered, update_rules.adadelta), False
+    ),
+}
+
+
+def _is_partial(data: Storage) -> bool:
+    return type(data) is RowSparse and not data.is_full
+
+
+def _store_rows(backend: Backend, table: RowSparse, rows: Buffer) -> Buffer:
+    """Make `table` store `rows`, adding zeros for new ones, and return where they are."""
+    slots = backend.search(table.indices, rows, True)
+    if len(backend.nonzero_rows(shifted(backend, slots, 1))) < len(rows):
+        pattern = union(backend, table, RowSparse(None, rows, table.shape))
+        storage.take_over(table, pattern.with_values(values_at(backend, table, pattern)))
+        slots = backend.search(table.indices, rows, True)
+    return slots
+
+
+class Update(Op):
+    """One step of `rule` on `(weight, grad, *states)`, giving a new weight. `hyper` is as `update_rules` says."""
+
+    writes = (2, 3, 4)
+    name: str
+    rule: Rule
+    state_names: tuple[str, ...]
+    lazy: bool | None  # None: only for a row-sparse weight
+    hyper: tuple[float, ...]
+    options: Any
+
+    def __post_init__(self) -> None:
+        self.key, self.varying = (type(self), self.name, self.lazy), (self.hyper,)
+        self.__dict__["input_names"] = ("weight", "grad", *self.state_names)
+
+    def attributes(self) -> dict[str, Any]:
+        return dict(self.options)
+
+    def infer(self, weight: Spec, grad: Spec, *states: Spec) -> Meta:
+        if self.rule is not update_rules.row_adagrad:
+            common_shape((weight, *states))
+        elif weight.stype == CSR or not weight.ndim or states[0].shape not in (weight.shape[:1], (weight.shape[0], 1)):
+            raise InvalidArgument(f"needs one element of history for each row of a weight of shape {weight.shape}")
+        if any((state.stype == CSR) != (weight.stype == CSR) for state in states):
+            raise InvalidArgument("the states must be csr exactly if the weight is")
+        return common_shape((weight, grad)), float_dtype(weight, grad, *states)
+
+    def _launch(
+        self, backend: Backend, rows: Buffer | None, grad: Buffer, tables: Sequence[Buffer], hyper: Any
+    ) -> None:
+        if self.rule is update_rules.row_adagrad:
+            backend.update_by_row(rows, grad, *tables, hyper)
+        else:
+            backend.update(self.rule, rows, grad, tables[0], tables[1:], hyper)
+
+    def _step_lazily(self, backend: Backend, grad: RowSparse, tables: Sequence[Storage], hyper: Any) -> None:
+        if not len(grad.indices):
+            return
+        if not any(map(_is_partial, tables)):
+            self._launch(backend, grad.indices, grad.values, list(map(values_of, tables)), hyper)
+            return
+        places = [_store_rows(backend, table, grad.indices) if _is_partial(table) else grad.indices for table in tables]
+        touched = [backend.gather_rows(values_of(table), at) for table, at in zip(tables, places, strict=True)]
+        self._launch(backend, None, grad.values, touched, hyper)
+        for table, at, rows in zip(tables, places, touched, strict=True):
+            backend.put_rows(values_of(table), at, rows)
+
+    def _step_all_rows(self, backend: Backend, grad: Storage, tables: Sequence[Storage], hyper: Any) -> None:
+        for table in filter(_is_partial, tables):
+            _store_rows(backend, table, backend.arange(table.shape[0]))
+        buffers = list(map(values_of, tables))
+        if not _is_partial(grad):
+            self._launch(backend, None, storage.as_dense(backend, grad), buffers, hyper)
+            return
+        count = _BLOCK // (math.prod(grad.shape[1:]) or 1) + 1
+        for start in range(0, grad.shape[0], count):
+            blocks = [buffer[start : start + count] for buffer in buffers]
+            rows = shifted(backend, backend.arange(len(blocks[0])), start)
+            self._launch(backend, None, storage.read_rows(backend, grad, rows), blocks, hyper)
+
+    def _step_entries(self, backend: Backend, grad: Storage, tables: Sequence[Csr], hyper: Any) -> None:
+        """A CSR weight keeps its pattern."""
+        weight, *states = tables
+        for state in states:
+            storage.take_over(state, weight.with_values(values_at(backend, state, weight)))
+        on_pattern = backend.broadcast(values_at(backend, grad, weight), weight.values.shape)
+        self._launch(backend, None, on_pattern, list(map(values_of, tables)), hyper)
+
+    @kernel(DENSE, ANY, ...)
+    @kernel(SPARSE, ANY, ..., gives=SPARSE)
+    def step(self, plan: Plan, weight: Storage, grad: Storage, *rest: Any) -> Storage:
+        backend, stype = plan.backend, plan.spec.stype
+        weight = weight if plan.aliases else storage.copy(backend, weight)
+        tables, hyper = (weight, *rest[:-1]), rest[-1]
+        if stype == CSR:
+            self._step_entries(backend, grad, tables, hyper)
+        elif type(grad) is RowSparse and (stype == ROW_SPARSE if self.lazy is None else self.lazy):
+            self._step_lazily(backend, grad, tables, hyper)
+        else:
+            self._step_all_rows(backend, grad, tables, hyper)
+        return weight
+
+
+class _UpdateInPlace(Update):
+    writes = (0, 2, 3, 4)
+
+    def aliases(self, *inputs: Spec) -> bool:
+        return True
+
+
+def _update(
+    name: str,
+    rule: Rule,
+    inputs: dict[str, Any],
+    options: dict[str, Any],
+    shared: tuple[Any, ...],
+    own: Sequence[float],
+    common: Any,
+) -> Any:
+    """Apply the step called `name`. `own` are the rule's hyperparameters after the four that all share."""
+    wd, rescale, clip, lazy = shared
+    options.update(wd=wd, rescale_grad=rescale, clip_gradient=clip)
+    if lazy != _LAZY_BY_DEFAULT.get(rule, True):
+        options["lazy_update"] = lazy  # saved only if needed, since MXNet does not know it for every step
+    given = (options.get("lr", 1.0), wd, rescale, -1.0 if clip is None else clip, *own, 0.0, 0.0, 0.0, 0.0)
+    hyper = [value if type(value) is float else as_float(value, f"each hyperparameter of {name}") for value in given]
+    weight, mode = inputs["weight"], local.mode
+    in_place = isinstance(weight, Array) and common.get("out") is weight and len(common) == 1 and mode.builder is None
+    op = (_UpdateInPlace if in_place else Update)(
+        name=name,
+        rule=rule,
+        state_names=tuple(inputs)[2:],
+        lazy=None if lazy is None else as_bool(lazy, "lazy_update"),
+        hyper=tuple(hyper[: update_rules.HYPERPARAMETERS]),
+        options=options,
+    )
+    recording = mode.recording
+    try:
+        mode.recording = False  # a step is never part of the graph
+        if not in_place:
+            return apply(op, list(inputs.values()), common)
+        view(op, *inputs.values())
+        return weight
+    finally:
+        mode.recording = recording
+
+
+@builds("sgd_update")
+def sgd_update(
+    weight: T = OMITTED,
+    grad: T = OMITTED,
+    lr: float = OMITTED,
+    wd: float = 0.0,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+    lazy_update: bool = True,
+    **common: Unpack[Common],
+) -> T:
+    """`w -= lr * (g + wd * w)`, where `g` is the rescaled and clipped gradient."""
+    inputs = {"weight": weight, "grad": grad}
+    options = {"lr": lr}
+    shared = wd, rescale_grad, clip_gradient, lazy_update
+    return _update("sgd_update", update_rules.sgd, inputs, options, shared, [], common)
+
+
+@builds("sgd_mom_update")
+def sgd_mom_update(
+    weight: T = OMITTED,
+    grad: T = OMITTED,
+    mom: T = OMITTED,
+    lr: float = OMITTED,
+    momentum: float = 0.0,
+    wd: float = 0.0,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+    lazy_update: bool = True,
+    **common: Unpack[Common],
+) -> T:
+    """`mom = momentum * mom - lr * (g + wd * w)`; `w += mom`."""
+    inputs = {"weight": weight, "grad": grad, "mom": mom}
+    options = {"lr": lr, "momentum": momentum}
+    shared = wd, rescale_grad, clip_gradient, lazy_update
+    return _update("sgd_mom_update", update_rules.sgd_momentum, inputs, options, shared, [momentum], common)
+
+
+@builds("nag_mom_update")
+def nag_mom_update(
+    weight: T = OMITTED,
+    grad: T = OMITTED,
+    mom: T = OMITTED,
+    lr: float = OMITTED,
+    momentum: float = 0.0,
+    wd: float = 0.0,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+    lazy_update: bool = False,
+    **common: Unpack[Common],
+) -> T:
+    """`sgd_mom_update` with Nesterov's look-ahead."""
+    inputs = {"weight": weight, "grad": grad, "mom": mom}
+    options = {"lr": lr, "momentum": momentum}
+    shared = wd, rescale_grad, clip_gradient, lazy_update
+    return _update("nag_mom_update", update_rules.nesterov, inputs, options, shared, [momentum], common)
+
+
+@builds("adam_update")
+def adam_update(
+    weight: T = OMITTED,
+    grad: T = OMITTED,
+    mean: T = OMITTED,
+    var: T = OMITTED,
+    lr: float = OMITTED,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-08,
+    wd: float = 0.0,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+    lazy_update: bool = True,
+    **common: Unpack[Common],
+) -> T:
+    """An Adam step. The bias correction is the caller's, and goes into `lr`."""
+    inputs = {"weight": weight, "grad": grad, "mean": mean, "var": var}
+    options = {"lr": lr, "beta1": beta1, "beta2": beta2, "epsilon": epsilon}
+    shared = wd, rescale_grad, clip_gradient, lazy_update
+    return _update("adam_update", update_rules.adam, inputs, options, shared, [1 - beta1, 1 - beta2, epsilon], common)
+
+
+@builds("ftrl_update")
+def ftrl_update(
+    weight: T = OMITTED,
+    grad: T = OMITTED,
+    z: T = OMITTED,
+    n: T = OMITTED,
+    lr: float = OMITTED,
+    lamda1: float = 0.01,
+    beta: float = 1.0,
+    wd: float = 0.0,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+    lazy_update: bool | None = None,
+    **common: Unpack[Common],
+) -> T:
+    """An FTRL-Proximal step. By default it is lazy only for a row-sparse weight."""
+    inputs = {"weight": weight, "grad": grad, "z": z, "n": n}
+    options = {"lr": lr, "lamda1": lamda1, "beta": beta}
+    shared = wd, rescale_grad, clip_gradient, lazy_update
+    return _update("ftrl_update", update_rules.ftrl, inputs, options, shared, [lamda1, beta], common)
+
+
+@builds("_sparse_adagrad_update")
+def adagrad_update(
+    weight: T = OMITTED,
+    grad: T = OMITTED,
+    history: T = OMITTED,
+    lr: float = OMITTED,
+    epsilon: float = 1e-07,
+    wd: float = 0.0,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+    lazy_update: bool = True,
+    **common: Unpack[Common],
+) -> T:
+    """`history += g * g`; `w -= lr * (g / sqrt(history + epsilon) + wd * w)`."""
+    inputs = {"weight": weight, "grad": grad, "history": history}
+    options = {"lr": lr, "epsilon": epsilon}
+    shared = wd, rescale_grad, clip_gradient, lazy_update
+    return _update("_sparse_adagrad_update", update_rules.adagrad, inputs, options, shared, [epsilon], common)
+
+
+@builds("_contrib_group_adagrad_update")
+def group_adagrad_update(
+    weight: T = OMITTED,
+    grad: T = OMITTED,
+    history: T = OMITTED,
+    lr: float = OMITTED,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+    epsilon: float = 1e-05,
+    wd: float = 0.0,
+    lazy_update: bool = True,
+    **common: Unpack[Common],
+) -> T:
+    """AdaGrad with one element of `history` for each row, which grows by the mean of `g * g`."""
+    inputs = {"weight": weight, "grad": grad, "history": history}
+    options = {"lr": lr, "epsilon": epsilon}
+    shared = wd, rescale_grad, clip_gradient, lazy_update
+    return _update(
+        "_contrib_group_adagrad_update", update_rules.row_adagrad, inputs, options, shared, [epsilon], common
+    )
+
+
+@builds("rmsprop_update")
+def rmsprop_update(
+    weight: T = OMITTED,
+    grad: T = OMITTED,
+    n: T = OMITTED,
+    lr: float = OMITTED,
+    gamma1: float = 0.95,
+    epsilon: float = 1e-08,
+    wd: float = 0.0,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+    clip_weights: float = -1.0,
+    lazy_update: bool = False,
+    **common: Unpack[Common],
+) -> T:
+    """An RMSProp step. A `clip_weights` of 0 or more limits the new weight."""
+    inputs = {"weight": weight, "grad": grad, "n": n}
+    options = {"lr": lr, "gamma1": gamma1, "epsilon": epsilon, "clip_weights": clip_weights}
+    shared = wd, rescale_grad, clip_gradient, lazy_update
+    return _update(
+        "rmsprop_update", update_rules.rmsprop, inputs, options, shared, [gamma1, epsilon, clip_weights], common
+    )
+
+
+@builds("rmspropalex_update")
+def rmspropalex_update(
+    weight: T = OMITTED,
+    grad: T = OMITTED,
+    n: T = OMITTED,
+    g: T = OMITTED,
+    delta: T = OMITTED,
+    lr: float = OMITTED,
+    gamma1: float = 0.95,
+    gamma2: float = 0.9,
+    epsilon: float = 1e-08,
+    wd: float = 0.0,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+    clip_weights: float = -1.0,
+    lazy_update: bool = False,
+    **common: Unpack[Common],
+) -> T:
+    """A centred RMSProp step with momentum `gamma2`."""
+    inputs = {"weight": weight, "grad": grad, "n": n, "g": g, "delta": delta}
+    options = {"lr": lr, "gamma1": gamma1, "gamma2": gamma2, "epsilon": epsilon, "clip_weights": clip_weights}
+    shared = wd, rescale_grad, clip_gradient, lazy_update
+    return _update(
+        "rmspropalex_update",
+        update_rules.rmsprop_centered,
+        inputs,
+        options,
+        shared,
+        [gamma1, epsilon, clip_weights, gamma2],
+        common,
+    )
+
+
+@builds("_adadelta_update")
+def adadelta_update(
+    weight: T = OMITTED,
+    grad: T = OMITTED,
+    acc_g: T = OMITTED,
+    acc_delta: T = OMITTED,
+    rho: float = 0.9,
+    epsilon: float = 1e-05,
+    wd: float = 0.0,
+    rescale_grad: float = 1.0,
+    clip_gradient: float = -1.0,
+    lazy_update: bool = False,
+    **common: Unpack[Common],
+) -> T:
+    """An AdaDelta step, which has no learning rate."""
+    inputs = {"weight": weight, "grad": grad, "acc_g": acc_g, "acc_delta": acc_delta}
+    options = {"rho": rho, "epsilon": epsilon}
+    shared = wd, rescale_grad, clip_gradient, lazy_update
+    return _update("_adadelta_update", update_rules.adadelta, inputs, options, shared, [rho, epsilon], common)
+
+
+OPERATORS.update({name: Update for name, builder in BUILDERS.items() if builder.__module__ == __name__})
