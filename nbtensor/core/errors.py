@@ -22,6 +22,10 @@ class OutOfRange(MXNetError, IndexError):
     """An id or index lies outside its array."""
 
 
+class FormatError(MXNetError, ValueError):
+    """A file is damaged, or is not in the format that its reader takes. The message names the file."""
+
+
 class StorageFallbackWarning(UserWarning):
     """An operator had no kernel for its sparse inputs and computed on dense copies."""
 
