@@ -4,6 +4,9 @@ from nbtensor.operators.api import (
     ElementWiseSum,
     Embedding,
     FullyConnected,
+    LinearRegressionOutput,
+    LogisticRegressionOutput,
+    MAERegressionOutput,
     abs,
     adam_update,
     add,
@@ -43,6 +46,7 @@ from nbtensor.operators.api import (
     log1p,
     log2,
     log10,
+    make_loss,
     mean,
     multiply,
     negative,
@@ -74,12 +78,12 @@ from nbtensor.operators.rows import retain
 from nbtensor.operators.updates import adagrad_update
 
 __all__ = [
-    "ElementWiseSum", "Embedding", "FullyConnected", "abs", "adagrad_update", "adam_update", "add", "add_n", "arccos",
-    "arccosh", "arcsin", "arcsinh", "arctan", "arctanh", "broadcast_add", "broadcast_div", "broadcast_minus",
-    "broadcast_mul", "broadcast_plus", "broadcast_sub", "cast_storage", "cbrt", "ceil", "clip", "concat", "cos",
-    "cosh", "degrees", "divide", "dot", "elemwise_add", "elemwise_div", "elemwise_mul", "elemwise_sub", "exp",
-    "expm1", "fix", "floor", "ftrl_update", "log", "log10", "log1p", "log2", "mean", "multiply", "negative", "norm",
-    "radians", "relu", "retain", "rint", "round", "rsqrt", "sgd_mom_update", "sgd_update", "sigmoid", "sign", "sin",
-    "sinh", "slice", "sqrt", "square", "stop_gradient", "subtract", "sum", "tan", "tanh", "trunc", "where",
-    "zeros_like",
+    "ElementWiseSum", "Embedding", "FullyConnected", "LinearRegressionOutput", "LogisticRegressionOutput",
+    "MAERegressionOutput", "abs", "adagrad_update", "adam_update", "add", "add_n", "arccos", "arccosh", "arcsin",
+    "arcsinh", "arctan", "arctanh", "broadcast_add", "broadcast_div", "broadcast_minus", "broadcast_mul",
+    "broadcast_plus", "broadcast_sub", "cast_storage", "cbrt", "ceil", "clip", "concat", "cos", "cosh", "degrees",
+    "divide", "dot", "elemwise_add", "elemwise_div", "elemwise_mul", "elemwise_sub", "exp", "expm1", "fix", "floor",
+    "ftrl_update", "log", "log10", "log1p", "log2", "make_loss", "mean", "multiply", "negative", "norm", "radians",
+    "relu", "retain", "rint", "round", "rsqrt", "sgd_mom_update", "sgd_update", "sigmoid", "sign", "sin", "sinh",
+    "slice", "sqrt", "square", "stop_gradient", "subtract", "sum", "tan", "tanh", "trunc", "where", "zeros_like",
 ]  # fmt: skip

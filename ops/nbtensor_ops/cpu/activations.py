@@ -1,0 +1,8 @@
+"""Has the build compile the elementwise kernels for `activation_formulas` too."""
+
+from nbtensor_ops import activation_formulas
+from nbtensor_ops.cpu.elementwise import _binary, _unary
+from nbtensor_ops.kernel import FLOATS
+
+_unary.prebuilt += [(dtype, formula) for dtype in FLOATS for formula in activation_formulas.UNARY]
+_binary.prebuilt += [(dtype, formula) for dtype in FLOATS for formula in activation_formulas.BINARY]
