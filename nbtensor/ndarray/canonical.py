@@ -76,9 +76,18 @@ def from_coordinates(
 
 
 def from_compressed(
-    values: HostArray, indices: HostArray, indptr: HostArray, shape: Shape, ctx: Context, dtype: DType
+    values: HostArray,
+    indices: HostArray,
+    indptr: HostArray,
+    shape: Shape,
+    ctx: Context,
+    dtype: DType,
+    is_disposable: bool = False,
 ) -> Tensor:
-    """A CSR array from its three buffers, checked. Unsorted columns are sorted and repeats summed."""
+    """A CSR array from its three buffers, checked. Unsorted columns are sorted and repeats summed.
+
+    Disposable buffers, which must already suit `ctx` and `dtype`, may be kept rather than copied.
+    """
     _check_lengths(values, shape, indices)
     if len(indptr) != shape[0] + 1:
         raise InvalidArgument(f"indptr must have {shape[0] + 1} elements for {shape[0]} rows, but has {len(indptr)}")
@@ -90,12 +99,16 @@ def from_compressed(
     np.greater(indices[1:], indices[:-1], out=in_order[1:-1])
     in_order[indptr] = True
     if in_order.all():
+        if is_disposable:
+            return adopt(Csr(values, indices, indptr, shape), ctx)
         return _adopt_csr(values, indices, indptr, shape, ctx, dtype)
     return from_coordinates(values, np.repeat(np.arange(shape[0]), counts), indices, shape, ctx, dtype)
 
 
-def from_rows(values: HostArray, rows: HostArray, shape: Shape, ctx: Context, dtype: DType) -> Tensor:
-    """A row-sparse array, checked. Unsorted rows are sorted and repeats summed."""
+def from_rows(
+    values: HostArray, rows: HostArray, shape: Shape, ctx: Context, dtype: DType, is_disposable: bool = False
+) -> Tensor:
+    """A row-sparse array, checked. Unsorted rows are sorted and repeats summed. See `from_compressed` for the flag."""
     if not shape or (values.shape != (len(rows), *shape[1:]) and (values.size or len(rows))):
         raise InvalidArgument(f"data of shape {values.shape} does not fit {len(rows)} indices and the shape {shape}")
     check_range(rows, shape[0], "row")
@@ -104,6 +117,8 @@ def from_rows(values: HostArray, rows: HostArray, shape: Shape, ctx: Context, dt
         order = np.argsort(rows, kind="stable")
         starts = np.flatnonzero(np.diff(rows[order], prepend=-1))
         values, rows = _sum_runs(values[order].astype(np.result_type(values.dtype, dtype)), starts), rows[order][starts]
+    elif is_disposable:
+        return adopt(RowSparse(values, rows, shape), ctx)
     check_integers_fit(values, dtype)
     backend = backend_of(ctx)
     return adopt(RowSparse(backend.from_host(values, dtype), backend.from_host(rows, INT64), shape), ctx)
