@@ -1,0 +1,117 @@
+"""Batches from arrays in memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nbtensor.core import storage
+from nbtensor.core.arguments import INT64, as_bool, as_choice
+from nbtensor.core.array import adopt
+from nbtensor.core.context import backend_of
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.spec import CSR, DENSE
+from nbtensor.io.batches import DataBatch, DataDesc, WholeBatchIter, as_count
+from nbtensor.ndarray import NDArray, array
+from nbtensor.ndarray.conversion import HostArray
+
+
+def _named_arrays(source: Any, default_name: str) -> list[tuple[str, NDArray]]:
+    if not isinstance(source, Mapping):
+        parts = [] if source is None else source if isinstance(source, list | tuple) else [source]
+        if any(np.isscalar(part) for part in parts):
+            raise InvalidArgument(f"{default_name} is a list of numbers, but a list must hold one array for each input")
+        names = [default_name] if len(parts) == 1 else [f"_{i}_{default_name}" for i in range(len(parts))]
+        source = dict(zip(names, parts, strict=True))
+    return [(name, part if isinstance(part, NDArray) else array(part)) for name, part in sorted(source.items())]
+
+
+def _take_rows(source: NDArray, rows: HostArray) -> NDArray:
+    """A copy of some rows, in the storage type of `source` and outside any recorded graph."""
+    backend = backend_of(source.ctx)
+    positions = backend.from_host(rows, INT64)
+    if source.stype == CSR:
+        return adopt(source._data.take_rows(backend, positions), source.ctx)
+    dense = storage.read_rows(backend, source._data, positions)
+    return adopt(dense if source.stype == DENSE else storage.convert(backend, dense, source.stype), source.ctx)
+
+
+class NDArrayIter(WholeBatchIter):
+    """Batches of the rows of arrays. Sparse arrays give sparse batches.
+
+    `data` and `label` are each an array, a list of them, or a dict, which is taken in the order of its names.
+    NumPy arrays become float32; NDArrays and SciPy matrices keep their dtype. `shuffle` draws a new
+    order for each epoch from `numpy.random`. `last_batch_handle` decides what becomes of the rows
+    that do not fill a batch: `pad` adds the epoch's first rows, `discard` drops them, and
+    `roll_over` puts them at the start of the next epoch.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        label: Any = None,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        last_batch_handle: str = "pad",
+        data_name: str = "data",
+        label_name: str = "softmax_label",
+        layout: str = "NCHW",
+    ) -> None:
+        super().__init__(as_count(batch_size, "batch_size"))
+        self.shuffle = as_bool(shuffle, "shuffle")
+        self.last_batch_handle = as_choice(last_batch_handle, "last_batch_handle", ("pad", "discard", "roll_over"))
+        if DataDesc.get_batch_axis(layout) != 0:
+            raise InvalidArgument(f"batches are cut along the first axis, so layout must start with N, not {layout!r}")
+        self.layout = layout
+        self.data, self.label = _named_arrays(data, data_name), _named_arrays(label, label_name)
+        if not self.data:
+            raise InvalidArgument("data must hold at least one array")
+        if len({part.shape[:1] for _, part in self.data + self.label}) > 1 or not self.data[0][1].ndim:
+            shapes = ", ".join(f"{name} has shape {part.shape}" for name, part in self.data + self.label)
+            raise InvalidArgument(f"all arrays must have the same number of rows, but {shapes}")
+        self.num_data = len(self.data[0][1])
+        self._order, self._permutation = np.arange(self.num_data), np.arange(self.num_data)
+        self._start_epoch(self._order[:0])
+
+    def _describe(self, arrays: list[tuple[str, NDArray]]) -> list[DataDesc]:
+        return [DataDesc(name, (self.batch_size, *part.shape[1:]), part.dtype, self.layout) for name, part in arrays]
+
+    @property
+    def provide_data(self) -> list[DataDesc]:
+        """The name, shape and dtype of each data array in a batch."""
+        return self._describe(self.data)
+
+    @property
+    def provide_label(self) -> list[DataDesc]:
+        """The name, shape and dtype of each label array in a batch."""
+        return self._describe(self.label)
+
+    def _start_epoch(self, carried: HostArray) -> None:
+        if self.shuffle:  # composed in this way, a NumPy seed gives the orders that it gives in MXNet
+            np.random.shuffle(self._permutation)
+            self._order = self._order[self._permutation]
+        self._waiting = np.concatenate([carried, self._order]) if len(carried) else self._order
+        self._carried_count, self._left_over = len(carried), self._order[:0]
+
+    def reset(self) -> None:
+        self._start_epoch(self._left_over)
+
+    def hard_reset(self) -> None:
+        """Start the next epoch, and forget the rows that would have rolled over."""
+        self._start_epoch(self._order[:0])
+
+    def _advance(self) -> DataBatch | None:
+        rows, self._waiting = self._waiting[: self.batch_size], self._waiting[self.batch_size :]
+        missing = self.batch_size - len(rows)
+        if not len(rows):
+            return None
+        if missing:
+            if self.last_batch_handle == "roll_over":
+                self._left_over = rows
+            if self.last_batch_handle != "pad":
+                return None
+            rows = np.concatenate([rows, np.resize(self._order[:missing], missing)])
+        # MXNet reports the rows that rolled over as the padding of the batch that they start.
+        pad, self._carried_count = missing or self._carried_count, 0
+        data, label = ([_take_rows(part, rows) for _, part in arrays] for arrays in (self.data, self.label))
+        return DataBatch(data, label, pad)
