@@ -69,7 +69,7 @@ def as_bool(value: Any, what: str) -> bool:
 
 def as_items(values: Any) -> Sequence[Any]:
     """A sequence as it is, and anything else as a sequence of one."""
-    return list(values) if isinstance(values, tuple | list | range) or getattr(values, "ndim", 0) else [values]
+    return list(values) if isinstance(values, tuple | list | range) or getattr(values, "shape", None) else [values]
 
 
 def as_ints(values: Any, what: str) -> tuple[int, ...]:

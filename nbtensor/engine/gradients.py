@@ -93,16 +93,18 @@ def backpropagate(
 
     def total(entry: Entry) -> Tensor | None:
         parts = terms.pop(entry, None)
-        grad = parts and (parts[0] if len(parts) == 1 else sum_of(parts))
-        if grad is not None and (entry[0].op is None if targets is None else entry in targets):
-            found[entry] = grad
-        return grad
+        if parts is None:
+            return None
+        summed = parts[0] if len(parts) == 1 else sum_of(parts)
+        if entry[0].op is None if targets is None else entry in targets:
+            found[entry] = summed
+        return summed
 
+    grad: Any
     outer_shared, exact = mode.shared, mode.recording
     try:
         mode.shared = {}
         for node in reversed(nodes):
-            grad: Any
             if node.op is not None and node.plan.is_multiple:
                 grad = [total((node, index)) for index in range(len(node.plan.outputs))]
                 if all(part is None for part in grad):

@@ -174,7 +174,8 @@ class NDArray(Array, Methods):
             and other.stype != DENSE
             and other._spec is self._spec.stored_as(other.stype)
         ):
-            add_into(backend_of(self.ctx), self._data, (other if op is ADD else 0 - other)._data)  # type: ignore[operator]
+            term: Any = other
+            add_into(backend_of(self.ctx), self._data, (term if op is ADD else -term)._data)
             self._stamp[0] = tick()
             return self
         return combine(op, self, other, {"out": self})

@@ -14,7 +14,7 @@ from nbtensor.core.op import ANY, BUILDERS, OPERATORS, SPARSE, Common, Meta, Par
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_dtype, common_shape
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Sparse, Storage, as_dense
+from nbtensor.core.storage import Buffer, RowSparse, Sparse, Storage, as_dense
 from nbtensor.operators.broadcasting import broadcast_shape, unbroadcast
 from nbtensor.operators.pointwise import Pointwise, Rule, SameShape, check_dtype, densely, evaluate, needs_floats
 from nbtensor_ops import formulas
@@ -134,7 +134,7 @@ def _unchanged(step: Step, g: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 ADD = _binary("broadcast_add", formulas.add, _unchanged, _unchanged, "both")
 SUB = _binary("broadcast_sub", formulas.subtract, _unchanged, lambda s, g, a, b: -g, "both")
-MUL = _binary(
+MUL: Binary = _binary(
     "broadcast_mul",
     formulas.multiply,
     lambda s, g, a, b: apply2(MUL, g, b),
@@ -218,7 +218,7 @@ class AddN(SameShape):
         return sum_row_sparse(plan.backend, terms)
 
     @kernel(CSR, ..., gives=CSR)
-    def union_of_entries(self, plan: Plan, *terms: Csr) -> Sparse:
+    def union_of_entries(self, plan: Plan, *terms: Sparse) -> Sparse:
         pattern = functools.reduce(functools.partial(union, plan.backend), terms)
         return pattern.with_values(plan.backend.add_all([values_at(plan.backend, term, pattern) for term in terms]))
 

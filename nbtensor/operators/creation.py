@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Unpack
+from typing import ClassVar, Unpack
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Source(Op):
     """An operator without inputs. Whatever binds a symbol replaces `ctx`."""
 
     input_names = ()
-    unsaved = ("ctx",)
+    unsaved: ClassVar[tuple[str, ...]] = ("ctx",)
     shape: Shape
     dtype: DType
     ctx: Context

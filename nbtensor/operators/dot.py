@@ -290,11 +290,8 @@ class _Gemm2(Op):
         axis = resolve_axis(self.axis, a.ndim)
         if a.ndim != b.ndim or axis == a.ndim - 1:
             raise InvalidArgument(f"the shapes {a.shape} and {b.shape} hold no matrices with rows on axis {self.axis}")
-        product = batch_dot(
-            *(move_axis(x, axis, x.ndim - 2) for x in (a, b)),
-            transpose_a=self.transpose_a,
-            transpose_b=self.transpose_b,
-        )
+        a, b = (move_axis(x, axis, x.ndim - 2) for x in (a, b))
+        product = batch_dot(a, b, self.transpose_a, self.transpose_b)
         return move_axis(product if self.alpha == 1 else product * self.alpha, a.ndim - 2, axis)
 
 

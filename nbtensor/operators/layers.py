@@ -114,10 +114,12 @@ class Activation(unary.Unary):
         return {"act_type": self.act_type}
 
 
-_BY_TYPE = {
-    kind: Activation(**{field: getattr(op, field) for field in op.fields} | {"name": "Activation", "act_type": kind})
-    for kind, op in _ACTIVATIONS.items()
-}
+def _as_activation(op: unary.Unary, act_type: str) -> Activation:
+    fields = {field: getattr(op, field) for field in op.fields}
+    return Activation(**fields | {"name": Activation.name}, act_type=act_type)  # type: ignore[arg-type]
+
+
+_BY_TYPE = {act_type: _as_activation(op, act_type) for act_type, op in _ACTIVATIONS.items()}
 
 
 @builds("Activation")

@@ -1,12 +1,20 @@
 """The methods and Python operators that arrays and symbols share."""
 
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, Self
 
 from nbtensor.core.array import Value
 from nbtensor.core.dispatch import apply1
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.operators import api, binary, unary
 from nbtensor.operators.scalar import combine
+
+Rest = ParamSpec("Rest")
+
+
+def _method(function: Callable[Concatenate[Any, Rest], Any]) -> Callable[Concatenate[Any, Rest], Any]:
+    """The function itself. Type checkers will not bind `self` to an optional parameter."""
+    return function
 
 
 class Methods(Value):
@@ -84,80 +92,80 @@ class Methods(Value):
     def __matmul__(self, other: Self) -> Self:
         return api.dot(self, other)
 
-    abs = api.abs
-    arccos = api.arccos
-    arccosh = api.arccosh
-    arcsin = api.arcsin
-    arcsinh = api.arcsinh
-    arctan = api.arctan
-    arctanh = api.arctanh
-    argmax = api.argmax
-    argmax_channel = api.argmax_channel
-    argmin = api.argmin
-    argsort = api.argsort
-    broadcast_axes = api.broadcast_axes
-    broadcast_like = api.broadcast_like
-    broadcast_to = api.broadcast_to
-    cbrt = api.cbrt
-    ceil = api.ceil
-    clip = api.clip
-    cos = api.cos
-    cosh = api.cosh
-    degrees = api.degrees
-    exp = api.exp
-    expm1 = api.expm1
-    fix = api.fix
-    flip = api.flip
-    floor = api.floor
-    log = api.log
-    log10 = api.log10
-    log1p = api.log1p
-    log2 = api.log2
-    log_softmax = api.log_softmax
-    max = api.max
-    mean = api.mean
-    min = api.min
-    norm = api.norm
-    one_hot = api.one_hot
-    ones_like = api.ones_like
-    pick = api.pick
-    prod = api.prod
-    radians = api.radians
-    rcbrt = api.rcbrt
-    reciprocal = api.reciprocal
-    relu = api.relu
-    repeat = api.repeat
-    reshape_like = api.reshape_like
-    rint = api.rint
-    round = api.round
-    rsqrt = api.rsqrt
-    shape_array = api.shape_array
-    sigmoid = api.sigmoid
-    sign = api.sign
-    sin = api.sin
-    sinh = api.sinh
-    size_array = api.size_array
-    slice = api.slice
-    slice_axis = api.slice_axis
-    slice_like = api.slice_like
-    softmax = api.softmax
-    softsign = api.softsign
-    sort = api.sort
-    split = api.split
-    split_v2 = api.split_v2
-    sqrt = api.sqrt
-    square = api.square
-    squeeze = api.squeeze
-    sum = api.sum
-    swapaxes = api.swapaxes
-    take = api.take
-    tan = api.tan
-    tanh = api.tanh
-    tile = api.tile
-    topk = api.topk
-    transpose = api.transpose
-    trunc = api.trunc
-    zeros_like = api.zeros_like
+    abs = _method(api.abs)
+    arccos = _method(api.arccos)
+    arccosh = _method(api.arccosh)
+    arcsin = _method(api.arcsin)
+    arcsinh = _method(api.arcsinh)
+    arctan = _method(api.arctan)
+    arctanh = _method(api.arctanh)
+    argmax = _method(api.argmax)
+    argmax_channel = _method(api.argmax_channel)
+    argmin = _method(api.argmin)
+    argsort = _method(api.argsort)
+    broadcast_axes = _method(api.broadcast_axes)
+    broadcast_like = _method(api.broadcast_like)
+    broadcast_to = _method(api.broadcast_to)
+    cbrt = _method(api.cbrt)
+    ceil = _method(api.ceil)
+    clip = _method(api.clip)
+    cos = _method(api.cos)
+    cosh = _method(api.cosh)
+    degrees = _method(api.degrees)
+    exp = _method(api.exp)
+    expm1 = _method(api.expm1)
+    fix = _method(api.fix)
+    flip = _method(api.flip)
+    floor = _method(api.floor)
+    log = _method(api.log)
+    log10 = _method(api.log10)
+    log1p = _method(api.log1p)
+    log2 = _method(api.log2)
+    log_softmax = _method(api.log_softmax)
+    max = _method(api.max)
+    mean = _method(api.mean)
+    min = _method(api.min)
+    norm = _method(api.norm)
+    one_hot = _method(api.one_hot)
+    ones_like = _method(api.ones_like)
+    pick = _method(api.pick)
+    prod = _method(api.prod)
+    radians = _method(api.radians)
+    rcbrt = _method(api.rcbrt)
+    reciprocal = _method(api.reciprocal)
+    relu = _method(api.relu)
+    repeat = _method(api.repeat)
+    reshape_like = _method(api.reshape_like)
+    rint = _method(api.rint)
+    round = _method(api.round)
+    rsqrt = _method(api.rsqrt)
+    shape_array = _method(api.shape_array)
+    sigmoid = _method(api.sigmoid)
+    sign = _method(api.sign)
+    sin = _method(api.sin)
+    sinh = _method(api.sinh)
+    size_array = _method(api.size_array)
+    slice = _method(api.slice)
+    slice_axis = _method(api.slice_axis)
+    slice_like = _method(api.slice_like)
+    softmax = _method(api.softmax)
+    softsign = _method(api.softsign)
+    sort = _method(api.sort)
+    split = _method(api.split)
+    split_v2 = _method(api.split_v2)
+    sqrt = _method(api.sqrt)
+    square = _method(api.square)
+    squeeze = _method(api.squeeze)
+    sum = _method(api.sum)
+    swapaxes = _method(api.swapaxes)
+    take = _method(api.take)
+    tan = _method(api.tan)
+    tanh = _method(api.tanh)
+    tile = _method(api.tile)
+    topk = _method(api.topk)
+    transpose = _method(api.transpose)
+    trunc = _method(api.trunc)
+    zeros_like = _method(api.zeros_like)
 
 
 def shape_argument(sizes: tuple[Any, ...], shape: Any) -> Any:

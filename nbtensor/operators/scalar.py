@@ -23,7 +23,7 @@ from nbtensor.operators.binary import Binary, masked
 from nbtensor.operators.pointwise import Rule, SameShape, check_dtype, densely, evaluate
 from nbtensor_ops import formulas
 
-NUMBER_TYPES = (int, float, numbers.Real, np.bool_)
+NUMBER_TYPES: tuple[Any, ...] = (int, float, numbers.Real, np.bool_)
 
 # Smaller numbers may round to zero in the array's dtype.
 _TINY = 1e-7

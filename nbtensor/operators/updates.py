@@ -6,7 +6,7 @@ their weight and state. Pass `out=weight` to update in place; states always are.
 
 import math
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 from nbtensor.core import storage
 from nbtensor.core.alignment import union, values_at
@@ -26,7 +26,7 @@ from nbtensor_ops import update_rules
 
 # A step over all rows makes a row-sparse gradient dense this many elements at a time.
 _BLOCK = 1 << 20
-_LAZY_BY_DEFAULT: dict[Rule, bool | None] = {
+_LAZY_BY_DEFAULT: dict[Any, Any] = {
     update_rules.ftrl: None,
     **dict.fromkeys(
         (update_rules.nesterov, update_rules.rmsprop, update_rules.rmsprop_centered, update_rules.adadelta), False
@@ -51,7 +51,7 @@ def _store_rows(backend: Backend, table: RowSparse, rows: Buffer) -> Buffer:
 class Update(Op):
     """One step of `rule` on `(weight, grad, *states)`, giving a new weight. `hyper` is as `update_rules` says."""
 
-    writes = (2, 3, 4)
+    writes: ClassVar[tuple[int, ...]] = (2, 3, 4)
     name: str
     rule: Rule
     state_names: tuple[str, ...]

@@ -37,7 +37,7 @@ def _resolve_ids(lo: int, hi: int, ids: Flat, limit: int, mode: int, out: IdsOut
                 return i + 1
             position = 2**62 if number > 0 else -(2**62)
         else:
-            position = np.int64(number)
+            position = int(np.int64(number))
         if not 0 <= position < limit:
             if mode == _ABSENT:
                 position = -1

@@ -1,4 +1,4 @@
-"""Matrix products: dense ones through BLAS, sparse ones on the three CSR buffers."""
+"""Sparse matrix products, on the three CSR buffers."""
 
 from typing import Any
 
@@ -6,10 +6,10 @@ import numpy as np
 
 from nbtensor_ops.cpu.grouping import NO_IDS, group, order_by_slot
 from nbtensor_ops.cpu.indexing import prefetch_row
-from nbtensor_ops.cpu.memory import Buffer, cast, row_width
+from nbtensor_ops.cpu.memory import Buffer, row_width
 from nbtensor_ops.cpu.reductions import fold
 from nbtensor_ops.formulas import add
-from nbtensor_ops.kernel import FLOAT32, grain_for, kernel
+from nbtensor_ops.kernel import grain_for, kernel
 from nbtensor_ops.language import Flat, FlatOut, Ids, Rows, RowsOut, inline
 from nbtensor_ops.launcher import empty, zeros
 from nbtensor_ops.maths import fma
@@ -18,15 +18,6 @@ from nbtensor_ops.simd import LANES, lane, load, prefetch, scalar, splat, store
 _ENTRIES_AHEAD = 16
 # A dense operand with fewer elements stays in the cache, where prefetching only costs.
 _CACHED_ELEMENTS = 160_000
-
-
-def matmul(a: Buffer, b: Buffer, transpose_a: bool = False, transpose_b: bool = False) -> Buffer:
-    """The product of two matrices, or of two equally long stacks of them."""
-    if a.dtype == np.float16:
-        return cast(matmul(cast(a, FLOAT32), cast(b, FLOAT32), transpose_a, transpose_b), a.dtype)
-    a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
-    with np.errstate(all="ignore"):
-        return np.matmul(a, b, out=empty((*a.shape[:-1], b.shape[-1]), a.dtype))
 
 
 @inline
@@ -135,7 +126,8 @@ def csr_transposed_dot(
         return distinct, out
     if "transposed" not in shared:
         shared["transposed"] = order_by_slot(slots, len(distinct), indptr, values)
-    return distinct, csr_dot(*shared["transposed"], dense)
+    starts, sources, moved = shared["transposed"]
+    return distinct, csr_dot(starts, sources, moved, dense)
 
 
 def sum_by_position(positions: Buffer, limit: int, rows: Buffer) -> tuple[Buffer, Buffer]:

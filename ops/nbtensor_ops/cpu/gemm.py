@@ -1,0 +1,198 @@
+"""Dense matrix products on our own thread pool.
+
+BLAS is as fast alone, but its threads keep spinning after a product and starve the kernels that follow.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from nbtensor_ops.cpu.memory import Buffer, cast
+from nbtensor_ops.cpu.reductions import fold
+from nbtensor_ops.formulas import add
+from nbtensor_ops.kernel import FLOAT32, grain_for, kernel
+from nbtensor_ops.language import Cube, CubeOut, Flat, FlatOut, Number, inline
+from nbtensor_ops.launcher import empty
+from nbtensor_ops.maths import fma
+from nbtensor_ops.simd import LANES, interleave, lane, load, register_count, splat, store
+
+TILE_ROWS = 6
+PANEL = 4 * LANES
+# A panel of this depth stays in the second-level cache while the rows pass over it.
+_DEPTH = 512
+_ROWS_PER_TASK = 8 * TILE_ROWS
+_PRODUCTS_PER_CHUNK = 1 << 19
+
+
+@inline
+def _add_products(x: Number, b: Any, sums: Any) -> Any:
+    return fma(x, b[0], sums[0]), fma(x, b[1], sums[1]), fma(x, b[2], sums[2]), fma(x, b[3], sums[3])
+
+
+@inline
+def _load_row(buffer: Flat, at: int, last: int, vectors: int) -> Any:
+    """Up to four vectors, of which the last comes first and has `last` lanes."""
+    return (
+        load(buffer, at + (vectors - 1) * LANES, last),
+        load(buffer, at, LANES * (vectors > 1)),
+        load(buffer, at + LANES, LANES * (vectors > 2)),
+        load(buffer, at + 2 * LANES, LANES * (vectors > 3)),
+    )
+
+
+@inline
+def _store_row(out: FlatOut, at: int, last: int, vectors: int, sums: Any, accumulate: bool) -> None:
+    if accumulate:
+        old = _load_row(out, at, last, vectors)
+        sums = old[0] + sums[0], old[1] + sums[1], old[2] + sums[2], old[3] + sums[3]
+    store(out, at + (vectors - 1) * LANES, last, sums[0])
+    store(out, at, LANES * (vectors > 1), sums[1])
+    store(out, at + LANES, LANES * (vectors > 2), sums[2])
+    store(out, at + 2 * LANES, LANES * (vectors > 3), sums[3])
+
+
+@inline
+def _tile(left: Any, right: Any, depth: int, target: Any, rows: int, column: int, last: int, vectors: int) -> None:
+    (a, at, a_row, a_step), (b, b_at, b_step), (out, out_at, out_row, accumulate) = left, right, target
+    # Rows past the end repeat the last one, and are not stored.
+    o1, o2, o3 = min(1, rows - 1) * a_row, min(2, rows - 1) * a_row, min(3, rows - 1) * a_row
+    o4, o5 = min(4, rows - 1) * a_row, (rows - 1) * a_row
+    zero = splat(out, 0)
+    s0 = s1 = s2 = s3 = s4 = s5 = (zero, zero, zero, zero)
+    for k in range(depth):
+        row = _load_row(b, b_at + column + k * b_step, last, vectors)
+        s0, s1 = _add_products(a[at], row, s0), _add_products(a[at + o1], row, s1)
+        s2, s3 = _add_products(a[at + o2], row, s2), _add_products(a[at + o3], row, s3)
+        s4, s5 = _add_products(a[at + o4], row, s4), _add_products(a[at + o5], row, s5)
+        at += a_step
+    for i in range(rows):
+        _store_row(out, out_at + column + i * out_row, last, vectors, s0, accumulate)
+        s0, s1, s2, s3, s4 = s1, s2, s3, s4, s5
+
+
+@inline
+def multiply_tile(left: Any, right: Any, depth: int, target: Any, rows: int, columns: int) -> None:
+    """A product of 1 to TILE_ROWS rows, computed in registers.
+
+    `left` is `(a, start, row stride, depth stride)`, `right` is `(b, start, depth stride)` and `target`
+    is `(out, start, row stride, accumulate)`. The columns of `b` and `out` are contiguous.
+    """
+    widest = max(1, min(4, register_count(target[0]) // 8))
+    for column in range(0, columns, widest * LANES):
+        rest = columns - column
+        if rest >= widest * LANES:
+            _tile(left, right, depth, target, rows, column, LANES, widest)
+        elif widest > 2 and rest > 3 * LANES:
+            _tile(left, right, depth, target, rows, column, rest - 3 * LANES, 4)
+        elif widest > 2 and rest > 2 * LANES:
+            _tile(left, right, depth, target, rows, column, rest - 2 * LANES, 3)
+        elif widest > 1 and rest > LANES:
+            _tile(left, right, depth, target, rows, column, rest - LANES, 2)
+        else:
+            _tile(left, right, depth, target, rows, column, rest, 1)
+
+
+@inline
+def _weave(v: Any) -> Any:
+    """One of the four identical rounds that transpose sixteen vectors."""
+    first = interleave(v[0], v[8]) + interleave(v[1], v[9]) + interleave(v[2], v[10]) + interleave(v[3], v[11])
+    return first + interleave(v[4], v[12]) + interleave(v[5], v[13]) + interleave(v[6], v[14]) + interleave(v[7], v[15])
+
+
+@inline
+def _four_rows(x: Flat, at: int, stride: int, rows: int, columns: int) -> Any:
+    first = load(x, at, columns if rows > 0 else 0), load(x, at + stride, columns if rows > 1 else 0)
+    second = load(x, at + 2 * stride, columns if rows > 2 else 0), load(x, at + 3 * stride, columns if rows > 3 else 0)
+    return first + second
+
+
+@inline
+def transpose_block(
+    x: Flat, at: int, stride: int, rows: int, columns: int, out: FlatOut, to: int, out_stride: int
+) -> None:
+    """Write the transpose of up to LANES rows and columns."""
+    block = _four_rows(x, at, stride, rows, columns) + _four_rows(x, at + 4 * stride, stride, rows - 4, columns)
+    whole = block + _four_rows(x, at + 8 * stride, stride, rows - 8, columns)
+    flipped = _weave(_weave(_weave(_weave(whole + _four_rows(x, at + 12 * stride, stride, rows - 12, columns)))))
+    for j in range(LANES):
+        if j < columns:
+            store(out, to + j * out_stride, rows, flipped[j])
+
+
+@kernel()
+def _pack(lo: int, hi: int, b: Cube, transposed: int, out: CubeOut) -> None:
+    depth, columns = out.shape[1], b.shape[1] if transposed else b.shape[2]
+    panels = (columns + PANEL - 1) // PANEL
+    for task in range(lo, hi):
+        start, first, to = task // panels * depth * columns, task % panels * PANEL, task * depth * out.shape[2]
+        width = min(PANEL, columns - first)
+        if transposed:
+            for j in range(0, width, LANES):
+                for k in range(0, depth, LANES):
+                    at, step = start + (first + j) * depth + k, out.shape[2]
+                    transpose_block(b, at, depth, width - j, depth - k, out, to + k * step + j, step)
+        else:
+            for k in range(depth):
+                for j in range(0, width, LANES):
+                    store(out, (task, k, j), LANES, load(b, start + k * columns + first + j, width - j))
+
+
+def pack_panels(b: Buffer, transposed: bool) -> Buffer:
+    """A stack of right factors cut into panels of PANEL columns: `(stack * panels, depth, up to PANEL)`."""
+    depth, columns = (b.shape[2], b.shape[1]) if transposed else b.shape[1:]
+    out = empty((len(b) * -(-columns // PANEL), depth, min(PANEL, -(-columns // LANES) * LANES)), b.dtype)
+    _pack[b.dtype](len(out), grain_for(depth * out.shape[2]), b, transposed, out)
+    return out
+
+
+@kernel()
+def _multiply(lo: int, hi: int, a: Cube, transposed: int, b: Cube, is_packed: int, out: CubeOut) -> None:
+    rows, columns, depth, b_step = out.shape[1], out.shape[2], b.shape[1], b.shape[2]
+    a_row, a_step = (1, rows) if transposed else (depth, 1)
+    panels, blocks = (columns + PANEL - 1) // PANEL, (rows + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
+    stretch = (depth - 1) // ((depth - 1) // _DEPTH + 1) + 1
+    for task in range(lo, hi):
+        panel, first_row = task // blocks, task % blocks * _ROWS_PER_TASK
+        matrix, column = panel // panels, panel % panels * PANEL
+        b_at = panel * depth * b_step if is_packed else matrix * depth * b_step + column
+        for k in range(0, depth, stretch):
+            for row in range(first_row, min(first_row + _ROWS_PER_TASK, rows), TILE_ROWS):
+                left = a, matrix * rows * depth + row * a_row + k * a_step, a_row, a_step
+                target = out, (matrix * rows + row) * columns + column, columns, k > 0
+                height, width = min(TILE_ROWS, rows - row), min(PANEL, columns - column)
+                multiply_tile(left, (b, b_at + k * b_step, b_step), min(stretch, depth - k), target, height, width)
+
+
+@kernel()
+def _dot_rows(lo: int, hi: int, a: Cube, b: Cube, out: CubeOut) -> None:
+    """`a @ b.T` for a few rows on either side, where packing would cost more than the product."""
+    rows, columns, depth = out.shape[1], out.shape[2], a.shape[2]
+    for task in range(lo, hi):
+        matrix, i, j = task // (rows * columns), task % rows, task // rows % columns
+        even = odd = splat(out, 0)
+        for k in range(0, depth, LANES):
+            even, odd = odd, fma(load(a, (matrix, i, k), depth - k), load(b, (matrix, j, k), depth - k), even)
+        out[matrix, i, j] = lane(fold(add, even + odd), 0)
+
+
+def matmul(a: Buffer, b: Buffer, transpose_a: bool = False, transpose_b: bool = False) -> Buffer:
+    """The product of two matrices, or of two equally long stacks of them."""
+    dtype = a.dtype
+    if dtype == np.float16:
+        return cast(matmul(cast(a, FLOAT32), cast(b, FLOAT32), transpose_a, transpose_b), dtype)
+    rows, depth = a.shape[:-3:-1] if transpose_a else a.shape[-2:]
+    columns = b.shape[-2 if transpose_b else -1]
+    result = empty((*a.shape[:-2], rows, columns), dtype)
+    if dtype.kind != "f" or not depth or not result.size:
+        return np.matmul(a.mT if transpose_a else a, b.mT if transpose_b else b, out=result)
+    a, b, out = (a[None], b[None], result[None]) if a.ndim == 2 else (a, b, result)
+    if (not transpose_a or rows == 1) and (transpose_b or columns == 1) and min(rows, columns) < 3:
+        _dot_rows[dtype](out.size, grain_for(depth), a.reshape(-1, rows, depth), b.reshape(-1, columns, depth), out)
+        return result
+    packs = transpose_b or (columns > PANEL and rows > 2 * TILE_ROWS)
+    tasks = len(out) * -(-columns // PANEL) * -(-rows // _ROWS_PER_TASK)
+    grain = (
+        _PRODUCTS_PER_CHUNK // (max(min(rows, _ROWS_PER_TASK), TILE_ROWS) * max(min(columns, PANEL), LANES) * depth) + 1
+    )
+    _multiply[dtype](tasks, grain, a, transpose_a, pack_panels(b, transpose_b) if packs else b, packs, out)
+    return result
