@@ -121,7 +121,7 @@ def _run(op: Op, inputs: Sequence[Array], shares: bool) -> list[Tensor]:
 class _Densify(Op):
     """Has no sparse kernel, so that it falls back, on behalf of a composite, with the message `fallback`."""
 
-    name = "_densify"
+    name: str
     fallback: str
 
     def infer(self, x: Spec) -> Meta:
@@ -139,7 +139,7 @@ def expand(op: Op, inputs: Sequence[Array]) -> list[Tensor]:
     """The outputs of a composite operator, none of them sharing memory with an input."""
     if not op.expands_sparse and any(array._spec.stype != DENSE for array in inputs):
         problem = f"{op.name} {missing_kernel([array._spec for array in inputs])} and falls back on dense copies"
-        inputs = [x if x.stype == DENSE else apply1(_Densify(fallback=problem), x) for x in inputs]
+        inputs = [x if x.stype == DENSE else apply1(_Densify(name=op.name, fallback=problem), x) for x in inputs]
     try:
         result = op.expand(*inputs)
     except MXNetError as error:

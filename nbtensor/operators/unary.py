@@ -86,7 +86,9 @@ TANH = _unary("tanh", formulas.tanh, tanh_slope, from_output=True)
 ARCSINH = _unary("arcsinh", formulas.asinh, lambda g, x: g * (x.square() + 1).rsqrt())
 ARCCOSH = _unary("arccosh", formulas.acosh, lambda g, x: g * (x.square() - 1).rsqrt(), keeps_zero=False)
 ARCTANH = _unary("arctanh", formulas.atanh, lambda g, x: g / (1 - densely(x).square()))
-SOFTRELU = _unary("_softrelu", formulas.softrelu, softrelu_slope, keeps_zero=False)
+SOFTRELU = Unary(
+    name="Activation", formula=formulas.softrelu, slope=softrelu_slope, from_output=False, keeps_zero=False
+)
 
 
 @builds()
