@@ -1,0 +1,49 @@
+"""The keys, values and row ids that a store's methods take."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor.core.arguments import INT64
+from nbtensor.core.array import Array, Tensor
+from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType
+from nbtensor.ndarray.conversion import HostArray, as_host
+from nbtensor.operators.api import add_n
+
+Key = int | str
+
+
+def as_key(key: Any) -> Key:
+    """A name or a number."""
+    if not isinstance(key, int | str | np.integer):
+        raise WrongType(f"a key must be an integer or a string, not {key!r}")
+    return key if isinstance(key, str) else int(key)
+
+
+def pairs(keys: Any, values: Any, what: str) -> list[tuple[Key, Tensor]]:
+    """Each array with its key. A key has an array or a list of them; so has each of a list of keys."""
+    if isinstance(keys, list | tuple):
+        if not isinstance(values, list | tuple) or len(keys) != len(values):
+            raise InvalidArgument(f"{len(keys)} keys need a list of as many items as {what}")
+        return [pair for key, value in zip(keys, values, strict=True) for pair in pairs(key, value, what)]
+    arrays = values if isinstance(values, list | tuple) else [values]
+    if not arrays or not all(isinstance(array, Array) for array in arrays):
+        raise WrongType(f"{what} for the key {keys!r} must be an NDArray or a list of them, not {values!r}")
+    return [(as_key(keys), array) for array in arrays]
+
+
+def total(arrays: Sequence[Tensor]) -> Tensor:
+    """The sum, on the context of the first array; one array is returned as it is."""
+    first = arrays[0]
+    return first if len(arrays) == 1 else add_n(*[array.as_in_context(first.ctx) for array in arrays])
+
+
+def distinct_rows(row_ids: Any, rows: int, key: Key) -> HostArray:
+    """The sorted int64 rows, without repeats, that `row_ids` names in a table of `rows`."""
+    ids = as_host(row_ids, "row_ids").reshape(-1)
+    if ids.size and not (ids.min() >= 0 and ids.max() < rows):
+        wrong = ids[~((ids >= 0) & (ids < rows))][0]
+        raise OutOfRange(f"the row id {wrong} is out of range for {key!r}, which has {rows} rows")
+    ids = np.sort(ids.astype(INT64))
+    return ids[np.concatenate([[True], ids[1:] != ids[:-1]])] if ids.size else ids

@@ -1,0 +1,163 @@
+"""The file format of optimizer state: a tree of plain values and arrays, streamed, without pickle."""
+
+import json
+import math
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from nbtensor.core import storage
+from nbtensor.core.arguments import INT64, DType, Shape, as_dtype, as_shape
+from nbtensor.core.array import Array, Tensor, adopt
+from nbtensor.core.context import backend_of, cpu
+from nbtensor.core.errors import FormatError, MXNetError, WrongType
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
+from nbtensor.ndarray.canonical import from_compressed
+
+_MAGIC, _VERSION = b"NBTSTATE", 1
+_PREFIX = struct.Struct("<8sIIQ")  # magic, version, the header's checksum and its length
+_CHECKSUM = struct.Struct("<I")
+_BLOCK_BYTES = 1 << 22
+_PAGE_BYTES = 1 << 12
+
+
+def is_storable(value: Any) -> bool:
+    """Whether `write_tree` takes `value`."""
+    try:
+        _encode(value, [])
+    except (WrongType, RecursionError):
+        return False
+    return True
+
+
+def _encode(value: Any, buffers: list[tuple[Any, Any]]) -> Any:
+    """`value` as JSON. The backend and buffer of each part of an array are appended to `buffers`."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list):
+        return [_encode(item, buffers) for item in value]
+    if isinstance(value, tuple):
+        return {"tuple": [_encode(item, buffers) for item in value]}
+    if isinstance(value, dict):
+        return {"dict": [[_encode(key, buffers), _encode(item, buffers)] for key, item in value.items()]}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
+        return {"numpy": _encode(adopt(np.array(value, order="C", copy=None), cpu()), buffers)}
+    if not isinstance(value, Array):
+        raise WrongType(f"cannot save optimizer state that holds a {type(value).__name__}")
+    data = value._data
+    parts = [data] if value.stype == DENSE else [data.indices, data.values]
+    buffers += [(backend_of(value.ctx), part) for part in ([data.indptr] if value.stype == CSR else []) + parts]
+    stored = None if value.stype == DENSE else len(data.indices)
+    return {"array": [value.stype, value._spec.dtype.name, list(value.shape), stored]}
+
+
+def write_tree(stream: BinaryIO, tree: Any) -> None:
+    """Write numbers, strings and arrays, nested in lists, tuples and dicts."""
+    buffers: list[tuple[Any, Any]] = []
+    header = json.dumps(_encode(tree, buffers)).encode()
+    stream.write(_PREFIX.pack(_MAGIC, _VERSION, zlib.crc32(header), len(header)) + header)
+    for backend, buffer in buffers:
+        flat, count, checksum = buffer.reshape(buffer.size), _BLOCK_BYTES // buffer.dtype.itemsize, 0
+        for start in range(0, buffer.size, count):
+            block = backend.to_host(flat[start : start + count]).view(np.uint8)
+            checksum = zlib.crc32(block, checksum)
+            stream.write(block)
+        stream.write(_CHECKSUM.pack(checksum))
+
+
+class Reader:
+    """Reads what `write_tree` wrote from a seekable stream. `name` is what errors call it."""
+
+    def __init__(self, stream: BinaryIO, name: str) -> None:
+        self._stream, self._name = stream, name
+        self._left = stream.seek(0, os.SEEK_END)
+        stream.seek(0)
+
+    def read(self) -> Any:
+        """The whole tree, with its arrays on the CPU."""
+        prefix = self._stream.read(_PREFIX.size)
+        self._left -= len(prefix)
+        try:
+            if prefix.startswith((b"\x80", b"(d")):
+                raise ValueError("it is a pickle, like MXNet's .states files, and loading a pickle can run any code")
+            if not prefix.startswith(_MAGIC) or len(prefix) < _PREFIX.size:
+                raise ValueError("it does not start as a file of optimizer state does")
+            _, version, checksum, length = _PREFIX.unpack(prefix)
+            if version != _VERSION:
+                raise ValueError(f"it has format version {version}, and this nbtensor reads version {_VERSION}")
+            header = self._stream.read(self._reserve(length))
+            if zlib.crc32(header) != checksum:
+                raise ValueError("its header is damaged")
+            tree = self._decode(json.loads(header))
+            if self._left:
+                raise ValueError(f"it has {self._left} bytes after its end")
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, MXNetError) as error:
+            raise FormatError(f"cannot load {self._name}: {error}") from None
+        return tree
+
+    def _reserve(self, size: int) -> int:
+        if size > self._left:
+            raise ValueError("it is cut short")
+        self._left -= size
+        return size
+
+    def _decode(self, node: Any) -> Any:
+        if isinstance(node, list):
+            return [self._decode(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        ((kind, content),) = node.items()
+        if kind == "array":
+            return self._array(*content)
+        if kind == "numpy":
+            return self._decode(content)._data
+        return {"tuple": tuple, "dict": dict}[kind](self._decode(content))
+
+    def _blocks(self, size: int) -> Iterator[tuple[int, np.ndarray[Any, Any]]]:
+        checksum = 0
+        for start in range(0, size, _BLOCK_BYTES):
+            block = self._stream.read(min(_BLOCK_BYTES, size - start))
+            checksum = zlib.crc32(block, checksum)
+            yield start, np.frombuffer(block, np.uint8)
+        if self._stream.read(_CHECKSUM.size) != _CHECKSUM.pack(checksum):
+            raise ValueError("one of its arrays is damaged")
+
+    def _buffer(self, shape: Shape, dtype: DType) -> Any:
+        size = self._reserve(math.prod(shape) * dtype.itemsize + _CHECKSUM.size) - _CHECKSUM.size
+        buffer = backend_of(cpu()).zeros(shape, dtype)
+        target = buffer.reshape(buffer.size).view(np.uint8)
+        for start, block in self._blocks(size):
+            whole = len(block) - len(block) % _PAGE_BYTES
+            pages = block[:whole].reshape(-1, _PAGE_BYTES)
+            used = pages.any(axis=1)  # state that was never touched takes no memory after loading either
+            target[start : start + whole].reshape(pages.shape)[used] = pages[used]
+            target[start + whole : start + len(block)] = block[whole:]
+        return buffer
+
+    def _array(self, stype: str, dtype_name: str, sizes: list[int], stored: int) -> Tensor:
+        shape, dtype = as_shape(sizes), as_dtype(dtype_name)
+        if stype == DENSE:
+            return adopt(self._buffer(shape, dtype), cpu())
+        if not shape or stype not in (CSR, ROW_SPARSE):
+            raise ValueError(f"it holds a {stype} array of shape {shape}")
+        entries = as_shape(stored)
+        if stype == CSR:
+            indptr, indices = self._buffer((shape[0] + 1,), INT64), self._buffer(entries, INT64)
+            return from_compressed(self._buffer(entries, dtype), indices, indptr, shape, cpu(), dtype)
+        rows = self._buffer(entries, INT64)
+        values = self._buffer((*entries, *shape[1:]), dtype)
+        if len(rows) and not (rows[0] >= 0 and rows[-1] < shape[0] and (rows[1:] > rows[:-1]).all()):
+            raise ValueError("the rows of one of its arrays are out of order or out of range")
+        return adopt(storage.RowSparse(values, rows, shape), cpu())
+
+
+def read_file(path: str | os.PathLike[str]) -> Any:
+    """The tree in a file."""
+    with open(path, "rb") as file:
+        return Reader(file, os.fspath(path)).read()

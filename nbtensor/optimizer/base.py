@@ -1,0 +1,249 @@
+"""What all optimizers share: step counts, learning rates, weight decay and float32 master weights."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from nbtensor.core import storage
+from nbtensor.core.arguments import FLOAT16, FLOAT32, Shape, as_bool, as_float, as_int
+from nbtensor.core.array import Array, Tensor, adopt
+from nbtensor.core.context import backend_of
+from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
+from nbtensor.core.graph import tick
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
+from nbtensor.operators.creation import zeros
+
+# What a weight is known by: its position or its name.
+Index = int | str
+_Class = TypeVar("_Class", bound=type)
+
+
+class ScheduledRate(MXNetError, UserWarning):
+    """The learning rate cannot be set because a scheduler decides it. MXNet raises a UserWarning for that."""
+
+
+def at_least_zero(value: Any, what: str) -> float:
+    """A finite number that is not negative."""
+    if not 0 <= as_float(value, what) < math.inf:
+        raise InvalidArgument(f"{what} must be finite and not negative, but is {value}")
+    return float(value)
+
+
+def finite(value: Any, what: str) -> float:
+    """A finite number."""
+    if not math.isfinite(as_float(value, what)):
+        raise InvalidArgument(f"{what} must be finite, but is {value}")
+    return float(value)
+
+
+def decay_rate(value: Any, what: str) -> float:
+    """The share of a moving average that is kept, which must leave something to the new value."""
+    if not 0 <= as_float(value, what) < 1:
+        raise InvalidArgument(f"{what} must be at least 0 and below 1, but is {value}")
+    return float(value)
+
+
+def stores_every_row(array: Tensor) -> bool:
+    """Whether the stored values of `array` are its dense form."""
+    return array.stype == DENSE or (array.stype == ROW_SPARSE and array._data.is_full)
+
+
+def zero_state(weight: Tensor, shape: Shape | None = None) -> Tensor:
+    """Zeros to hold state for `weight`. Dense ones take memory only where they are written."""
+    stype = DENSE if stores_every_row(weight) else weight.stype
+    return zeros(weight.shape if shape is None else shape, weight.ctx, weight.dtype, stype)
+
+
+def check_pair(weight: Any, grad: Any) -> None:
+    """Check that `grad` can be the gradient of `weight`."""
+    for what, array in (("weight", weight), ("gradient", grad)):
+        if not isinstance(array, Array):
+            raise WrongType(f"the {what} must be an NDArray, not {type(array).__name__}")
+    if weight.shape != grad.shape or weight.dtype != grad.dtype or backend_of(weight.ctx) is not backend_of(grad.ctx):
+        raise InvalidArgument(f"the weight is {_describe(weight)}, but its gradient is {_describe(grad)}")
+
+
+def _describe(array: Tensor) -> str:
+    return f"{array._spec.dtype} of shape {array.shape} on {array.ctx}"
+
+
+class Optimizer:
+    """The base of optimizers. A subclass defines `update`, and `create_state` if it has state.
+
+    Gradients are multiplied by `rescale_grad`, then limited to `clip_gradient` either way. A `learning_rate`
+    replaces the `base_lr` of `lr_scheduler`. Per-weight multipliers of the rate and of the decay `wd` come from
+    `param_dict` (Gluon parameters), or else `set_lr_mult`, `set_wd_mult` and the attributes of `sym`. Of the names
+    in `param_idx2name`, only those that end in `_weight` or `_gamma` decay. With `multi_precision`, a float16
+    weight is stepped in a float32 copy.
+    """
+
+    opt_registry: dict[str, type] = {}
+    _progress: tuple[str, ...] = ()  # attributes that steps change, and that are therefore saved with the state
+
+    def __init__(
+        self,
+        rescale_grad: float = 1.0,
+        param_idx2name: Mapping[Any, str] | None = None,
+        wd: float = 0.0,
+        clip_gradient: float | None = None,
+        learning_rate: float | None = None,
+        lr_scheduler: Callable[[int], float] | None = None,
+        sym: Any = None,
+        begin_num_update: int = 0,
+        multi_precision: bool = False,
+        param_dict: Mapping[Any, Any] | None = None,
+    ) -> None:
+        if lr_scheduler is not None and not callable(lr_scheduler):
+            raise WrongType(f"lr_scheduler must be an LRScheduler, not {lr_scheduler!r}")
+        if not isinstance(param_idx2name, Mapping | None):
+            raise WrongType(f"param_idx2name must be a dict from indices to names, not {param_idx2name!r}")
+        self.rescale_grad, self.wd = finite(rescale_grad, "rescale_grad"), finite(wd, "wd")
+        self.clip_gradient = None if clip_gradient is None else as_float(clip_gradient, "clip_gradient")
+        self.num_update = self.begin_num_update = as_int(begin_num_update, "begin_num_update")
+        self.multi_precision = as_bool(multi_precision, "multi_precision")
+        self.lr_scheduler: Any = lr_scheduler
+        self.lr: Any = None if lr_scheduler is not None else 0.01
+        if learning_rate is not None:
+            self.lr = finite(learning_rate, "learning_rate")
+            if lr_scheduler is not None:
+                self.lr_scheduler.base_lr = self.lr
+        self._index_update_count: dict[Index, int] = {}
+        self.idx2name, self.param_dict = dict(param_idx2name or {}), param_dict or {}
+        self.sym_info = () if sym is None else (sym.attr_dict(), sym.list_arguments())
+        self.set_lr_mult({})
+        self.set_wd_mult({})
+
+    @staticmethod
+    def register(klass: _Class) -> _Class:
+        """Make an Optimizer subclass known to `create` by its name, in any case. Works as a decorator."""
+        if not (isinstance(klass, type) and issubclass(klass, Optimizer)):
+            raise WrongType(f"only a subclass of Optimizer can be registered, not {klass!r}")
+        Optimizer.opt_registry[klass.__name__.lower()] = klass
+        return klass
+
+    @staticmethod
+    def create_optimizer(name: str, **kwargs: Any) -> Any:
+        """The optimizer registered as `name`, made with `kwargs`."""
+        if not isinstance(name, str):
+            raise WrongType(f"expected the name of an optimizer, not {name!r}")
+        if name.lower() not in Optimizer.opt_registry:
+            known = ", ".join(sorted(Optimizer.opt_registry))
+            raise InvalidArgument(f"unknown optimizer {name!r}; the known ones are {known}")
+        return Optimizer.opt_registry[name.lower()](**kwargs)
+
+    @property
+    def learning_rate(self) -> float:
+        """The current rate, before any multiplier."""
+        return self.lr if self.lr_scheduler is None else self.lr_scheduler(self.num_update)
+
+    def set_learning_rate(self, lr: float) -> None:
+        """Change the rate of an optimizer that has no scheduler."""
+        if self.lr_scheduler is not None:
+            raise ScheduledRate("cannot set the learning rate of an optimizer that has an lr_scheduler")
+        self.lr = finite(lr, "the learning rate")
+
+    def _symbol_multipliers(self, attribute: str) -> dict[Index, float]:
+        attributes, names = self.sym_info or ({}, ())
+        return {name: float(attributes[name][attribute]) for name in names if attribute in attributes.get(name, ())}
+
+    def set_lr_mult(self, args_lr_mult: Mapping[Any, float]) -> None:
+        """Set the multipliers of the rate, by index or name. They replace those set before."""
+        given = {key: finite(value, f"the lr_mult of {key}") for key, value in args_lr_mult.items()}
+        self.lr_mult = self._symbol_multipliers("__lr_mult__") | given
+
+    def set_wd_mult(self, args_wd_mult: Mapping[Any, float]) -> None:
+        """Set the multipliers of the weight decay, by index or name. They replace those set before."""
+        given = {key: finite(value, f"the wd_mult of {key}") for key, value in args_wd_mult.items()}
+        exempt: dict[Index, float] = {n: 0.0 for n in self.idx2name.values() if not n.endswith(("_weight", "_gamma"))}
+        self.wd_mult = exempt | self._symbol_multipliers("__wd_mult__") | given
+
+    def create_state(self, index: Index, weight: Tensor) -> Any:
+        """The state that `update` needs for `weight`: None, an array, or a tuple of them."""
+        return None
+
+    def update(self, index: Index, weight: Tensor, grad: Tensor, state: Any) -> None:
+        """Step `weight` and `state` in place."""
+        raise NotImplementedError(f"{type(self).__name__} must define update")
+
+    def create_state_multi_precision(self, index: Index, weight: Tensor) -> Any:
+        """`create_state`, or the pair of a float32 copy and its state if `multi_precision` applies."""
+        if not (self.multi_precision and weight._spec.dtype == FLOAT16):
+            return self.create_state(index, weight)
+        master = weight.detach().astype(FLOAT32)
+        return master, self.create_state(index, master)
+
+    def update_multi_precision(self, index: Index, weight: Tensor, grad: Tensor, state: Any) -> None:
+        """`update`, for a state from `create_state_multi_precision`."""
+        if not (self.multi_precision and weight._spec.dtype == FLOAT16):
+            self.update(index, weight, grad, state)
+            return
+        master, state = state
+        self.update(index, master, grad.astype(FLOAT32), state)
+        self._copy_stepped(master, weight, grad)
+
+    def _copy_stepped(self, source: Tensor, target: Tensor, grad: Tensor) -> None:
+        """Bring `target` up to date with `source`, which has just been stepped by `grad`."""
+        if not (self._is_lazy(source, grad) and stores_every_row(target)):
+            source.copyto(target)
+            return
+        backend, rows = backend_of(source.ctx), grad._data.indices
+        stepped = storage.RowSparse(storage.read_rows(backend, source._data, rows), rows, source.shape)
+        moved = adopt(stepped, source.ctx).astype(target.dtype, copy=False).as_in_context(target.ctx)._data
+        backend_of(target.ctx).put_rows(storage.values_of(target._data), moved.indices, moved.values)
+        target._stamp[0] = tick()
+
+    def _is_lazy(self, weight: Tensor, grad: Tensor) -> bool:
+        """Whether a step is known to leave alone the rows that `grad` does not store."""
+        return False
+
+    def _check(self, weight: Tensor, grad: Tensor, state: Any) -> None:
+        """Raise if `update` would refuse these arrays."""
+
+    def _update_count(self, index: Index | Sequence[Index]) -> None:
+        """Count a step of one weight or of several."""
+        counts = self._index_update_count
+        for key in (index,) if isinstance(index, int | str) or not isinstance(index, list | tuple) else index:
+            counts[key] = count = counts.get(key, self.begin_num_update) + 1  # type: ignore[index, call-overload]
+            if count > self.num_update:
+                self.num_update = count
+
+    def _multiplier(self, index: Index, table: Mapping[Index, float]) -> float:
+        return table[index] if index in table else table.get(self.idx2name.get(index, index), 1.0)
+
+    def _get_lr(self, index: Index) -> float:
+        """The rate of one weight."""
+        lr = self.lr if self.lr_scheduler is None else self.lr_scheduler(self.num_update)
+        param = self.param_dict.get(index)
+        return lr * (self._multiplier(index, self.lr_mult) if param is None else param.lr_mult)
+
+    def _get_wd(self, index: Index) -> float:
+        """The decay of one weight."""
+        param = self.param_dict.get(index)
+        return self.wd * (self._multiplier(index, self.wd_mult) if param is None else param.wd_mult)
+
+    def _get_lrs(self, indices: Sequence[Index]) -> list[float]:
+        return [self._get_lr(index) for index in indices]
+
+    def _get_wds(self, indices: Sequence[Index]) -> list[float]:
+        return [self._get_wd(index) for index in indices]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"param_dict": {}}  # a copy of an optimizer must not copy the model
+
+
+class LazyOptimizer(Optimizer):
+    """An optimizer that can skip the rows which a row_sparse gradient does not store."""
+
+    lazy_update: bool | None  # None: only for a row_sparse weight
+
+    def __init__(self, lazy_update: bool | None, **kwargs: Any) -> None:
+        self.lazy_update = None if lazy_update is None else as_bool(lazy_update, "lazy_update")
+        super().__init__(**kwargs)
+
+    def _is_lazy(self, weight: Tensor, grad: Tensor) -> bool:
+        is_wanted = weight.stype == ROW_SPARSE if self.lazy_update is None else self.lazy_update
+        return is_wanted and grad.stype == ROW_SPARSE and weight.stype != CSR
+
+
+register = Optimizer.register
+create = Optimizer.create_optimizer

@@ -1,0 +1,184 @@
+"""The Updater: an optimizer together with the state of each weight."""
+
+import io
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from nbtensor import lr_scheduler
+from nbtensor.core.arguments import FLOAT16, FLOAT32
+from nbtensor.core.array import Array, Tensor, hollow
+from nbtensor.core.context import Context
+from nbtensor.core.errors import FormatError, InvalidArgument, MXNetError, WrongType
+from nbtensor.core.files import FilePath, atomic_write
+from nbtensor.core.modes import Scope, local
+from nbtensor.core.spec import Spec, spec_of
+from nbtensor.optimizer import archive
+from nbtensor.optimizer.base import Index, Optimizer, check_pair
+
+# The shape of a weight, and the name of its dtype.
+Layout = tuple[tuple[int, ...], str]
+# Attributes of an optimizer that describe the model, or that are saved on their own.
+_NOT_SETTINGS = ("param_dict", "sym_info", "idx2name", "lr_scheduler", "num_update", "_index_update_count")
+_SNAPSHOT = {"optimizer": str, "states": dict, "layouts": dict, "counts": dict, "num_update": int, "progress": dict}
+
+
+def layout_of(weight: Tensor) -> Layout:
+    """What a state must agree with."""
+    return weight.shape, weight._spec.dtype.name
+
+
+def _settings(owner: Any, skipped: tuple[str, ...] = ()) -> dict[str, Any]:
+    attributes = getattr(owner, "__dict__", {})
+    return {name: value for name, value in attributes.items() if name not in skipped and archive.is_storable(value)}
+
+
+class Updater:
+    """Call it with `(index, grad, weight)`, or three lists, to step weights. State is made on first use."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise WrongType(f"expected an Optimizer, not {optimizer!r}")
+        self.optimizer = optimizer
+        self.states: dict[Index, Any] = {}
+        self._layouts: dict[Index, Layout] = {}
+        self._checked: dict[Index, tuple[Spec, Spec]] = {}
+
+    def __call__(self, index: Any, grad: Any, weight: Any) -> None:
+        if not isinstance(index, list | tuple):
+            index, grad, weight = [index], [grad], [weight]
+        elif not len(index) == len(grad) == len(weight):
+            raise InvalidArgument(f"got {len(index)} indices, {len(grad)} gradients and {len(weight)} weights")
+        self._step_all(list(zip(index, grad, weight, strict=True)))
+
+    def _step_all(self, steps: list[tuple[Index, Tensor, Tensor]]) -> None:
+        """Check every `(index, grad, weight)`, then apply them."""
+        if local.mode.recording:
+            with Scope(False, None):
+                return self._step_all(steps)
+        checked = self._checked
+        for index, grad, weight in steps:
+            try:
+                if checked[index] == (weight._spec, grad._spec) and index in self.states:
+                    continue
+            except (KeyError, AttributeError):
+                pass
+            self._prepare(index, grad, weight)
+        optimizer, states = self.optimizer, self.states
+        for index, grad, weight in steps:
+            optimizer.update_multi_precision(index, weight, grad, states[index])
+
+    def _prepare(self, index: Index, grad: Tensor, weight: Tensor) -> None:
+        optimizer = self.optimizer
+        try:
+            check_pair(weight, grad)
+            if index not in self.states:
+                state = optimizer.create_state_multi_precision(index, weight)
+            else:
+                state, made_for = self.states[index], self._layouts.get(index, layout_of(weight))
+                if state is not None and made_for != layout_of(weight):
+                    raise InvalidArgument(f"its state was made for {made_for}, but it is {layout_of(weight)}")
+                state = self.sync_state_context(state, weight.ctx)
+            if optimizer.multi_precision and weight._spec.dtype == FLOAT16:
+                if not (isinstance(state, tuple) and len(state) == 2 and state[0].dtype == FLOAT32):
+                    raise InvalidArgument("its state was made without multi_precision")
+                widened = hollow(spec_of(grad.shape, FLOAT32, grad.stype, grad.ctx), "only a spec", None)
+                optimizer._check(state[0], widened, state[1])
+            else:
+                optimizer._check(weight, grad, state)
+        except (InvalidArgument, WrongType) as error:
+            name = getattr(optimizer.param_dict.get(index), "name", optimizer.idx2name.get(index, index))
+            raise type(error)(f"cannot update the weight {name!r}: {error}") from None
+        self.states[index], self._layouts[index] = state, layout_of(weight)
+        self._checked[index] = weight._spec, grad._spec
+
+    def sync_state_context(self, state: Any, context: Context) -> Any:
+        """`state` with its arrays on `context`."""
+        if type(state) in (tuple, list):
+            return type(state)(self.sync_state_context(item, context) for item in state)
+        return state.as_in_context(context) if isinstance(state, Array) else state  # type: ignore[attr-defined]
+
+    def get_states(self, dump_optimizer: bool = False) -> bytes:
+        """The states and step counts as bytes; with `dump_optimizer` also the hyperparameters and the schedule."""
+        stream = io.BytesIO()
+        archive.write_tree(stream, self._snapshot(dump_optimizer))
+        return stream.getvalue()
+
+    def set_states(self, states: bytes) -> None:
+        """Restore what `get_states` returned, for the same kind of optimizer. A failure changes nothing."""
+        if not isinstance(states, bytes | bytearray | memoryview):
+            raise WrongType(f"set_states needs the bytes from get_states, not {type(states).__name__}")
+        self._restore(archive.Reader(io.BytesIO(states), "the states").read(), "the states")
+
+    def _save(self, path: FilePath, dump_optimizer: bool = False) -> None:
+        """`get_states`, streamed to a file."""
+        with atomic_write(path) as file:
+            archive.write_tree(file, self._snapshot(dump_optimizer))
+
+    def _load(self, path: FilePath, weights: Mapping[Index, Layout | None] | None = None) -> None:
+        """`set_states`, streamed from a file. `weights` are those that it may have state for."""
+        self._restore(archive.read_file(path), os.fspath(path), weights)
+
+    def _snapshot(self, dump_optimizer: bool) -> dict[str, Any]:
+        optimizer, scheduler = self.optimizer, self.optimizer.lr_scheduler
+        snapshot = {
+            "optimizer": type(optimizer).__name__,
+            "states": self.states,
+            "layouts": self._layouts,
+            "counts": optimizer._index_update_count,
+            "num_update": optimizer.num_update,
+            "progress": {name: getattr(optimizer, name) for name in optimizer._progress},
+        }
+        if dump_optimizer:
+            snapshot["settings"] = _settings(optimizer, _NOT_SETTINGS)
+            snapshot["schedule"] = None if scheduler is None else (type(scheduler).__name__, _settings(scheduler))
+        return snapshot
+
+    def _scheduler_for(self, schedule: Any) -> Any:
+        """The object that is to take a saved schedule's attributes."""
+        if schedule is None:
+            return None
+        kind, attributes = schedule
+        if not isinstance(attributes, dict):
+            raise ValueError("its schedule is damaged")
+        if type(self.optimizer.lr_scheduler).__name__ == kind:
+            return self.optimizer.lr_scheduler
+        if kind not in lr_scheduler.__all__:
+            raise ValueError(f"it was saved with a {kind} as its lr_scheduler; give the optimizer one first")
+        return object.__new__(getattr(lr_scheduler, kind))
+
+    def _check_snapshot(self, snapshot: Any, name: str, weights: Mapping[Index, Layout | None] | None) -> None:
+        try:
+            if not (
+                isinstance(snapshot, dict)
+                and all(isinstance(snapshot.get(key), kind) for key, kind in _SNAPSHOT.items())
+                and isinstance(snapshot.get("settings", {}), dict)
+            ):
+                raise ValueError("it does not hold the state of an optimizer")
+            if snapshot["optimizer"] != type(self.optimizer).__name__:
+                raise ValueError(f"it holds the state of {snapshot['optimizer']}, not {type(self.optimizer).__name__}")
+            for index, layout in snapshot["layouts"].items() if weights is not None else ():
+                if index not in weights:  # type: ignore[operator]
+                    raise ValueError(f"it has state for a weight {index!r}, which this model lacks")
+                if weights[index] not in (None, layout):  # type: ignore[index]
+                    raise ValueError(f"its weight {index!r} is {layout}, but this model's is {weights[index]}")  # type: ignore[index]
+            self._scheduler_for(snapshot.get("schedule"))
+        except (ValueError, TypeError, MXNetError) as error:
+            raise FormatError(f"cannot load {name}: {error}") from None
+
+    def _restore(self, snapshot: Any, name: str, weights: Mapping[Index, Layout | None] | None = None) -> None:
+        self._check_snapshot(snapshot, name, weights)
+        optimizer = self.optimizer
+        if "settings" in snapshot:
+            scheduler = self._scheduler_for(snapshot.get("schedule"))
+            if scheduler is not None:
+                vars(scheduler).update(snapshot["schedule"][1])
+            vars(optimizer).update(snapshot["settings"], lr_scheduler=scheduler)
+        vars(optimizer).update(snapshot["progress"])
+        optimizer._index_update_count, optimizer.num_update = snapshot["counts"], snapshot["num_update"]
+        self.states, self._layouts, self._checked = snapshot["states"], snapshot["layouts"], {}
+
+
+def get_updater(optimizer: Optimizer) -> Updater:
+    """A new Updater, with no state yet."""
+    return Updater(optimizer)
