@@ -178,7 +178,8 @@ def softmax_output(
     The classes lie along all axes but the first, along axis 1 with `multi_output`, or along the last with
     `preserve_shape`. `use_ignore` zeroes the gradient where the label is `ignore_label`. `normalization` divides it
     by the `batch` size or by the number of other (`valid`) labels. `smooth_alpha` of the target is spread over the
-    wrong classes, and `out_grad` multiplies by the head gradient. A label of the data's shape holds probabilities.
+    wrong classes, and `out_grad` multiplies by the head gradient. A label of the data's shape holds probabilities,
+    and as in MXNet only `grad_scale` and `out_grad` apply to it.
     """
     op = _SoftmaxOutput(
         grad_scale=as_float(grad_scale, "grad_scale"),
@@ -207,7 +208,8 @@ class _LinearRegression(_OutputLayer):
 
     def loss_gradient(self, prediction: Tensor, label: Tensor, head: Tensor) -> Tensor:
         error = prediction - view_as(label.astype(prediction.dtype, copy=False), prediction.shape)
-        return _scaled(error.sign() if self.by_sign else error, self.grad_scale / (math.prod(error.shape[1:]) or 1))
+        slope = (error > 0) * 2 - 1 if self.by_sign else error
+        return _scaled(slope, self.grad_scale / (math.prod(error.shape[1:]) or 1))
 
 
 class _LogisticRegression(_LinearRegression):
@@ -242,7 +244,7 @@ def logistic_regression_output(
 def mae_regression_output(
     data: T = OMITTED, label: T = OMITTED, grad_scale: float = 1.0, **common: Unpack[Common]
 ) -> T:
-    """The data, with the gradient `grad_scale * sign(data - label)` over the number of outputs in a sample."""
+    """The data, with the gradient `grad_scale` over the outputs in a sample, negative unless `data > label`."""
     return apply2(_AbsoluteRegression(grad_scale=as_float(grad_scale, "grad_scale")), data, label, common)
 
 
