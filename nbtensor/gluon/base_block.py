@@ -1,0 +1,351 @@
+"""Block: a tree of layers and their parameters."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+from nbtensor import ndarray as nd
+from nbtensor.core.arguments import DTypeLike, as_dtype
+from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
+from nbtensor.core.files import FilePath
+from nbtensor.core.modes import local
+from nbtensor.gluon.changes import changes
+from nbtensor.gluon.initial_values import Contexts
+from nbtensor.gluon.loading import load_values, read_named
+from nbtensor.gluon.naming import NameScope, new_scope
+from nbtensor.gluon.parameter import Parameter
+from nbtensor.gluon.parameter_dict import CollectedParameters, ParameterDict, as_parameters, reconcile
+
+_PLAIN_VALUES = (bool, int, float, str)
+
+
+class HookHandle:
+    """What registering a hook returns. `detach()`, or the end of a `with` block, removes the hook."""
+
+    def __init__(self, block: Block, hooks: dict[HookHandle, Callable[..., Any]], hook: Callable[..., Any]) -> None:
+        if not callable(hook):
+            raise WrongType(f"a hook must be callable, not {type(hook).__name__}")
+        self._block, self._hooks = block, hooks
+        hooks[self] = hook
+        block._note_change()
+
+    def detach(self) -> None:
+        """Remove the hook."""
+        self._hooks.pop(self, None)
+        self._block._note_change()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.detach()
+
+
+class Block:
+    """A layer or a model. Assign its children and parameters to attributes, and define `forward`.
+
+    `prefix` sets its MXNet 1.x name, and `params` offers parameters to use in place of new ones.
+    """
+
+    _changed_at = 0
+
+    def __init__(self, prefix: str | None = None, params: Mapping[str, Parameter] | None = None) -> None:
+        self._scope = new_scope(self._alias(), prefix, params)
+        self._children: dict[str, Block] = {}
+        self._reg_params: dict[str, Parameter] = {}  # those that are attributes
+        self._forward_pre_hooks: dict[HookHandle, Callable[..., Any]] = {}
+        self._forward_hooks: dict[HookHandle, Callable[..., Any]] = {}
+
+    def _alias(self) -> str:
+        """The stem of an automatic prefix."""
+        return type(self).__name__.lower()
+
+    def __repr__(self) -> str:
+        rows = "".join(f"\n({name}): {child!r}" for name, child in self._children.items()).replace("\n", "\n  ")
+        return f"{type(self).__name__}({rows}\n)" if rows else f"{type(self).__name__}()"
+
+    # ---- calling
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not (self._forward_pre_hooks or self._forward_hooks):
+            return self._run(args, kwargs)
+        for hook in list(self._forward_pre_hooks.values()):
+            hook(self, args)
+        result = self._run(args, kwargs)
+        for hook in list(self._forward_hooks.values()):
+            hook(self, args, result)
+        return result
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the outputs. Subclasses define it."""
+        raise NotImplementedError(f"{type(self).__name__} does not define forward")
+
+    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> HookHandle:
+        """Call `hook(block, inputs)` before each call."""
+        return HookHandle(self, self._forward_pre_hooks, hook)
+
+    def register_forward_hook(self, hook: Callable[..., Any]) -> HookHandle:
+        """Call `hook(block, inputs, outputs)` after each call."""
+        return HookHandle(self, self._forward_hooks, hook)
+
+    def hybridize(self, active: bool = True, **hints: Any) -> None:
+        """Hybridize every HybridBlock inside this block."""
+        for child in self._children.values():
+            child.hybridize(active, **hints)
+
+    def summary(self, *inputs: Any) -> None:
+        """Call the block on `inputs`, and print each layer's output shape and number of parameters."""
+        from nbtensor.gluon.summary import summarize  # it is built on this module
+
+        print(summarize(self, inputs))
+
+    # ---- structure
+
+    def _note_change(self) -> None:
+        """Put out of date the cached graphs that this block is part of."""
+        self.__dict__["_changed_at"] = changes.note()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = self.__dict__.get(name)
+        if isinstance(value, Block | Parameter) or isinstance(old, Block | Parameter):
+            value = self._register(name, old, value)
+        elif local.mode.builder is None and not (type(value) is type(old) in _PLAIN_VALUES and value == old):
+            self._note_change()  # forward may read it
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in self.__dict__:
+            setattr(self, name, None)
+        super().__delattr__(name)
+
+    def _register(self, name: str, old: Any, value: Any) -> Any:
+        if "_reg_params" not in self.__dict__:
+            raise MXNetError(f"{type(self).__name__}.__init__ must call super().__init__() before it assigns {name!r}")
+        for kind in (Block, Parameter):
+            if isinstance(old, kind) and value is not None and not isinstance(value, kind):
+                raise WrongType(f"{name!r} is a {kind.__name__}, and cannot become a {type(value).__name__}")
+        if isinstance(value, Block):
+            self.register_child(value, name)
+        elif isinstance(value, Parameter):
+            value = self._adopt(name, value)
+        else:
+            for registry in (self._children, self._reg_params, self.params):
+                registry.pop(name, None)
+        self._note_change()
+        return value
+
+    def _adopt(self, name: str, parameter: Parameter) -> Parameter:
+        own = self._scope.params
+        if not parameter._is_prefixed:
+            shared = own._shared_as(parameter.name) if name not in self._reg_params else None
+            if shared is None:
+                parameter.name, parameter._is_prefixed = own.prefix + parameter.name, True
+            else:
+                reconcile(shared, parameter)
+                parameter = shared
+        # Those from `params.get` wait under a key of their own until they are assigned.
+        waiting = {key: item for key, item in own.items() if key not in self._reg_params and item is not parameter}
+        self._reg_params[name] = parameter
+        own.clear()
+        own.update(self._reg_params)
+        own.update(waiting)
+        return parameter
+
+    def register_child(self, block: Block, name: str | None = None) -> None:
+        """Make `block` a child, by default named by its position. Assigning it to an attribute does so too."""
+        if not isinstance(block, Block):
+            raise WrongType(f"a child must be a Block, not {type(block).__name__}")
+        if any(inner is self for _, inner in block._walk()):
+            raise InvalidArgument(f"{type(self).__name__} cannot contain itself")
+        if name is None:
+            position = len(self._children)
+            while str(position) in self._children:
+                position += 1
+            name = str(position)
+        self._children[name] = block
+        self._note_change()
+
+    def _walk(self, path: str = "") -> Iterator[tuple[str, Block]]:
+        """This block and all inside it, parents first, each with its path. A path ends in a dot unless empty."""
+        yield path, self
+        for name, child in self._children.items():
+            yield from child._walk(f"{path}{name}.")
+
+    def apply(self, fn: Callable[[Block], Any]) -> Self:
+        """Call `fn` on every block inside this one, children first, and then on this one."""
+        for child in list(self._children.values()):
+            child.apply(fn)
+        fn(self)
+        return self
+
+    @property
+    def prefix(self) -> str:
+        """What the MXNet 1.x names of this block's parameters start with."""
+        return self._scope.prefix
+
+    @property
+    def name(self) -> str:
+        """The prefix without its final underscore."""
+        return self._scope.prefix.removesuffix("_")
+
+    def name_scope(self) -> NameScope:
+        """A `with` block in which new blocks get prefixes under this one's. Only 1.x names depend on it."""
+        return self._scope
+
+    # ---- parameters
+
+    @property
+    def params(self) -> ParameterDict:
+        """This block's own parameters, without its children's."""
+        return self._scope.params
+
+    def collect_params(self, select: str | None = None) -> ParameterDict:
+        """A new dict of all parameters by attribute path, such as `encoder.0.weight`.
+
+        `select` is a regular expression for the start of the path. If no path matches, 1.x names are tried.
+        """
+        found = {path + key: item for path, block in self._walk() for key, item in block.params.items()}
+        if select is not None:
+            pattern = re.compile(select)
+            by_path = {key: item for key, item in found.items() if pattern.match(key)}
+            found = by_path or {key: item for key, item in found.items() if pattern.match(item.name)}
+        collected = CollectedParameters(self.params.prefix)
+        dict.update(collected, found)
+        return collected
+
+    def share_parameters(self, shared: Mapping[str, Parameter] | None) -> Self:
+        """Use the parameters in `shared` in place of those with the same attribute paths."""
+        if shared is None:
+            return self
+        offered = dict(as_parameters(shared, "share_parameters"))
+        places = {path + key: (block, key) for path, block in self._walk() for key in block.params}
+        for path in offered.keys() & places.keys():
+            block, key = places[path]
+            offered[path]._merged_shape(block.params[key].shape)
+        for path, parameter in offered.items():
+            if path in places:
+                block, key = places[path]
+                parameter.shape = block.params[key].shape
+                block._replace_parameter(key, parameter)
+        unknown = [path for path in offered if path not in places]
+        if unknown:
+            problem = f"{type(self).__name__} has no parameter {', '.join(map(repr, unknown))} to share"
+            warnings.warn(problem, stacklevel=user_frame()[2])
+        return self
+
+    def _replace_parameter(self, key: str, parameter: Parameter) -> None:
+        if key in self._reg_params:
+            setattr(self, key, parameter)
+        else:
+            self.params[key] = parameter
+            self._note_change()
+
+    def initialize(
+        self, init: Any = None, ctx: Contexts = None, verbose: bool = False, force_reinit: bool = False
+    ) -> None:
+        """Initialize each parameter by its own `init`, else by `init`, which defaults to `Uniform()`."""
+        self._warn_of_unregistered_blocks()
+        self.collect_params().initialize(init, ctx, verbose, force_reinit)
+
+    def _warn_of_unregistered_blocks(self) -> None:
+        blocks = {block: path for path, block in self._walk()}
+        for block, path in blocks.items():
+            for name, value in vars(block).items():
+                items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+                if any(isinstance(item, Block) and item not in blocks and item.collect_params() for item in items):
+                    problem = (
+                        f"the blocks in {path + name!r} are not children, so their parameters are not "
+                        "initialized, trained or saved; use nn.Sequential or register_child"
+                    )
+                    warnings.warn(problem, stacklevel=user_frame()[2])
+
+    def cast(self, dtype: DTypeLike) -> None:
+        """Convert all parameters to `dtype`."""
+        as_dtype(dtype)
+        for child in self._children.values():
+            child.cast(dtype)
+        for parameter in self.params.values():
+            parameter.cast(dtype)
+
+    def zero_grad(self) -> None:
+        """Set every gradient to zero."""
+        self.collect_params().zero_grad()
+
+    def reset_ctx(self, ctx: Contexts) -> None:
+        """Move every parameter to one context or a list of them."""
+        self.collect_params().reset_ctx(ctx)
+
+    def setattr(self, name: str, value: Any) -> None:
+        """Set an attribute, such as `grad_req` or `lr_mult`, of every parameter."""
+        self.collect_params().setattr(name, value)
+
+    # ---- files
+
+    def _saved_name(self, key: str) -> str:
+        """What `save_parameters` calls this block's own parameter `key`. Loading takes both names."""
+        return key
+
+    def _by_saved_name(self) -> dict[str, Parameter]:
+        return {path + b._saved_name(key): item for path, b in self._walk() for key, item in b.params.items()}
+
+    def save_parameters(self, filename: FilePath, deduplicate: bool = False) -> None:
+        """Save the parameters by attribute path. With `deduplicate`, a tied one goes under its first path only."""
+        names: dict[Parameter, list[str]] = {}
+        parameters = self._by_saved_name()
+        for name, parameter in parameters.items():
+            names.setdefault(parameter, []).append(name)
+        values = {parameter: parameter._average() for parameter in names}
+        kept = {name: values[item] for name, item in parameters.items() if not deduplicate or name == names[item][0]}
+        nd.save(filename, kept)
+
+    def load_parameters(
+        self,
+        filename: FilePath,
+        ctx: Contexts = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+        cast_dtype: bool = False,
+        dtype_source: str = "current",
+    ) -> None:
+        """Load a file from `save_parameters` or `export`, or one with 1.x names. A failure changes nothing.
+
+        With `cast_dtype`, a difference in dtype is settled for the `current` or the `saved` one.
+        """
+        options = ctx, allow_missing, ignore_extra, cast_dtype, dtype_source
+        self._load(read_named(filename), options, filename)
+
+    def load_dict(
+        self,
+        param_dict: Mapping[str, Any],
+        ctx: Contexts = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+        cast_dtype: bool = False,
+        dtype_source: str = "current",
+    ) -> None:
+        """`load_parameters` from a dict of arrays, which are copied."""
+        self._load(param_dict, (ctx, allow_missing, ignore_extra, cast_dtype, dtype_source), None)
+
+    def _load(self, values: Mapping[str, Any], options: tuple[Any, ...], file: FilePath | None) -> None:
+        naming: dict[str, Any] = {"prefix": self.params.prefix, "aliases": self._by_saved_name()}
+        load_values(self.collect_params(), values, *options, **naming, file=file, is_disposable=file is not None)
+
+    def save_params(self, filename: FilePath) -> None:
+        """Save the parameters under their 1.x names, less this block's prefix. Prefer `save_parameters`."""
+        parameters = self.collect_params()._distinct()
+        values = {item.name.removeprefix(self.params.prefix): item._average() for item in parameters}
+        if len(values) < len(parameters):
+            raise InvalidArgument("some parameters have the same 1.x name; use save_parameters")
+        nd.save(filename, values)
+
+    def load_params(
+        self, filename: FilePath, ctx: Contexts = None, allow_missing: bool = False, ignore_extra: bool = False
+    ) -> None:
+        """The older name of `load_parameters`."""
+        self.load_parameters(filename, ctx, allow_missing, ignore_extra)

@@ -1,0 +1,56 @@
+"""What initializing a parameter needs: its contexts, its initializer and its first value."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nbtensor.core.arguments import DType, Shape
+from nbtensor.core.array import Tensor
+from nbtensor.core.context import Context, as_context, backend_of
+from nbtensor.core.errors import InvalidArgument, WrongType
+from nbtensor.core.modes import Scope, building
+from nbtensor.operators.creation import zeros
+
+Contexts = Context | Sequence[Context] | None
+
+
+@contextlib.contextmanager
+def real_arrays() -> Iterator[None]:
+    """A `with` block in which operators run at once and unrecorded, even inside a trace."""
+    with building(None), Scope(False, None):
+        yield
+
+
+def as_contexts(ctx: Contexts) -> list[Context] | None:
+    """A list of usable, distinct contexts, or None if none is given."""
+    if ctx is None:
+        return None
+    contexts = [as_context(item) for item in ctx] if isinstance(ctx, Sequence) else [as_context(ctx)]
+    if not contexts or len(set(contexts)) < len(contexts):
+        raise InvalidArgument(f"ctx must name one or more different contexts, not {ctx!r}")
+    for context in contexts:
+        backend_of(context)
+    return contexts
+
+
+def as_initializer(init: Any) -> Any:
+    """An initializer, from itself or its name."""
+    from nbtensor import initializer  # inference does without it
+
+    init = initializer.create(init) if isinstance(init, str) else init
+    if isinstance(init, type) or not callable(init):
+        raise WrongType(f"init must be an initializer such as init.Xavier(), or the name of one, not {init!r}")
+    return init
+
+
+def initial_value(init: Any, name: str, shape: Shape, dtype: DType, ctx: Context) -> Tensor:
+    """A new dense array filled by `init`, which treats it as a weight whatever its name ends in."""
+    from nbtensor import initializer
+
+    value = zeros(shape, ctx, dtype)
+    description = initializer.InitDesc(name, global_init=init)
+    if type(init).__call__ is initializer.Initializer.__call__:
+        init._init_weight(description, value)
+    else:
+        init(description, value)
+    return value

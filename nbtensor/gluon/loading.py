@@ -1,0 +1,125 @@
+"""Setting parameters from named arrays: all of them or none."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nbtensor import ndarray as nd
+from nbtensor.core.arguments import as_choice
+from nbtensor.core.array import Array, Tensor
+from nbtensor.core.errors import FormatError, InvalidArgument, WrongType
+from nbtensor.core.files import FilePath
+from nbtensor.gluon.initial_values import Contexts, as_contexts
+from nbtensor.gluon.parameter import Parameter
+
+_MAX_NAMES_SHOWN = 8
+
+
+class ParameterMismatch(InvalidArgument, AssertionError):
+    """Saved values do not fit the parameters. MXNet programs catch this as an AssertionError."""
+
+
+def read_named(filename: FilePath) -> dict[str, Tensor]:
+    """The arrays in a parameter file."""
+    values = nd.load(filename)
+    if not isinstance(values, dict) and values:
+        raise FormatError(f"{filename} holds a list of arrays without names, so it is not a parameter file")
+    return dict(values)
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _MAX_NAMES_SHOWN
+    return ", ".join(map(repr, names[:_MAX_NAMES_SHOWN])) + (f" and {more} more" if more > 0 else "")
+
+
+def _match(
+    parameters: Mapping[str, Parameter], names: list[str], prefix: str, aliases: Mapping[str, Parameter]
+) -> dict[str, Parameter]:
+    """The parameter for each saved name that has one: by structural name, else by a 1.x name."""
+    structural = {**aliases, **parameters}
+    legacy = {parameter.name: parameter for parameter in parameters.values()}
+    # The number in an automatic prefix only tells how many such blocks the saving process had made.
+    numbered = re.fullmatch(r"(.*\D)\d+_", prefix)
+    bare = {name: re.sub(r"^(arg|aux):", "", name) for name in names}
+    matches = {name: structural[bare[name]] for name in names if bare[name] in structural}
+    taken = set(matches.values())
+    rest = [name for name in names if name not in matches]
+    pattern = re.compile(rf"{re.escape(numbered[1])}\d+_" if numbered else "(?!)")
+    saved_prefixes = {found[0] for name in rest if (found := pattern.match(bare[name]))}
+    saved_prefix = saved_prefixes.pop() if len(saved_prefixes) == 1 else ""
+    for name in rest:
+        key = bare[name]
+        candidates = structural.get(prefix + key), legacy.get(prefix + key), legacy.get(key)
+        found_parameter = next(filter(None, candidates), legacy.get(prefix + key.removeprefix(saved_prefix)))
+        if found_parameter is not None and found_parameter not in taken:
+            matches[name] = found_parameter
+    return matches
+
+
+def load_values(
+    parameters: Mapping[str, Parameter],
+    values: Mapping[str, Any],
+    ctx: Contexts,
+    allow_missing: bool,
+    ignore_extra: bool,
+    cast_dtype: bool,
+    dtype_source: str,
+    *,
+    prefix: str,
+    aliases: Mapping[str, Parameter] | None = None,
+    file: FilePath | None = None,
+    is_disposable: bool = False,
+) -> None:
+    """Check everything, then set the parameters. Disposable values may be taken over instead of copied."""
+    as_choice(dtype_source, "dtype_source", ("current", "saved"))
+    if not isinstance(values, Mapping):
+        raise WrongType(f"the values must be a dict of NDArrays, not {type(values).__name__}")
+    contexts, source = as_contexts(ctx), "the dict" if file is None else str(file)
+    matches = _match(parameters, list(values), prefix, aliases or {})
+    matched = set(matches.values())
+    missing = [key for key, parameter in parameters.items() if parameter not in matched]
+    extra = [name for name in values if name not in matches]
+    if missing and not allow_missing:
+        others = f" It has {_listed(extra)}, which match no parameter." if extra else ""
+        raise ParameterMismatch(
+            f"parameter {_listed(missing)} is missing from {source}.{others} Pass allow_missing=True to load the rest"
+        )
+    if extra and not ignore_extra:
+        raise ParameterMismatch(
+            f"{source} has the extra parameter {_listed(extra)}, which is not present in the block; "
+            "pass ignore_extra=True to skip it"
+        )
+    chosen: dict[Parameter, tuple[str, Tensor]] = {}
+    for name, parameter in matches.items():
+        value = values[name]
+        try:
+            _check(parameter, name, value, cast_dtype)
+        except InvalidArgument as error:
+            raise ParameterMismatch(f"cannot load {source}: {error}") from None
+        earlier_name, earlier = chosen.setdefault(parameter, (name, value))
+        if earlier is not value and not _are_equal(earlier, value):
+            raise ParameterMismatch(f"{earlier_name!r} and {name!r} are one tied parameter, but differ in {source}")
+    # A value that is another parameter's array must be read before that is written.
+    held = {id(array._stamp) for parameter in chosen for array in parameter._arrays.values()}
+    safe = {parameter: x.copy() if id(x._stamp) in held else x for parameter, (_, x) in chosen.items()}
+    for parameter, value in safe.items():
+        if cast_dtype and dtype_source == "saved":
+            parameter.cast(value.dtype)
+        parameter._assign(value, contexts, is_disposable)
+
+
+def _check(parameter: Parameter, name: str, value: Any, cast_dtype: bool) -> None:
+    if not isinstance(value, Array):
+        raise WrongType(f"the value of parameter {name!r} must be an NDArray, not {type(value).__name__}")
+    parameter._check_value(value, name)
+    if value.dtype != parameter.dtype and not cast_dtype:
+        raise InvalidArgument(
+            f"parameter {name!r} has dtype {parameter.dtype}, but got dtype {value._spec.dtype}; "
+            "pass cast_dtype=True to convert it"
+        )
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return np.array_equal(np.asarray(a), np.asarray(b), equal_nan=True)

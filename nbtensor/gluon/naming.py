@@ -1,0 +1,65 @@
+"""The prefixes of MXNet 1.x, which blocks keep as aliases of their structural names."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from nbtensor import ndarray as nd
+from nbtensor.core.errors import WrongType
+from nbtensor.gluon.parameter import Parameter
+from nbtensor.gluon.parameter_dict import OwnParameters, as_parameters
+
+
+class NameScope:
+    """A `with` block in which new blocks take their prefixes, and shared parameters, from one parent."""
+
+    def __init__(self, prefix: str, params: OwnParameters, is_transparent: bool) -> None:
+        self.prefix, self.params, self._is_transparent = prefix, params, is_transparent
+        self.counts: collections.Counter[str] = collections.Counter()
+
+    def __enter__(self) -> NameScope:
+        if not self._is_transparent:
+            _open.scopes.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._is_transparent:
+            _open.scopes.pop()
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.scopes: list[NameScope] = []
+
+
+_open = _Open()
+_top_level_counts: dict[str, Iterator[int]] = {}
+
+
+def new_scope(hint: str, prefix: str | None, shared: Mapping[str, Parameter] | None) -> NameScope:
+    """The prefix and the empty parameter dict of a new block, given its `prefix` and `params` arguments."""
+    if prefix is not None and not isinstance(prefix, str):
+        raise WrongType(f"prefix must be a string, not {prefix!r}")
+    parent, own = _open.scopes[-1] if _open.scopes else None, prefix
+    if own is None and parent is None:
+        own = f"{hint}{next(_top_level_counts.setdefault(hint, itertools.count()))}_"
+    elif own is None and parent is not None:
+        own = f"{hint}{parent.counts[hint]}_"
+        parent.counts[hint] += 1
+    assert own is not None
+    if shared is not None:
+        params = OwnParameters(getattr(shared, "prefix", ""), as_parameters(shared, "params"))
+    elif parent is not None:
+        params = OwnParameters(parent.params.prefix + own, parent.params._shared)
+    else:
+        params = OwnParameters(own)
+    return NameScope(own if parent is None else parent.prefix + own, params, prefix == "")
+
+
+def named(F: Any) -> dict[str, str]:
+    """The keyword that gives a layer's symbol its 1.x name, such as `dense0_fwd`. Arrays run faster without."""
+    return {} if F is nd else {"name": "fwd"}

@@ -1,0 +1,132 @@
+"""Fully connected layers, embeddings, dropout and flattening."""
+
+import math
+from typing import Any
+
+from nbtensor.core.arguments import Axes, DTypeLike, as_bool, as_float, as_int, as_ints
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.spec import DENSE, ROW_SPARSE
+from nbtensor.gluon.block import HybridBlock
+from nbtensor.gluon.naming import named
+from nbtensor.gluon.nn.activations import Activation
+from nbtensor.gluon.parameter import Parameter
+
+
+def positive_size(value: int, what: str) -> int:
+    """A whole number above zero."""
+    if as_int(value, what) < 1:
+        raise InvalidArgument(f"{what} must be at least 1, not {value}")
+    return int(value)
+
+
+class Dense(HybridBlock):
+    """`activation(x @ weight.T + bias)`, over all axes of `x` but the first, or without `flatten` over its last.
+
+    `x` may be a CSR matrix. Unless `in_units` is given, the first call settles it.
+    """
+
+    def __init__(
+        self,
+        units: int,
+        activation: str | None = None,
+        use_bias: bool = True,
+        flatten: bool = True,
+        dtype: DTypeLike = "float32",
+        weight_initializer: Any = None,
+        bias_initializer: Any = "zeros",
+        in_units: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._units, self._flatten = positive_size(units, "units"), as_bool(flatten, "flatten")
+        options = {"dtype": dtype, "allow_deferred_init": True}
+        self.weight = Parameter("weight", shape=(units, in_units), init=weight_initializer, **options)
+        has_bias = as_bool(use_bias, "use_bias")
+        self.bias = Parameter("bias", shape=(units,), init=bias_initializer, **options) if has_bias else None
+        with self.name_scope():
+            self.act = None if activation is None else Activation(activation, prefix=f"{activation}_")
+
+    def infer_shape(self, x: Any, *_: Any) -> None:
+        """Take `in_units` from `x`."""
+        self.weight.shape = self._units, math.prod(x.shape[1:] if self._flatten else x.shape[-1:])
+
+    def hybrid_forward(self, F: Any, x: Any, weight: Any, bias: Any = None) -> Any:
+        """The layer's output."""
+        out = F.FullyConnected(
+            x, weight, bias, num_hidden=self._units, no_bias=bias is None, flatten=self._flatten, **named(F)
+        )
+        return out if self.act is None else self.act(out)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.weight.shape[1] or None} -> {self._units}, {self.act or 'linear'})"
+
+
+class Table(HybridBlock):
+    """A block whose `weight` has a row of `output_dim` numbers for each of `input_dim` ids."""
+
+    def __init__(
+        self, input_dim: int, output_dim: int, dtype: DTypeLike, init: Any, stypes: tuple[str, str], **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        shape = positive_size(input_dim, "input_dim"), positive_size(output_dim, "output_dim")
+        self._input_dim, self._output_dim = shape
+        self._sparse_grad = stypes[1] == ROW_SPARSE
+        self.weight = Parameter("weight", shape=shape, dtype=dtype, init=init, stype=stypes[0], grad_stype=stypes[1])
+
+    def _look_up(self, F: Any, ids: Any, weight: Any) -> Any:
+        sizes = {"input_dim": self._input_dim, "output_dim": self._output_dim}
+        return F.Embedding(ids, weight, **sizes, dtype=self.weight.dtype, sparse_grad=self._sparse_grad, **named(F))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._input_dim} -> {self._output_dim}, {self.weight.dtype})"
+
+
+class Embedding(Table):
+    """The row of `weight` for each id.
+
+    With `sparse_grad` the gradient is row-sparse, and an id out of range is an error instead of being clipped.
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        dtype: DTypeLike = "float32",
+        weight_initializer: Any = None,
+        sparse_grad: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        stypes = DENSE, ROW_SPARSE if as_bool(sparse_grad, "sparse_grad") else DENSE
+        super().__init__(input_dim, output_dim, dtype, weight_initializer, stypes, **kwargs)
+
+    def hybrid_forward(self, F: Any, x: Any, weight: Any) -> Any:
+        """The rows, in an array with one more axis than `x`."""
+        return self._look_up(F, x, weight)
+
+
+class Dropout(HybridBlock):
+    """In training, zeroes each element with probability `rate` and scales up the rest. `axes` share one choice."""
+
+    def __init__(self, rate: float, axes: Axes = (), **kwargs: Any) -> None:
+        if not 0 <= as_float(rate, "rate") <= 1:
+            raise InvalidArgument(f"rate must be from 0 to 1, not {rate}")
+        super().__init__(**kwargs)
+        self._rate, self._axes = rate, as_ints(axes, "axes")
+
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        """`x`, thinned out if in training."""
+        return F.Dropout(x, p=self._rate, axes=self._axes, **named(F))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(p = {self._rate}, axes={self._axes})"
+
+
+class Flatten(HybridBlock):
+    """Merges all axes but the first."""
+
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        """`x` as a matrix."""
+        return F.Flatten(x)
+
+    def __repr__(self) -> str:
+        return type(self).__name__

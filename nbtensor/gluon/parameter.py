@@ -1,0 +1,437 @@
+"""Parameters: the arrays that a model learns, with their gradients."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from nbtensor.core import storage
+from nbtensor.core.alignment import add_into
+from nbtensor.core.arguments import DTypeLike, Shape, as_choice, as_dtype, as_ints
+from nbtensor.core.array import Array, Hollow, Tensor, adopt, alias, leaf_of, overwrite
+from nbtensor.core.context import Context, as_context, backend_of, current_context
+from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
+from nbtensor.core.graph import Leaf, tick
+from nbtensor.core.modes import Scope, local
+from nbtensor.core.spec import DENSE, ROW_SPARSE, STYPES
+from nbtensor.engine.gradients import GRAD_REQS
+from nbtensor.gluon.changes import changes
+from nbtensor.gluon.initial_values import Contexts, as_contexts, as_initializer, initial_value, real_arrays
+from nbtensor.ndarray.constructors import array as new_array
+from nbtensor.operators.creation import zeros_of
+from nbtensor.operators.rows import retain
+
+__all__ = ["Constant", "DeferredInitializationError", "Parameter"]
+
+
+class DeferredInitializationError(MXNetError):
+    """A parameter has no values yet, because its shape is learned from the first call of its block."""
+
+
+class _SymbolicCall(threading.local):
+    # While a block runs on symbols: the variable that stands for each parameter.
+    variables: dict[Parameter, Any] | None = None
+
+
+symbolic_call = _SymbolicCall()
+
+# Threads that make a block's first call together must agree on its values.
+_first_values = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_first_values._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class Parameter:
+    """An array with a gradient, kept on one or more contexts.
+
+    A size of 0 (or -1) in `shape` is unknown; with `allow_deferred_init` the block's first call settles
+    it. `stype` and `grad_stype` are the storage types of the values and the gradient. Row-sparse
+    values keep every row stored. The block that first holds a parameter puts its prefix before `name`.
+    """
+
+    def __init__(
+        self,
+        name: str = "weight",
+        grad_req: str = "write",
+        shape: int | Sequence[int] | None = None,
+        dtype: DTypeLike = "float32",
+        lr_mult: float = 1.0,
+        wd_mult: float = 1.0,
+        init: Any = None,
+        allow_deferred_init: bool = False,
+        differentiable: bool = True,
+        stype: str = DENSE,
+        grad_stype: str = DENSE,
+    ) -> None:
+        if not isinstance(name, str):
+            raise WrongType(f"a Parameter's name must be a string, not {name!r}")
+        self.name, self.lr_mult, self.wd_mult, self.init = name, lr_mult, wd_mult, init
+        self._is_prefixed = False
+        self._allow_deferred_init, self._differentiable = bool(allow_deferred_init), bool(differentiable)
+        self._stype: str = as_choice(stype, "stype", STYPES)
+        self._grad_stype: str = as_choice(grad_stype, "grad_stype", STYPES)
+        self._dtype = as_dtype(dtype)
+        self._arrays: dict[Context, Tensor] = {}
+        # The initializer and the contexts, from `initialize` until the shape is known.
+        self._deferred: tuple[Any, list[Context]] | None = None
+        self._var: Any = None
+        self._shape: Shape | None = None
+        self._shape = self._merged_shape(shape)
+        self.grad_req = grad_req
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__} {self.name} (shape={self._shape}, dtype={self._dtype})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_var": None, "_grads": [array.grad for array in self._arrays.values()]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        grads = state.pop("_grads")
+        self.__dict__.update(state)
+        if self._stype == ROW_SPARSE and not all(array._data.is_full for array in self._arrays.values()):
+            self._arrays = {ctx: self._stored(array, True) for ctx, array in self._arrays.items()}
+        for array, grad in zip(self._arrays.values(), grads, strict=True):
+            if leaf_of(array) is None:
+                self._attach(array, grad)
+
+    # ---- attributes
+
+    @property
+    def shape(self) -> Any:
+        """The size of each axis, 0 where unknown. Assigning fills in the unknown sizes."""
+        return self._shape
+
+    @shape.setter
+    def shape(self, shape: int | Sequence[int] | None) -> None:
+        self._shape = self._merged_shape(shape)
+
+    def _merged_shape(self, shape: int | Sequence[int] | None) -> Shape | None:
+        if shape is None:
+            return self._shape
+        given = tuple([0 if size == -1 else size for size in as_ints(shape, "shape")])
+        known = (0,) * len(given) if self._shape is None else self._shape
+        if any(size < 0 for size in given):
+            raise InvalidArgument(f"parameter {self.name!r} cannot have shape {given}")
+        if len(known) != len(given) or any(a and b and a != b for a, b in zip(known, given, strict=True)):
+            raise InvalidArgument(f"parameter {self.name!r} has shape {known}, which does not fit shape {given}")
+        return tuple([a or b for a, b in zip(known, given, strict=True)])
+
+    @property
+    def _has_shape(self) -> bool:
+        return self._shape is not None and all(self._shape)
+
+    @property
+    def dtype(self) -> Any:
+        """The NumPy dtype of the values and the gradient. Assigning is `cast`."""
+        return self._dtype
+
+    @dtype.setter
+    def dtype(self, dtype: DTypeLike) -> None:
+        self.cast(dtype)
+
+    @property
+    def stype(self) -> str:
+        """The storage type of the values."""
+        return self._stype
+
+    @property
+    def grad_stype(self) -> str:
+        """The storage type of the gradient."""
+        return self._grad_stype
+
+    @property
+    def grad_req(self) -> str:
+        """Whether a backward pass replaces the gradient (`write`), adds to it (`add`) or computes none (`null`)."""
+        return self._grad_req
+
+    @grad_req.setter
+    def grad_req(self, grad_req: str) -> None:
+        as_choice(grad_req, "grad_req", GRAD_REQS)
+        self._grad_req: str = grad_req if self._differentiable else "null"
+        for array in self._arrays.values():
+            leaf = leaf_of(array)
+            if leaf is not None:
+                leaf.grad_req = self._grad_req  # also for graphs that are already recorded
+            if leaf is None or self._grad_req == "null":
+                self._attach(array, None)
+
+    # ---- getting values
+
+    def initialize(
+        self, init: Any = None, ctx: Contexts = None, default_init: Any = None, force_reinit: bool = False
+    ) -> None:
+        """Draw values from `init`, else the parameter's own `init`, else `default_init`, else `Uniform()`."""
+        if self._arrays and not force_reinit:
+            problem = f"parameter {self.name!r} is already initialized and keeps its values; pass force_reinit=True"
+            warnings.warn(problem, stacklevel=user_frame()[2])
+            return
+        chosen = as_initializer(next((x for x in (init, self.init, default_init) if x is not None), "uniform"))
+        contexts = as_contexts(ctx) or list(self._arrays) or [current_context()]
+        self._check_initializable()
+        if self._has_shape:
+            self._draw(chosen, contexts)
+        else:
+            self._deferred = chosen, contexts
+
+    def _check_initializable(self) -> None:
+        if not self._has_shape and not self._allow_deferred_init:
+            raise InvalidArgument(
+                f"cannot initialize parameter {self.name!r}, whose shape {self._shape} is not fully known; "
+                "give every size, or pass allow_deferred_init=True"
+            )
+
+    def _draw(self, init: Any, contexts: list[Context]) -> None:
+        with real_arrays():
+            self._install(initial_value(init, self.name, self.shape, self._dtype, contexts[0]), contexts, True)
+
+    def _finish_deferred_init(self) -> None:
+        """Draw the values that `initialize` put off, if the shape has become known."""
+        with _first_values:
+            if self._deferred is not None and self._has_shape:
+                self._draw(*self._deferred)
+
+    def _stored(self, value: Tensor, is_disposable: bool) -> Tensor:
+        """`value` in this parameter's storage type, in memory of its own, without history."""
+        backend, data = backend_of(value.ctx), value._data
+        if self._stype not in (DENSE, ROW_SPARSE):
+            return adopt(storage.convert(backend, data, self._stype), value.ctx)
+        dense = storage.as_dense(backend, data)
+        if not is_disposable and dense is storage.values_of(data):
+            dense = backend.copy(dense)
+        if self._stype == ROW_SPARSE:
+            return adopt(storage.RowSparse(dense, backend.arange(value.shape[0]), value.shape), value.ctx)
+        return adopt(dense, value.ctx)
+
+    def _install(self, value: Tensor, contexts: list[Context], is_disposable: bool) -> None:
+        """Make new arrays of `value`. It may be taken over if it is disposable."""
+        arrays: dict[Context, Tensor] = {}
+        with real_arrays():
+            for ctx in contexts:
+                placed = value.astype(self._dtype, copy=False).as_in_context(ctx)
+                arrays[ctx] = self._stored(placed, is_disposable or placed is not value)
+                self._attach(arrays[ctx], None)
+        had_arrays, self._shape, self._arrays, self._deferred = bool(self._arrays), value.shape, arrays, None
+        if had_arrays:
+            changes.note_replaced_arrays()
+
+    def _attach(self, array: Tensor, grad: Tensor | None) -> None:
+        if self._grad_req == "null":
+            array._entry = None
+            return
+        with real_arrays():
+            array._entry = Leaf(zeros_of(array, self._grad_stype) if grad is None else grad, self._grad_req), 0
+
+    def set_data(self, data: Any) -> None:
+        """Copy `data`, of any storage type and dtype, into the values on every context."""
+        if isinstance(data, Hollow) or local.mode.builder is not None:
+            raise MXNetError(f"parameter {self.name!r} cannot be set inside a hybridized forward")
+        value = data if isinstance(data, Array) else new_array(data, dtype=self._dtype)
+        self._check_value(value)
+        self._assign(value, None, value is not data)
+
+    def _check_value(self, value: Tensor, label: str | None = None) -> None:
+        known, given = self._shape, value.shape
+        if known is not None and (
+            len(known) != len(given) or any(a and a != b for a, b in zip(known, given, strict=True))
+        ):
+            raise InvalidArgument(f"parameter {label or self.name!r} has shape {known}, but got shape {given}")
+
+    def _assign(self, value: Tensor, contexts: list[Context] | None, is_disposable: bool) -> None:
+        """Take a checked value: in place if possible, so that whoever holds the arrays sees it."""
+        with _first_values, real_arrays():
+            if not self._arrays or (contexts and contexts != list(self._arrays)):
+                planned = self._deferred[1] if self._deferred else [current_context()]
+                self._install(value, contexts or planned, is_disposable)
+                return
+            for ctx, array in self._arrays.items():
+                _write(array, value.astype(self._dtype, copy=False).as_in_context(ctx))
+
+    def cast(self, dtype: DTypeLike) -> None:
+        """Convert the values and the gradient to `dtype`."""
+        dtype = as_dtype(dtype)
+        if dtype == self._dtype:
+            return
+        arrays = {}
+        with real_arrays():
+            for ctx, old in self._arrays.items():
+                new = arrays[ctx] = old.astype(dtype)
+                self._attach(new, None if old.grad is None else old.grad.astype(dtype))
+                if old.grad is not None:
+                    new._entry[0].is_fresh = old._entry[0].is_fresh
+        self._dtype, self._arrays, self._var = dtype, arrays, None
+        if arrays:
+            changes.note_replaced_arrays()
+
+    def reset_ctx(self, ctx: Contexts) -> None:
+        """Move the values to one context or a list of them. The gradients start again from zero."""
+        contexts = as_contexts(ctx) or [current_context()]
+        if self._arrays:
+            if contexts != list(self._arrays):
+                self._install(self._average(), contexts, False)
+        elif self._deferred is not None:
+            self._deferred = self._deferred[0], contexts
+        else:
+            raise self._no_values()
+
+    def _average(self) -> Tensor:
+        """One value for all contexts. Only statistics, such as BatchNorm's, differ between them."""
+        first, *others = self.list_data()
+        with real_arrays():
+            others = [other.as_in_context(first.ctx) for other in others]
+            if self._grad_req != "null" or self._dtype.kind != "f" or not others:
+                return alias(first, None)
+            return first + sum([other - first for other in others[1:]], others[0] - first) / (1 + len(others))
+
+    # ---- reading
+
+    def _no_values(self) -> MXNetError:
+        if self._deferred is not None:
+            return DeferredInitializationError(
+                f"parameter {self.name!r} is not initialized yet, since its shape {self._shape} is learned from "
+                "the first call of its block; call the block on a batch, or give the size (in_units, in_channels)"
+            )
+        return MXNetError(
+            f"parameter {self.name!r} has not been initialized; call initialize() or load_parameters() on its "
+            "block. Blocks kept in a list or a dict are reached only if given to register_child"
+        )
+
+    def _copies(self) -> dict[Context, Tensor]:
+        if not self._arrays:
+            self._finish_deferred_init()
+            if not self._arrays:
+                raise self._no_values()
+        return self._arrays
+
+    def _on(self, ctx: Context | None) -> Tensor:
+        arrays = self._arrays or self._copies()
+        if ctx is None and len(arrays) == 1:
+            (array,) = arrays.values()
+            return array
+        ctx = as_context(ctx)
+        if ctx in arrays:
+            return arrays[ctx]
+        for other, array in arrays.items():
+            if other.device_type != ctx.device_type and "gpu" not in (other.device_type, ctx.device_type):
+                return array  # pinned and shared memory are the CPU's
+        raise MXNetError(f"parameter {self.name!r} was initialized on {list(arrays)}, not on {ctx}; see reset_ctx")
+
+    def data(self, ctx: Context | None = None) -> Tensor:
+        """The values on `ctx`, by default the only context or else the current one. Not a copy."""
+        if symbolic_call.variables is not None:
+            return self.var()
+        return self._on(ctx)
+
+    def list_data(self) -> list[Tensor]:
+        """The values on each context."""
+        return list(self._copies().values())
+
+    def _grad_of(self, array: Tensor) -> Tensor:
+        leaf = leaf_of(array)
+        if leaf is None:
+            raise MXNetError(f"parameter {self.name!r} has no gradient, since its grad_req is 'null'")
+        return leaf.grad
+
+    def grad(self, ctx: Context | None = None) -> Tensor:
+        """The gradient buffer on `ctx`."""
+        return self._grad_of(self._on(ctx))
+
+    def list_grad(self) -> list[Tensor]:
+        """The gradient buffer on each context."""
+        return [self._grad_of(array) for array in self.list_data()]
+
+    def list_ctx(self) -> list[Context]:
+        """The contexts that hold the values, or will once the shape is known."""
+        return list(self._deferred[1] if self._deferred else self._copies())
+
+    def zero_grad(self) -> None:
+        """Set the gradient to zero on every context. A row-sparse one then stores no rows."""
+        with real_arrays():
+            for array in self._arrays.values():
+                if array.grad is not None:
+                    array.grad[:] = 0
+
+    def row_sparse_data(self, row_id: Tensor) -> Tensor:
+        """A row-sparse copy of the rows `row_id`, on their context. Its gradient is the parameter's."""
+        if symbolic_call.variables is not None:
+            return self.var()
+        if not isinstance(row_id, Array):
+            raise WrongType(f"row_id must be an NDArray, not {type(row_id).__name__}")
+        return self._rows(self._on(row_id.ctx), row_id)
+
+    def list_row_sparse_data(self, row_id: Tensor) -> list[Tensor]:
+        """`row_sparse_data` on each context."""
+        if not isinstance(row_id, Array):
+            raise WrongType(f"row_id must be an NDArray, not {type(row_id).__name__}")
+        return [self._rows(array, row_id.as_in_context(array.ctx)) for array in self.list_data()]
+
+    def _rows(self, array: Tensor, row_id: Tensor) -> Tensor:
+        if local.mode.builder is not None:
+            return retain(array, row_id)
+        with Scope(False, None):
+            rows = retain(array, row_id)
+        rows._entry = array._entry  # so that the rows may be fetched before recording starts
+        return rows
+
+    def var(self) -> Any:
+        """The symbol that stands for this parameter."""
+        known = (symbolic_call.variables or {}).get(self)
+        if known is None and self._var is None:
+            self._var = self._new_var(self.name)
+        return self._var if known is None else known
+
+    def _new_var(self, name: str) -> Any:
+        from nbtensor import symbol  # training on arrays does without it
+
+        init = self.init if isinstance(self.init, str) or hasattr(self.init, "dumps") else None
+        options = {"lr_mult": self.lr_mult, "wd_mult": self.wd_mult, "init": init, "stype": self._stype}
+        return symbol.var(name, shape=self._shape, dtype=self._dtype, **options)
+
+
+def _write(target: Tensor, value: Tensor) -> None:
+    """`target[:] = value`, keeping every row stored and making no second copy."""
+    backend, held, data = backend_of(target.ctx), target._data, value._data
+    if target.stype not in (DENSE, ROW_SPARSE):
+        overwrite(target, storage.convert(backend, data, target.stype), True)
+        return
+    if data is held:
+        return
+    if target.stype == ROW_SPARSE and not held.is_full:
+        held.values, held.indices = backend.empty(held.shape, held.values.dtype), backend.arange(held.shape[0])
+    values = storage.values_of(held)
+    if value.stype == DENSE or (value.stype == ROW_SPARSE and data.is_full):
+        backend.assign(values, storage.values_of(data))
+    else:
+        backend.fill(values, 0)
+        add_into(backend, values, data)
+    target._stamp[0] = tick()
+
+
+class Constant(Parameter):
+    """A parameter that keeps `value` and has no gradient: `Constant(name, value)` or `Constant(value)`."""
+
+    def __init__(self, name: Any = "const", value: Any = None) -> None:
+        if value is None and not isinstance(name, str):
+            name, value = "const", name
+        if value is None:
+            raise WrongType(f"the Constant {name!r} needs a value")
+        with real_arrays():
+            self.value = value if isinstance(value, Array) else new_array(value)
+        super().__init__(name, "null", self.value.shape, self.value.dtype, differentiable=False)
+
+    def initialize(
+        self, init: Any = None, ctx: Contexts = None, default_init: Any = None, force_reinit: bool = False
+    ) -> None:
+        """Put the value on `ctx`. A constant has no use for an initializer."""
+        if force_reinit or not self._arrays:
+            self._install(self.value, as_contexts(ctx) or list(self._arrays) or [current_context()], False)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "ParameterDict":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from nbtensor.gluon.parameter_dict import ParameterDict  # MXNet programs import it from here
+
+    return ParameterDict

@@ -1,0 +1,232 @@
+"""Dictionaries of parameters, keyed by attribute path and also searchable by MXNet 1.x name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nbtensor import ndarray as nd
+from nbtensor.core.context import Context
+from nbtensor.core.errors import InvalidArgument, WrongType
+from nbtensor.core.files import FilePath
+from nbtensor.gluon.initial_values import Contexts, as_contexts, as_initializer
+from nbtensor.gluon.loading import load_values, read_named
+from nbtensor.gluon.parameter import Constant, Parameter
+
+# What `setattr` may change on each parameter.
+_SETTABLE = ("grad_req", "lr_mult", "wd_mult", "init", "dtype", "shape")
+
+
+class ParameterDict(dict[str, Parameter]):
+    """A dict of parameters. A key that it lacks is tried as a parameter's `name`.
+
+    `get` creates parameters whose names start with `prefix`, unless `shared` already has them.
+    """
+
+    def __init__(self, prefix: str = "", shared: Mapping[str, Parameter] | None = None) -> None:
+        if not isinstance(prefix, str):
+            raise WrongType(f"prefix must be a string, not {type(prefix).__name__}")
+        super().__init__()
+        self._prefix, self._shared = prefix, shared
+
+    @property
+    def prefix(self) -> str:
+        """What `get` puts before each name."""
+        return self._prefix
+
+    def __repr__(self) -> str:
+        rows = "".join(f"  {key}: {parameter!r}\n" for key, parameter in self.items())
+        return f"{self._prefix}{' ' * bool(self._prefix)}(\n{rows})"
+
+    def _named(self, name: object) -> Parameter | None:
+        return next((parameter for parameter in self.values() if parameter.name == name), None)
+
+    def __missing__(self, name: str) -> Parameter:
+        found = self._named(name)
+        if found is None:
+            raise KeyError(f"no parameter {name!r} among {', '.join(self) or 'none'}")
+        return found
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or self._named(name) is not None
+
+    def _distinct(self) -> list[Parameter]:
+        return list(dict.fromkeys(self.values()))
+
+    # ---- creating
+
+    def _shared_as(self, name: str) -> Parameter | None:
+        """The parameter that `shared` offers for the unprefixed `name`."""
+        if self._shared is None:
+            return None
+        found = next((item for item in self._shared.values() if item.name == self._prefix + name), None)
+        if found is None and getattr(self._shared, "prefix", "") == self._prefix:
+            return dict(self._shared).get(name)
+        return found
+
+    def _key_for(self, name: str) -> str:
+        return self._prefix + name
+
+    def _find_or_add(self, name: str, new: Parameter | None) -> Any:
+        found = self._named(self._prefix + name)
+        if found is None:
+            found = self._shared_as(name) or new
+            if found is not None:
+                found._is_prefixed = True
+                self[self._key_for(name)] = found
+        return found
+
+    def get(self, name: str, *default: Any, **attributes: Any) -> Any:  # type: ignore[override]
+        """The parameter `prefix + name`, created with `attributes` if absent. Given a default, `dict.get`."""
+        if default:
+            return self[name] if name in self else default[0]
+        if not attributes and name in self and self._named(self._prefix + name) is None:
+            return self[name]
+        new = Parameter(self._prefix + name, **attributes)
+        known = self._named(new.name) or self._shared_as(name)
+        if known is not None:
+            reconcile(known, new, attributes)
+        return self._find_or_add(name, new)
+
+    def get_constant(self, name: str, value: Any = None) -> Constant:
+        """The constant `prefix + name`, created with `value` if absent."""
+        known = self._named(self._prefix + name) or self._shared_as(name)
+        if known is None and value is None:
+            raise KeyError(f"no constant {self._prefix + name!r}; pass a value to create it")
+        new = None if value is None else Constant(self._prefix + name, value)
+        if known is not None and not isinstance(known, Constant):
+            raise InvalidArgument(f"{known.name!r} is a Parameter, not a Constant")
+        if known and new and not np.array_equal(known.value.asnumpy(), new.value.asnumpy()):
+            raise InvalidArgument(f"the constant {known.name!r} already has another value")
+        return self._find_or_add(name, new)
+
+    def update(self, other: Mapping[str, Parameter]) -> None:  # type: ignore[override]
+        """Add the parameters of `other`. One whose key is taken goes under its `name`, so that none is lost."""
+        merged = dict(self)
+        for key, parameter in as_parameters(other, "update").items():
+            free = next((k for k in (key, parameter.name) if merged.get(k, parameter) is parameter), None)
+            if free is None:
+                raise InvalidArgument(f"two different parameters are called {parameter.name!r}")
+            merged[free] = parameter
+        super().update(merged)
+
+    # ---- acting on every parameter
+
+    def initialize(
+        self, init: Any = None, ctx: Contexts = None, verbose: bool = False, force_reinit: bool = False
+    ) -> None:
+        """Initialize each parameter by its own `init`, else by `init`, which defaults to `Uniform()`."""
+        default = as_initializer("uniform" if init is None else init)
+        for parameter in self._distinct():
+            parameter._check_initializable()
+            if parameter.init is not None:
+                as_initializer(parameter.init)
+        for parameter in self._distinct():
+            parameter.initialize(None, ctx, default, force_reinit)
+            if verbose:
+                print(f"{parameter.name} is initialized by {parameter.init or default}")
+
+    def zero_grad(self) -> None:
+        """Set every gradient to zero."""
+        for parameter in self.values():
+            parameter.zero_grad()
+
+    def reset_ctx(self, ctx: Contexts) -> None:
+        """Move every parameter to one context or a list of them."""
+        as_contexts(ctx)
+        self.list_ctx()  # raises for an uninitialized parameter, before any has moved
+        for parameter in self._distinct():
+            parameter.reset_ctx(ctx)
+
+    def list_ctx(self) -> list[Context]:
+        """The contexts that hold any of the parameters."""
+        return list(dict.fromkeys(ctx for parameter in self.values() for ctx in parameter.list_ctx()))
+
+    def setattr(self, name: str, value: Any) -> None:
+        """Set an attribute, such as `grad_req` or `lr_mult`, of every parameter."""
+        if name not in _SETTABLE:
+            raise InvalidArgument(f"setattr can set {', '.join(_SETTABLE)}, not {name!r}")
+        for parameter in self._distinct():
+            setattr(parameter, name, value)
+
+    # ---- files
+
+    def save(self, filename: FilePath, strip_prefix: str = "") -> None:
+        """Save the values under their keys; with `strip_prefix`, under their keys or names less that prefix."""
+        values = {}
+        for key, parameter in self.items():
+            name = next((name for name in (key, parameter.name) if name.startswith(strip_prefix)), None)
+            if name is None:
+                raise InvalidArgument(f"the name of parameter {key!r} does not start with {strip_prefix!r}")
+            values[name.removeprefix(strip_prefix)] = parameter._average()
+        nd.save(filename, values)
+
+    def load(
+        self,
+        filename: FilePath,
+        ctx: Contexts = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+        restore_prefix: str = "",
+        cast_dtype: bool = False,
+        dtype_source: str = "current",
+    ) -> None:
+        """`load_dict` from a file."""
+        options = ctx, allow_missing, ignore_extra, cast_dtype, dtype_source
+        load_values(self, read_named(filename), *options, prefix=restore_prefix, file=filename, is_disposable=True)
+
+    def load_dict(
+        self,
+        param_dict: Mapping[str, Any],
+        ctx: Contexts = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+        restore_prefix: str = "",
+        filename: FilePath | None = None,
+        cast_dtype: bool = False,
+        dtype_source: str = "current",
+    ) -> None:
+        """Set the parameters from arrays named without `restore_prefix`. See `Block.load_parameters`."""
+        options = ctx, allow_missing, ignore_extra, cast_dtype, dtype_source
+        load_values(self, param_dict, *options, prefix=restore_prefix, file=filename)
+
+
+class OwnParameters(ParameterDict):
+    """`Block.params`: the block's own parameters, without its children's."""
+
+    def _key_for(self, name: str) -> str:
+        return self._prefix + name if name in self.keys() else name
+
+
+class CollectedParameters(ParameterDict):
+    """The result of `Block.collect_params`, whose `get` creates nothing unless given attributes."""
+
+    def get(self, name: str, *default: Any, **attributes: Any) -> Any:  # type: ignore[override]
+        """The parameter with this key, this name, or this name after the prefix; else the default or None."""
+        if attributes:
+            return super().get(name, *default, **attributes)
+        return super().get(name, self._named(self._prefix + name) or next(iter(default), None))
+
+
+def as_parameters(parameters: Any, caller: str) -> Mapping[str, Parameter]:
+    """Check that `parameters` maps names to Parameters."""
+    if not isinstance(parameters, Mapping):
+        raise InvalidArgument(f"{caller} needs a dict such as collect_params() gives, not {type(parameters).__name__}")
+    for name, parameter in parameters.items():
+        if not isinstance(parameter, Parameter):
+            raise WrongType(f"{caller}: {name!r} must be a Parameter, not {type(parameter).__name__}")
+    return parameters
+
+
+def reconcile(known: Parameter, asked: Parameter, attributes: Any = ("dtype",)) -> None:
+    """Check that `known` can stand in for `asked` in shape and in `attributes`, and complete its shape."""
+    shape = known._merged_shape(asked.shape)
+    for attribute in ("dtype", "stype", "grad_stype", "grad_req", "lr_mult", "wd_mult"):
+        have, want = getattr(known, attribute), getattr(asked, attribute)
+        if attribute in attributes and have != want:
+            raise InvalidArgument(f"parameter {known.name!r} has {attribute} {have}, but {want} is asked for")
+    known.shape = shape
+    if known.init is None:
+        known.init = asked.init
