@@ -1,0 +1,297 @@
+"""The base of metrics, their registry, and the metrics made of other metrics or of a function."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy
+
+from nbtensor.core.array import Array
+from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType
+from nbtensor.ndarray.conversion import HostArray, as_host
+
+Names = Sequence[str] | None
+_Class = TypeVar("_Class", bound=type)
+_registry: dict[str, type] = {}
+
+
+def check_label_shapes(labels: Any, preds: Any, wrap: bool = False, shape: bool = False) -> tuple[Any, Any]:
+    """Check that the lengths, or with `shape` the shapes, agree. With `wrap`, a lone array is put in a list."""
+    if wrap and not shape:
+        labels, preds = as_list(labels), as_list(preds)
+    sizes = (labels.shape, preds.shape) if shape else (len(labels), len(preds))
+    if sizes[0] != sizes[1]:
+        raise InvalidArgument(
+            f"the shape of the labels, {sizes[0]}, does not match that of the predictions, {sizes[1]}"
+        )
+    return (as_list(labels), as_list(preds)) if wrap else (labels, preds)
+
+
+def as_list(arrays: Any) -> Any:
+    """A list of arrays as it is, and one array as a list."""
+    return [arrays] if isinstance(arrays, Array | numpy.ndarray) else arrays
+
+
+def host_pairs(labels: Any, preds: Any) -> list[tuple[HostArray, HostArray]]:
+    """Each label array with its prediction, in NumPy and for reading only."""
+    pairs = zip(*check_label_shapes(labels, preds, wrap=True), strict=True)
+    return [(as_host(label, "a label"), as_host(pred, "a prediction")) for label, pred in pairs]
+
+
+def _select(arrays: Mapping[str, Any], names: Names, what: str) -> dict[str, Any]:
+    for name in names or ():
+        if name not in arrays:
+            raise InvalidArgument(f"the metric needs the {what} {name!r}, but there are only {list(arrays)}")
+    return dict(arrays) if names is None else {name: arrays[name] for name in names}
+
+
+class EvalMetric:
+    """The base of metrics. A subclass's `update` adds to `sum_metric` and `num_inst`; the value is their ratio.
+
+    `update_dict` looks only at `output_names` and `label_names`, if given. The global value
+    is the one that `reset_local` does not clear.
+    """
+
+    def __init__(self, name: str, output_names: Names = None, label_names: Names = None, **kwargs: Any) -> None:
+        self.name, self.output_names, self.label_names = str(name), output_names, label_names
+        self._has_global_stats = kwargs.pop("has_global_stats", False)
+        self._kwargs = kwargs
+        self.reset()
+
+    def __str__(self) -> str:
+        return f"EvalMetric: {dict(self.get_name_value())}"
+
+    def get_config(self) -> dict[str, Any]:
+        """The arguments from which `create(**config)` makes such a metric."""
+        names = {"name": self.name, "output_names": self.output_names, "label_names": self.label_names}
+        return {**self._kwargs, "metric": type(self).__name__, **names}
+
+    def update(self, labels: Any, preds: Any) -> None:
+        """Add a batch: an array of labels and one of predictions, or two lists of them."""
+        raise NotImplementedError(f"{type(self).__name__} must define update")
+
+    def update_dict(self, label: Mapping[str, Any], pred: Mapping[str, Any]) -> None:
+        """`update` with arrays by name."""
+        labels, preds = _select(label, self.label_names, "label"), _select(pred, self.output_names, "output")
+        self.update(list(labels.values()), list(preds.values()))
+
+    def _add(self, terms: Sequence[tuple[Any, int]]) -> None:
+        """Add pairs of a sum and a count."""
+        for total, count in terms:
+            self.sum_metric += total
+            self.global_sum_metric += total
+            self.num_inst += count
+            self.global_num_inst += count
+
+    def reset(self) -> None:
+        """Forget every batch."""
+        self.num_inst = self.global_num_inst = 0
+        self.sum_metric = self.global_sum_metric = 0.0
+
+    def reset_local(self) -> None:
+        """Forget every batch, except in the global value."""
+        self.num_inst, self.sum_metric = 0, 0.0
+
+    def _value(self, total: Any, count: int) -> Any:
+        return total / count if count else float("nan")
+
+    def get(self) -> tuple[Any, Any]:
+        """The name and the value, which is NaN before any batch."""
+        return self.name, self._value(self.sum_metric, self.num_inst)
+
+    def get_global(self) -> tuple[Any, Any]:
+        """`get` over all batches since `reset`."""
+        if not self._has_global_stats:
+            return self.get()
+        return self.name, self._value(self.global_sum_metric, self.global_num_inst)
+
+    def get_name_value(self) -> list[tuple[str, Any]]:
+        """`get` as a list of pairs."""
+        return _named(*self.get())
+
+    def get_global_name_value(self) -> list[tuple[str, Any]]:
+        """`get_global` as a list of pairs."""
+        return _named(*self.get_global()) if self._has_global_stats else self.get_name_value()
+
+
+def _named(names: Any, values: Any) -> list[tuple[str, Any]]:
+    return list(zip(*[item if isinstance(item, list) else [item] for item in (names, values)], strict=False))
+
+
+def register(klass: _Class, name: str | None = None) -> _Class:
+    """Make an EvalMetric subclass known to `create` by `name` or its own, in any case. Works as a decorator."""
+    if not (isinstance(klass, type) and issubclass(klass, EvalMetric)):
+        raise WrongType(f"only a subclass of EvalMetric can be registered, not {klass!r}")
+    _registry[(name or klass.__name__).lower()] = klass
+    return klass
+
+
+def registered(*aliases: str) -> Callable[[_Class], _Class]:
+    """`register`, also under other names."""
+
+    def decorate(klass: _Class) -> _Class:
+        for alias in aliases:
+            register(klass, alias)
+        return register(klass)
+
+    return decorate
+
+
+def create(metric: Any, *args: Any, **kwargs: Any) -> Any:
+    """A metric from a name, a function of NumPy labels and predictions, a config, or a list of any of these."""
+    if isinstance(metric, EvalMetric) and not (args or kwargs):
+        return metric
+    if isinstance(metric, list | tuple):
+        return CompositeEvalMetric([create(child, *args, **kwargs) for child in metric])
+    if isinstance(metric, str) and metric.startswith("{"):
+        metric = json.loads(metric)
+    if isinstance(metric, Mapping):
+        return create(**metric, **kwargs)
+    if callable(metric) and not isinstance(metric, type):
+        return CustomMetric(metric, *args, **kwargs)
+    if not isinstance(metric, str):
+        raise WrongType(f"expected a metric alone, or a name, a function or a list, not {metric!r}")
+    if metric.lower() not in _registry:
+        raise InvalidArgument(f"unknown metric {metric!r}; the known ones are {', '.join(sorted(_registry))}")
+    return _registry[metric.lower()](*args, **kwargs)
+
+
+@registered("composite")
+class CompositeEvalMetric(EvalMetric):
+    """Several metrics as one, whose `get` gives a list of names and a list of values."""
+
+    def __init__(
+        self, metrics: Any = None, name: str = "composite", output_names: Names = None, label_names: Names = None
+    ) -> None:
+        self.metrics = [create(metric) for metric in metrics or ()]
+        super().__init__(name, output_names, label_names, has_global_stats=True)
+
+    def add(self, metric: Any) -> None:
+        """Add anything that `create` takes."""
+        self.metrics.append(create(metric))
+
+    def get_metric(self, index: int) -> EvalMetric:
+        """The metric at a position."""
+        if not -len(self.metrics) <= index < len(self.metrics):
+            raise OutOfRange(f"there is no metric {index} among {len(self.metrics)}")
+        return self.metrics[index]
+
+    def update(self, labels: Any, preds: Any) -> None:
+        for metric in self.metrics:
+            metric.update(labels, preds)
+
+    def update_dict(self, label: Mapping[str, Any], pred: Mapping[str, Any]) -> None:
+        labels, preds = _select(label, self.label_names, "label"), _select(pred, self.output_names, "output")
+        for metric in self.metrics:
+            metric.update_dict(labels, preds)
+
+    def reset(self) -> None:
+        for metric in self.metrics:
+            metric.reset()
+
+    def reset_local(self) -> None:
+        for metric in self.metrics:
+            metric.reset_local()
+
+    def get(self) -> tuple[Any, Any]:
+        pairs = [pair for metric in self.metrics for pair in metric.get_name_value()]
+        return [name for name, _ in pairs], [value for _, value in pairs]
+
+    def get_global(self) -> tuple[Any, Any]:
+        pairs = [pair for metric in self.metrics for pair in metric.get_global_name_value()]
+        return [name for name, _ in pairs], [value for _, value in pairs]
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"metrics": [metric.get_config() for metric in self.metrics]}
+
+
+@register
+class CustomMetric(EvalMetric):
+    """The mean over batches of `feval(label, pred)`, which gets NumPy arrays and may return `(sum, count)`."""
+
+    def __init__(
+        self,
+        feval: Callable[[Any, Any], Any],
+        name: str | None = None,
+        allow_extra_outputs: bool = False,
+        output_names: Names = None,
+        label_names: Names = None,
+    ) -> None:
+        if not callable(feval):
+            raise WrongType(f"feval must be a function, not {feval!r}")
+        if name is None:
+            name = getattr(feval, "__name__", type(feval).__name__)
+            name = f"custom({name})" if "<" in name else name
+        self._feval, self._allow_extra_outputs = feval, allow_extra_outputs
+        options = {"feval": feval, "allow_extra_outputs": allow_extra_outputs}
+        super().__init__(name, output_names, label_names, has_global_stats=True, **options)
+
+    def update(self, labels: Any, preds: Any) -> None:
+        if self._allow_extra_outputs:
+            count = min(len(as_list(labels)), len(as_list(preds)))
+            labels, preds = as_list(labels)[:count], as_list(preds)[:count]
+        results = [self._feval(label.copy(), pred.copy()) for label, pred in host_pairs(labels, preds)]
+        self._add([result if isinstance(result, tuple) else (result, 1) for result in results])
+
+
+def np(
+    numpy_feval: Callable[[Any, Any], Any], name: str | None = None, allow_extra_outputs: bool = False
+) -> CustomMetric:
+    """A CustomMetric of a function of NumPy labels and predictions."""
+    return CustomMetric(numpy_feval, name, allow_extra_outputs)
+
+
+class PerPair(EvalMetric):
+    """A metric that is a sum and a count for each label array and its prediction."""
+
+    def __init__(self, name: str, output_names: Names, label_names: Names, **kwargs: Any) -> None:
+        super().__init__(name, output_names, label_names, has_global_stats=True, **kwargs)
+
+    def _score(self, label: HostArray, pred: HostArray) -> tuple[float, int]:
+        raise NotImplementedError
+
+    def update(self, labels: Any, preds: Any) -> None:
+        self._add([self._score(label, pred) for label, pred in host_pairs(labels, preds) if label.size or pred.size])
+
+
+class Summarised(EvalMetric):
+    """A metric of statistics that are pooled over batches (`micro`), or scored batch by batch (`macro`)."""
+
+    def __init__(self, name: str, output_names: Names, label_names: Names, average: str, **kwargs: Any) -> None:
+        if average not in ("macro", "micro"):
+            raise InvalidArgument(f"average must be 'macro' or 'micro', not {average!r}")
+        self.average = average
+        super().__init__(name, output_names, label_names, **{"has_global_stats": True, **kwargs})
+
+    def _statistics(self, label: HostArray, pred: HostArray) -> Any:
+        raise NotImplementedError
+
+    def _pooled(self, first: Any, second: Any) -> Any:
+        raise NotImplementedError
+
+    def _score(self, statistics: Any) -> float:
+        raise NotImplementedError
+
+    def update(self, labels: Any, preds: Any) -> None:
+        pairs = [pair for pair in host_pairs(labels, preds) if pair[0].size or pair[1].size]
+        if not pairs:
+            return
+        batch = functools.reduce(self._pooled, [self._statistics(*pair) for pair in pairs])
+        if self.average == "macro":
+            self._add([(self._score(batch), 1)])
+            return
+        self._add([(0, sum(label.size for label, _ in pairs))])
+        self._local = batch if self._local is None else self._pooled(self._local, batch)
+        self._global = batch if self._global is None else self._pooled(self._global, batch)
+        self.sum_metric = self._score(self._local) * self.num_inst
+        self.global_sum_metric = self._score(self._global) * self.global_num_inst
+
+    def reset(self) -> None:
+        super().reset()
+        self._local: Any = None
+        self._global: Any = None
+
+    def reset_local(self) -> None:
+        super().reset_local()
+        self._local = None
