@@ -10,6 +10,7 @@ from nbtensor.core.arguments import INT64, as_bool, as_choice
 from nbtensor.core.array import adopt
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.modes import Scope
 from nbtensor.core.spec import CSR, DENSE
 from nbtensor.io.batches import DataBatch, DataDesc, WholeBatchIter, as_count
 from nbtensor.ndarray import NDArray, array
@@ -26,10 +27,13 @@ def _named_arrays(source: Any, default_name: str) -> list[tuple[str, NDArray]]:
     return [(name, part if isinstance(part, NDArray) else array(part)) for name, part in sorted(source.items())]
 
 
-def _take_rows(source: NDArray, rows: HostArray) -> NDArray:
-    """A copy of some rows, in the storage type of `source` and outside any recorded graph."""
+def _take(source: NDArray, rows: HostArray, axis: int) -> NDArray:
+    """A copy of some examples, in the storage type of `source` and outside any recorded graph."""
     backend = backend_of(source.ctx)
     positions = backend.from_host(rows, INT64)
+    if axis:
+        with Scope(False, None):
+            return source.take(adopt(positions, source.ctx), axis=axis)
     if source.stype == CSR:
         return adopt(source._data.take_rows(backend, positions), source.ctx)
     dense = storage.read_rows(backend, source._data, positions)
@@ -43,7 +47,7 @@ class NDArrayIter(WholeBatchIter):
     NumPy arrays become float32; NDArrays and SciPy matrices keep their dtype. `shuffle` draws a new
     order for each epoch from `numpy.random`. `last_batch_handle` decides what becomes of the rows
     that do not fill a batch: `pad` adds the epoch's first rows, `discard` drops them, and
-    `roll_over` puts them at the start of the next epoch.
+    `roll_over` puts them at the start of the next epoch. The `N` of `layout` marks the batch axis.
     """
 
     def __init__(
@@ -60,21 +64,28 @@ class NDArrayIter(WholeBatchIter):
         super().__init__(as_count(batch_size, "batch_size"))
         self.shuffle = as_bool(shuffle, "shuffle")
         self.last_batch_handle = as_choice(last_batch_handle, "last_batch_handle", ("pad", "discard", "roll_over"))
-        if DataDesc.get_batch_axis(layout) != 0:
-            raise InvalidArgument(f"batches are cut along the first axis, so layout must start with N, not {layout!r}")
-        self.layout = layout
+        self.layout, self._axis = layout, DataDesc.get_batch_axis(layout)
+        if self._axis < 0:
+            raise InvalidArgument(f"layout must mark the batch axis with N, but is {layout!r}")
         self.data, self.label = _named_arrays(data, data_name), _named_arrays(label, label_name)
         if not self.data:
             raise InvalidArgument("data must hold at least one array")
-        if len({part.shape[:1] for _, part in self.data + self.label}) > 1 or not self.data[0][1].ndim:
+        counts = {part.shape[self._axis : self._axis + 1] for _, part in self.data + self.label}
+        if len(counts) > 1 or () in counts:
             shapes = ", ".join(f"{name} has shape {part.shape}" for name, part in self.data + self.label)
-            raise InvalidArgument(f"all arrays must have the same number of rows, but {shapes}")
-        self.num_data = len(self.data[0][1])
+            raise InvalidArgument(
+                f"all arrays must have the same number of examples on axis {self._axis}, but {shapes}"
+            )
+        self.num_data = self.data[0][1].shape[self._axis]
         self._order, self._permutation = np.arange(self.num_data), np.arange(self.num_data)
         self._start_epoch(self._order[:0])
 
     def _describe(self, arrays: list[tuple[str, NDArray]]) -> list[DataDesc]:
-        return [DataDesc(name, (self.batch_size, *part.shape[1:]), part.dtype, self.layout) for name, part in arrays]
+        axis = self._axis
+        return [
+            DataDesc(name, (*part.shape[:axis], self.batch_size, *part.shape[axis + 1 :]), part.dtype, self.layout)
+            for name, part in arrays
+        ]
 
     @property
     def provide_data(self) -> list[DataDesc]:
@@ -113,5 +124,5 @@ class NDArrayIter(WholeBatchIter):
             rows = np.concatenate([rows, np.resize(self._order[:missing], missing)])
         # MXNet reports the rows that rolled over as the padding of the batch that they start.
         pad, self._carried_count = missing or self._carried_count, 0
-        data, label = ([_take_rows(part, rows) for _, part in arrays] for arrays in (self.data, self.label))
+        data, label = ([_take(part, rows, self._axis) for _, part in arrays] for arrays in (self.data, self.label))
         return DataBatch(data, label, pad)

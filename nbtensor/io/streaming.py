@@ -1,0 +1,171 @@
+"""Cutting a stream of parsed rows into batches."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor.core.arguments import as_bool, as_choice, as_int
+from nbtensor.core.array import adopt
+from nbtensor.core.context import cpu
+from nbtensor.core.errors import FormatError, InvalidArgument, MXNetError
+from nbtensor.core.storage import Csr, Storage, stype_of, values_of, zeros
+from nbtensor.io.batches import DataBatch, DataDesc, WholeBatchIter, as_count
+from nbtensor.io.text import TextFile
+from nbtensor_ops import cpu as host
+
+# Data and labels, dense or CSR, with the same number of rows.
+Block = tuple[Storage, Storage]
+
+
+def _rows(data: Storage, start: int, stop: int) -> Storage:
+    if type(data) is not Csr:
+        return data[start:stop]
+    indptr = data.indptr[start : stop + 1]
+    entries = slice(indptr[0], indptr[-1])
+    return Csr(data.values[entries], data.indices[entries], indptr - indptr[0], (stop - start, data.shape[1]))
+
+
+def _joined(parts: Sequence[Storage]) -> Storage:
+    if type(parts[0]) is not Csr:
+        return host.concatenate(parts, 0)
+    indptr = np.concatenate([[0], *(np.diff(part.indptr) for part in parts)]).cumsum()
+    values, indices = (host.concatenate([getattr(part, field) for part in parts], 0) for field in ("values", "indices"))
+    return Csr(values, indices, indptr, (len(indptr) - 1, parts[0].shape[1]))
+
+
+def _zero_rows(model: Storage, count: int) -> Storage:
+    return zeros(host, (count, *model.shape[1:]), values_of(model).dtype, stype_of(model))
+
+
+def _row_count(blocks: Sequence[Sequence[Storage]]) -> int:
+    return sum(block[0].shape[0] for block in blocks)
+
+
+class _Cursor:
+    """A position in a stream of blocks. What it hands out never overlaps, so batches may be views of a block."""
+
+    def __init__(self, blocks: Iterator[Sequence[Storage]]) -> None:
+        self.blocks = blocks
+        self.block: Sequence[Storage] = ()
+        self.start = self.size = self.rows_taken = 0
+
+    def has_rows(self) -> bool:
+        while self.start == self.size:
+            self.block = next(self.blocks, ())
+            if not self.block:
+                return False
+            self.start, self.size = 0, self.block[0].shape[0]
+        return True
+
+    def take(self, count: int) -> list[Sequence[Storage]]:
+        """The next `count` rows, or all that are left, in pieces."""
+        pieces: list[Sequence[Storage]] = []
+        while count and self.has_rows():
+            taken = min(count, self.size - self.start)
+            pieces.append([_rows(data, self.start, self.start + taken) for data in self.block])
+            self.start, self.rows_taken, count = self.start + taken, self.rows_taken + taken, count - taken
+        return pieces
+
+
+def paired(data: Iterator[Storage], labels: Iterator[Storage], data_name: str, label_name: str) -> Iterator[Block]:
+    """Blocks from two files, which must have the same number of rows."""
+    data_cursor, label_cursor = _Cursor((rows,) for rows in data), _Cursor((rows,) for rows in labels)
+    while data_cursor.has_rows() and label_cursor.has_rows():
+        count = min(cursor.size - cursor.start for cursor in (data_cursor, label_cursor))
+        yield data_cursor.take(count)[0][0], label_cursor.take(count)[0][0]
+    if data_cursor.has_rows() or label_cursor.has_rows():
+        shorter, longer = (label_name, data_name) if data_cursor.has_rows() else (data_name, label_name)
+        raise FormatError(f"{shorter} ends after {data_cursor.rows_taken} rows, but {longer} has more")
+
+
+def dealt(blocks: Iterator[Block], parts: int, index: int) -> Iterator[Block]:
+    """Every row whose number leaves `index` when divided by `parts`."""
+    for data, labels in blocks:
+        rows = np.arange(index, data.shape[0], parts)
+        index = (index - data.shape[0]) % parts
+        yield data.take_rows(host, rows), labels.take_rows(host, rows) if type(labels) is Csr else labels[rows]
+
+
+def is_given(path: Any) -> bool:
+    """Whether an optional file is named. MXNet spells its absence `NULL`."""
+    return path is not None and path != "NULL"
+
+
+def check_hints(prefetch_buffer: int, ctx: str) -> None:
+    """Check the arguments that only tune MXNet's background reading."""
+    as_int(prefetch_buffer, "prefetch_buffer")
+    as_choice(ctx, "ctx", ("cpu", "gpu"))
+
+
+class FileIter(WholeBatchIter):
+    """Batches from files, which a subclass reads in `_blocks`."""
+
+    def __init__(
+        self, source: str, files: list[TextFile], batch_size: int, round_batch: bool, data_name: str, label_name: str
+    ) -> None:
+        super().__init__(as_count(batch_size, "batch_size"))
+        self.round_batch = as_bool(round_batch, "round_batch")
+        self._source = source
+        self._pipes = [file.name for file in files if not os.path.isfile(file.name)]
+        self._cursor = self._first_rows()
+        self._has_ended = self._is_broken = self._resumes = False
+        self.provide_data, self.provide_label = (
+            [DataDesc(name, (self.batch_size, *data.shape[1:]), values_of(data).dtype.type)]
+            for name, data in zip((data_name, label_name), self._cursor.block, strict=True)
+        )
+
+    def _blocks(self) -> Iterator[Block]:
+        raise NotImplementedError
+
+    def _first_rows(self) -> _Cursor:
+        cursor = _Cursor(self._blocks())
+        if not cursor.has_rows():
+            raise FormatError(f"{self._source} holds no rows")
+        return cursor
+
+    def _rewind(self) -> None:
+        if self._pipes:
+            raise InvalidArgument(f"{self._pipes[0]} can be read only once: use round_batch=False and do not reset")
+        self._cursor = self._first_rows()
+
+    def reset(self) -> None:
+        """Start the next epoch: at the first row, or after those that filled the last batch."""
+        must_rewind = self._is_broken or (self._cursor.rows_taken and not self._resumes)
+        self._is_broken = True
+        if must_rewind or not self._cursor.has_rows():
+            self._rewind()
+        self._has_ended = self._is_broken = self._resumes = False
+
+    def _advance(self) -> DataBatch | None:
+        # An error or an interrupt ends the generators, which must not then pass for the end of the file.
+        if self._is_broken:
+            raise MXNetError(f"reading {self._source} failed earlier; call reset to start again")
+        self._is_broken = True
+        batch = None if self._has_ended else self._read_batch()
+        self._is_broken = False
+        return batch
+
+    def _read_batch(self) -> DataBatch | None:
+        index = np.arange(self._cursor.rows_taken, self._cursor.rows_taken + self.batch_size, dtype=np.uint64)
+        pieces = self._cursor.take(self.batch_size)
+        pad = self.batch_size - _row_count(pieces)
+        self._has_ended = pad > 0
+        if not pieces:
+            return None
+        if pad and self.round_batch:
+            pieces += self._wrap_around(pad)
+            index[-pad:] = np.arange(pad) % self._cursor.rows_taken
+        elif pad:
+            pieces.append([_zero_rows(data, pad) for data in pieces[0]])
+        data, labels = pieces[0] if len(pieces) == 1 else map(_joined, zip(*pieces, strict=True))
+        return DataBatch([adopt(data, cpu())], [adopt(labels, cpu())], pad, index)
+
+    def _wrap_around(self, count: int) -> list[Sequence[Storage]]:
+        """`count` rows from the start, repeated if the file has fewer."""
+        self._rewind()
+        self._resumes = True
+        pieces = self._cursor.take(count)
+        copies, rest = divmod(count, _row_count(pieces))
+        return pieces * copies + _Cursor(iter(pieces)).take(rest)
