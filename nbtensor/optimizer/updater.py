@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from nbtensor import lr_scheduler
 from nbtensor.core.arguments import FLOAT16, FLOAT32
 from nbtensor.core.array import Array, Tensor, hollow
@@ -25,7 +27,7 @@ _SNAPSHOT = {"optimizer": str, "states": dict, "layouts": dict, "counts": dict, 
 
 def layout_of(weight: Tensor) -> Layout:
     """What a state must agree with."""
-    return weight.shape, weight._spec.dtype.name
+    return weight.shape, np.dtype(weight.dtype).name
 
 
 def _settings(owner: Any, skipped: tuple[str, ...] = ()) -> dict[str, Any]:

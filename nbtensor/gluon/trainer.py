@@ -1,0 +1,156 @@
+"""The Trainer, which applies an optimizer to parameters."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nbtensor import kvstore as kv
+from nbtensor import optimizer as optimizers
+from nbtensor.core.arguments import as_bool, as_float
+from nbtensor.core.array import Tensor
+from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
+from nbtensor.core.files import FilePath
+from nbtensor.core.modes import Scope
+from nbtensor.gluon.parameter import Parameter
+from nbtensor.kvstore.arguments import total
+from nbtensor.optimizer.updater import layout_of
+
+__all__ = ["Trainer"]
+
+# A parameter's index, its array on each context, and the Leaf of each array that has a new gradient.
+_Pending = tuple[int, Sequence[Tensor], list[Any]]
+
+
+class StaleGradient(MXNetError, UserWarning):
+    """A parameter got no gradient since its last step. MXNet raises a UserWarning for that."""
+
+
+def _distinct_parameters(params: Any) -> dict[int, Parameter]:
+    """Each parameter under the position at which it first appears. A dict is taken in the order of its keys."""
+    if hasattr(params, "keys"):
+        params = [params[name] for name in sorted(params.keys())]
+    if not isinstance(params, list | tuple):
+        raise WrongType(f"params must be a list or dict of Parameters, not {type(params).__name__}")
+    first: dict[int, int] = {}
+    for index, param in enumerate(params):
+        if not isinstance(param, Parameter):
+            raise WrongType(f"params must hold Parameters, but has a {type(param).__name__}")
+        first.setdefault(id(param), index)
+    return {index: params[index] for index in first.values()}
+
+
+class Trainer:
+    """Steps `params`, a list or dict, with an Optimizer or with the name of one and its `optimizer_params`.
+
+    Gradients on several contexts are summed. Within one process `kvstore` and `update_on_kvstore`
+    change nothing, and a row_sparse parameter needs neither.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        optimizer: Any,
+        optimizer_params: Mapping[str, Any] | None = None,
+        kvstore: Any = "device",
+        compression_params: Mapping[str, Any] | None = None,
+        update_on_kvstore: bool | None = None,
+    ) -> None:
+        self._params = _distinct_parameters(params)
+        if not isinstance(optimizer, optimizers.Optimizer):
+            optimizer = optimizers.create(optimizer, **(optimizer_params or {}))
+        elif optimizer_params:
+            raise InvalidArgument("optimizer_params cannot be given with an Optimizer object")
+        if update_on_kvstore is not None:
+            as_bool(update_on_kvstore, "update_on_kvstore")
+        store = kvstore if isinstance(kvstore, kv.KVStore) else kv.create(kvstore or "local")
+        store.set_gradient_compression(compression_params)
+        optimizer.param_dict = self._params
+        self._optimizer, self._scale = optimizer, optimizer.rescale_grad
+        self._updater = optimizers.Updater(optimizer)
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer in use."""
+        return self._optimizer
+
+    @property
+    def learning_rate(self) -> float:
+        """The current learning rate."""
+        return self._optimizer.learning_rate
+
+    def set_learning_rate(self, lr: float) -> None:
+        """Change the learning rate of an optimizer that has no scheduler."""
+        self._optimizer.set_learning_rate(lr)
+
+    def _pending(self, ignore_stale_grad: bool) -> list[_Pending]:
+        """The parameters to step. Raises, before anything changes, for one that cannot be."""
+        pending = []
+        for index, param in self._params.items():
+            if param._grad_req == "null":
+                continue
+            arrays, fresh = [*(param._arrays or param._copies()).values()], []
+            for array in arrays:
+                leaf = array._entry[0]
+                if leaf.is_fresh:
+                    fresh.append(leaf)
+                elif not ignore_stale_grad:
+                    raise StaleGradient(
+                        f"the gradient of the parameter {param.name!r} on {array.ctx} is stale: no backward pass has "
+                        "reached it since the last step. If the model uses only some of its parameters at a time, "
+                        "pass ignore_stale_grad=True to skip the others"
+                    )
+            if fresh:
+                pending.append((index, arrays, fresh))
+        return pending
+
+    def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        """Sum each gradient over the contexts, divide it by `batch_size`, and update. A failure changes nothing.
+
+        A parameter that no backward pass has reached since its last step is an error, or with
+        `ignore_stale_grad` is skipped.
+        """
+        self._update(batch_size, self._pending(ignore_stale_grad), is_summed=False)
+
+    def allreduce_grads(self) -> None:
+        """Replace each gradient with its sum over the contexts, so that it can be changed before `update`."""
+        with Scope(False, None):
+            for _, arrays, fresh in self._pending(ignore_stale_grad=True):
+                if len(arrays) > 1:
+                    summed = total([leaf.grad for leaf in fresh]).copy()
+                    for array in arrays:
+                        summed.copyto(array.grad)
+
+    def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        """The rest of `step`, after `allreduce_grads`."""
+        self._update(batch_size, self._pending(ignore_stale_grad), is_summed=True)
+
+    def _update(self, batch_size: float, pending: list[_Pending], is_summed: bool) -> None:
+        if not (batch_size if type(batch_size) is int else as_float(batch_size, "batch_size")) > 0:
+            raise InvalidArgument(f"batch_size must be positive, but is {batch_size}")
+        steps = []
+        for index, arrays, fresh in pending:
+            grad = fresh[0].grad
+            if len(arrays) > 1:
+                grad = (grad if is_summed else total([leaf.grad for leaf in fresh])).as_in_context(arrays[0].ctx)
+            steps.append((index, grad, arrays[0]))
+        self._optimizer.rescale_grad = self._scale / float(batch_size)
+        self._updater._step_all(steps)
+        for (_, arrays, fresh), (_, grad, _) in zip(pending, steps, strict=True):
+            for leaf in fresh:
+                leaf.is_fresh = False
+            if len(arrays) > 1:
+                self._copy_to_replicas(arrays, grad)
+
+    def _copy_to_replicas(self, arrays: Sequence[Tensor], grad: Tensor) -> None:
+        """The first context has the only optimizer state. The others get the rows that it changed."""
+        with Scope(False, None):
+            for replica in arrays[1:]:
+                self._optimizer._copy_stepped(arrays[0], replica, grad)
+
+    def save_states(self, fname: FilePath) -> None:
+        """Save the optimizer's states, step counts, hyperparameters and schedule. Weights are not included."""
+        self._updater._save(fname, dump_optimizer=True)
+
+    def load_states(self, fname: FilePath) -> None:
+        """Restore what `save_states` wrote for the same parameters and kind of optimizer. A failure changes nothing."""
+        layouts = {index: layout_of(param) if param._has_shape else None for index, param in self._params.items()}
+        self._updater._load(fname, layouts)
