@@ -72,6 +72,8 @@ def check_parameters(kind: str, parameters: Any) -> None:
         fits = holds(given)
         if fits is not True and not np.all(fits):
             raise InvalidArgument(f"{kind}: {name} must be {wanted}, not {np.ravel(given)[np.argmin(fits)]}")
+    if kind == "uniform" and np.any(parameters[0] > parameters[1]):
+        raise InvalidArgument("uniform: low must not exceed high")
 
 
 def _highest(low: Any, high: Any, dtype: DType) -> Any:
@@ -158,11 +160,10 @@ class DrawEach(Op):
     name: str
     kind: str
     shape: Shape
-    dtype: DType | None
+    dtype: DType
 
     def infer(self, *parameters: Spec) -> Meta:
-        own = parameters[0].dtype if parameters[0].dtype.kind == "f" else np.dtype("float32")
-        return common_shape(parameters) + self.shape, _check_float(own if self.dtype is None else self.dtype)
+        return common_shape(parameters) + self.shape, _check_float(self.dtype)
 
     @kernel()
     def on_host(self, plan: Plan, *parameters: Buffer) -> Buffer:

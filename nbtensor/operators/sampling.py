@@ -47,10 +47,7 @@ def _draw(
     if ctx is not None and isinstance(parameters[0], Array):
         parameters = tuple(parameter.as_in_context(ctx) for parameter in parameters)
     op = DrawEach(
-        name=f"_sample_{kind}",
-        kind=kind,
-        shape=as_shape(() if shape is None else shape),
-        dtype=None if dtype is None else as_dtype(dtype),
+        name=f"_sample_{kind}", kind=kind, shape=as_shape(() if shape is None else shape), dtype=as_dtype(dtype)
     )
     return apply(op, parameters, common)
 

@@ -1,6 +1,7 @@
 """The operators that `nd._internal` and `sym._internal` both export."""
 
 from nbtensor.core.op import BUILDERS
+from nbtensor.operators.recurrent import rnn_param_concat as _rnn_param_concat
 from nbtensor.operators.reduce import square_sum as _square_sum
 
 # The names under which graphs save these operators.
@@ -49,5 +50,5 @@ __all__ = [
     "_logical_and_scalar", "_logical_or_scalar", "_logical_xor_scalar", "_maximum", "_maximum_scalar", "_minimum",
     "_minimum_scalar", "_minus", "_minus_scalar", "_mod", "_mod_scalar", "_mul", "_mul_scalar", "_not_equal_scalar",
     "_ones", "_plus", "_plus_scalar", "_power", "_power_scalar", "_rdiv_scalar", "_rminus_scalar", "_rmod_scalar",
-    "_rpower_scalar", "_square_sum", "_zeros",
+    "_rnn_param_concat", "_rpower_scalar", "_square_sum", "_zeros",
 ]  # fmt: skip
