@@ -1,0 +1,161 @@
+"""Normalisation layers. In each, `scale` and `center` say whether `gamma` and `beta` are learned."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from nbtensor.core.arguments import FLOAT16, FLOAT32, DTypeLike, as_bool, as_dtype, as_float, as_int, resolve_axis
+from nbtensor.gluon.block import HybridBlock
+from nbtensor.gluon.naming import named
+from nbtensor.gluon.parameter import Parameter
+from nbtensor.operators.sliding import as_count
+
+
+def _vector(name: str, length: int, init: Any, is_learned: bool, differentiable: bool = True) -> Parameter:
+    grad_req = "write" if is_learned else "null"
+    return Parameter(name, grad_req, (length,), init=init, allow_deferred_init=True, differentiable=differentiable)
+
+
+class _Normalisation(HybridBlock):
+    """A block whose parameters all have the length of the input's `axis`."""
+
+    def __init__(
+        self, axis: int, epsilon: float, center: bool, scale: bool, initializers: tuple[Any, Any], length: int, **kwargs: Any
+    ) -> None:  # fmt: skip
+        super().__init__(**kwargs)
+        self._axis, self._epsilon = as_int(axis, "axis"), as_float(epsilon, "epsilon")
+        self._center, self._scale = as_bool(center, "center"), as_bool(scale, "scale")
+        self.gamma = _vector("gamma", length, initializers[0], self._scale)
+        self.beta = _vector("beta", length, initializers[1], self._center)
+
+    def infer_shape(self, x: Any, *_: Any) -> None:
+        """Take `in_channels` from `x`."""
+        shape = (x.shape[resolve_axis(self._axis, x.ndim)],)
+        for parameter in self._reg_params.values():
+            parameter.shape = shape
+
+    def __repr__(self) -> str:
+        settings = f"eps={self._epsilon}, axis={self._axis}, center={self._center}, scale={self._scale}"
+        return f"{type(self).__name__}({settings}, in_channels={self.gamma.shape[0]})"
+
+
+class BatchNorm(_Normalisation):
+    """Standardises each channel: in training by the batch's statistics, and otherwise by their running averages.
+
+    With `use_global_stats` it always uses the averages, and leaves them as they are.
+    """
+
+    def __init__(
+        self,
+        axis: int = 1,
+        momentum: float = 0.9,
+        epsilon: float = 1e-5,
+        center: bool = True,
+        scale: bool = True,
+        use_global_stats: bool = False,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        running_mean_initializer: Any = "zeros",
+        running_variance_initializer: Any = "ones",
+        in_channels: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(axis, epsilon, center, scale, (gamma_initializer, beta_initializer), in_channels, **kwargs)
+        self._kwargs: dict[str, Any] = {
+            "axis": self._axis,
+            "eps": self._epsilon,
+            "momentum": as_float(momentum, "momentum"),
+            "fix_gamma": not self._scale,
+            "use_global_stats": as_bool(use_global_stats, "use_global_stats"),
+        }
+        self.running_mean = _vector("running_mean", in_channels, running_mean_initializer, False, differentiable=False)
+        self.running_var = _vector(
+            "running_var", in_channels, running_variance_initializer, False, differentiable=False
+        )
+
+    def cast(self, dtype: DTypeLike) -> None:
+        """Convert the parameters to `dtype`. For float16 they become float32, which the statistics need."""
+        super().cast(FLOAT32 if as_dtype(dtype) == FLOAT16 else dtype)
+
+    def hybrid_forward(self, F: Any, x: Any, gamma: Any, beta: Any, running_mean: Any, running_var: Any) -> Any:
+        """The normalised `x`."""
+        return F.BatchNorm(x, gamma, beta, running_mean, running_var, **self._kwargs, **named(F))
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{key}={value}" for key, value in self._kwargs.items())
+        return f"{type(self).__name__}({settings}, in_channels={self.gamma.shape[0] or None})"
+
+
+class LayerNorm(_Normalisation):
+    """Standardises along `axis`."""
+
+    def __init__(
+        self,
+        axis: int = -1,
+        epsilon: float = 1e-5,
+        center: bool = True,
+        scale: bool = True,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        in_channels: int = 0,
+        prefix: str | None = None,
+        params: Mapping[str, Parameter] | None = None,
+    ) -> None:
+        initializers = gamma_initializer, beta_initializer
+        super().__init__(axis, epsilon, center, scale, initializers, in_channels, prefix=prefix, params=params)
+
+    def hybrid_forward(self, F: Any, x: Any, gamma: Any, beta: Any) -> Any:
+        """The normalised `x`."""
+        return F.LayerNorm(x, gamma, beta, axis=self._axis, eps=self._epsilon)
+
+
+class InstanceNorm(_Normalisation):
+    """Standardises each channel of each sample. The channels lie along `axis`."""
+
+    def __init__(
+        self,
+        axis: int = 1,
+        epsilon: float = 1e-5,
+        center: bool = True,
+        scale: bool = False,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        in_channels: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(axis, epsilon, center, scale, (gamma_initializer, beta_initializer), in_channels, **kwargs)
+
+    def hybrid_forward(self, F: Any, x: Any, gamma: Any, beta: Any) -> Any:
+        """The normalised `x`."""
+        x = x if self._axis == 1 else F.swapaxes(x, 1, self._axis)
+        out = F.InstanceNorm(x, gamma, beta, eps=self._epsilon, **named(F))
+        return out if self._axis == 1 else F.swapaxes(out, 1, self._axis)
+
+
+class GroupNorm(_Normalisation):
+    """Standardises each of `num_groups` groups of channels of each sample. Each group has one `gamma` and `beta`."""
+
+    def __init__(
+        self,
+        num_groups: int = 1,
+        epsilon: float = 1e-5,
+        center: bool = True,
+        scale: bool = True,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        prefix: str | None = None,
+        params: Mapping[str, Parameter] | None = None,
+    ) -> None:
+        groups, initializers = as_count(num_groups, "num_groups"), (gamma_initializer, beta_initializer)
+        super().__init__(1, epsilon, center, scale, initializers, groups, prefix=prefix, params=params)
+        self._num_groups = groups
+
+    def infer_shape(self, *_: Any) -> None:
+        """The parameters' shapes do not depend on the input."""
+
+    def hybrid_forward(self, F: Any, x: Any, gamma: Any, beta: Any) -> Any:
+        """The normalised `x`."""
+        return F.GroupNorm(x, gamma, beta, num_groups=self._num_groups, eps=self._epsilon)
+
+    def __repr__(self) -> str:
+        settings = f"num_groups={self._num_groups}, center={self._center}, scale={self._scale}"
+        return f"{type(self).__name__}(eps={self._epsilon}, {settings})"
