@@ -4,7 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nbtensor.core import storage
-from nbtensor.core.array import Array, Hollow, Tensor, Value, check_fits, check_writable, overwrite, wrap
+from nbtensor.core.array import (
+    TRACED,
+    Array,
+    Hollow,
+    Tensor,
+    Value,
+    check_fits,
+    check_writable,
+    hollow,
+    overwrite,
+    wrap,
+)
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import Node, tick
@@ -171,6 +182,9 @@ def _apply_in_general(op: Op, inputs: Sequence[Any], common: Keywords, shares: b
         inputs = [_snapshot(x) if any(x._stamp is out._stamp for out in targets) else x for x in inputs]
     if op.follows_training:
         op = op.replace(training=mode.training)
+    if targets and op.writes and not op.is_composite:  # a bad `out` must be found before anything is written
+        specs = plan_for(op, [array._spec for array in inputs]).outputs[: len(op.output_names())]
+        _check_targets(op, [hollow(spec, TRACED, None) for spec in specs], targets)
     if mode.builder is not None:
         outputs = mode.builder.apply(op, inputs, common, shares)
     else:
@@ -178,7 +192,10 @@ def _apply_in_general(op: Op, inputs: Sequence[Any], common: Keywords, shares: b
     if len(outputs) > 1:
         outputs = outputs[: len(op.output_names())]
     if targets:
-        outputs = _deliver(op, outputs, targets)
+        _check_targets(op, outputs, targets)
+        for target, output in zip(targets, outputs, strict=True):
+            assign(target, output)
+        outputs = targets
     return outputs[0] if len(outputs) == 1 else outputs
 
 
@@ -199,14 +216,11 @@ def _targets(op: Op, common: Mapping[str, Any]) -> list[Array]:
     return targets
 
 
-def _deliver(op: Op, outputs: Sequence[Array], targets: list[Array]) -> list[Array]:
+def _check_targets(op: Op, outputs: Sequence[Array], targets: list[Array]) -> None:
     if len(targets) != len(outputs):
         raise InvalidArgument(f"{op.name} has {len(outputs)} outputs, but out has {len(targets)}")
     for target, output in zip(targets, outputs, strict=True):
         check_fits(target, output, f"{op.name}: out")
-    for target, output in zip(targets, outputs, strict=True):
-        assign(target, output)
-    return targets
 
 
 def assign(target: Array, result: Tensor) -> None:

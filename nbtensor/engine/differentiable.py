@@ -112,7 +112,7 @@ class _Call(Op):
         for variable, gate, array in zip(forward.variables, gates, inputs, strict=True):
             gate.plan, gate.values = variable.plan, [array]
             place((variable, 0), (gate, 0))
-        for traced in forward.nodes:
+        for traced in forward.traced_nodes:
             node = Node(traced.op, [values[entry]._entry for entry in traced.inputs])
             node.plan, node.values, node.cut_at = traced.plan, [values[entry] for entry in traced.inputs], traced.cut_at
             for index in range(len(traced.plan.outputs)):

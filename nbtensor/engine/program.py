@@ -12,6 +12,7 @@ from nbtensor.core.context import backend_of
 from nbtensor.core.graph import Entry, Node, ancestors, tick
 from nbtensor.core.modes import local
 from nbtensor.core.storage import Storage
+from nbtensor.engine.fusion import fuse
 from nbtensor.engine.tracing import Trace
 
 
@@ -42,9 +43,14 @@ class Program:
         self.trace, self.outputs = trace, list(outputs)
         self.variables = list(trace.variables)
         roots = [*outputs, *keep, *[(node, 0) for node in trace.nodes if node.op.writes]]
-        self.nodes = [node for node in ancestors(roots) if node.op is not None]
-        entries = [(node, i) for node in (*self.variables, *self.nodes) for i in range(len(node.plan.outputs))]
+        self.traced_nodes = [node for node in ancestors(roots) if node.op is not None]
+        entries = [(node, i) for node in (*self.variables, *self.traced_nodes) for i in range(len(node.plan.outputs))]
         self.slot_of = {entry: slot for slot, entry in enumerate(entries)}
+        # One node for each instruction. A fused one has the slot and the label of the last node of its chain.
+        runs = fuse(self.traced_nodes, roots)
+        self.nodes = list(runs.values())
+        for traced, node in runs.items():
+            self.slot_of[node, 0], trace.labels[node] = self.slot_of[traced, 0], trace.labels[traced]
         self._tail: list[Any] = [None] * (len(entries) - len(self.variables))  # then the varying attributes
         self.instructions = self._schedule({self.slot_of[entry] for entry in (*outputs, *keep)})
         written = [node.inputs[i] for node in self.nodes for i in node.op.writes if i < len(node.inputs)]

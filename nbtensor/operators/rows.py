@@ -64,7 +64,9 @@ class GatherRows(Op):
         return [scatter_rows(grad, ids, table.shape, self.mode, stype)]
 
 
-class _ScatterRows(Op):
+class ScatterRows(Op):
+    """See `scatter_rows`."""
+
     name = "_scatter_rows"
     shape: Shape
     mode: str
@@ -92,7 +94,7 @@ class _ScatterRows(Op):
 
 def scatter_rows(rows: Tensor, ids: Tensor, shape: Shape, mode: str, stype: str) -> Tensor:
     """Zeros of `shape` with each of `rows` added at its id."""
-    return apply2(_ScatterRows(shape=shape, mode=mode, stype=stype), densely(rows), ids)
+    return apply2(ScatterRows(shape=shape, mode=mode, stype=stype), densely(rows), ids)
 
 
 class Embedding(Op):

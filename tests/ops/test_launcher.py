@@ -1,0 +1,46 @@
+import math
+
+import numpy as np
+import pytest
+
+from nbtensor_ops import launcher
+
+FLOAT32 = np.dtype("float32")
+
+
+@pytest.mark.skipif(not launcher.IS_NATIVE, reason="only the C launcher has a pool")
+@pytest.mark.parametrize("size", [256, 5000, 600_000])
+def test_pooled_buffers_are_aligned_reused_and_cleared_on_request(size):
+    first = launcher.empty((size,), FLOAT32)
+    first[:] = 1
+    address, view = first.ctypes.data, first[1:]
+    del first
+    other = launcher.empty((size,), FLOAT32)
+    assert address % 64 == 0 and other.ctypes.data != address
+    del view
+    again = launcher.zeros((size,), FLOAT32)
+    assert again.ctypes.data == address and not again.any()
+
+
+@pytest.mark.parametrize(
+    "files,cores",
+    [
+        ({}, math.inf),
+        ({"cpu.max": "max 100000"}, math.inf),
+        ({"a/cpu.max": "150000 100000", "a/b/cpu.max": "400000 100000"}, 1.5),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
+    ],
+)
+def test_the_cpu_quota_is_the_tightest_of_the_control_groups(tmp_path, files, cores):
+    for name, text in {**files, "membership": "0::/a/b\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert launcher._cpu_quota(str(tmp_path), str(tmp_path / "membership")) == cores
+
+
+def test_a_bad_thread_count_is_refused():
+    before = launcher.get_num_threads()
+    with pytest.raises(ValueError, match="threads"):
+        launcher.set_num_threads(0)
+    assert launcher.get_num_threads() == before
