@@ -60,6 +60,6 @@ def new_scope(hint: str, prefix: str | None, shared: Mapping[str, Parameter] | N
     return NameScope(own if parent is None else parent.prefix + own, params, prefix == "")
 
 
-def named(F: Any) -> dict[str, str]:
+def named(F: Any) -> Any:
     """The keyword that gives a layer's symbol its 1.x name, such as `dense0_fwd`. Arrays run faster without."""
     return {} if F is nd else {"name": "fwd"}

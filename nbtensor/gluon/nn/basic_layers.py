@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
-from nbtensor.core.arguments import Axes, DTypeLike, as_bool, as_float, as_int, as_ints
+from nbtensor.core.arguments import Axes, DTypeLike, as_bool, as_choice, as_float, as_int, as_ints, as_optional_int
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.spec import DENSE, ROW_SPARSE
 from nbtensor.gluon.block import HybridBlock
 from nbtensor.gluon.naming import named
 from nbtensor.gluon.nn.activations import Activation
 from nbtensor.gluon.parameter import Parameter
+from nbtensor.operators.bags import embedding_bag
 
 
 def positive_size(value: int, what: str) -> int:
@@ -102,6 +103,50 @@ class Embedding(Table):
     def hybrid_forward(self, F: Any, x: Any, weight: Any) -> Any:
         """The rows, in an array with one more axis than `x`."""
         return self._look_up(F, x, weight)
+
+
+class EmbeddingBag(Table):
+    """The `sum` or `mean` of the rows of `weight` in each bag of ids. An empty bag gives zeros.
+
+    Call it as `bag(ids, offsets=None, weights=None)`, where `ids` is one of:
+
+    - a matrix with a bag in each row;
+    - a vector, in which bag `i` starts at `offsets[i]`;
+    - a CSR matrix with `input_dim` columns, whose values are the weights.
+
+    Each row is multiplied by its id's weight, and `mean` divides by the number of ids. Ids equal to
+    `padding_idx`, which may be -1, are left out. Any other id out of range is an error.
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        mode: str = "sum",
+        dtype: DTypeLike = "float32",
+        weight_initializer: Any = None,
+        sparse_grad: bool = True,
+        padding_idx: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._mode = as_choice(mode, "mode", ("sum", "mean"))
+        self._padding_idx = as_optional_int(padding_idx, "padding_idx")
+        stypes = DENSE, ROW_SPARSE if as_bool(sparse_grad, "sparse_grad") else DENSE
+        super().__init__(input_dim, output_dim, dtype, weight_initializer, stypes, **kwargs)
+
+    def hybrid_forward(self, F: Any, ids: Any, offsets: Any = None, weights: Any = None, *, weight: Any) -> Any:
+        """A row for each bag."""
+        return embedding_bag(
+            ids,
+            weight,
+            *[given for given in (offsets, weights) if given is not None],
+            mode=self._mode,
+            padding_idx=self._padding_idx,
+            sparse_grad=self._sparse_grad,
+            use_offsets=offsets is not None,
+            use_weights=weights is not None,
+            **named(F),
+        )
 
 
 class Dropout(HybridBlock):

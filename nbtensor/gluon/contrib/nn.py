@@ -1,0 +1,113 @@
+"""The layers that MXNet keeps under `contrib`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nbtensor import ndarray as nd
+from nbtensor.core.arguments import DTypeLike, as_int, as_items
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.spec import ROW_SPARSE
+from nbtensor.gluon.block import HybridBlock
+from nbtensor.gluon.nn.basic_layers import Table, positive_size
+from nbtensor.gluon.nn.containers import HybridSequential, Sequential
+
+__all__ = [
+    "Concurrent", "HybridConcurrent", "Identity", "PixelShuffle1D", "PixelShuffle2D", "PixelShuffle3D",
+    "SparseEmbedding",
+]  # fmt: skip
+
+
+class _Branches:
+    def __init__(self, axis: int = -1, prefix: str | None = None, params: Any = None) -> None:
+        super().__init__(prefix, params)  # type: ignore[call-arg]
+        self.axis = as_int(axis, "axis")
+
+    def _joined(self: Any, F: Any, *args: Any) -> Any:
+        return F.concat(*[block(*args) for block in self], dim=self.axis)
+
+    def _empty_like(self: Any) -> Any:
+        return (HybridConcurrent if isinstance(self, HybridBlock) else Concurrent)(self.axis, self.prefix)
+
+
+class Concurrent(_Branches, Sequential):
+    """Gives its input to each of its blocks, and joins their outputs along `axis`."""
+
+    def forward(self, x: Any, *others: Any) -> Any:
+        """The joined outputs."""
+        return self._joined(nd, x, *others)
+
+
+class HybridConcurrent(_Branches, HybridSequential):
+    """A `Concurrent` that hybridizes into one graph."""
+
+    def hybrid_forward(self, F: Any, x: Any, *others: Any) -> Any:
+        """The joined outputs."""
+        return self._joined(F, x, *others)
+
+
+class Identity(HybridBlock):
+    """Returns its input, for a shortcut in a `Concurrent`."""
+
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        """`x`."""
+        return x
+
+
+class SparseEmbedding(Table):
+    """An `Embedding` whose weight and gradient are both row-sparse."""
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        dtype: DTypeLike = "float32",
+        weight_initializer: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(input_dim, output_dim, dtype, weight_initializer, (ROW_SPARSE, ROW_SPARSE), **kwargs)
+
+    def hybrid_forward(self, F: Any, x: Any, weight: Any) -> Any:
+        """The rows, in an array with one more axis than `x`."""
+        return self._look_up(F, x, weight)
+
+
+class _PixelShuffle(HybridBlock):
+    _rank: int
+
+    def __init__(self, factor: int | Sequence[int], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        factors = tuple([positive_size(size, "factor") for size in as_items(factor)])
+        if len(factors) not in (1, self._rank):
+            raise InvalidArgument(f"factor must be one number or {self._rank}, not {factor!r}")
+        self._factors = factors * (self._rank // len(factors))
+
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        """`x` with its channels spread over its other axes."""
+        # One axis at a time, since the last factor varies fastest among the channels. Reshape's
+        # special sizes (0 keeps an axis, -4 splits one, -3 merges two) leave every size open.
+        for axis in reversed(range(self._rank)):
+            x = F.reshape(x, shape=(0, -4, -1, self._factors[axis], -2))
+            x = F.transpose(x, axes=(0, 1, *range(3, axis + 4), 2, *range(axis + 4, self._rank + 3)))
+            x = F.reshape(x, shape=(*[0] * (axis + 2), -3, -2))
+        return x
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._factors if self._rank > 1 else self._factors[0]})"
+
+
+class PixelShuffle1D(_PixelShuffle):
+    """Turns shape `(N, C * f, W)` into `(N, C, W * f)`."""
+
+    _rank = 1
+
+
+class PixelShuffle2D(_PixelShuffle):
+    """Turns shape `(N, C * f1 * f2, H, W)` into `(N, C, H * f1, W * f2)`."""
+
+    _rank = 2
+
+
+class PixelShuffle3D(_PixelShuffle):
+    """Turns shape `(N, C * f1 * f2 * f3, D, H, W)` into `(N, C, D * f1, H * f2, W * f3)`."""
+
+    _rank = 3

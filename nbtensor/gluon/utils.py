@@ -1,0 +1,130 @@
+"""Splitting batches over devices, clipping gradients, and fetching files."""
+
+import contextlib
+import hashlib
+import math
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor import ndarray as nd
+from nbtensor.core.arguments import FLOAT16, FLOAT32, FLOAT64, as_float, as_int, resolve_axis
+from nbtensor.core.array import Tensor, check_writable
+from nbtensor.core.context import Context, as_context
+from nbtensor.core.errors import FormatError, InvalidArgument, WrongType, user_frame
+from nbtensor.core.files import FilePath, atomic_write
+from nbtensor.core.modes import Scope
+from nbtensor.engine.tape import array_list
+
+__all__ = ["check_sha1", "clip_global_norm", "download", "split_and_load", "split_data"]
+
+_TIMEOUT_SECONDS = 60
+
+
+def split_data(data: Tensor, num_slice: int, batch_axis: int = 0, even_split: bool = True) -> list[Tensor]:
+    """`num_slice` consecutive parts of `data`. Without `even_split`, the first parts may have one sample more."""
+    if not isinstance(data, nd.NDArray):
+        raise WrongType(f"split_data needs an NDArray, not {type(data).__name__}")
+    if as_int(num_slice, "num_slice") < 1:
+        raise InvalidArgument(f"num_slice must be at least 1, not {num_slice}")
+    axis = resolve_axis(as_int(batch_axis, "batch_axis"), data.ndim)
+    size, rest = divmod(data.shape[axis], num_slice)
+    if even_split and rest:
+        raise InvalidArgument(
+            f"data of shape {data.shape} cannot be split evenly into {num_slice} parts along axis {axis}; "
+            "pass even_split=False to allow that"
+        )
+    starts = [part * size + min(part, rest) for part in range(num_slice + 1)]
+    return [data[(*[slice(None)] * axis, slice(starts[part], starts[part + 1]))] for part in range(num_slice)]
+
+
+def split_and_load(
+    data: Any, ctx_list: Sequence[Context], batch_axis: int = 0, even_split: bool = True
+) -> list[Tensor]:
+    """`split_data`, with one part on each context."""
+    if not isinstance(ctx_list, Sequence) or not ctx_list:
+        raise WrongType(f"ctx_list must be a list of one or more contexts, not {ctx_list!r}")
+    contexts = [as_context(ctx) for ctx in ctx_list]
+    data = data if isinstance(data, nd.NDArray) else nd.array(data, ctx=contexts[0])
+    parts = split_data(data, len(contexts), batch_axis, even_split) if len(contexts) > 1 else [data]
+    return [part.as_in_context(ctx) for part, ctx in zip(parts, contexts, strict=True)]
+
+
+def _norm(array: Tensor) -> float:
+    norm = float(array.astype(FLOAT32 if array.dtype == FLOAT16 else array.dtype, copy=False).norm())
+    return norm if math.isfinite(norm) else float(array.astype(FLOAT64).norm())  # the squares may have overflowed
+
+
+def clip_global_norm(arrays: Iterable[Tensor], max_norm: float, check_isfinite: bool = True) -> Any:
+    """Scale the arrays in place so that their joint 2-norm is at most `max_norm`, and return the norm before.
+
+    An array listed twice, as a tied parameter's gradient is, counts once. A norm that is not finite
+    scales nothing, and with `check_isfinite` warns. Without `check_isfinite` the result is an NDArray.
+    """
+    listed = array_list(arrays if isinstance(arrays, nd.NDArray) else list(arrays), "arrays")
+    distinct = list({id(array): array for array in listed}.values())
+    if not distinct or not as_float(max_norm, "max_norm") >= 0:
+        raise InvalidArgument(f"needs one or more arrays and a max_norm of 0 or more, not {len(listed)} and {max_norm}")
+    with Scope(False, None):
+        for array in distinct:
+            check_writable(array)
+        total = math.hypot(*map(_norm, distinct))
+        if not math.isfinite(total):
+            if check_isfinite:
+                warnings.warn(f"the norm is {total} (nan or inf), so nothing is clipped", stacklevel=user_frame()[2])
+        elif (scale := max_norm / (total + 1e-8)) < 1:
+            for array in distinct:
+                array *= scale
+    return np.float32(total) if check_isfinite else nd.array([total], ctx=distinct[0].ctx)
+
+
+def check_sha1(filename: FilePath, sha1_hash: str) -> bool:
+    """Whether the file's SHA-1 digest, in hexadecimal, is `sha1_hash`."""
+    with open(filename, "rb") as file:
+        return hashlib.file_digest(file, "sha1").hexdigest() == sha1_hash.lower()
+
+
+def _fetch(url: str, target: str, sha1_hash: str | None, verify_ssl: bool) -> None:
+    import ssl  # these two are slow to import
+    import urllib.request
+
+    context = ssl.create_default_context()
+    if not verify_ssl:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    digest, size = hashlib.sha1(), 0
+    with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS, context=context) as source, atomic_write(target) as file:
+        while chunk := source.read(1 << 20):
+            digest.update(chunk)
+            size += file.write(chunk)
+        if size != int(source.headers.get("Content-Length", size)):
+            raise ConnectionError(f"{url} ended after {size} of {source.headers['Content-Length']} bytes")
+        if sha1_hash and digest.hexdigest() != sha1_hash.lower():
+            raise FormatError(f"{url} has the SHA-1 digest {digest.hexdigest()}, not {sha1_hash}")
+
+
+def download(
+    url: str,
+    path: FilePath | None = None,
+    overwrite: bool = False,
+    sha1_hash: str | None = None,
+    retries: int = 5,
+    verify_ssl: bool = True,
+) -> str:
+    """Fetch `url` into the file or folder `path`, unless a matching file is there, and return the file's name."""
+    target = os.path.expanduser(path or "")
+    if not target or os.path.isdir(target):
+        target = os.path.join(target, url.partition("?")[0].rpartition("/")[2])
+    if not os.path.basename(target) or as_int(retries, "retries") < 0:
+        raise InvalidArgument(f"download needs a file name in {url!r} or in path, and retries of 0 or more")
+    if not overwrite and os.path.exists(target) and (not sha1_hash or check_sha1(target, sha1_hash)):
+        return target
+    os.makedirs(os.path.dirname(os.path.abspath(target)), exist_ok=True)
+    for _ in range(retries):
+        with contextlib.suppress(OSError, FormatError):
+            _fetch(url, target, sha1_hash, verify_ssl)
+            return target
+    _fetch(url, target, sha1_hash, verify_ssl)
+    return target
