@@ -79,6 +79,8 @@ class Optimizer:
 
     opt_registry: dict[str, type] = {}
     _progress: tuple[str, ...] = ()  # attributes that steps change, and that are therefore saved with the state
+    _mixes_rows = False  # whether the step of a row depends on other rows
+    _is_random = False
 
     def __init__(
         self,

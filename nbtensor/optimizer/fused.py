@@ -171,12 +171,14 @@ class Ftrl(_Fused):
     def __init__(
         self,
         lamda1: float = 0.01,
-        learning_rate: float = 0.1,
+        learning_rate: float | None = None,
         beta: float = 1,
         lazy_update: bool | None = None,
         **kwargs: Any,
     ) -> None:
         self.lamda1, self.beta = at_least_zero(lamda1, "lamda1"), at_least_zero(beta, "beta")
+        if learning_rate is None and kwargs.get("lr_scheduler") is None:
+            learning_rate = 0.1  # unlike Adam's, this default leaves a scheduler's base_lr alone
         super().__init__(lazy_update, learning_rate=learning_rate, **kwargs)
 
     def create_state(self, index: Index, weight: Tensor) -> Any:

@@ -1,0 +1,109 @@
+"""Filling an array block by block, so that a table is never held twice."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from nbtensor.core import storage
+from nbtensor.core.arguments import Shape, as_dtype
+from nbtensor.core.array import Array, adopt, check_writable
+from nbtensor.core.context import Context, backend_of
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.graph import tick
+from nbtensor.core.random_keys import next_key
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
+from nbtensor.core.storage import Buffer
+from nbtensor.ndarray.conversion import as_host, check_integers_fit
+from nbtensor_ops import random_bits
+
+_BLOCK_ELEMENTS = 1 << 20
+# Makes a block from the random key, its first row and its shape.
+_BlockMaker = Callable[[int, int, Shape], Buffer]
+
+
+def row_spans(shape: Shape) -> Iterator[tuple[int, int]]:
+    """The start and stop of each block of rows."""
+    count = max(_BLOCK_ELEMENTS // (math.prod(shape[1:]) or 1), 1)
+    return ((start, min(start + count, shape[0])) for start in range(0, shape[0], count))
+
+
+class Recipe:
+    """An array's values as a pure function of `key`. Given to an initializer in place of the array, it learns them."""
+
+    make_block: _BlockMaker | None = None  # None: zeros
+    key = 0
+
+    def __init__(self, shape: Shape, dtype: Any, ctx: Context) -> None:
+        self.shape, self.dtype, self.ctx = shape, as_dtype(dtype), ctx
+
+    def blocks(self) -> Iterator[tuple[int, Buffer]]:
+        """Each block of rows after its first row's number. There are none for zeros."""
+        if self.make_block is not None:
+            for start, stop in row_spans(self.shape):
+                yield start, self.make_block(self.key, start, (stop - start, *self.shape[1:]))
+
+    def __call__(self, name: str, arr: Any) -> None:
+        """Write the values into `arr`."""
+        if self.make_block is None:
+            arr[:] = 0
+            return
+        backend, data = backend_of(arr.ctx), arr._data
+        if not self.shape or arr.stype == CSR:
+            arr[:] = adopt(self.make_block(self.key, 0, self.shape), arr.ctx)
+            return
+        check_writable(arr)
+        if arr.stype == ROW_SPARSE and not data.is_full:
+            every_row = storage.RowSparse(backend.empty(self.shape, self.dtype), backend.arange(len(arr)), self.shape)
+            storage.take_over(data, every_row)
+        for start, block in self.blocks():
+            backend.assign(storage.values_of(data)[start : start + len(block)], block)
+        arr._stamp[0] = tick()
+
+
+def _fill(arr: Any, make_block: _BlockMaker | None, key: int = 0) -> None:
+    recipe = arr if isinstance(arr, Recipe) else Recipe(arr.shape, arr.dtype, arr.ctx)
+    recipe.make_block, recipe.key = make_block, key
+    if recipe is not arr:
+        recipe("", arr)
+
+
+def fill_with(arr: Any, value: Any) -> None:
+    """Overwrite an array or a Recipe with a number, or with an array that broadcasts to it."""
+    if np.isscalar(value) and value == 0:
+        _fill(arr, None)
+        return
+    if isinstance(value, Array) and value.stype != DENSE and isinstance(arr, Array):
+        arr[:] = value  # type: ignore[index]
+        return
+    values, backend, dtype = as_host(value, "the initial value"), backend_of(arr.ctx), as_dtype(arr.dtype)
+    check_integers_fit(values, dtype)
+    try:
+        values = np.broadcast_to(values, arr.shape)
+    except ValueError:
+        raise InvalidArgument(f"a value of shape {values.shape} cannot fill an array of shape {arr.shape}") from None
+    _fill(arr, lambda _, start, shape: backend.from_host(values[start : start + shape[0]] if shape else values, dtype))
+
+
+def _draw(arr: Any, distribution: Any, offset: float, scale: float) -> None:
+    backend, dtype = backend_of(arr.ctx), as_dtype(arr.dtype)
+    if dtype.kind != "f":
+        raise InvalidArgument(f"a random initializer needs a floating-point array, not {dtype}")
+
+    def make_block(key: int, start: int, shape: Shape) -> Buffer:
+        own_key = int.from_bytes(hashlib.blake2b(b"%d %d" % (key, start), digest_size=8).digest()) >> 1
+        return backend.sample(distribution, own_key, shape, dtype, float(offset), float(scale))
+
+    _fill(arr, make_block, next_key(arr.ctx))
+
+
+def draw_uniform(arr: Any, scale: float) -> None:
+    """Overwrite an array or a Recipe with numbers between `-scale` and `scale`."""
+    _draw(arr, random_bits.uniform, -scale, 2 * scale)
+
+
+def draw_normal(arr: Any, sigma: float) -> None:
+    """Overwrite an array or a Recipe with normal numbers."""
+    _draw(arr, random_bits.normal, 0, sigma)
