@@ -9,7 +9,7 @@ from typing import Any
 class Mode:
     """One thread's flags."""
 
-    __slots__ = ("builder", "recording", "shared", "training")
+    __slots__ = ("builder", "recording", "shared", "step", "training")
 
     def __init__(self) -> None:
         self.recording = False
@@ -18,6 +18,8 @@ class Mode:
         self.builder: Any = None
         # During one backward pass or Program run: work that operators on one CSR matrix share.
         self.shared: dict[Any, dict[str, Any]] | None = None
+        # During a backward pass: its Step, whose node is the one that new operators work for.
+        self.step: Any = None
 
 
 class _Local(threading.local):

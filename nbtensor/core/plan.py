@@ -8,6 +8,7 @@ from nbtensor.core.array import ARRAY_CLASSES
 from nbtensor.core.context import Context, backend_of, current_context
 from nbtensor.core.errors import InvalidArgument, MXNetError
 from nbtensor.core.fallback import report_fallback
+from nbtensor.core.observation import OBSERVER
 from nbtensor.core.op import KernelEntry, Op
 from nbtensor.core.spec import DENSE, Spec, spec_of
 from nbtensor.core.storage import to_dense
@@ -110,6 +111,8 @@ def plan_for(op: Op, specs: Sequence[Spec]) -> Plan:
             plan = _make_plan(op, specs)
         except MXNetError as error:
             raise named_error(op, error) from None
+        if OBSERVER:
+            OBSERVER[0].observe_plan(op, plan)
         if len(_plans) >= _MAX_PLANS:
             forget_plans()
         _plans[key] = plan

@@ -50,6 +50,7 @@ class Differentiable:
         key = head_stypes, wanted
         if key not in self._backwards:
             trace = Trace()
+            trace.forward_labels = self.trace.labels
             used = [index for index, stype in enumerate(head_stypes) if stype]
             head_grads = [trace.variable(self.specs[index].stored_as(head_stypes[index] or DENSE)) for index in used]
             variables = [(node, 0) for node in self.trace.variables]

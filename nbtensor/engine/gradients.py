@@ -101,9 +101,9 @@ def backpropagate(
         return summed
 
     grad: Any
-    outer_shared, exact = mode.shared, mode.recording
+    outer, exact = (mode.shared, mode.step), mode.recording
     try:
-        mode.shared = {}
+        mode.shared, mode.step = {}, step
         for node in reversed(nodes):
             if node.op is not None and node.plan.is_multiple:
                 grad = [total((node, index)) for index in range(len(node.plan.outputs))]
@@ -129,7 +129,7 @@ def backpropagate(
                         if len(parts) == _TERMS_PER_SUM:
                             terms[entry] = [sum_of(parts)]
     finally:
-        mode.shared = outer_shared
+        mode.shared, mode.step = outer
     return found, nodes if needs is None else [node for node in nodes if node in needs or node.op is None]
 
 

@@ -11,6 +11,7 @@ from nbtensor.core.array import Array, Tensor, wrap
 from nbtensor.core.context import backend_of
 from nbtensor.core.graph import Entry, Node, ancestors, tick
 from nbtensor.core.modes import local
+from nbtensor.core.observation import OBSERVER
 from nbtensor.core.storage import Storage
 from nbtensor.engine.fusion import fuse
 from nbtensor.engine.tracing import Trace
@@ -69,7 +70,8 @@ class Program:
                 inputs.append(len(self.variables) + len(self._tail))
                 self._tail.append(attribute)
             target = slice(first, stop) if node.plan.is_multiple else first
-            instructions.append(Instruction(node.plan.run, _fetcher(inputs), target, tuple(dead)))
+            run = getattr(node.plan.run, "unobserved", node.plan.run)
+            instructions.append(Instruction(run, _fetcher(inputs), target, tuple(dead)))
         return instructions[::-1]
 
     def _plan_results(self, keep: Collection[Entry]) -> list[tuple[int, Any, bool]]:
@@ -93,7 +95,7 @@ class Program:
         outer_shared = mode.shared
         try:
             mode.shared = {} if outer_shared is None else outer_shared
-            for run, fetch, target, dead in self.instructions:
+            for run, fetch, target, dead in OBSERVER[0].observed_instructions(self) if OBSERVER else self.instructions:
                 slots[target] = run(*fetch(slots))
                 for slot in dead:
                     slots[slot] = None

@@ -33,6 +33,8 @@ class Trace:
         # New nodes get `label`, or the `name` that their operator was given, in `labels`.
         self.label = ""
         self.labels: dict[Node, str] = {}
+        # In a backward graph: the forward graph's labels, which each gradient's nodes inherit.
+        self.forward_labels: Mapping[Any, str] = {}
         self._stand_ins: dict[Any, Entry] = {}
 
     def active(self) -> contextlib.AbstractContextManager[None]:
@@ -69,7 +71,8 @@ class Trace:
         node.values = [hollow(spec, TRACED, entry) for spec, entry in zip(specs, node.inputs, strict=True)]
         node.cut_at = 0 if local.mode.recording else node.time
         self.nodes.append(node)
-        self.labels[node] = (common and common.get("name")) or self.label
+        label = self.label or self.forward_labels.get(getattr(local.mode.step, "node", None), "")
+        self.labels[node] = (common and common.get("name")) or label
         outputs = [hollow(spec, TRACED, (node, index)) for index, spec in enumerate(plan.outputs)]
         if shares and plan.aliases and isinstance(inputs[0], Hollow):
             outputs[0]._stamp = inputs[0]._stamp

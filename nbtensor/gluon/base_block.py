@@ -16,10 +16,15 @@ from nbtensor.gluon.changes import changes
 from nbtensor.gluon.initial_values import Contexts
 from nbtensor.gluon.loading import load_values, read_named
 from nbtensor.gluon.naming import NameScope, new_scope
-from nbtensor.gluon.parameter import Parameter
+from nbtensor.gluon.parameter import Parameter, symbolic_call
 from nbtensor.gluon.parameter_dict import CollectedParameters, ParameterDict, as_parameters, reconcile
 
 _PLAIN_VALUES = (bool, int, float, str)
+
+
+def _is_building_a_graph() -> bool:
+    """Whether blocks are running without values, which hooks would expect."""
+    return local.mode.builder is not None or symbolic_call.variables is not None
 
 
 class HookHandle:
@@ -70,7 +75,7 @@ class Block:
     # ---- calling
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not (self._forward_pre_hooks or self._forward_hooks):
+        if not (self._forward_pre_hooks or self._forward_hooks) or _is_building_a_graph():
             return self._run(args, kwargs)
         for hook in list(self._forward_pre_hooks.values()):
             hook(self, args)
