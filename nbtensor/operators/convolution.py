@@ -80,10 +80,12 @@ class _WeightGradient(Op):
         return plan.backend.convolve_weight_gradient(x, y, self.window, self.groups)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor, y: Tensor) -> list[Tensor | None]:
-        grad, shared = densely(grad), {"window": self.window, "groups": self.groups}
+        grad, window, groups = densely(grad), self.window, self.groups
         return [
-            apply2(_ConvolveTransposed(size=x.shape[2:], **shared), y, grad) if step.needs[0] else None,
-            apply2(Convolve(size=y.shape[2:], **shared), x, grad) if step.needs[1] else None,
+            apply2(_ConvolveTransposed(window=window, groups=groups, size=x.shape[2:]), y, grad)
+            if step.needs[0]
+            else None,
+            apply2(Convolve(window=window, groups=groups, size=y.shape[2:]), x, grad) if step.needs[1] else None,
         ]
 
 

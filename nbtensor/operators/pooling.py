@@ -109,12 +109,13 @@ class Pooling(Sliding):
             return (1,) * len(size)
         if self.pooling_convention == "same":
             return tuple([-(-length // step) for length, step in zip(size, self.stride, strict=True)])
-        axes = zip(_padded(size, self.pad), self.kernel, self.stride, strict=True)
-        rounds_up = self.pooling_convention == "full"
-        counts = tuple([(length - span + (step - 1) * rounds_up) // step + 1 for length, span, step in axes])
-        if min(counts) < 1:
+        slack = [length - span for length, span in zip(_padded(size, self.pad), self.kernel, strict=True)]
+        if min(slack) < 0:
             raise InvalidArgument(f"the kernel {self.kernel} is larger than the input's {size} with pad {self.pad}")
-        return counts
+        rounds_up = self.pooling_convention == "full"
+        return tuple(
+            [(room + (step - 1) * rounds_up) // step + 1 for room, step in zip(slack, self.stride, strict=True)]
+        )
 
     def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
         if inputs[0]:

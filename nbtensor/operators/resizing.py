@@ -135,7 +135,7 @@ class _BilinearResize(Op):
         if count == length:
             return x
         index = arange(count, ctx=x.ctx, dtype="float64")
-        if self.align_corners:
+        if self.align_corners or count == 1:  # MXNet gives a single pixel the first one's value
             position = index * (length - 1) / max(count - 1, 1)
         else:
             position = ((index + 0.5) * (length / count) - 0.5).clip(0, length - 1)

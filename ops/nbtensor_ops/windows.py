@@ -23,7 +23,9 @@ class Window(NamedTuple):
 
     def in_three_axes(self) -> "Window":
         """The same window, with leading axes of size 1 added."""
-        return Window(*map(three_axes, self[:3]), three_axes(self.pad, 0))
+        return Window(
+            three_axes(self.kernel), three_axes(self.stride), three_axes(self.dilate), three_axes(self.pad, 0)
+        )
 
 
 def three_axes(sizes: Shape, filler: int = 1) -> Shape:

@@ -72,7 +72,7 @@ class _Conv(HybridBlock):
     def _weight_shape(self, in_channels: int) -> Shape:
         if in_channels % self._groups or self._channels % self._groups:
             raise InvalidArgument(
-                f"groups ({self._groups}) must divide the input's {in_channels} channels and the output's {self._channels}"
+                f"groups ({self._groups}) must divide in_channels ({in_channels}) and channels ({self._channels})"
             )
         whole, grouped = (in_channels, self._channels) if self._is_transposed else (self._channels, in_channels)
         kernel, share = self._kwargs["kernel"], grouped // self._groups
@@ -95,7 +95,8 @@ class _Conv(HybridBlock):
         settings, shape = self._kwargs, self.weight.shape
         inputs = shape[0] if self._is_transposed else shape[settings["layout"].index("C")] * self._groups
         parts = {
-            f"{inputs or None} -> {self._channels}, kernel_size={settings['kernel']}, stride={settings['stride']}": True,
+            f"{inputs or None} -> {self._channels}": True,
+            f"kernel_size={settings['kernel']}, stride={settings['stride']}": True,
             f"padding={settings['pad']}": any(settings["pad"]),
             f"dilation={settings['dilate']}": max(settings["dilate"]) > 1,
             f"output_padding={settings.get('adj')}": any(settings.get("adj", ())),

@@ -19,8 +19,15 @@ class _Normalisation(HybridBlock):
     """A block whose parameters all have the length of the input's `axis`."""
 
     def __init__(
-        self, axis: int, epsilon: float, center: bool, scale: bool, initializers: tuple[Any, Any], length: int, **kwargs: Any
-    ) -> None:  # fmt: skip
+        self,
+        axis: int,
+        epsilon: float,
+        center: bool,
+        scale: bool,
+        initializers: tuple[Any, Any],
+        length: int,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self._axis, self._epsilon = as_int(axis, "axis"), as_float(epsilon, "epsilon")
         self._center, self._scale = as_bool(center, "center"), as_bool(scale, "scale")

@@ -153,7 +153,7 @@ class GlobalAvgPool3D(_GlobalPooling):
 
 
 class ReflectionPad2D(HybridBlock):
-    """Mirrors the borders of images. `padding` is one width for all four sides, or the eight numbers that `pad` takes."""
+    """Mirrors the borders of images. `padding` is one width for all sides, or the eight numbers that `pad` takes."""
 
     def __init__(self, padding: ShapeLike = 0, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -172,7 +172,7 @@ def convolve_transposed(
     swapped = weight.reshape(groups, filters, *weight.shape[1:]).swapaxes(1, 2)
 
     def compute(phase: _Phase) -> Buffer:
-        taps = copy(swapped[..., *phase.taps]).reshape(groups * channels, filters, *phase.window.kernel)
+        taps = copy(swapped[:, :, :, *phase.taps]).reshape(groups * channels, filters, *phase.window.kernel)
         return convolve(y, taps, bias, phase.window, groups, phase.size)
 
     phases = _phases(window, out_size)
@@ -182,7 +182,7 @@ def convolve_transposed(
     if len(phases) < math.prod(window.stride):
         out[...] = 0 if bias is None else bias.reshape(len(bias), *[1] * len(out_size))
     for phase in phases:
-        out[..., *phase.outputs] = compute(phase)
+        out[:, :, *phase.outputs] = compute(phase)
     return out
 
 

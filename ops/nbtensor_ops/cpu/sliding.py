@@ -14,10 +14,11 @@ import numpy as np
 
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.kernel import grain_for, kernel
-from nbtensor_ops.language import Argument, IdRows, Real, inline
+from nbtensor_ops.language import Argument, IdRows, Number, Real, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.layout import Shape
-from nbtensor_ops.simd import LANES, load, splat, store
+from nbtensor_ops.maths import where
+from nbtensor_ops.simd import LANES, first_lanes, load, rotate, splat, store
 from nbtensor_ops.windows import Window, three_axes
 
 Volumes = Annotated[Any, Argument(None, 4)]
@@ -27,13 +28,23 @@ _ORIGIN = np.zeros((1, 3), np.int64)
 
 
 @inline
+def _evens(vector: Number) -> Number:
+    """The even lanes, in the first half. The compiler merges these moves into a permutation."""
+    for kept in range(1, LANES // 2):
+        vector = where(first_lanes(kept), vector, rotate(vector, 1))
+    return vector
+
+
+@inline
 def _copy_run(x: Volumes, source: int, step: int, out: VolumesOut, target: int, count: int) -> None:
     if step == 1:
         for i in range(0, count, LANES):
             store(out, target + i, count - i, load(x, source + i, count - i))
-    elif step == 2:  # a constant step lets the compiler shuffle vectors
-        for i in range(count):
-            out[target + i] = x[source + 2 * i]
+    elif step == 2:
+        for i in range(0, count, LANES):
+            at, left = source + 2 * i, 2 * (count - i) - 1
+            low, high = _evens(load(x, at, left)), _evens(load(x, at + LANES, left - LANES))
+            store(out, target + i, count - i, where(first_lanes(LANES // 2), low, rotate(high, 8)))
     else:
         for i in range(count):
             out[target + i] = x[source + step * i]
