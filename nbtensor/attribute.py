@@ -1,0 +1,43 @@
+"""`attribute`: giving the same attributes to many symbols."""
+
+import threading
+from collections.abc import Mapping
+from typing import Self
+
+from nbtensor.core.errors import InvalidArgument
+
+__all__ = ["AttrScope", "current"]
+
+
+class AttrScope:
+    """A `with` block whose string attributes, such as `lr_mult="0.1"`, go to each symbol made inside it."""
+
+    def __init__(self, **kwargs: str) -> None:
+        for key, value in kwargs.items():
+            if not isinstance(value, str):
+                raise InvalidArgument(f"the attribute {key!r} must be a string, not {value!r}")
+        self._attr = kwargs
+
+    def get(self, attr: Mapping[str, str] | None) -> dict[str, str]:
+        """This scope's attributes, overridden by `attr`."""
+        return {**self._attr, **(attr or {})}
+
+    def __enter__(self) -> Self:
+        _scopes.stack.append(AttrScope(**current().get(self._attr)))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _scopes.stack.pop()
+
+
+class _Scopes(threading.local):
+    def __init__(self) -> None:
+        self.stack = [AttrScope()]
+
+
+_scopes = _Scopes()
+
+
+def current() -> AttrScope:
+    """A scope with the attributes of all the enclosing `with` blocks in this thread."""
+    return _scopes.stack[-1]

@@ -1,0 +1,235 @@
+"""The Executor class."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtensor.core.array import Array, Tensor, check_fits, overwrite
+from nbtensor.core.context import backend_of
+from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
+from nbtensor.core.graph import tick
+from nbtensor.core.modes import Scope
+from nbtensor.core.spec import DENSE
+from nbtensor.engine.gradients import store_gradients
+from nbtensor.executor.explanation import explain
+from nbtensor.executor.graphs import BoundGraph, Function
+from nbtensor.ndarray import NDArray, array
+from nbtensor.ndarray.canonical import is_scipy
+from nbtensor.operators.creation import ones_of, zeros_of
+from nbtensor.operators.pointwise import densely
+
+_UNRECORDED = Scope(False, None)
+
+
+class _Pass(NamedTuple):
+    """What a forward pass leaves for the backward one."""
+
+    function: Function
+    inputs: list[Tensor]
+    slots: list[Any]
+    time: int
+
+
+def _as_source(name: str, value: Any, target: NDArray) -> NDArray:
+    """`value` as an array that can be copied into `target`."""
+    if not isinstance(value, NDArray):
+        if not isinstance(value, np.ndarray) and not is_scipy(value):
+            raise WrongType(f"{name!r} must be an NDArray, a NumPy array or a SciPy matrix, not {type(value).__name__}")
+        value = array(value, target.ctx, target.dtype)
+    if value.shape != target.shape:
+        raise InvalidArgument(f"{name!r} is bound with the shape {target.shape}, but got the shape {value.shape}")
+    return value
+
+
+def _copy_all(pairs: Sequence[tuple[NDArray, NDArray]]) -> None:
+    with _UNRECORDED:
+        for source, target in pairs:
+            if source is not target:
+                source.copyto(target)
+
+
+class Executor:
+    """A symbol bound to arrays, by `Symbol.simple_bind` or `Symbol.bind`.
+
+    `arg_dict`, `grad_dict` and `aux_dict` hold the arrays by name, and `arg_arrays`, `grad_arrays`
+    and `aux_arrays` in the symbol's order. An argument without a gradient has None for one. Write
+    into these arrays; putting another array in their place binds nothing.
+    """
+
+    def __init__(
+        self,
+        graph: BoundGraph,
+        args: dict[str, NDArray],
+        grads: Mapping[str, NDArray],
+        grad_reqs: Mapping[str, str],
+        states: dict[str, NDArray],
+    ) -> None:
+        self._graph, self._symbol, self._ctx, self._grad_reqs = graph, graph.symbol, graph.ctx, grad_reqs
+        self.arg_dict, self.aux_dict = args, states
+        self.grad_dict: dict[str, Any] = {name: grads.get(name) for name in args}
+        self.arg_arrays, self.aux_arrays = list(args.values()), list(states.values())
+        self.grad_arrays = list(self.grad_dict.values())
+        bound = args | states
+        self._position = {name: position for position, name in enumerate(graph.specs)}
+        self._inputs = [bound[name] for name in graph.specs]
+        stored = {name: grad for name, grad in grads.items() if grad_reqs[name] != "null"}
+        self._destinations = [(self._position[name], grad, grad_reqs[name]) for name, grad in stored.items()]
+        self._wanted = tuple([stored[name].stype if name in stored else None for name in graph.specs])
+        self._output_specs = graph.function(bool(stored), self._wanted).programs.specs
+        self._outputs: list[NDArray] | None = None
+        self._ones: dict[int, NDArray] = {}
+        self._last: _Pass | None = None
+
+    @property
+    def outputs(self) -> list[NDArray]:
+        """The outputs of the last forward pass. Each pass writes into the same arrays."""
+        if self._outputs is None:
+            self._outputs = [zeros_of(spec) for spec in self._output_specs]
+        return self._outputs
+
+    @property
+    def output_dict(self) -> dict[str, NDArray]:
+        """The outputs by name."""
+        names = self._symbol.list_outputs()
+        if len(set(names)) < len(names):
+            raise InvalidArgument(f"the names of the outputs are not distinct: {names}")
+        return dict(zip(names, self.outputs, strict=True))
+
+    def _argument(self, name: str) -> NDArray:
+        if name not in self.arg_dict:
+            raise WrongType(f"the symbol has no argument {name!r}")
+        return self._inputs[self._position[name]]
+
+    def forward(self, /, is_train: bool = False, **kwargs: Any) -> list[NDArray]:
+        """Copy any given arrays into the arguments of those names, and compute the outputs."""
+        if kwargs:
+            targets = {name: self._argument(name) for name in kwargs}
+            _copy_all([(_as_source(name, kwargs[name], target), target) for name, target in targets.items()])
+        return self._run(self._inputs, bool(is_train))
+
+    def _forward_from(self, feed: Mapping[str, Any], is_train: bool) -> list[NDArray]:
+        """`forward`, except that an array of the bound spec is read where it lies, and `arg_dict` does not get it."""
+        inputs, copies = list(self._inputs), []
+        for name, value in feed.items():
+            target = self._argument(name)
+            if isinstance(value, Array) and value._spec is target._spec:
+                inputs[self._position[name]] = value  # type: ignore[call-overload]
+            else:
+                copies.append((_as_source(name, value, target), target))
+        if copies:
+            _copy_all(copies)
+        return self._run(inputs, is_train)
+
+    def _run(self, inputs: list[NDArray], is_train: bool) -> list[NDArray]:
+        function = self._graph.function(is_train, self._wanted)
+        self._last = None  # its memory can serve this pass
+        results, slots = function.programs.forward.call(inputs + function.constants)
+        if self._destinations:
+            self._last = _Pass(function, inputs, slots, tick())
+        # Copied, so that views of the outputs stay current, and writing to them cannot spoil the gradients.
+        for target, result in zip(self.outputs, results, strict=True):
+            fitted = result if result.stype == target.stype else result.tostype(target.stype)
+            overwrite(target, fitted._data, not self._destinations)
+        return self.outputs
+
+    def _checked_heads(self, out_grads: Any) -> list[Tensor]:
+        """A head gradient or None for each output."""
+        outputs = self.outputs
+        if isinstance(out_grads, Mapping):
+            if unknown := out_grads.keys() - self.output_dict.keys():
+                raise InvalidArgument(f"the symbol has no output {min(unknown)!r}")
+            out_grads = [out_grads.get(name) for name in self.output_dict]
+        heads = list(out_grads) if isinstance(out_grads, list | tuple) else [] if out_grads is None else [out_grads]
+        if len(heads) > len(outputs):
+            raise InvalidArgument(f"got {len(heads)} head gradients for {len(outputs)} outputs")
+        for index, (head, out) in enumerate(zip(heads, outputs, strict=False)):
+            if head is not None:
+                if not isinstance(head, NDArray):
+                    raise WrongType(f"head gradients must be NDArrays, not {type(head).__name__}")
+                check_fits(head, out, f"head gradient {index}")
+                if backend_of(head.ctx) is not backend_of(out.ctx):
+                    heads[index] = head.as_in_context(out.ctx)
+        return heads + [None] * (len(outputs) - len(heads))
+
+    def _check_unchanged(self, last: _Pass, positions: Sequence[int]) -> None:
+        inputs = last.inputs
+        changed = [at for at in positions if at < len(inputs) and inputs[at]._stamp[0] > last.time]
+        if changed and (names := {list(self._position)[at] for at in changed} - self._graph.labels()):
+            raise MXNetError(
+                f"{min(names)!r} was modified in place after the forward pass, and the gradient needs what it held; "
+                "call backward first, or run forward again"
+            )
+
+    def backward(self, out_grads: Any = None, is_train: bool = True) -> None:
+        """Store the gradients of the last forward pass in `grad_arrays`, as each one's `grad_req` says.
+
+        `out_grads` is an array, a list, or a dict by output name, and by default all ones. Output
+        layers need none. Operators are differentiated in the mode that they ran in, whatever `is_train` says.
+        """
+        if not self._destinations:
+            return
+        last = self._last
+        if last is None:
+            raise MXNetError("backward needs a forward pass first")
+        with _UNRECORDED:
+            heads = self._checked_heads(out_grads)
+            given = [head for head in heads if head is not None]
+            stypes = tuple([DENSE if head is None else head.stype for head in heads])
+            if stypes != last.function.output_stypes and set(stypes) != {DENSE}:
+                heads, stypes = [head if head is None else densely(head) for head in heads], (DENSE,) * len(heads)
+            backward, reads_head, reads_input = last.function.gradient(stypes)
+            for index, head in enumerate(heads):
+                if head is None and reads_head[index]:
+                    if given:
+                        raise InvalidArgument(
+                            f"the output {self._symbol.list_outputs()[index]!r} needs a head gradient"
+                        )
+                    if index not in self._ones:
+                        self._ones[index] = ones_of(self.outputs[index])
+                    heads[index] = self._ones[index]
+            self._check_unchanged(last, reads_input)
+            slots, slot_of = last.slots, last.function.programs.forward.slot_of
+            saved = [slots[slot_of[entry]] for entry in backward.reads]
+            results, _ = backward.program.run([None if head is None else head._data for head in heads] + saved)
+            found = dict(zip(backward.positions, results, strict=True))
+            store_gradients([(buffer, found.get(at), request) for at, buffer, request in self._destinations], given)
+
+    def copy_params_from(
+        self,
+        arg_params: Mapping[str, NDArray],
+        aux_params: Mapping[str, NDArray] | None = None,
+        allow_extra_params: bool = False,
+    ) -> None:
+        """Copy arrays into the arguments and auxiliary states of those names: all of them, or on an error none."""
+        pairs = []
+        for params, bound, what in ((arg_params, self.arg_dict, "argument"), (aux_params, self.aux_dict, "state")):
+            for name, value in (params or {}).items():
+                if name in bound:
+                    pairs.append((_as_source(name, value, bound[name]), bound[name]))
+                elif not allow_extra_params:
+                    raise InvalidArgument(f"the symbol has no {what} {name!r}; allow_extra_params skips such names")
+        _copy_all(pairs)
+
+    def reshape(self, /, partial_shaping: bool = False, allow_up_sizing: bool = False, **kwargs: Any) -> Executor:
+        """An executor for new shapes of the named inputs, on the same memory wherever it is large enough.
+
+        `partial_shaping` lets other inputs change shape too, and `allow_up_sizing` lets arrays grow.
+        """
+        from nbtensor.executor.binding import reshape
+
+        return reshape(self, kwargs, partial_shaping, allow_up_sizing)
+
+    def explain(self, is_train: bool | None = None) -> str:
+        """A table of each kernel call, forward and backward, with its shapes, dtypes and storage types.
+
+        Calls that fall back on dense copies are marked. By default the mode is training if there are gradients.
+        """
+        has_gradients = bool(self._destinations)
+        return explain(self._graph.function(has_gradients if is_train is None else bool(is_train), self._wanted))
+
+    def debug_str(self) -> str:
+        """The same as `explain`, under MXNet's name."""
+        return self.explain()

@@ -1,0 +1,95 @@
+"""A symbol specialised to the specs of its inputs: traced once for each mode, and differentiated."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from nbtensor.core.array import Tensor
+from nbtensor.core.context import Context
+from nbtensor.core.op import Op
+from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec
+from nbtensor.engine.differentiable import Backward, Differentiable, Wanted
+from nbtensor.engine.tracing import Trace
+from nbtensor.operators.rows import Embedding
+from nbtensor.symbol.evaluation import trace_symbol
+from nbtensor.symbol.nodes import SymbolNode
+from nbtensor.symbol.symbol import Symbol
+
+
+class Gradient(NamedTuple):
+    """A backward Program, with what an executor checks before it runs it."""
+
+    backward: Backward
+    # Whether each head gradient is used. Output layers ignore theirs.
+    reads_head: list[bool]
+    # The positions of the forward inputs that it reads.
+    reads_input: list[int]
+
+
+class Function:
+    """The Programs of one mode, for gradient buffers of the `wanted` storage types."""
+
+    def __init__(self, trace: Trace, outputs: list[Tensor], wanted: Wanted) -> None:
+        self.constants = list(trace.captured.values())
+        self.wanted = wanted + (None,) * len(self.constants)
+        self.programs = Differentiable(trace, outputs, self.wanted)
+        self.output_stypes = tuple(spec.stype for spec in self.programs.specs)
+        self._gradients: dict[tuple[str, ...], Gradient] = {}
+
+    def gradient(self, head_stypes: tuple[str, ...]) -> Gradient:
+        """The backward pass for head gradients that are all dense, or all stored like the outputs."""
+        if head_stypes not in self._gradients:
+            backward = self.programs.backward(head_stypes, self.wanted)
+            program = backward.program
+            used = {entry[0] for node in program.nodes for entry in node.inputs} | {node for node, _ in program.outputs}
+            heads, saved = program.variables[: len(head_stypes)], program.variables[len(head_stypes) :]
+            read = {entry[0] for entry, variable in zip(backward.reads, saved, strict=True) if variable in used}
+            inputs = [at for at, variable in enumerate(self.programs.forward.variables) if variable in read]
+            self._gradients[head_stypes] = Gradient(backward, [head in used for head in heads], inputs)
+        return self._gradients[head_stypes]
+
+
+class BoundGraph:
+    """Builds and keeps the Functions of a symbol for one spec of each input."""
+
+    def __init__(self, symbol: Symbol, specs: Mapping[str, Spec], ctx: Context) -> None:
+        self.symbol, self.specs, self.ctx = symbol, specs, ctx
+        self._has_modes = any(node.op is not None and node.op.follows_training for node in symbol._nodes())
+        self._stateful: dict[SymbolNode, Op] = {}
+        self._traces: dict[bool, tuple[Trace, list[Tensor]]] = {}
+        self._functions: dict[tuple[bool, Wanted], Function] = {}
+
+    def function(self, is_train: bool, wanted: Wanted) -> Function:
+        """The Programs for a mode. Raises if the operators cannot take the inputs."""
+        is_train = is_train and self._has_modes
+        if (is_train, wanted) not in self._functions:
+            if is_train not in self._traces:
+                self._traces[is_train] = trace_symbol(self.symbol, self.specs, self.ctx, is_train, self._stateful)
+            self._functions[is_train, wanted] = Function(*self._traces[is_train], wanted)
+        return self._functions[is_train, wanted]
+
+    def gradient_stypes(self, names: frozenset[str]) -> dict[str, str]:
+        """The storage type in which the backward graph gives the gradient of each of these inputs."""
+        if not names:
+            return {}
+        stypes = {name: spec.stype for name, spec in self.specs.items() if name in names}
+        for node in self.symbol._nodes():
+            # Without sparse_grad even a row-sparse table gets a dense gradient, and so no lazy updates.
+            if isinstance(node.op, Embedding) and not node.op.sparse_grad:
+                table = node.inputs[1][0]
+                if table.op is None and stypes.get(table.name) == ROW_SPARSE:
+                    stypes[table.name] = DENSE
+        function = self.function(True, tuple(map(stypes.get, self.specs)))
+        backward, order = function.gradient(function.output_stypes).backward, list(self.specs)
+        for position, (source, index) in zip(backward.positions, backward.program.outputs, strict=True):
+            stypes[order[position]] = source.plan.outputs[index].stype
+        return stypes
+
+    def labels(self) -> set[str]:
+        """The inputs that only output layers and custom operators use. Programs may fill them in after forward."""
+        roles: dict[str, bool] = {}
+        for node in self.symbol._nodes():
+            for position, (source, _) in enumerate(node.inputs):
+                if source.op is None:
+                    is_label = node.input_name(position) == "label" or (node.op.name == "Custom" and position > 0)
+                    roles[source.name] = is_label and roles.get(source.name, True)
+        return {name for name, is_label in roles.items() if is_label}

@@ -1,0 +1,80 @@
+"""The nodes of a symbolic graph, and walks over them. Nothing here recurses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from nbtensor.core.errors import MXNetError
+from nbtensor.core.graph import Node
+
+
+class SymbolNode(Node):
+    """A named operator or variable. `attrs` describe the node; the operator holds its own attributes."""
+
+    __slots__ = ("attrs", "name", "output_count")
+
+    inputs: Sequence[Output]
+
+    def __init__(self, op: Any, inputs: Sequence[Output], name: str, attrs: dict[str, str]) -> None:
+        super().__init__(op, inputs)
+        self.name, self.attrs = name, attrs
+        self.output_count = 1 if op is None else len(op.output_names())
+
+    def outputs(self) -> list[Output]:
+        """Each visible output."""
+        return [(self, index) for index in range(self.output_count)]
+
+    def output_names(self) -> list[str]:
+        """The full name of each visible output."""
+        return [self.name] if self.op is None else [f"{self.name}_{name}" for name in self.op.output_names()]
+
+    def input_name(self, position: int) -> str:
+        """What the operator calls one of its inputs."""
+        names = self.op.input_names
+        return names[position] if position < len(names) else f"arg{position}"
+
+    def blamed(self, error: MXNetError) -> MXNetError:
+        """`error`, saying that it arose at this node."""
+        return type(error)(f"in the symbol {self.name!r}: {error}")
+
+
+Output = tuple[SymbolNode, int]
+
+
+def post_order(heads: Iterable[Output]) -> list[SymbolNode]:
+    """The nodes behind `heads`, depth first and inputs first: the order of MXNet's arguments and files."""
+    order: list[SymbolNode] = []
+    seen: set[SymbolNode] = set()
+    stack: list[tuple[Any, Any]] = [(None, iter(heads))]
+    while stack:
+        for source, _ in stack[-1][1]:
+            if source not in seen:
+                seen.add(source)
+                stack.append((source, iter(source.inputs)))
+                break
+        else:
+            order.append(stack.pop()[0])
+    return order[:-1]
+
+
+def written_variables(nodes: Iterable[SymbolNode]) -> set[SymbolNode]:
+    """The auxiliary states: the variables that an operator writes in place."""
+    written = [node.inputs[at][0] for node in nodes if node.op for at in node.op.writes if at < len(node.inputs)]
+    return {node for node in written if node.op is None}
+
+
+def rebuilt(heads: Sequence[Output], replacements: Mapping[str, Output], copies_variables: bool) -> list[Output]:
+    """`heads` in a copy of their graph, in which the named variables are replaced."""
+    copies: dict[SymbolNode, SymbolNode] = {}
+
+    def moved(entry: Output) -> Output:
+        node, index = entry
+        if node.op is None and node.name in replacements:
+            return replacements[node.name]
+        return copies.get(node, node), index
+
+    for node in post_order(heads):
+        if node.op is not None or copies_variables:
+            copies[node] = SymbolNode(node.op, [moved(entry) for entry in node.inputs], node.name, dict(node.attrs))
+    return [moved(entry) for entry in heads]

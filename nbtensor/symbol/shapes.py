@@ -1,0 +1,186 @@
+"""Shape inference: forwards and backwards over a graph, from shapes that are partly known."""
+
+import heapq
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nbtensor.core.arguments import FLOAT32, Shape
+from nbtensor.core.context import cpu
+from nbtensor.core.errors import InvalidArgument, MXNetError
+from nbtensor.core.modes import Scope
+from nbtensor.core.op import Op, PartialShape
+from nbtensor.core.plan import named_error
+from nbtensor.core.spec import CSR, DENSE, spec_of
+from nbtensor.engine.tracing import output_specs
+from nbtensor.operators.pointwise import unify
+from nbtensor.operators.reshaping import Squeeze
+from nbtensor.operators.rows import Embedding
+from nbtensor.symbol.attributes import declared_shape
+from nbtensor.symbol.nodes import Output, SymbolNode
+
+# Tried in place of unknown sizes. They divide by every number up to 10, so that most splits and reshapes fit.
+_STAND_INS = (2520, 5040)
+
+
+def is_known(shape: PartialShape) -> bool:
+    """Whether the rank and all sizes are known."""
+    return shape is not None and 0 not in shape
+
+
+def has_open_shape(node: SymbolNode) -> bool:
+    """Whether this is an operator such as `zeros((0, 5))`, which leaves a size to the rest of the graph."""
+    return node.op is not None and not node.inputs and 0 in node.op.attributes().get("shape", ())
+
+
+def _filled(shapes: Sequence[Any], size: int) -> tuple[Shape, ...]:
+    return tuple([tuple([known or size for known in shape]) for shape in shapes])
+
+
+def _agreed(trials: Sequence[list[Shape]]) -> list[PartialShape]:
+    """For each output, the sizes that are the same in all trials."""
+    return [
+        tuple([sizes[0] if len(set(sizes)) == 1 else 0 for sizes in zip(*shapes, strict=True)])
+        if len(set(map(len, shapes))) == 1
+        else None
+        for shapes in zip(*trials, strict=True)
+    ]
+
+
+class _Rules:
+    """Draws conclusions at one node from the operator's own shape rule, which takes only whole shapes."""
+
+    def __init__(self) -> None:
+        self._results: dict[Any, list[Shape]] = {}
+
+    def forward(self, op: Op, shapes: tuple[Any, ...]) -> list[Shape]:
+        key = op.key, shapes
+        if key not in self._results:
+            dtype = op.dtype if isinstance(op, Embedding) else FLOAT32
+            stype = CSR if op.name == "_contrib_getnnz" else DENSE
+            specs = [spec_of(shape, dtype, stype, cpu()) for shape in shapes]
+            if op.is_composite:
+                result = [spec.shape for spec in output_specs(op, specs)]
+            else:
+                try:
+                    metas = op.infer(*specs)
+                except MXNetError as error:
+                    raise named_error(op, error) from None
+                result = [shape for shape, _ in metas] if isinstance(metas, list) else [metas[0]]
+            self._results[key] = result
+        return self._results[key]
+
+    def _trial(self, op: Op, inputs: Sequence[PartialShape], size: int) -> list[Shape] | None:
+        try:
+            return self.forward(op, _filled(inputs, size))
+        except MXNetError:
+            return None
+
+    def _solved_size(self, op: Op, inputs: Sequence[Any], outputs: Sequence[PartialShape], trials: Any) -> int | None:
+        """The unknown size, if a known size of an output is a whole multiple of it plus a constant."""
+        unknowns = [shape.count(0) for shape in inputs]
+        if max(unknowns) > 1 or (sum(unknowns) > 1 and getattr(op, "broadcasts", False)):
+            return None
+        # Both directions of a recurrent layer have input weights of one size.
+        are_tied = sum(unknowns) == 1 or op.name == "_rnn_param_concat"
+        for known, small, large in zip(outputs, *trials, strict=False):
+            if known is not None and len(known) == len(small) == len(large):
+                for size, low, high in zip(known, small, large, strict=True):
+                    slope, rest = divmod(high - low, _STAND_INS[1] - _STAND_INS[0])
+                    offset = low - slope * _STAND_INS[0]
+                    is_linear = slope > 0 and not rest and (are_tied or (slope, offset) == (1, 0))
+                    if is_linear and size > max(offset, 0) and (size - offset) % slope == 0:
+                        return (size - offset) // slope
+        return None
+
+    def probe(self, op: Op, inputs: list[Any], outputs: list[PartialShape]) -> list[PartialShape]:
+        """What is known of the outputs although some input sizes are not. Fills in those that follow."""
+        if isinstance(op, Squeeze) and op.axis is None:
+            return []  # even the rank depends on the unknown sizes
+        trials = [trial for size in _STAND_INS if (trial := self._trial(op, inputs, size)) is not None]
+        if len(trials) == len(_STAND_INS):
+            size = self._solved_size(op, inputs, outputs, trials)
+        elif trials or max(shape.count(0) for shape in inputs) > 1:
+            return []
+        else:
+            # The other inputs constrain the size, as in Concat or dot: see which of their sizes fit.
+            sizes = {1, *[size for shape in inputs for size in shape if size]}
+            if is_known(outputs[0]):
+                sizes.add(math.prod(outputs[0] or ()) // math.prod(filter(None, inputs[0])) or 1)
+            fitting = {size: trial for size in sizes if (trial := self._trial(op, inputs, size)) is not None}
+            trials, size = list(fitting.values()), next(iter(fitting)) if len(fitting) == 1 else None
+        if size is not None:
+            inputs[:] = _filled(inputs, size)
+        return _agreed(trials)
+
+    def refine(self, op: Op, inputs: list[PartialShape], outputs: list[PartialShape]) -> list[Any]:
+        """Complete both lists in place, and return what the inputs then imply for the outputs."""
+        if not all(map(is_known, inputs)):
+            try:
+                op.complete(inputs, outputs)
+            except MXNetError as error:
+                raise named_error(op, error) from None
+        if all(map(is_known, inputs)):
+            return self.forward(op, tuple(inputs))
+        return [] if None in inputs else self.probe(op, inputs, outputs)
+
+
+def _merged(old: PartialShape, new: PartialShape, entry: Output) -> PartialShape:
+    if old is None:
+        return new
+    try:
+        return unify(old, new)
+    except InvalidArgument:
+        name = entry[0].output_names()[entry[1]]
+        raise InvalidArgument(f"{name!r} cannot have both the shape {old} and the shape {new}") from None
+
+
+def infer_shapes(nodes: Sequence[SymbolNode], given: Mapping[str, PartialShape]) -> dict[Output, PartialShape]:
+    """All that follows for the outputs of `nodes` from the `given` and the declared shapes of the variables."""
+    shapes: dict[Output, PartialShape] = {}
+    # The positions of the operators that make or use each node's outputs.
+    neighbours: dict[SymbolNode, list[int]] = {}
+    for position, node in enumerate(nodes):
+        neighbours[node] = [position] if node.inputs else []
+        for source, _ in node.inputs:
+            neighbours[source].append(position)
+        if node.op is None:
+            shape = given.get(node.name)
+            shapes[node, 0] = declared_shape(node.attrs) if shape is None else shape
+        elif not node.inputs:
+            shapes[node, 0] = node.op.shape
+    rules, direction = _Rules(), 1
+
+    def visit(node: SymbolNode) -> set[SymbolNode]:
+        """Apply one node's rules, and return the nodes whose outputs are better known for it."""
+        results = node.outputs()
+        inputs, outputs = [shapes.get(entry) for entry in node.inputs], [shapes.get(entry) for entry in results]
+        implied = rules.refine(node.op, inputs, outputs)
+        changed = set()
+        for entry, shape in zip((*node.inputs, *results, *results), (*inputs, *outputs, *implied), strict=False):
+            old = shapes.get(entry)
+            if shape is not None and shape != old and (merged := _merged(old, shape, entry)) != old:
+                shapes[entry] = merged
+                changed.add(entry[0])
+        return changed
+
+    # Sweeps alternate in direction and visit only nodes next to a change, so the work stays linear.
+    waiting = {position for position, node in enumerate(nodes) if node.inputs}
+    with Scope(False, False):
+        while waiting:
+            sweep = sorted(direction * position for position in waiting)
+            while sweep:
+                position = direction * heapq.heappop(sweep)
+                try:
+                    changed = visit(nodes[position])
+                except MXNetError as error:
+                    raise nodes[position].blamed(error) from None
+                for other in {other for node in changed for other in neighbours[node]} - waiting:
+                    waiting.add(other)
+                    if direction * other > direction * position:
+                        heapq.heappush(sweep, direction * other)
+                # Sizes that a probe has just filled in may let `complete` conclude more.
+                if changed <= {nodes[position]}:
+                    waiting.remove(position)
+            direction = -direction
+    return shapes
