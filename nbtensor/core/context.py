@@ -7,6 +7,7 @@ import threading
 from typing import Any
 
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
+from nbtensor.core.fallback import report_fallback
 from nbtensor_ops import cpu as cpu_backend
 
 # A module or object with the functions of `nbtensor_ops.cpu`.
@@ -85,7 +86,9 @@ def current_context() -> Context:
 
 def num_gpus() -> int:
     """How many GPUs nbtensor can use."""
-    return 0
+    from nbtensor_ops.cuda.backend import survey  # a CPU program never loads the CUDA kernels
+
+    return survey()[0]
 
 
 def as_context(ctx: Context | None) -> Context:
@@ -97,13 +100,27 @@ def as_context(ctx: Context | None) -> Context:
     return ctx
 
 
+_gpu_backends: dict[Context, Backend] = {}
+
+
+def _open_gpu(ctx: Context) -> Backend:
+    from nbtensor_ops.cuda import backend
+
+    count, reason = backend.survey()
+    if ctx.device_id >= count:
+        advice = '. It takes an NVIDIA GPU, a driver for CUDA 13 and `pip install "nbtensor[cuda]"`'
+        raise MXNetError(f"cannot use {ctx}: {reason}{'' if count else advice}")
+    return _gpu_backends.setdefault(ctx, backend.Backend(backend.open_device(ctx.device_id), report_fallback))
+
+
 def backend_of(ctx: Context) -> Backend:
     """The kernels of a device. Contexts that share memory share a backend."""
     if ctx.device_type == "gpu":
-        raise MXNetError(f"cannot use {ctx}: this version of nbtensor runs on the CPU only")
+        return _gpu_backends.get(ctx) or _open_gpu(ctx)
     return cpu_backend
 
 
 def synchronize_all() -> None:
     """Wait for every device that has been used."""
-    cpu_backend.synchronize()
+    for backend in (cpu_backend, *_gpu_backends.values()):
+        backend.synchronize()

@@ -19,7 +19,7 @@ from nbtensor.core.modes import local
 from nbtensor.core.spec import DENSE
 from nbtensor.engine.gradients import GRAD_REQS
 from nbtensor.engine.tape import backward
-from nbtensor.ndarray import subscripts
+from nbtensor.ndarray import interchange, subscripts
 from nbtensor.ndarray.conversion import from_numpy
 from nbtensor.operators import binary, casting
 from nbtensor.operators.binary import ADD, DIV, MUL, SUB, Binary
@@ -63,6 +63,16 @@ class NDArray(Array, Methods):
         shared = self._data.view()
         shared.flags.writeable = False  # a write would escape the stamp
         return np.asarray(shared, dtype, copy=copy)
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
+        return interchange.export(self, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
+
+    __dlpack_device__ = interchange.dlpack_device
+    __cuda_array_interface__ = property(interchange.cuda_array_interface)
+    to_dlpack_for_read = interchange.to_dlpack_for_read
+    to_dlpack_for_write = interchange.to_dlpack_for_write
 
     def __float__(self) -> float:
         return float(self.asscalar())

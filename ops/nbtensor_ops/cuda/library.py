@@ -1,0 +1,63 @@
+"""What comes from CuPy: GEMM, sorting and running sums."""
+
+from nbtensor_ops.cuda.buffer import Buffer
+from nbtensor_ops.cuda.device import current
+from nbtensor_ops.cuda.kernel import DTYPES, kernel
+from nbtensor_ops.cuda.language import Flat, FlatOut, Sizes, element, own_tasks, split
+from nbtensor_ops.cuda.memory import empty, fill, zeros
+from nbtensor_ops.kernel import INT64
+
+
+@kernel([dtype for dtype in DTYPES if dtype.kind != "f"])
+def _integer_matmul(
+    tasks: int, a: Flat, b: Flat, out: FlatOut, rows: int, terms: int, columns: int, steps: Sizes
+) -> None:
+    for i in own_tasks(tasks):
+        stacked_row, column = split(i, columns)
+        matrix, row = split(stacked_row, rows)
+        at_a, at_b = matrix * rows * terms + row * steps[0], matrix * terms * columns + column * steps[3]
+        total = element(out, 0)
+        for k in range(terms):
+            total += a[at_a + k * steps[1]] * b[at_b + k * steps[2]]
+        out[i] = total
+
+
+def matmul(a: Buffer, b: Buffer, transpose_a: bool = False, transpose_b: bool = False) -> Buffer:
+    """The product of two matrices, or of two equally long stacks of them."""
+    (rows, terms), columns = a.shape[-2:][:: -1 if transpose_a else 1], b.shape[-2 if transpose_b else -1]
+    shape, device = (*a.shape[:-2], rows, columns), current()
+    if not a.size or not b.size:
+        return zeros(shape, a.dtype)
+    out = empty(shape, a.dtype)
+    if a.dtype.kind == "f":
+        left, right = (
+            device.view(x).swapaxes(-1, -2) if flips else device.view(x)
+            for x, flips in ((a, transpose_a), (b, transpose_b))
+        )
+        device.library.matmul(left, right, out=device.view(out))
+    else:  # cuBLAS has no exact product of integers
+        steps = (*((1, rows) if transpose_a else (terms, 1)), *((1, terms) if transpose_b else (columns, 1)))
+        _integer_matmul[a.dtype](out.size, a, b, out, rows, terms, columns, steps)
+    return out
+
+
+def stable_order(x: Buffer, axis: int = 0) -> Buffer:
+    """The int64 positions that sort `x` along `axis`. Ties keep their order; NaN comes last."""
+    device = current()
+    return (
+        device.adopt(device.library.argsort(device.view(x), axis, kind="stable")) if x.size else empty(x.shape, INT64)
+    )
+
+
+def sums_before(counts: Buffer) -> Buffer:
+    """For a flat int64 buffer, the sum of the elements before each, and then of all."""
+    out, device = empty((counts.size + 1,), INT64), current()
+    fill(out[:1], 0)
+    if counts.size:
+        device.library.cumsum(device.view(counts), out=device.view(out[1:]))
+    return out
+
+
+def last_of(numbers: Buffer) -> int:
+    """The last of some int64 numbers. Waits for the device."""
+    return int(current().download(numbers[-1:])[0])

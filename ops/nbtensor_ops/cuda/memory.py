@@ -1,0 +1,270 @@
+"""Allocation, transfers, copies and rearrangement."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor_ops.cpu import memory as host
+from nbtensor_ops.cuda.buffer import Buffer, DType, byte_count, flat_view
+from nbtensor_ops.cuda.device import HostArray, current
+from nbtensor_ops.cuda.kernel import DTYPES, index_kernel, kernel
+from nbtensor_ops.cuda.language import (
+    AXES,
+    PACK,
+    Flat,
+    IdsOut,
+    OtherOut,
+    Packs,
+    PacksOut,
+    Real,
+    Sizes,
+    element,
+    own_tasks,
+    split,
+)  # fmt: skip
+from nbtensor_ops.kernel import INT64
+from nbtensor_ops.language import inline
+from nbtensor_ops.layout import Shape
+
+# Kernels that only move data see it as words of these many bytes, whatever its dtype.
+_WORDS = {1: (np.dtype("u1"), 1), 2: (np.dtype("u2"), 1), 4: (np.dtype("u4"), 1), 8: (np.dtype("u8"), 1)}
+_WORDS[16] = (np.dtype("u4"), PACK)
+WORDS = list(_WORDS.values())
+
+
+def as_words(run: int, *buffers: Buffer) -> tuple[tuple[DType, int], int, list[Buffer]]:
+    """For buffers that move in runs of `run` elements: the widest word's key, the words in a run, and views."""
+    run *= buffers[0].dtype.itemsize
+    size = math.gcd(16, run, *(x.address for x in buffers))
+    return _WORDS[size], run // size, [flat_view(x, _WORDS[size][0]) for x in buffers]
+
+
+def synchronize() -> None:
+    """Wait for the kernels launched so far."""
+    current().synchronize()
+
+
+def empty_pool() -> None:
+    """Give unused pooled memory back to the driver."""
+    current().empty_pool()
+
+
+def empty(shape: Shape, dtype: DType) -> Buffer:
+    """An aligned buffer with arbitrary contents."""
+    return current().allocate(tuple(map(int, shape)), np.dtype(dtype))
+
+
+def zeros(shape: Shape, dtype: DType) -> Buffer:
+    """A buffer of zeros."""
+    return full(shape, dtype, 0)
+
+
+def full(shape: Shape, dtype: DType, value: Any) -> Buffer:
+    """A buffer that holds `value` throughout."""
+    out = empty(shape, dtype)
+    fill(out, value)
+    return out
+
+
+@kernel(WORDS)
+def _fill(tasks: int, bits: Real, out: PacksOut) -> None:
+    for i in own_tasks(tasks):
+        out[i] = element(out, bits)
+
+
+def fill(target: Buffer, value: Any) -> None:
+    """Set every element of `target`."""
+    pattern = np.empty(8 // target.dtype.itemsize, target.dtype)
+    pattern.fill(value)
+    # The widest word is a pack of equal 4-byte parts, which cannot spell an 8-byte number.
+    key, _, (words,) = as_words(1 if target.dtype.itemsize == 8 else target.size, target)
+    _fill[key](words.size // key[1], pattern.view(key[0])[0], words)
+
+
+@index_kernel
+def _arange(tasks: int, out: IdsOut) -> None:
+    for i in own_tasks(tasks):
+        out[i] = i
+
+
+def arange(count: int) -> Buffer:
+    """The int64 numbers below `count`."""
+    out = empty((count,), INT64)
+    _arange(count, out)
+    return out
+
+
+@kernel(WORDS)
+def _copy(tasks: int, x: Packs, out: PacksOut) -> None:
+    for i in own_tasks(tasks):
+        out[i] = x[i]
+
+
+def _apart_from(target: Buffer, source: Buffer) -> Buffer:
+    """`source`, or a copy if it overlaps `target`: threads run in no order."""
+    overlaps = -byte_count(source) < source.address - target.address < byte_count(target)
+    return copy(source) if overlaps and source.size and target.size else source
+
+
+def assign(target: Buffer, source: Buffer) -> None:
+    """Overwrite `target` with `source`, which has its shape and dtype and may overlap it."""
+    if (target.size, target.dtype) != (source.size, source.dtype):
+        raise ValueError(f"cannot assign {source.shape} of {source.dtype} to {target.shape} of {target.dtype}")
+    if target.address != source.address:
+        key, count, words = as_words(target.size, _apart_from(target, source), target)
+        _copy[key](count, *words)
+
+
+def copy(x: Buffer) -> Buffer:
+    """A new buffer with the contents of `x`."""
+    out = empty(x.shape, x.dtype)
+    assign(out, x)
+    return out
+
+
+@kernel([(source, target) for source in DTYPES for target in DTYPES if source != target])
+def _cast(tasks: int, x: Flat, out: OtherOut) -> None:
+    for i in own_tasks(tasks):
+        out[i] = x[i]
+
+
+def cast(x: Buffer, dtype: DType) -> Buffer:
+    """A new buffer with the contents of `x` in `dtype`. Fractions are cut off for integers."""
+    if x.dtype == dtype:
+        return copy(x)
+    out = empty(x.shape, dtype)
+    _cast[x.dtype, out.dtype](x.size, x, out)
+    return out
+
+
+def from_host(values: HostArray, dtype: DType) -> Buffer:
+    """A new buffer with the contents of a NumPy array."""
+    out = empty(values.shape, dtype)
+    if out.size:
+        is_ready = values.dtype == dtype and values.flags.c_contiguous
+        current().upload(out.reshape(out.size), (values if is_ready else host.cast(values, dtype)).reshape(out.size))
+    return out
+
+
+def to_host(x: Buffer) -> HostArray:
+    """The contents of `x` as a new NumPy array. Waits for the device."""
+    return current().download(x.reshape(x.size)).reshape(x.shape) if x.size else np.empty(x.shape, x.dtype)
+
+
+@inline
+def offsets_of(index: int, sizes: Sizes, a_strides: Sizes, b_strides: Sizes) -> tuple[int, int]:
+    """Where two strided arrays hold the element at a flat `index`. Axes run from the innermost out."""
+    a = b = 0
+    for axis in range(AXES):
+        if index < sizes[axis]:
+            return a + index * a_strides[axis], b + index * b_strides[axis]
+        index, at = split(index, sizes[axis])
+        a, b = a + at * a_strides[axis], b + at * b_strides[axis]
+    return a, b
+
+
+def as_sizes(axes: Sequence[Sequence[int]]) -> list[Shape]:
+    """The arguments of `offsets_of` for (size, stride, stride) triples, innermost first."""
+    return list(zip(*axes, *[(1, 0, 0)] * (AXES - len(axes)), strict=True))
+
+
+@kernel(WORDS)
+def _copy_strided(
+    tasks: int, x: Packs, out: PacksOut, x_start: int, out_start: int, sizes: Sizes, x_steps: Sizes, out_steps: Sizes
+) -> None:
+    for i in own_tasks(tasks):
+        source, target = offsets_of(i, sizes, x_steps, out_steps)
+        out[out_start + target] = x[x_start + source]
+
+
+# The first element, and the step along each axis, in elements.
+Walk = tuple[int, Sequence[int]]
+
+
+def strides_of(shape: Shape) -> list[int]:
+    """The step along each axis of a contiguous array, in elements."""
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def copy_strided(shape: Shape, x: Buffer, reading: Walk, out: Buffer, writing: Walk) -> None:
+    """Copy an array of `shape` between two buffers that do not overlap."""
+    if 0 in shape:
+        return
+    axes: list[tuple[int, int, int]] = []
+    for size, x_step, out_step in reversed(list(zip(shape, reading[1], writing[1], strict=True))):
+        if axes and (x_step, out_step) == (axes[-1][0] * axes[-1][1], axes[-1][0] * axes[-1][2]):
+            axes[-1] = (axes[-1][0] * size, *axes[-1][1:])
+        elif size > 1:
+            axes.append((size, x_step, out_step))
+    starts, run = [reading[0], writing[0]], 1
+    if axes and axes[0][1:] == (1, 1):
+        run = math.gcd(16 // x.dtype.itemsize, axes[0][0], *starts, *(step for axis in axes[1:] for step in axis[1:]))
+    key, per_run, words = as_words(run, x, out)
+    if (unit := run // per_run) > 1:
+        axes = [(axes[0][0] // unit, 1, 1), *((size, a // unit, b // unit) for size, a, b in axes[1:])]
+        starts = [start // unit for start in starts]
+    inner, outer = axes[:AXES], axes[AXES:]
+    for position in np.ndindex(*(size for size, _, _ in outer)):
+        at = [
+            start + sum(i * axis[k] for i, axis in zip(position, outer, strict=True))
+            for k, start in enumerate(starts, 1)
+        ]
+        _copy_strided[key](math.prod(size for size, _, _ in inner), *words, *at, *as_sizes(inner))
+
+
+def gathered(x: Buffer, shape: Shape, reading: Walk) -> Buffer:
+    """A contiguous copy of a strided array within `x`."""
+    out = empty(shape, x.dtype)
+    copy_strided(shape, x, reading, out, (0, strides_of(shape)))
+    return out
+
+
+def transpose(x: Buffer, axes: Shape) -> Buffer:
+    """A copy of `x` with its axes in the order `axes`."""
+    strides = strides_of(x.shape)
+    return gathered(x, tuple(x.shape[axis] for axis in axes), (0, [strides[axis] for axis in axes]))
+
+
+def _repeating(own: Shape, shape: Shape) -> Walk:
+    steps = [0 if size == 1 else stride for size, stride in zip(own, strides_of(own), strict=True)]
+    return 0, ([0] * len(shape) + steps)[len(own) :]
+
+
+def broadcast(x: Buffer, shape: Shape) -> Buffer:
+    """A copy of `x` repeated to fill `shape`."""
+    return gathered(x, shape, _repeating(x.shape, shape))
+
+
+def _walk_region(shape: Shape, region: Sequence[range]) -> tuple[Shape, Walk]:
+    spans = list(zip((*region, *map(range, shape[len(region) :])), strides_of(shape), strict=True))
+    start = sum(span.start * stride for span, stride in spans)
+    return tuple(len(span) for span, _ in spans), (start, [span.step * stride for span, stride in spans])
+
+
+def take_region(x: Buffer, region: Sequence[range]) -> Buffer:
+    """A copy of the elements in `region`, which has a range for each leading axis."""
+    return gathered(x, *_walk_region(x.shape, region))
+
+
+def put_region(target: Buffer, region: Sequence[range], source: Buffer) -> None:
+    """Overwrite `region` of `target` with `source`, broadcast to it."""
+    shape, writing = _walk_region(target.shape, region)
+    copy_strided(shape, _apart_from(target, source), _repeating(source.shape, shape), target, writing)
+
+
+def concatenate(parts: Sequence[Buffer], axis: int) -> Buffer:
+    """The parts joined along `axis`."""
+    shape, start = list(parts[0].shape), 0
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    out = empty(tuple(shape), parts[0].dtype)
+    for part in parts:
+        put_region(out, (*map(range, shape[:axis]), range(start, start + part.shape[axis])), part)
+        start += part.shape[axis]
+    return out
+
+
+def row_width(x: Buffer) -> int:
+    """The number of elements in one row of `x`."""
+    return math.prod(x.shape[1:])
