@@ -151,10 +151,6 @@ class Convolution(Sliding):
         return self.stored(apply(op, (self.standard(x), self.standard(weight), *map(widened, bias))), x)
 
 
-class _ConvolutionV1(Convolution):
-    name = "Convolution_v1"
-
-
 class Deconvolution(Convolution):
     """See `deconvolution`."""
 
@@ -206,7 +202,7 @@ def _apply(op: Convolution, inputs: Sequence[Any], common: Keywords) -> Any:
     return apply(op, inputs[:2] if op.no_bias else inputs, common)
 
 
-@builds("Convolution")
+@builds("Convolution", "Convolution_v1")
 def convolution(
     data: T = OMITTED,
     weight: T = OMITTED,
@@ -231,29 +227,6 @@ def convolution(
     """
     settings = _settings("Convolution", kernel, stride, dilate, pad, num_filter, num_group, no_bias, layout)
     return _apply(Convolution(**settings), (data, weight, bias), common)
-
-
-@builds("Convolution_v1")
-def convolution_v1(
-    data: T = OMITTED,
-    weight: T = OMITTED,
-    bias: T | None = None,
-    kernel: ShapeLike = OMITTED,
-    stride: ShapeLike = (),
-    dilate: ShapeLike = (),
-    pad: ShapeLike = (),
-    num_filter: int = OMITTED,
-    num_group: int = 1,
-    workspace: int = 1024,
-    no_bias: bool = False,
-    cudnn_tune: str | None = None,
-    cudnn_off: bool = False,
-    layout: str | None = None,
-    **common: Unpack[Common],
-) -> T:
-    """`Convolution`, under the name that old graphs have."""
-    settings = _settings("Convolution_v1", kernel, stride, dilate, pad, num_filter, num_group, no_bias, layout)
-    return _apply(_ConvolutionV1(**settings), (data, weight, bias), common)
 
 
 @builds("Deconvolution")
