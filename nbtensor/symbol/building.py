@@ -30,7 +30,10 @@ _HINTS = {
 _INITIALIZERS = {
     ("BatchNorm", 3): '["zero", {}]',
     ("BatchNorm", 4): '["one", {}]',
+    ("BatchNorm_v1", 3): '["zero", {}]',
+    ("BatchNorm_v1", 4): '["one", {}]',
     ("LeakyReLU", 1): '["Constant", {"value": 0.25}]',
+    ("UpSampling", 1): '["bilinear", {}]',
 }
 
 
