@@ -12,6 +12,7 @@ from nbtensor.core.arguments import DTypeLike, as_dtype
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
 from nbtensor.core.files import FilePath
 from nbtensor.core.modes import local
+from nbtensor.core.observation import OBSERVER
 from nbtensor.gluon.changes import changes
 from nbtensor.gluon.initial_values import Contexts
 from nbtensor.gluon.loading import load_values, read_named
@@ -75,11 +76,11 @@ class Block:
     # ---- calling
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not (self._forward_pre_hooks or self._forward_hooks) or _is_building_a_graph():
+        if not (self._forward_pre_hooks or self._forward_hooks or OBSERVER) or _is_building_a_graph():
             return self._run(args, kwargs)
         for hook in list(self._forward_pre_hooks.values()):
             hook(self, args)
-        result = self._run(args, kwargs)
+        result = OBSERVER[0].call_block(self, args, kwargs) if OBSERVER else self._run(args, kwargs)
         for hook in list(self._forward_hooks.values()):
             hook(self, args, result)
         return result

@@ -83,13 +83,16 @@ class HybridBlock(Block):
     def _compute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`forward` on real or traced arrays."""
         if self._reg_params and type(self).hybrid_forward is HybridBlock.hybrid_forward and self._is_deferred():
-            if type(self).infer_shape is not HybridBlock.infer_shape:
-                self.infer_shape(*args, **kwargs)
-            else:
-                # A forward that cannot run on symbols may settle the shapes itself; if not, `data` says so.
-                with contextlib.suppress(DeferredInitializationError):
-                    self.infer_shape(*args, **kwargs)
+            # A forward that cannot run on symbols may settle the shapes itself; if not, `data` says so.
+            with contextlib.suppress(DeferredInitializationError):
+                self._settle_shapes(args, kwargs)
         return self.forward(*args, **kwargs)
+
+    def _settle_shapes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if type(self).infer_shape is HybridBlock.infer_shape:
+            self.infer_shape(*args, **kwargs)
+        else:
+            self.infer_shape(*(args or kwargs.values()))
 
     def _is_deferred(self) -> bool:
         return any(item._deferred is not None and not item._has_shape for item in self._reg_params.values())
@@ -106,7 +109,7 @@ class HybridBlock(Block):
             parameters = {name: item._arrays[ctx] for name, item in self._reg_params.items()}
         except KeyError:
             if self._is_deferred():
-                self.infer_shape(*args)
+                self._settle_shapes(args, kwargs)
             parameters = {name: item._on(ctx) for name, item in self._reg_params.items()}
         return self.hybrid_forward(nd, *args, **kwargs, **parameters)
 
@@ -124,11 +127,11 @@ class HybridBlock(Block):
         """Compute the outputs with the operators of `F`. Subclasses define this or `forward`."""
         raise NotImplementedError(f"{type(self).__name__} defines neither forward nor hybrid_forward")
 
-    def infer_shape(self, *args: Any) -> None:
+    def infer_shape(self, *args: Any, **kwargs: Any) -> None:
         """Complete the parameters' shapes for these inputs. By default, by running the block on symbols."""
         from nbtensor.gluon.symbolic import infer_parameter_shapes
 
-        infer_parameter_shapes(self, args)
+        infer_parameter_shapes(self, args, kwargs)
 
     def export(self, path: FilePath, epoch: int = 0, remove_amp_cast: bool = True) -> tuple[str, str]:
         """Save the graph of the latest call as `PATH-symbol.json`, and the parameters as `PATH-EPOCH.params`.

@@ -15,6 +15,8 @@ from nbtensor.gluon.initial_values import Contexts, as_contexts
 from nbtensor.gluon.parameter import Parameter
 
 _MAX_NAMES_SHOWN = 8
+# In an exported graph, the variables for arrays that forward used but that are not parameters.
+CONSTANT_PREFIX = "_constant"
 
 
 class ParameterMismatch(InvalidArgument, AssertionError):
@@ -80,7 +82,7 @@ def load_values(
     matches = _match(parameters, list(values), prefix, aliases or {})
     matched = set(matches.values())
     missing = [key for key, parameter in parameters.items() if parameter not in matched]
-    extra = [name for name in values if name not in matches]
+    extra = [name for name in values if name not in matches and not name.startswith(f"arg:{CONSTANT_PREFIX}")]
     if missing and not allow_missing:
         others = f" It has {_listed(extra)}, which match no parameter." if extra else ""
         raise ParameterMismatch(

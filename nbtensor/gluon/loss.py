@@ -162,10 +162,11 @@ class KLDivLoss(Loss):
         self._from_logits, self._axis = as_bool(from_logits, "from_logits"), as_int(axis, "axis")
 
     def hybrid_forward(self, F: Any, pred: Any, label: Any, sample_weight: Any = None) -> Any:
-        """The loss of each sample. `label` holds probabilities."""
+        """The loss of each sample, summed over the other axes. `label` holds probabilities."""
         pred = pred if self._from_logits else F.log_softmax(pred, axis=self._axis)
         # float16 loses _TINY, so a zero is also replaced, by a number whose logarithm is 0.
-        return self._per_sample(F, label * (F.log(label + (label == 0) + _TINY) - pred), sample_weight)
+        loss = label * (F.log(label + (label == 0) + _TINY) - pred)
+        return F.sum(_apply_weighting(F, loss, self._weight, sample_weight), axis=self._batch_axis, exclude=True)
 
 
 class HingeLoss(Loss):

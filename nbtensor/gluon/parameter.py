@@ -365,7 +365,8 @@ class Parameter:
         """`row_sparse_data` on each context."""
         if not isinstance(row_id, Array):
             raise WrongType(f"row_id must be an NDArray, not {type(row_id).__name__}")
-        return [self._rows(array, row_id.as_in_context(array.ctx)) for array in self.list_data()]
+        ids: Tensor = row_id
+        return [self._rows(array, ids.as_in_context(array.ctx)) for array in self.list_data()]
 
     def _rows(self, array: Tensor, row_id: Tensor) -> Tensor:
         if local.mode.builder is not None:
@@ -386,7 +387,9 @@ class Parameter:
         from nbtensor import symbol  # training on arrays does without it
 
         init = self.init if isinstance(self.init, str) or hasattr(self.init, "dumps") else None
-        options = {"lr_mult": self.lr_mult, "wd_mult": self.wd_mult, "init": init, "stype": self._stype}
+        options: dict[str, Any] = {"lr_mult": self.lr_mult, "wd_mult": self.wd_mult, "init": init, "stype": self._stype}
+        if self._grad_stype != self._stype:
+            options["__grad_stype__"] = self._grad_stype  # for SymbolBlock; MXNet passes over it
         return symbol.var(name, shape=self._shape, dtype=self._dtype, **options)
 
 
@@ -418,7 +421,7 @@ class Constant(Parameter):
         if value is None:
             raise WrongType(f"the Constant {name!r} needs a value")
         with real_arrays():
-            self.value = value if isinstance(value, Array) else new_array(value)
+            self.value: Tensor = value if isinstance(value, Array) else new_array(value)
         super().__init__(name, "null", self.value.shape, self.value.dtype, differentiable=False)
 
     def initialize(

@@ -78,7 +78,7 @@ class ParameterDict(dict[str, Parameter]):
                 self[self._key_for(name)] = found
         return found
 
-    def get(self, name: str, *default: Any, **attributes: Any) -> Any:  # type: ignore[override]
+    def get(self, name: str, *default: Any, **attributes: Any) -> Any:
         """The parameter `prefix + name`, created with `attributes` if absent. Given a default, `dict.get`."""
         if default:
             return self[name] if name in self else default[0]
@@ -203,7 +203,7 @@ class OwnParameters(ParameterDict):
 class CollectedParameters(ParameterDict):
     """The result of `Block.collect_params`, whose `get` creates nothing unless given attributes."""
 
-    def get(self, name: str, *default: Any, **attributes: Any) -> Any:  # type: ignore[override]
+    def get(self, name: str, *default: Any, **attributes: Any) -> Any:
         """The parameter with this key, this name, or this name after the prefix; else the default or None."""
         if attributes:
             return super().get(name, *default, **attributes)

@@ -2,8 +2,124 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nbtensor.core.arguments import as_float
+from nbtensor.core.array import Array
+from nbtensor.core.errors import InvalidArgument, WrongType
+from nbtensor.core.files import FilePath
 from nbtensor.gluon.hybrid_block import HybridBlock
+from nbtensor.gluon.initial_values import Contexts, real_arrays
+from nbtensor.gluon.loading import CONSTANT_PREFIX
+from nbtensor.gluon.nesting import values_in
+from nbtensor.gluon.parameter import Parameter
+from nbtensor.gluon.parameter_dict import as_parameters
+
+
+def _symbols_in(nest: Any, what: str) -> list[Any]:
+    """The single symbols in a symbol, a group, or a list of them."""
+    items = values_in(nest)
+    if not items or any(isinstance(item, Array) for item in items):
+        raise WrongType(f"{what} must be a Symbol or a list of Symbols, not {type(nest).__name__}")
+    return [single for item in items for single in item]
+
+
+def _parameter_for(name: str, attrs: Mapping[str, str], is_fixed: bool) -> Parameter:
+    """A parameter as a variable's attributes describe it."""
+    from nbtensor.symbol import attributes
+
+    stype = attributes.declared_stype(attrs)
+    return Parameter(
+        name,
+        shape=attributes.declared_shape(attrs),
+        dtype=attributes.declared_dtype(attrs),
+        lr_mult=as_float(attributes.from_text("lr_mult", attrs.get("__lr_mult__", "1")), "lr_mult"),
+        wd_mult=as_float(attributes.from_text("wd_mult", attrs.get("__wd_mult__", "1")), "wd_mult"),
+        init=attrs.get("__init__"),
+        allow_deferred_init=True,
+        differentiable=not is_fixed,
+        stype=stype,
+        grad_stype=attrs.get("__grad_stype__", stype),
+    )
 
 
 class SymbolBlock(HybridBlock):
-    """Computes the symbols `outputs` from the variables `inputs`. Their other variables are its parameters."""
+    """Computes the symbols `outputs` from the variables `inputs`.
+
+    Their other variables are its parameters, under the same names, taken from `params` where it has them.
+    """
+
+    def __init__(self, outputs: Any, inputs: Any, params: Mapping[str, Parameter] | None = None) -> None:
+        from nbtensor import symbol  # training on arrays does without it
+
+        super().__init__(prefix="", params={})
+        self._symbol = symbol.Group(_symbols_in(outputs, "outputs"))
+        variables = _symbols_in(inputs, "inputs")
+        self._input_names = [variable.name for variable in variables]
+        if any(variable.list_outputs() != variable.list_inputs() for variable in variables):
+            raise InvalidArgument(f"inputs must be variables, but are {', '.join(self._input_names)}")
+        self._used = set(self._symbol.list_inputs())
+        offered = {} if params is None else as_parameters(params, "params")
+        shared = {parameter.name: parameter for parameter in offered.values()} | dict(offered)
+        states, attributes = set(self._symbol.list_auxiliary_states()), self._symbol.attr_dict()
+        for name in self._symbol.list_inputs():
+            if name not in self._input_names:
+                is_fixed = name in states or name.startswith(CONSTANT_PREFIX)
+                self.params[name] = shared.get(name) or _parameter_for(name, attributes.get(name, {}), is_fixed)
+                self.params[name]._is_prefixed = True
+        self.hybridize()
+
+    @staticmethod
+    def imports(
+        symbol_file: FilePath,
+        input_names: str | Sequence[str],
+        param_file: FilePath | None = None,
+        ctx: Contexts = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+    ) -> SymbolBlock:
+        """The model in the files of `export` or of a Module checkpoint. Parameters keep their saved dtypes."""
+        from nbtensor import symbol
+
+        names = [input_names] if isinstance(input_names, str) else input_names
+        block = SymbolBlock(symbol.load(symbol_file), [symbol.var(name) for name in names])
+        if param_file is not None:
+            block.load_parameters(param_file, ctx, allow_missing, ignore_extra, cast_dtype=True, dtype_source="saved")
+        elif ctx is not None:
+            raise InvalidArgument("without a param_file there is nothing to put on ctx; pass it to initialize")
+        return block
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(self._input_names)} -> {', '.join(self._symbol.list_outputs())})"
+
+    def _named_inputs(self, args: tuple[Any, ...]) -> dict[str, Any]:
+        values = values_in(args)
+        if len(values) != len(self._input_names):
+            kinds = ", ".join(type(arg).__name__ for arg in args)
+            raise WrongType(f"this SymbolBlock takes an NDArray for each of {self._input_names}, but got ({kinds})")
+        return {name: value for name, value in zip(self._input_names, values, strict=True) if name in self._used}
+
+    def infer_shape(self, *args: Any) -> None:
+        """Complete the parameters' shapes for these inputs."""
+        shapes = {name: array.shape for name, array in self._named_inputs(args).items()}
+        shapes |= {name: parameter.shape for name, parameter in self.params.items() if parameter._has_shape}
+        with real_arrays():
+            arguments, _, states = self._symbol.infer_shape_partial(**shapes)
+        names = self._symbol.list_arguments() + self._symbol.list_auxiliary_states()
+        for name, shape in zip(names, arguments + states, strict=True):
+            if name not in self._input_names:
+                self.params[name].shape = shape or None
+
+    def forward(self, *args: Any) -> Any:
+        """The output, or a list if there are several."""
+        from nbtensor.symbol.evaluation import evaluate
+
+        inputs, first = self._named_inputs(args), values_in(args)[0]
+        if isinstance(first, Array):
+            if not all(parameter._has_shape for parameter in self.params.values()):
+                self.infer_shape(*args)
+            outputs = evaluate(self._symbol, inputs | {name: p._on(first.ctx) for name, p in self.params.items()})
+        else:
+            outputs = list(self._symbol(**inputs, **{name: p.var() for name, p in self.params.items()}))
+        return outputs[0] if len(outputs) == 1 else outputs

@@ -4,7 +4,7 @@ The pooled sum is linear in the ids' weights and in the table. Its gradients are
 operators here, and theirs are again these three.
 """
 
-from typing import NamedTuple, Unpack
+from typing import ClassVar, NamedTuple, Unpack
 
 import numpy as np
 
@@ -38,25 +38,36 @@ class _Bags(NamedTuple):
 class _OnBags(Op):
     """Takes a vector of ids and the offset of each bag in it, and then inputs of its own."""
 
+    # Whether `_Pool` has checked the same bags before.
+    follows_pooling: ClassVar[bool] = True
     table_shape: Shape
     padding: int | None
 
     def _like(self, kind: type["_OnBags"], **fields: object) -> Op:
         return kind(table_shape=self.table_shape, padding=self.padding, **fields)
 
+    def _indptr(self, plan: Plan, offsets: Buffer, count: int) -> Buffer:
+        backend = plan.backend
+        starts = positions_of(plan, offsets, count + 1, "raise", f"{_CALLER}'s offsets", self.follows_pooling)
+        ends = backend.concatenate([starts, backend.full((1,), INT64, count)], 0)
+        steps = backend.binary(formulas.subtract, ends[1:], ends[:-1])
+        # With the first offset negated, none of these may be negative.
+        gaps = backend.concatenate([backend.binary(formulas.subtract, backend.scalar(0, INT64), ends[:1]), steps], 0)
+        resolve = backend.resolve_known_ids if self.follows_pooling else backend.resolve_ids
+        if resolve(gaps, count + 1, "raise")[1] is not None:
+            given = backend.to_host(starts)
+            raise InvalidArgument(f"{_CALLER}: the offsets must start at 0 and never decrease, but are {given}")
+        return ends
+
     def _bags(self, plan: Plan, ids: Buffer, offsets: Buffer) -> _Bags:
-        backend, count = plan.backend, len(ids)
-        starts = backend.to_host(positions_of(plan, offsets, count + 1, "raise", f"{_CALLER}'s offsets"))
-        bounds = np.append(starts, count)
-        if bounds[0] or (bounds[1:] < bounds[:-1]).any():
-            raise InvalidArgument(f"{_CALLER}: the offsets must start at 0 and never decrease, but are {starts}")
-        indptr = backend.from_host(bounds, INT64)
+        backend, indptr = plan.backend, self._indptr(plan, offsets, len(ids))
+        check = (self.table_shape[0], "raise", _CALLER, self.follows_pooling)
         if self.padding is None:
-            return _Bags(indptr, positions_of(plan, ids, self.table_shape[0], "raise", _CALLER), None)
+            return _Bags(indptr, positions_of(plan, ids, *check), None)
         ids = backend.cast(ids, INT64) if ids.dtype.kind != "f" else ids
         is_id = backend.binary(formulas.not_equal, ids, backend.scalar(self.padding, ids.dtype))
         # Padding is checked as id 0, so that an error gives the position that the caller knows.
-        rows = positions_of(plan, backend.binary(formulas.multiply, ids, is_id), self.table_shape[0], "raise", _CALLER)
+        rows = positions_of(plan, backend.binary(formulas.multiply, ids, is_id), *check)
         kept = backend.nonzero_rows(is_id)
         return _Bags(backend.search(kept, indptr, False), backend.gather_rows(rows, kept), kept)
 
@@ -77,6 +88,7 @@ class _Pool(_OnBags):
     """For each bag, the weighted sum of its rows."""
 
     name = "_pool_bags"
+    follows_pooling = False
     sparse_grad: bool
 
     def infer(self, ids: Spec, offsets: Spec, weights: Spec, table: Spec) -> Meta:

@@ -28,9 +28,7 @@ _NEVER = -1e30
 def _whole_numbers(values: Any, low: int, high: int, what: str) -> Any:
     is_wrong = ~((values >= low) & (values <= high) & (values == np.round(values)))
     if is_wrong.any():
-        raise OutOfRange(
-            f"{what} must be whole numbers from {low} to {high}, but one is {values[is_wrong][0]}"
-        )
+        raise OutOfRange(f"{what} must be whole numbers from {low} to {high}, but one is {values[is_wrong][0]}")
     return values.astype(np.int64)
 
 
