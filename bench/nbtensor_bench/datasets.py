@@ -1,0 +1,190 @@
+"""Two-class data for `train`: LibSVM files, or built-in synthetic clicks."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+import nbtensor as mx
+from nbtensor_bench.cli import CommandError
+
+# Sizes in stored entries. A block is shuffled as one; larger files are read again for each epoch.
+BLOCK_ENTRIES = 2**23
+MAX_KEPT_ENTRIES = 2**25
+
+_HELD_OUT_SHARE = 0.2
+_ANY_INDEX = 2**63 - 1
+_ROWS_PER_READ = 1024
+
+
+class Block(NamedTuple):
+    """A SciPy CSR matrix, and a label for each of its rows."""
+
+    features: Any
+    labels: Any
+
+    def rows(self, chosen: Any) -> "Block":
+        """Some of the examples."""
+        return Block(self.features[chosen], self.labels[chosen])
+
+
+Blocks = Callable[[], Iterable[Block]]
+
+
+class Dataset(NamedTuple):
+    """Training and held-out examples, with features from -1 to 1 and labels of -1 and +1."""
+
+    description: str
+    features: int
+    training_examples: int
+    training: Blocks
+    held_out: Blocks
+
+
+def synthetic_clicks(seed: int, examples: int = 500_000, fields: int = 20, ids_per_field: int = 50_000) -> Dataset:
+    """One id from each field, a few of them common and most rare. Ids and pairs of ids sway the click."""
+    random = np.random.default_rng(seed)
+    width = fields * ids_per_field
+    ranks = (ids_per_field ** random.random((examples, fields), np.float32) ** 3).astype(np.int32) - 1
+    columns = np.minimum(ranks, ids_per_field - 1) + np.arange(0, width, ids_per_field, dtype=np.int32)
+    score = random.normal(0, 0.5, width).astype(np.float32)[columns].sum(axis=1)
+    tastes = random.normal(0, 1, (4 * ids_per_field, 2))
+    for first in (0, 2):
+        score += (tastes[columns[:, first]] * tastes[columns[:, first + 1]]).sum(axis=1)
+    labels = np.where(score - score.mean() - 1 > random.logistic(size=examples), 1, -1).astype(np.float32)
+    parts = np.ones(columns.size, np.float32), columns.ravel(), np.arange(0, columns.size + 1, fields)
+    everything, cut = (
+        Block(sparse.csr_matrix(parts, (examples, width)), labels),
+        round(examples * (1 - _HELD_OUT_SHARE)),
+    )
+    training, held_out = [everything.rows(slice(cut))], [everything.rows(slice(cut, None))]
+    return Dataset("built-in synthetic clicks", width, cut, lambda: training, lambda: held_out)
+
+
+def _read(path: str) -> Iterator[Block]:
+    """The examples of a file, with their indices and labels as it has them."""
+    batches = mx.io.LibSVMIter(path, (_ANY_INDEX,), batch_size=_ROWS_PER_READ, round_batch=False, dtype="float64")
+    waiting: list[Block] = []
+    entries = examples = 0
+    for batch in batches:
+        count = _ROWS_PER_READ - batch.pad
+        block = Block(batch.data[0].asscipy()[:count], batch.label[0].asnumpy()[:count])
+        if not (np.isfinite(block.features.data).all() and np.isfinite(block.labels).all()):
+            row = next(i for i in range(count) if not np.isfinite([block.labels[i], *block.features[i].data]).all())
+            raise CommandError(f"{path}, example {examples + row + 1}: cannot train on NaN or infinity")
+        waiting.append(block)
+        entries, examples = entries + block.features.nnz + count, examples + count
+        if entries >= BLOCK_ENTRIES:
+            yield _joined(waiting)
+            waiting, entries = [], 0
+    if waiting:
+        yield _joined(waiting)
+
+
+def _joined(blocks: list[Block]) -> Block:
+    features, labels = zip(*blocks, strict=True)
+    return Block(sparse.vstack(features, "csr"), np.concatenate(labels))
+
+
+def _kept_if_small(blocks: Blocks, must_keep: bool = False) -> Blocks:
+    """`blocks`, served from memory after one whole pass if they fit there."""
+    kept: list[Block] = []
+
+    def passes() -> Iterator[Block]:
+        if kept:
+            yield from kept
+            return
+        seen, entries = [], 0
+        for block in blocks():
+            entries += block.features.nnz + len(block.labels)
+            seen.append(block)
+            if entries > MAX_KEPT_ENTRIES and not must_keep:
+                seen.clear()
+            yield block
+        kept.extend(seen)
+
+    return passes
+
+
+def _examples_of(path: str) -> Blocks:
+    is_pipe = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+    return _kept_if_small(lambda: _read(path), must_keep=is_pipe)
+
+
+def _listed(labels: Any) -> str:
+    return ", ".join(f"{label:g}" for label in labels[:5]) + (", ..." if len(labels) > 5 else "")
+
+
+class _Coding:
+    """What a pass over the training file finds: its two labels, its features, and the largest size of each."""
+
+    def __init__(self, blocks: Blocks, path: str) -> None:
+        self.classes, self.indices, self.sizes = np.zeros(0), np.zeros(0, np.int64), np.zeros(0)
+        self.block_lengths = []
+        for features, labels in blocks():
+            self.classes = np.union1d(self.classes, labels)
+            if len(self.classes) > 2:
+                raise CommandError(f"{path} has the labels {_listed(self.classes)}, but train needs two classes")
+            sizes = np.concatenate([self.sizes, np.abs(features.data)])
+            self.indices, columns = np.unique(np.concatenate([self.indices, features.indices]), return_inverse=True)
+            self.sizes = np.full(len(self.indices), np.finfo(float).tiny)
+            np.maximum.at(self.sizes, columns, sizes)
+            self.block_lengths.append(len(labels))
+        if len(self.classes) < 2:
+            raise CommandError(f"every label in {path} is {_listed(self.classes)}, but train needs two classes")
+        if not len(self.indices):
+            raise CommandError(f"{path} has labels but no index:value pairs")
+
+    def check_labels(self, labels: Any, path: str) -> None:
+        """Refuse labels that the training file does not explain. 0 and -1 are the same class beside 1."""
+        known = (-1, 0, 1) if tuple(self.classes) in ((0, 1), (-1, 1)) else self.classes
+        if len(unknown := np.setdiff1d(labels, known)):
+            raise CommandError(f"{path} has labels that training lacks: {_listed(unknown)}")
+
+    def apply(self, block: Block) -> Block:
+        """Number the features densely and scale them. Those that training never saw count as zero."""
+        features = block.features
+        columns = np.searchsorted(self.indices, features.indices).clip(max=len(self.indices) - 1)
+        is_known = self.indices[columns] == features.indices
+        values = np.divide(features.data, self.sizes[columns], out=np.zeros(len(columns)), where=is_known)
+        parts = values.astype(np.float32), columns, features.indptr.copy()
+        scaled = sparse.csr_matrix(parts, (len(block.labels), len(self.indices)))
+        scaled.eliminate_zeros()
+        return Block(scaled, np.where(block.labels == self.classes[1], 1, -1).astype(np.float32))
+
+
+def _held_out_count(examples: int) -> int:
+    return max(1, round(examples * _HELD_OUT_SHARE))
+
+
+def from_files(path: str, test_path: str | None, seed: int) -> Dataset:
+    """The examples of LibSVM files. With no test file, a random fifth of the training file is held out."""
+    examples = _examples_of(path)
+    coding = _Coding(examples, path)
+    count = sum(coding.block_lengths)
+
+    def share(is_held_out: bool) -> Iterator[Block]:
+        random = np.random.default_rng(seed)  # every pass draws the same split
+        for block in examples():
+            chosen = random.permutation(len(block.labels)) < _held_out_count(len(block.labels))
+            yield block.rows(chosen == is_held_out)
+
+    training: Blocks = examples
+    if test_path is None:
+        training, held_out = (lambda: share(False)), (lambda: share(True))
+        count -= sum(map(_held_out_count, coding.block_lengths))
+    else:
+        test_examples = _examples_of(test_path)
+        for block in test_examples():  # a bad test file is reported before the training, not after it
+            coding.check_labels(block.labels, test_path)
+    held: Blocks = held_out if test_path is None else test_examples
+    negative, positive = coding.classes
+    return Dataset(
+        f"{path} (labels {negative:g} and {positive:g})",
+        len(coding.indices),
+        count,
+        _kept_if_small(lambda: map(coding.apply, training())),
+        lambda: map(coding.apply, held()),
+    )

@@ -1,0 +1,147 @@
+"""Train a sparse two-class model on a LibSVM file, or on built-in click data, and score it on held-out examples."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import nbtensor as mx
+from nbtensor import nd
+from nbtensor_bench import scores
+from nbtensor_bench.cli import CommandError
+
+if TYPE_CHECKING:
+    from nbtensor_bench.datasets import Blocks, Dataset
+
+_DEFAULT_RANK = 8
+_BAR_WIDTH = 24
+
+
+def _bounded(kind: Callable[[str], float], lowest: float, highest: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        value = kind(text)
+        if not lowest <= value <= highest:
+            raise argparse.ArgumentTypeError(f"must be from {lowest} to {highest}, not {text}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse names it in messages
+    return parse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options."""
+    add, count = parser.add_argument, _bounded(int, 1, 10**9)
+    add("file", nargs="?", metavar="FILE", help="LibSVM file, plain or compressed (default: synthetic clicks)")
+    add("--test", metavar="FILE", help="LibSVM file to score on (default: a random fifth of the examples)")
+    add(
+        "--model",
+        choices=("linear", "fm"),
+        default="linear",
+        help="logistic regression (default) or a factorization machine",
+    )
+    add("--device", choices=("cpu", "gpu"), default="cpu", help="where to train (default: cpu)")
+    add("--epochs", type=count, metavar="N", help="passes over the data (default: 1 to 10, fewer for more examples)")
+    add("--batch-size", type=count, metavar="N", help="examples a step (default: 16 to 1024, more for more examples)")
+    add("--learning-rate", type=_bounded(float, 0, 1000), default=0.1, metavar="RATE", help="of AdaGrad (default: 0.1)")
+    add(
+        "--rank", type=_bounded(int, 1, 4096), metavar="N", help=f"factors a feature, for fm (default: {_DEFAULT_RANK})"
+    )
+    add("--seed", type=_bounded(int, 0, 2**32 - 1), default=0, metavar="N", help="of every random choice (default: 0)")
+
+
+def _check(options: argparse.Namespace) -> None:
+    if options.test is not None and options.file is None:
+        raise CommandError("--test needs a training FILE; the built-in data has its own held-out examples")
+    if options.rank is not None and options.model != "fm":
+        raise CommandError("--rank applies only to --model fm")
+    if options.device == "gpu" and not mx.num_gpus():
+        raise CommandError("--device gpu needs an NVIDIA GPU and nbtensor[cuda], but no GPU can be used here")
+
+
+def _status(text: str) -> None:
+    """Show passing progress on a terminal, in place of what was shown before."""
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+
+
+def _batches(blocks: Blocks, size: int, ctx: mx.Context, shuffle: bool) -> Iterator[tuple[Any, Any]]:
+    for features, labels in blocks():
+        arrays = nd.sparse.csr_matrix(features, ctx=ctx), nd.array(labels[:, None], ctx)
+        for batch in mx.io.NDArrayIter(*arrays, batch_size=max(1, min(size, len(labels))), shuffle=shuffle):
+            x, y = batch.data[0], batch.label[0]
+            yield (x[: -batch.pad], y[: -batch.pad]) if batch.pad else (x, y)
+
+
+def _train_epoch(model: Any, trainer: Any, batches: Iterator[tuple[Any, Any]], title: str, examples: int) -> float:
+    """Take a step for each batch, and return the mean loss."""
+    total, seen, shown_at = 0.0, 0, 0.0
+    for x, y in batches:
+        with mx.autograd.record():
+            loss = nd.sum(nd.Activation(model(x) * -y, act_type="softrelu"))
+        loss.backward()
+        trainer.step(len(y))
+        total, seen = total + float(loss.asscalar()), seen + len(y)
+        if not math.isfinite(total):
+            raise CommandError("the training diverged; try a smaller --learning-rate")
+        if time.monotonic() > shown_at + 0.1:
+            bar = "#" * (_BAR_WIDTH * seen // examples)
+            _status(f"{title}  [{bar:.<{_BAR_WIDTH}}]  training loss {total / seen:.4f}")
+            shown_at = time.monotonic()
+    _status("")
+    return total / seen
+
+
+def _fit(model: Any, data: Dataset, options: argparse.Namespace, ctx: mx.Context) -> float:
+    """Train `model`, and return the examples per second."""
+    examples = data.training_examples
+    epochs = options.epochs or min(10, math.ceil(800_000 / examples))
+    size = options.batch_size or min(1024, max(16, 2 ** int(math.log2(examples / 100))))
+    print(f"training  {examples:,} examples, in batches of {size:,}, on {ctx}\n")
+    trainer = mx.gluon.Trainer(model.collect_params(), "adagrad", {"learning_rate": options.learning_rate})
+    started = time.perf_counter()
+    for epoch in range(1, epochs + 1):
+        title = f"epoch {epoch:>{len(str(epochs))}}/{epochs}"
+        loss = _train_epoch(model, trainer, _batches(data.training, size, ctx, True), title, examples)
+        print(f"{title}  training loss {loss:.4f}  {time.perf_counter() - started:.1f} s")
+    return epochs * examples / (time.perf_counter() - started)
+
+
+def _report(model: Any, data: Dataset, ctx: mx.Context, rate: float) -> None:
+    pairs = [(y.asnumpy(), model(x).asnumpy()) for x, y in _batches(data.held_out, 4096, ctx, False)]
+    labels, log_odds = (np.concatenate(parts).ravel() for parts in zip(*pairs, strict=True))
+    auc, positive_share = scores.auc(labels, log_odds), np.mean(labels > 0)
+    print(f"\n{len(labels):,} held-out examples, {max(positive_share, 1 - positive_share):.1%} in the larger class")
+    print(f"  accuracy             {scores.accuracy(labels, log_odds):.4f}")
+    print(f"  log loss             {scores.log_loss(labels, log_odds):.4f}")
+    print(f"  AUC                  {'undefined for one class' if auc is None else format(auc, '.4f')}")
+    print(f"  examples per second  {rate:,.0f}")
+
+
+def run(options: argparse.Namespace) -> None:
+    """Read the data, train, and print the scores."""
+    _check(options)
+    from nbtensor_bench import datasets, models  # SciPy and Gluon would slow down the other commands
+
+    np.random.seed(options.seed)
+    mx.random.seed(options.seed)
+    try:
+        _status("preparing the data...")
+        if options.file is None:
+            data = datasets.synthetic_clicks(options.seed)
+        else:
+            data = datasets.from_files(options.file, options.test, options.seed)
+    finally:
+        _status("")
+    print(f"data      {data.description}, {data.features:,} features")
+    rank, ctx = options.rank or _DEFAULT_RANK, mx.Context(options.device)
+    is_linear = options.model == "linear"
+    print(f"model     {'logistic regression' if is_linear else f'factorization machine of rank {rank}'}")
+    model = models.Linear(data.features) if is_linear else models.FactorizationMachine(data.features, rank)
+    model.initialize(ctx=ctx)
+    _report(model, data, ctx, _fit(model, data, options, ctx))
