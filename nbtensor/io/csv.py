@@ -4,13 +4,14 @@ import math
 import os
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 
 import numpy as np
 
 from nbtensor.core.arguments import DType, DTypeLike, Shape, ShapeLike, as_choice, as_dtype, as_shape
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.files import FilePath
-from nbtensor.io.dialects import decimal_mark_of, delimiter_of, fields_of, is_heading, without_comment
+from nbtensor.io.dialects import decimal_mark_of, delimiter_of, fields_of, is_heading, plain_number, without_comment
 from nbtensor.io.lines import as_number, quoted, read_deferred, with_rows
 from nbtensor.io.streaming import Block, FileIter, check_hints, is_given, paired
 from nbtensor.io.text import BadLine, TextFile, decoded, files_at
@@ -28,7 +29,8 @@ class _Parser:
     def __init__(self, shape: Shape, argument: str, dtype: DType, decimal_mark: str) -> None:
         self.shape, self.width, self.argument, self.dtype = shape, math.prod(shape), argument, dtype
         self.whole = range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1) if dtype.kind in "iu" else None
-        self.delimiter, self.decimal_mark, self.headings = "", decimal_mark, 0
+        self.delimiter, self.headings = "", 0
+        self.decimal_mark, self.is_mark_certain = decimal_mark, bool(decimal_mark)
 
     def __call__(self, text: bytes) -> tuple[HostArray, int]:
         if not self.delimiter:
@@ -54,9 +56,10 @@ class _Parser:
         return b"\n" * count
 
     def find_decimal_mark(self, text: bytes) -> None:
-        if b"." in text or (b"," in text and (self.delimiter != "," or re.search(rb'"[-+0-9]*,[0-9]+"', text))):
+        if b"." in text or (b"," in text and (self.delimiter != "," or re.search(rb'"[-+(0-9]+,[0-9]+[-)]?"', text))):
             lines = (without_comment(decoded(found[0][:-1])) for found in _LINE.finditer(text))
-            self.decimal_mark = decimal_mark_of((fields_of(line, self.delimiter) for line in lines), self.delimiter)
+            rows = (fields_of(line, self.delimiter) for line in lines)
+            self.decimal_mark, self.is_mark_certain = decimal_mark_of(rows, self.delimiter)
 
     def read_line(self, line: str) -> list[float] | None:
         """The whole grammar, of which the kernel knows the common part."""
@@ -73,17 +76,16 @@ class _Parser:
         if not field:
             raise BadLine(f"column {column} is empty; write a number, or nan")
         mark = self.decimal_mark or "."
-        value = None if mark == "," and "." in field else as_number(field.replace(mark, "."))
+        plain = plain_number(field, mark, self.is_mark_certain)
+        value = as_number(plain)
         if value is None:
             is_marked_wrongly = as_number(field.replace(",", "").replace(".", "")) is not None
-            advice = f" (the decimal mark is {mark!r}, and thousands take no separator)" if is_marked_wrongly else ""
+            advice = f" with the decimal mark {mark!r}; pass decimal if that is in doubt" if is_marked_wrongly else ""
             raise BadLine(f"{quoted(field)} in column {column} is not a number{advice}")
         if self.whole is None:
             return value
         if value.is_integer():
-            import decimal  # a float rounds integers beyond 2**53
-
-            exact = decimal.Decimal(field.replace(mark, ".").replace("\N{MINUS SIGN}", "-")) if value else 0
+            exact = Decimal(plain) if value else 0  # a float rounds integers beyond 2**53
             if exact == int(exact) and int(exact) in self.whole:
                 return int(exact)
         raise BadLine(f"{quoted(field)} in column {column} is not a whole number that fits in {self.dtype}")

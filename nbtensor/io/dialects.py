@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from nbtensor.io.lines import as_number, quoted
+from nbtensor.io.lines import TO_ASCII, as_number, quoted
 from nbtensor.io.text import BadLine
 
 # In order of preference. A space stands for any run of blanks.
@@ -11,8 +11,13 @@ _DELIMITERS = (";", "\t", "|", ",", " ")
 _COMMENT = re.compile(r"(^|(?<=\s))#(?!N/A|[A-Z/0]+[!?]|#*\s*[,;\t])")  # not a spreadsheet's #DIV/0! or ####
 _MISSING = re.compile(r"(?i)n/?a|null|none|missing|true|false|#.*")
 _WORD = re.compile(r"\W*[^\W\d]")
-_MARKED_NUMBER = re.compile(r"[-+]?[0-9]*([.,])[0-9]*([eE][-+]?[0-9]+)?")
-_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_GROUPS = r"[1-9][0-9]{0,2}([.,'\u2019 \xa0\u202f])[0-9]{3}(?:\1[0-9]{3})*"
+_GROUPED = re.compile(rf"[-+]?{_GROUPS}(?![0-9])")
+_MARKED_NUMBER = re.compile(
+    rf"[-+(]?(?:{_GROUPS}(?!\1)|[0-9]+|(?=.[0-9]))(?P<mark>[.,])[0-9]*(?:[eE][-+]?[0-9]+)?[-)]?"
+)
+_THOUSANDS = re.compile(r"[-+(]?[1-9][0-9]{0,2}[.,][0-9]{3}[-)]?")
+_ACCOUNTING = re.compile(r"\(([0-9][^()]*)\)|([0-9][^-]*)-")
 
 
 def without_comment(line: str) -> str:
@@ -35,7 +40,7 @@ def fields_of(line: str, delimiter: str) -> list[str]:
 
 
 def _is_numeric(field: str) -> bool:
-    return as_number(field.replace(",", ".")) is not None
+    return any(as_number(plain_number(field, mark, True)) is not None for mark in ".,")
 
 
 def delimiter_of(line: str, width: int, decimal_mark: str) -> str:
@@ -57,20 +62,35 @@ def is_heading(line: str, delimiter: str, width: int) -> bool:
     words = [bool(_WORD.match(field)) and not _is_numeric(field) and not _MISSING.fullmatch(field) for field in fields]
     if not numbers:
         return any(words) or all(re.fullmatch(r"[-=_*]{3,}", field) for field in fields)
-    return words[0] and len(fields) < width and numbers <= 1  # such as "Exported,2024"
+    is_sentence = delimiter == " " and sum(words) > numbers  # such as "Sales report 2024"
+    return words[0] and (is_sentence or (len(fields) < width and numbers == 1))  # or "Exported,2024"
 
 
-def decimal_mark_of(rows: Iterable[list[str]], delimiter: str) -> str:
-    """The decimal mark that the fields of `rows` show, or nothing if none has one."""
+def decimal_mark_of(rows: Iterable[list[str]], delimiter: str) -> tuple[str, bool]:
+    """The decimal mark that the fields of `rows` show, if any, and whether it is beyond doubt."""
     doubtful = None
     for line, fields in enumerate(rows):
         for found in filter(None, map(_MARKED_NUMBER.fullmatch, fields)):
-            is_usual = found[1] == ("," if delimiter == ";" else ".")
-            if is_usual or not _THOUSANDS.fullmatch(found[0]):
-                return found[1]
+            mark = found["mark"]
+            if not _THOUSANDS.fullmatch(found[0]) or (mark, delimiter) == (".", ","):
+                return mark, True
+            if mark == ("," if delimiter == ";" else "."):
+                return mark, False
             doubtful = doubtful or (found, line)
     if doubtful:
         found, line = doubtful
         cause = f"{quoted(found[0])} may be a decimal or a number in thousands"
-        raise BadLine(f"{cause}; pass decimal={found[1]!r}, or save the file without thousands separators", line)
-    return ""
+        raise BadLine(f"{cause}; say which with decimal='.' or decimal=','", line)
+    return "", False
+
+
+def plain_number(field: str, decimal_mark: str, is_mark_certain: bool) -> str:
+    """`field` as Python writes numbers, if it is one that a spreadsheet formatted. Otherwise no number."""
+    field = field if field.isascii() else field.translate(TO_ASCII)
+    if negative := _ACCOUNTING.fullmatch(field):
+        field = "-" + (negative[1] or negative[2])
+    other_mark = "." if decimal_mark == "," else ","
+    grouped = _GROUPED.match(field)
+    if grouped and grouped[1] != decimal_mark and (grouped[1] != other_mark or is_mark_certain):
+        field = grouped[0].replace(grouped[1], "") + field[grouped.end() :]
+    return "" if other_mark in field else field.replace(decimal_mark, ".")

@@ -24,7 +24,7 @@ _INDEX = re.compile(r"[0-9]{1,100}")
 class _Columns(NamedTuple):
     """How many columns a file may use, and the argument that says so."""
 
-    count: int
+    size: int
     argument: str
 
 
@@ -45,9 +45,9 @@ def _pair(word: str, columns: _Columns) -> tuple[int, float]:
         raise BadLine(f"expected index:value, but found {quoted(word)}")
     if not _INDEX.fullmatch(index):
         raise BadLine(f"the index in {quoted(word)} is not a whole number from 0 up")
-    if int(index) >= columns.count:
-        advice = "; a file that counts from 1 needs one more column" if int(index) == columns.count else ""
-        raise BadLine(f"index {int(index)} is out of range for {columns.argument}=({columns.count},){advice}")
+    if int(index) >= columns.size:
+        advice = "; a file that counts from 1 needs one more column" if int(index) == columns.size else ""
+        raise BadLine(f"index {int(index)} is out of range for {columns.argument}=({columns.size},){advice}")
     value = as_number(number)
     if value is None:
         advice = "; write decimals with a point" if "," in number else ""
@@ -70,7 +70,7 @@ def _read_line(line: str, columns: _Columns) -> tuple[float, dict[int, float]] |
 
 
 def _parse(text: bytes, columns: _Columns, dtype: DType) -> tuple[Block, int]:
-    (lengths, values), indices, labels = parse_libsvm(text, columns.count)
+    (lengths, values), indices, labels = parse_libsvm(text, columns.size)
     rows = read_deferred(text, lengths, functools.partial(_read_line, columns=columns))
     values = with_rows(values, lengths, {line: entries.values() for line, (_, entries) in rows.items()}, dtype)
     indices = with_rows(indices, lengths, {line: entries.keys() for line, (_, entries) in rows.items()}, INT64)
@@ -78,7 +78,7 @@ def _parse(text: bytes, columns: _Columns, dtype: DType) -> tuple[Block, int]:
         labels[line], lengths[line] = label, len(entries)
     is_row = lengths >= 0
     indptr = np.concatenate([[0], lengths[is_row].cumsum()])
-    data = Csr(values, indices, indptr, (len(indptr) - 1, columns.count))
+    data = Csr(values, indices, indptr, (len(indptr) - 1, columns.size))
     return (data, with_rows(labels[is_row], lengths, {}, dtype)), len(lengths)
 
 
@@ -120,7 +120,7 @@ class LibSVMIter(FileIter):
         if self._dtype.kind != "f":
             raise InvalidArgument(f"dtype must be float16, float32 or float64, not {self._dtype}")
         self._columns, self._label_columns = _columns(data_shape, "data_shape"), _columns(label_shape, "label_shape")
-        if is_given(label_libsvm) != (self._label_columns.count > 1):
+        if is_given(label_libsvm) != (self._label_columns.size > 1):
             raise InvalidArgument("label_libsvm and a label_shape of several columns must be given together")
         self._part = parts, index = as_count(num_parts, "num_parts"), as_int(part_index, "part_index")
         if not 0 <= index < parts:

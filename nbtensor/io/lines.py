@@ -12,12 +12,13 @@ from nbtensor.ndarray.conversion import HostArray
 from nbtensor_ops.cpu.parsing import DEFERRED
 
 _NUMBER = re.compile(r"(?ai)[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)")
-_TYPOGRAPHIC_MINUS = "\N{MINUS SIGN}"
+# The typographic minus, and the full-width forms that East Asian keyboards type.
+TO_ASCII = {ord("\N{MINUS SIGN}"): "-", **{0xFEE0 + ord(sign): sign for sign in "0123456789.+-"}}
 
 
 def as_number(word: str) -> float | None:
     """The number that `word` spells, if any. Python's `float` alone would also take `1_0` and foreign digits."""
-    word = word.replace(_TYPOGRAPHIC_MINUS, "-")
+    word = word if word.isascii() else word.translate(TO_ASCII)
     return float(word) if _NUMBER.fullmatch(word) else None
 
 
