@@ -81,14 +81,12 @@ class _Rules:
         unknowns = [shape.count(0) for shape in inputs]
         if max(unknowns) > 1 or (sum(unknowns) > 1 and getattr(op, "broadcasts", False)):
             return None
-        # Both directions of a recurrent layer have input weights of one size.
-        are_tied = sum(unknowns) == 1 or op.name == "_rnn_param_concat"
         for known, small, large in zip(outputs, *trials, strict=False):
             if known is not None and len(known) == len(small) == len(large):
                 for size, low, high in zip(known, small, large, strict=True):
                     slope, rest = divmod(high - low, _STAND_INS[1] - _STAND_INS[0])
                     offset = low - slope * _STAND_INS[0]
-                    is_linear = slope > 0 and not rest and (are_tied or (slope, offset) == (1, 0))
+                    is_linear = slope > 0 and not rest and (sum(unknowns) == 1 or (slope, offset) == (1, 0))
                     if is_linear and size > max(offset, 0) and (size - offset) % slope == 0:
                         return (size - offset) // slope
         return None
