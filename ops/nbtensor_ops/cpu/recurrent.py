@@ -130,7 +130,7 @@ def recurrent_forward(
     LSTM or a GRU. `weight` (G * H, H) projects the old state. `bias` (G * H) is added to the sums; for a GRU it has a
     fourth part, which is added to `recalled`. `history` comes with the initial state in the slot that is read first,
     and gets the state after each step. `memory` is the same for an LSTM's cell, gets a GRU's `recalled` in the slot
-    that each step writes, and is otherwise untouched. From `lengths[n]` (int64) on, sample `n` keeps its state and cell.
+    that each step writes, and is otherwise untouched. From `lengths[n]` (int64) on, sample `n` keeps its states.
     """
     (steps, samples, width), units = gates.shape, history.shape[2]
     packed, launch = pack_panels(weight.reshape(-1, units, units), True), _forward[gates.dtype]

@@ -1,0 +1,130 @@
+"""Sentences as batches of ids, in buckets of similar length."""
+
+import bisect
+import collections
+import itertools
+import logging
+import random
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor import ndarray as nd
+from nbtensor.core.arguments import DTypeLike, as_choice, as_dtype, as_int, as_ints
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.io import DataBatch, DataDesc, DataIter
+
+
+def encode_sentences(
+    sentences: Iterable[Iterable[Hashable]],
+    vocab: dict[Any, int] | None = None,
+    invalid_label: int = -1,
+    invalid_key: Hashable = "\n",
+    start_label: int = 0,
+    unknown_token: Hashable = None,
+) -> tuple[list[list[int]], dict[Any, int]]:
+    """The sentences as lists of ids, and the vocabulary.
+
+    Without a `vocab`, a new one numbers the words from `start_label` and maps `invalid_key` to `invalid_label`. A word
+    that a given `vocab` lacks becomes `unknown_token`, which is added to it if necessary, or else is an error.
+    """
+    is_new = vocab is None
+    words = {invalid_key: invalid_label} if vocab is None else vocab
+    taken = {invalid_label, *words.values()}
+    free = (label for label in itertools.count(start_label) if label not in taken)
+
+    def encode(word: Hashable) -> int:
+        if word not in words and not is_new:
+            if unknown_token is None:
+                raise InvalidArgument(f"the word {word!r} is not in the vocabulary; pass an unknown_token")
+            word = unknown_token
+        if word not in words:
+            words[word] = next(free)
+        return words[word]
+
+    encoded = [[encode(word) for word in sentence] for sentence in sentences]
+    if is_new and unknown_token is not None:
+        encode(unknown_token)
+    return encoded, words
+
+
+class BucketSentenceIter(DataIter):
+    """Batches of sentences for a language model: the label of each id is the next id.
+
+    Each sentence is padded with `invalid_label` to the smallest of `buckets` that holds it, and left out if none does.
+    By default every length with a whole batch of sentences is a bucket. Each epoch shuffles with the global generators
+    of `random` and `numpy.random`, and leaves out what does not fill a batch.
+    """
+
+    def __init__(
+        self,
+        sentences: Sequence[Sequence[int]],
+        batch_size: int,
+        buckets: Sequence[int] | None = None,
+        invalid_label: int = -1,
+        data_name: str = "data",
+        label_name: str = "softmax_label",
+        dtype: DTypeLike = "float32",
+        layout: str = "NT",
+    ) -> None:
+        super().__init__(as_int(batch_size, "batch_size"))
+        if self.batch_size < 1:
+            raise InvalidArgument(f"batch_size must be positive, not {batch_size}")
+        self.layout = as_choice(layout, "layout", ("NT", "TN"))
+        self.data_name, self.label_name, self.dtype, self.invalid_label = data_name, label_name, dtype, invalid_label
+        counts = collections.Counter(map(len, sentences))
+        frequent = [length for length, count in counts.items() if length and count >= batch_size]
+        sizes = sorted(set(as_ints(buckets, "buckets") or frequent))
+        if not sizes or sizes[0] < 1:
+            raise InvalidArgument(f"needs buckets of positive length, or {batch_size} sentences of one length")
+        self.data = self._padded(sentences, sizes)
+        self.buckets = [table.shape[1] for table in self.data]
+        self.default_bucket_key = self.buckets[-1]
+        self.provide_data, self.provide_label = self._describe(self.default_bucket_key)
+        self.idx = [
+            (bucket, start)
+            for bucket, table in enumerate(self.data)
+            for start in range(0, len(table) - self.batch_size + 1, self.batch_size)
+        ]
+        self.reset()
+
+    def _padded(self, sentences: Sequence[Sequence[int]], sizes: list[int]) -> list[Any]:
+        """A table of sentences for each bucket that gets any."""
+        groups = collections.defaultdict(list)
+        for sentence in sentences:
+            groups[bisect.bisect_left(sizes, len(sentence))].append(sentence)
+        too_long, tables = groups.pop(len(sizes), ()), []
+        if not groups:
+            raise InvalidArgument(f"no sentence fits the buckets {sizes}")
+        if too_long:
+            logging.warning("left out %d sentences that are longer than the largest bucket", len(too_long))
+        for bucket, group in sorted(groups.items()):
+            tables.append(np.full((len(group), sizes[bucket]), self.invalid_label, as_dtype(self.dtype)))
+            for row, sentence in zip(tables[-1], group, strict=True):
+                row[: len(sentence)] = sentence
+        return tables
+
+    def _describe(self, length: int) -> list[list[DataDesc]]:
+        shape = (self.batch_size, length) if self.layout == "NT" else (length, self.batch_size)
+        dtype = as_dtype(self.dtype).type
+        return [[DataDesc(name, shape, dtype, self.layout)] for name in (self.data_name, self.label_name)]
+
+    def reset(self) -> None:
+        """Shuffle the sentences and the batches, and start the next epoch."""
+        self.curr_idx = 0
+        random.shuffle(self.idx)
+        for table in self.data:
+            np.random.shuffle(table)
+
+    def next(self) -> DataBatch:
+        """The next batch, whose `bucket_key` is its length."""
+        if self.curr_idx == len(self.idx):
+            raise StopIteration
+        bucket, start = self.idx[self.curr_idx]
+        self.curr_idx += 1
+        ids = self.data[bucket][start : start + self.batch_size]
+        following = np.full_like(ids, self.invalid_label)
+        following[:, :-1] = ids[:, 1:]
+        data, label = ([nd.array(x if self.layout == "NT" else x.T, dtype=self.dtype)] for x in (ids, following))
+        return DataBatch(data, label, 0, None, self.buckets[bucket], *self._describe(self.buckets[bucket]))
