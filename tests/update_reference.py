@@ -22,8 +22,8 @@ def momentum(w, grad, m):
 
 
 def nesterov(w, grad, m):
-    new = momentum(w, grad, m)[1]
-    return [w - 0.8 * m + 1.8 * new, new]
+    w = w - 0.8 * m + 1.8 * momentum(w, grad, m)[1]
+    return [w, momentum(w, grad, m)[1]]
 
 
 def adam(w, grad, m, v):

@@ -39,9 +39,11 @@ def sgd_momentum(w: Number, grad: Number, velocity: Number, s1: Number, s2: Numb
 @inline
 def nesterov(w: Number, grad: Number, velocity: Number, s1: Number, s2: Number, h: Any) -> Updated:
     lr, wd, rescale, clip, momentum = h[0], h[1], h[2], h[3], h[4]
-    step = lr * (clipped(rescale * grad, clip) + wd * w)
-    velocity = momentum * velocity - step
-    return w + momentum * velocity - step, velocity, s1, s2
+    g = clipped(rescale * grad, clip)
+    step = lr * (g + wd * w)
+    w = w + momentum * (momentum * velocity - step) - step
+    # As in MXNet, the velocity that is kept decays the updated weight.
+    return w, momentum * velocity - lr * (g + wd * w), s1, s2
 
 
 @inline
