@@ -72,6 +72,7 @@ def kernel(
     times, and no pattern means all dense. `when(op, *specs)` narrows it, and the first match wins.
     The method takes `(plan, *storage, *op.varying)` and returns new storage, or a sequence of it for
     several outputs. With `prepares` it takes `(plan, *specs)` once and returns such a function.
+    A method that computes on the host has a name that ends in `on_host`, and is a fallback on a GPU.
     """
 
     def register(function: Function) -> Function:

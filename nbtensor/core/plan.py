@@ -87,6 +87,14 @@ def _on_dense_copies(op: Op, specs: Sequence[Spec]) -> Plan:
     return plan
 
 
+def _reporting(problem: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    def report_and_run(*arguments: Any) -> Any:
+        report_fallback(problem)
+        return run(*arguments)
+
+    return report_and_run
+
+
 def _make_plan(op: Op, specs: Sequence[Spec]) -> Plan:
     ctx, inferred = _context(op, specs), op.infer(*specs)
     chosen = _choose(op, specs)
@@ -99,6 +107,8 @@ def _make_plan(op: Op, specs: Sequence[Spec]) -> Plan:
     plan = Plan(specs, outputs, isinstance(inferred, list))
     plan.kernel_name, plan.aliases = entry.function.__name__, op.aliases(*specs)
     plan.run = entry.function(op, plan, *specs) if entry.prepares else functools.partial(entry.function, op, plan)
+    if ctx.device_type == "gpu" and plan.kernel_name.endswith("on_host"):
+        plan.run = _reporting(f"{op.name} has no CUDA kernel for these inputs and is computed on the host", plan.run)
     return plan
 
 

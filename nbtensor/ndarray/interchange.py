@@ -161,10 +161,11 @@ def from_numpy(ndarray: HostArray, zero_copy: bool = True) -> Tensor:
     """A CPU array with the dtype and, if `zero_copy`, the memory of a NumPy array.
 
     Sharing makes `ndarray` read-only, as in MXNet, since the array could not tell that it had changed.
+    One that is read-only already is copied.
     """
     if not isinstance(ndarray, np.ndarray):
         raise WrongType(f"from_numpy needs a NumPy array, not {type(ndarray).__name__}")
-    if not as_bool(zero_copy, "zero_copy"):
+    if not as_bool(zero_copy, "zero_copy") or not ndarray.flags.writeable:
         return conversion.from_numpy(ndarray, cpu())
     as_dtype(ndarray.dtype.newbyteorder("="))
     if obstacle := _obstacle(ndarray):

@@ -75,7 +75,7 @@ class Dot(Op):
         return as_dense(plan.backend, b).reshape(_as_matrix(b.shape, not self.transpose_b))
 
     @kernel(CSR, CSR, gives=CSR)
-    def csr_times_csr(self, plan: Plan, a: Csr, b: Csr) -> Csr:
+    def csr_times_csr_on_host(self, plan: Plan, a: Csr, b: Csr) -> Csr:
         from scipy import sparse  # slow to import
 
         backend, dtype = plan.backend, FLOAT32 if plan.dtype == FLOAT16 else plan.dtype

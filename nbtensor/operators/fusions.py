@@ -97,7 +97,7 @@ class _ScatterScaledRows(Op):
     @kernel(gives=ROW_SPARSE)
     def scaled_sums_by_row(self, plan: Plan, scales: Buffer, rows: Buffer, ids: Buffer) -> RowSparse:
         backend, count, (limit, width) = plan.backend, ids.size, self.shape
-        positions = positions_of(plan, ids, limit, self.mode, self.name).reshape(count)
+        positions = positions_of(plan, ids, limit, self.mode, self.name, known=True).reshape(count)
         one_per_row = backend.arange(count + 1), positions, scales.reshape(count), limit
         distinct, sums = backend.csr_transposed_dot(*one_per_row, rows.reshape((count, width)), {})
         return RowSparse(sums, distinct, self.shape)

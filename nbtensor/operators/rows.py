@@ -28,9 +28,12 @@ from nbtensor.operators.reshaping import move_axis, transpose
 from nbtensor_ops import formulas
 
 
-def positions_of(plan: Plan, ids: Buffer, limit: int, mode: str, caller: str) -> Buffer:
-    """Checked int64 positions for `ids`. Every index from a user passes through here."""
-    positions, bad = plan.backend.resolve_ids(ids, limit, mode)
+def positions_of(plan: Plan, ids: Buffer, limit: int, mode: str, caller: str, known: bool = False) -> Buffer:
+    """Checked int64 positions for `ids`. Every index from a user passes through here.
+
+    Ids are `known` in a gradient, where the forward pass has checked them.
+    """
+    positions, bad = (plan.backend.resolve_known_ids if known else plan.backend.resolve_ids)(ids, limit, mode)
     if bad is not None:
         value = plan.backend.to_host(ids).flat[bad]
         problem = "is NaN" if value != value else f"is {value}, which is out of range for an axis of size {limit}"
@@ -78,7 +81,7 @@ class ScatterRows(Op):
 
     @kernel(DENSE, DENSE, gives=ROW_SPARSE, when=lambda op, rows, ids: op.stype == ROW_SPARSE)
     def sums_by_row(self, plan: Plan, rows: Buffer, ids: Buffer) -> RowSparse:
-        positions = positions_of(plan, ids, self.shape[0], self.mode, self.name).reshape(ids.size)
+        positions = positions_of(plan, ids, self.shape[0], self.mode, self.name, known=True).reshape(ids.size)
         distinct, sums = plan.backend.sum_by_position(
             positions, self.shape[0], rows.reshape((ids.size, *self.shape[1:]))
         )

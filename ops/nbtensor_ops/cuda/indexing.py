@@ -71,9 +71,9 @@ def _resolve(ids: Buffer, limit: int, mode: str, any_bad: Buffer | None) -> Buff
     return out
 
 
-def resolve_known_ids(ids: Buffer, limit: int, mode: str) -> Buffer:
-    """The positions of ids in which `resolve_ids` has found nothing bad. Does not wait for the device."""
-    return _resolve(ids, limit, mode, None)
+def resolve_known_ids(ids: Buffer, limit: int, mode: str) -> tuple[Buffer, int | None]:
+    """`resolve_ids` for ids that have passed it already. It does not wait; an id that has gone bad since gives 0."""
+    return _resolve(ids, limit, mode, None), None
 
 
 def resolve_ids(ids: Buffer, limit: int, mode: str) -> tuple[Buffer, int | None]:
@@ -82,7 +82,7 @@ def resolve_ids(ids: Buffer, limit: int, mode: str) -> tuple[Buffer, int | None]
     Waits for the device unless no id of that dtype can be bad in that mode.
     """
     if not ids.size or (ids.dtype.kind != "f" and (mode == "absent" or (limit and mode in ("clip", "wrap")))):
-        return resolve_known_ids(ids, limit, mode), None
+        return resolve_known_ids(ids, limit, mode)
     any_bad = zeros((1,), INT64)
     out = _resolve(ids, limit, mode, any_bad)
     return out, last_of(arg_extreme(out.reshape(out.size), 0, False)) if last_of(any_bad) else None
