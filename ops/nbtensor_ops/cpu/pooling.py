@@ -53,7 +53,7 @@ def max_pool(x: Buffer, window: Window, out_size: Shape, lowest: float) -> tuple
     return sweep.trim(out).reshape(shape), sweep.trim(choices).reshape(shape)
 
 
-@functools.lru_cache(maxsize=128)
+@functools.lru_cache(maxsize=64)
 def _positions(size: Shape, window: Window, out_size: Shape) -> tuple[Buffer, Buffer]:
     """The position in a plane of each window's first tap, and of each tap from there."""
     corners = taps = np.zeros(1, np.int64)

@@ -144,4 +144,4 @@ class Sweep:
         return out if self._result == self._out else _regrid(out, self._out, _ORIGIN, (1, 1, 1), self._result, 0.0)
 
 
-sweep_of = functools.lru_cache(maxsize=512)(Sweep)
+sweep_of = functools.lru_cache(maxsize=256)(Sweep)
