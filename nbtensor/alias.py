@@ -1,7 +1,6 @@
 """Making `import mxnet` give nbtensor."""
 
 import importlib
-import importlib.abc
 import importlib.util
 import sys
 from collections.abc import Sequence
@@ -27,13 +26,16 @@ def _own_module(name: str) -> ModuleType | None:
     return module
 
 
-class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class _Alias:
     """Answers for `mxnet.*` with nbtensor's own module objects, so that no class exists twice."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name.partition(".")[0] != "mxnet" or _own_module(name) is None:
             return None
-        return ModuleSpec(name, self)
+        return ModuleSpec(name, self)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
 
     def exec_module(self, module: ModuleType) -> None:
         # The importer returns whatever is in sys.modules after this call.

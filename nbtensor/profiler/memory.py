@@ -2,13 +2,13 @@
 
 import csv
 import io
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbtensor.core.context import Context
-from nbtensor.core.storage import Sparse, Storage
+from nbtensor.core.storage import Sparse, Storage, values_of
 
 COLUMNS = ("Attribute Name", "Requested Size", "Device", "Actual Size", "Reuse?")
 
@@ -41,6 +41,10 @@ def _measure(buffer: Any) -> tuple[int, int, int]:
     return size, _rounded_up(size, unit), buffer.ctypes.data
 
 
+def _memory_of(data: Storage, ctx: Context) -> tuple[str, int]:
+    return str(ctx), _measure(values_of(data))[2]
+
+
 def _as_text(name: str) -> str:
     """`name` in a form that no spreadsheet takes for a formula."""
     return "'" + name if name.lstrip()[:1] in ("=", "+", "-", "@") or name[:1].isspace() else name
@@ -51,24 +55,40 @@ class MemoryProfile:
 
     def __init__(self) -> None:
         self.rows: dict[Hashable, Row] = {}
+        # By device and address: the row that first had the memory, and the parameter that has it.
         self._first_users: dict[tuple[str, int], Hashable] = {}
+        self._parameters: dict[tuple[str, int], str] = {}
+        # By the id of new storage that no input led to: a row that a parameter's own is to replace.
+        self._blanks: dict[int, Hashable] = {}
 
-    def note(self, name: str, data: Storage, ctx: Context, variant: Hashable = None) -> None:
+    def note(self, name: str, data: Storage, ctx: Context, variant: Hashable = None, is_blank: bool = False) -> None:
         """Enter the storage `data` under `name`. `variant` tells apart arrays of one name."""
-        buffers = (
-            [getattr(data, field) for field in data.__slots__ if field != "shape"]
-            if isinstance(data, Sparse)
-            else [data]
-        )
-        sizes, blocks, addresses = zip(*map(_measure, buffers), strict=True)
-        device = str(ctx)
-        key = name, device, variant
-        is_reused = (
-            sum(sizes) > 0
-            and self._first_users.setdefault((device, max(zip(sizes, addresses, strict=True))[1]), key) != key
-        )
+        fields = [field for field in data.__slots__ if field != "shape"] if isinstance(data, Sparse) else []
+        sizes, blocks, _ = zip(*map(_measure, [getattr(data, field) for field in fields] or [data]), strict=True)
+        key, memory = (name, str(ctx), variant), _memory_of(data, ctx)
+        is_reused = sum(sizes) > 0 and self._first_users.setdefault(memory, key) != key
+        self._blanks.pop(id(data), None)
         if key not in self.rows or self.rows[key].requested < sum(sizes):
-            self.rows[key] = Row(name, sum(sizes), device, sum(blocks), int(is_reused))
+            self.rows[key] = Row(name, sum(sizes), str(ctx), sum(blocks), int(is_reused))
+        if is_blank:
+            self._blanks[id(data)] = key
+
+    def note_lasting(self, name: str, data: Storage, ctx: Context) -> None:
+        """`note` for an input, a parameter, a gradient or a state, in place of the row of the zeros that it began as."""
+        blank, memory = self._blanks.get(id(data)), _memory_of(data, ctx)
+        if blank is not None:
+            self.rows.pop(blank, None)
+            if self._first_users.get(memory) == blank:
+                del self._first_users[memory]
+        self.note(name, data, ctx)
+        if ":in_arg:" in name:
+            self._parameters[memory] = name
+
+    def note_optimizer_state(self, weight: Storage, states: Sequence[Storage], ctx: Context) -> None:
+        """Enter the state arrays of an update, if its weight has a row."""
+        name = self._parameters.get(_memory_of(weight, ctx))
+        for number, state in enumerate(states if name else ()):
+            self.note_lasting(f"{name}:{number}".replace(":in_arg:", ":optimizer_state:"), state, ctx)
 
     def as_csv(self) -> str:
         """The rows, in the order in which they were first met."""

@@ -28,7 +28,7 @@ class Place(NamedTuple):
 
     def name(self, kind: str, *parts: str) -> str:
         """The name of an array of this `kind`, here."""
-        return ":".join(filter(None, (*self.scopes, self.root, kind, self.path, *parts)))
+        return ":".join(filter(None, (*self.scopes, self.root or "imperative", kind, self.path, *parts)))
 
     def inside(self, label: str) -> "Place":
         """The place of a graph's node."""
@@ -123,15 +123,17 @@ class Recorder:
 
     def _note_outputs(self, place: Place, is_backward: bool, op: Op, plan: Plan, arguments: Any, outputs: Any) -> None:
         name = place.name("activation_grad" if is_backward else "activation", op.name)
+        if 0 in op.writes:
+            self.memory.note_optimizer_state(arguments[0], arguments[2 : len(plan.inputs)], plan.spec.ctx)
         for data, spec in zip(outputs, plan.outputs, strict=True):
             if data is None or (op.writes and any(data is argument for argument in arguments)):
                 continue
             if place.root:
                 self._thread.uses[name] += 1
                 uses = self._thread.uses[name]
-                self.memory.note(name if uses == 1 else f"{name}#{uses}", data, spec.ctx)
+                self.memory.note(name if uses == 1 else f"{name}#{uses}", data, spec.ctx, None, not plan.inputs)
             else:
-                self.memory.note(name, data, spec.ctx, spec.shape)
+                self.memory.note(name, data, spec.ctx, spec.shape, not plan.inputs)
 
     def observe_plan(self, op: Op, plan: Plan) -> None:
         """Make a new plan report its runs. Programs keep the plain kernel, as they outlive the profile."""
@@ -159,7 +161,7 @@ class Recorder:
     def _note_arrays(self, place: Place, kind: str, arrays: Mapping[str, Tensor | None]) -> None:
         for name, array in arrays.items() if self.notes_memory else ():
             if array is not None:
-                self.memory.note(place.name(kind, name), array._data, array.ctx)
+                self.memory.note_lasting(place.name(kind, name), array._data, array.ctx)
 
     def _root_name(self, owner: Any) -> str:
         if owner not in self._roots:
@@ -184,20 +186,18 @@ class Recorder:
             if grad is not None:
                 self.memory.note(name, grad._data, ctx)
 
-    def call_block(self, block: Any, call: Callable[[], Any]) -> Any:
-        """Run `call`, which computes `block`."""
+    def call_block(self, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Compute `block`, at its place."""
         thread = self._thread
-        if local.mode.builder is not None:
-            return call()
         if thread.place.root:
             with self._at(thread.place._replace(path=thread.paths.get(block, thread.place.path))):
-                return call()
+                return block._run(args, kwargs)
         thread.paths = {inner: path.removesuffix(".") for path, inner in reversed(list(block._walk()))}
         thread.uses, place = collections.Counter(), thread.place._replace(root=self._root_name(block))
         try:
             self._note_parameters(place, block)
             with self._at(place):
-                result = call()
+                result = block._run(args, kwargs)
             self._note_parameters(place, block)  # those with deferred shapes exist only now
         finally:
             thread.paths = {}
