@@ -74,7 +74,7 @@ class MemoryProfile:
             self._blanks[id(data)] = key
 
     def note_lasting(self, name: str, data: Storage, ctx: Context) -> None:
-        """`note` for an input, a parameter, a gradient or a state, in place of the row of the zeros that it began as."""
+        """`note` for a parameter, a gradient or a state. It replaces the row of the zeros that it began as."""
         blank, memory = self._blanks.get(id(data)), _memory_of(data, ctx)
         if blank is not None:
             self.rows.pop(blank, None)

@@ -1,0 +1,201 @@
+"""The Estimator."""
+
+import contextlib
+import copy
+import logging
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from nbtensor import metric
+from nbtensor.core.context import Context, as_context, current_context
+from nbtensor.core.errors import InvalidArgument, WrongType, user_frame
+from nbtensor.gluon import loss as losses
+from nbtensor.gluon.contrib.estimator.batch_processor import BatchProcessor
+from nbtensor.gluon.contrib.estimator.checkpoints import CheckpointHandler
+from nbtensor.gluon.contrib.estimator.events import EventHandler
+from nbtensor.gluon.contrib.estimator.handlers import (
+    GradientUpdateHandler,
+    MetricHandler,
+    StoppingHandler,
+    ValidationHandler,
+    metric_list,
+)
+from nbtensor.gluon.contrib.estimator.reporting import LoggingHandler, ProgressBarHandler
+from nbtensor.gluon.contrib.estimator.run import Run
+from nbtensor.gluon.data.sampler import at_least
+from nbtensor.gluon.trainer import Trainer
+
+
+def _contexts_of(parameter: Any) -> list[Context]:
+    """Where a parameter is, or will be once its shape is known; nowhere before `initialize`."""
+    with contextlib.suppress(RuntimeError):
+        return list(parameter.list_ctx())
+    return []
+
+
+def _loss_metric(loss: Any) -> Any:
+    return metric.Loss(getattr(loss, "__name__", type(loss).__name__).lower())
+
+
+def _rename(metrics: list[Any], stage: str) -> list[Any]:
+    for item in metrics:
+        item.name = f"{stage} {item.name.removeprefix('training ').removeprefix('validation ')}"
+    return metrics
+
+
+def _with_defaults(given: Any, defaults: list[EventHandler]) -> list[Any]:
+    """The handlers `given`, and the defaults of whose class there is none, in the order that they run."""
+    handlers = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    for handler in handlers:
+        if not isinstance(handler, EventHandler):
+            raise WrongType(f"an event handler must inherit from TrainBegin, BatchEnd or the like, but got {handler!r}")
+    handlers += [item for item in defaults if not any(isinstance(handler, type(item)) for handler in handlers)]
+    return handlers
+
+
+def _in_order(handlers: list[Any]) -> list[Any]:
+    return sorted(handlers, key=lambda item: (isinstance(item, CheckpointHandler), getattr(item, "priority", 0)))
+
+
+class Estimator:
+    """Trains `net` on `loss`, and validates `val_net` on `val_loss`, which default to them.
+
+    `val_net` may share all, some or none of its parameters with `net`; its own must be initialized.
+    Without `train_metrics` there is the loss, after an accuracy for a softmax loss, and `val_metrics`
+    default to copies. The default trainer is SGD with a learning rate of 0.001.
+    """
+
+    def __init__(
+        self,
+        net: Any,
+        loss: Any,
+        train_metrics: Any = None,
+        val_metrics: Any = None,
+        initializer: Any = None,
+        trainer: Trainer | None = None,
+        context: Context | list[Context] | None = None,
+        val_net: Any = None,
+        val_loss: Any = None,
+        batch_processor: BatchProcessor | None = None,
+    ) -> None:
+        self.net, self.loss = net, loss
+        self.val_net, self.val_loss = net if val_net is None else val_net, loss if val_loss is None else val_loss
+        if not hasattr(net, "collect_params"):
+            raise WrongType(f"net must be a Block, not {type(net).__name__}")
+        for name in ("loss", "val_net", "val_loss"):
+            if not callable(getattr(self, name)):
+                raise WrongType(f"{name} must be a Block or a function, not {getattr(self, name)!r}")
+        for name, value, kind in (("trainer", trainer, Trainer), ("batch_processor", batch_processor, BatchProcessor)):
+            if value is not None and not isinstance(value, kind):
+                raise WrongType(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+        self._choose_metrics(metric_list(train_metrics), metric_list(val_metrics))
+        self.context = self._initialize(initializer, context)
+        self.trainer = Trainer(net.collect_params(), "sgd", {"learning_rate": 0.001}) if trainer is None else trainer
+        self.batch_processor = batch_processor or BatchProcessor()
+        self.logger = logging.Logger("Estimator", logging.INFO)
+        self.logger.addHandler(logging.StreamHandler(sys.stdout))
+        self.max_epoch: int | None = None
+        self.max_batch: int | None = None
+        self.batch_axis = 0
+
+    def _choose_metrics(self, train: list[Any], val: list[Any]) -> None:
+        if any(item is other for item in train for other in val):
+            raise InvalidArgument("train_metrics and val_metrics must be separate objects")
+        if not train:
+            is_softmax = isinstance(self.loss, losses.SoftmaxCrossEntropyLoss)
+            train = [*([metric.Accuracy()] if is_softmax else []), _loss_metric(self.loss)]
+            val = val or [*copy.deepcopy(train[:-1]), _loss_metric(self.val_loss)]
+        self._train_metrics = _rename(train, "training")
+        self._val_metrics = _rename(val or copy.deepcopy(train), "validation")
+
+    def _initialize(self, initializer: Any, context: Any) -> list[Context]:
+        parameters = list(self.net.collect_params().values())
+        places = [_contexts_of(parameter) for parameter in parameters]
+        given = [] if context is None else context if isinstance(context, list | tuple) else [context]
+        contexts = [as_context(ctx) for ctx in given] or next(filter(None, places), [current_context()])
+        if initializer is not None and all(places):
+            problem = "the initializer has no effect, as net is initialized; use net.initialize(force_reinit=True)"
+            warnings.warn(problem, stacklevel=user_frame()[2])
+        if not all(places):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*already initialized")
+                self.net.initialize(ctx=contexts, **({} if initializer is None else {"init": initializer}))
+        return contexts
+
+    @property
+    def train_metrics(self) -> list[Any]:
+        """The metrics of the current or last epoch of training."""
+        return self._train_metrics
+
+    @property
+    def val_metrics(self) -> list[Any]:
+        """The metrics of the last validation."""
+        return self._val_metrics
+
+    def _tell(self, handlers: list[Any], event: str, run: Run | None = None, **details: Any) -> None:
+        for handler in handlers:
+            method = getattr(handler, event, None)
+            if method is not None and method(self, **details) and run is not None:
+                run.is_stopping = True
+
+    def evaluate(self, val_data: Iterable[Any], batch_axis: int = 0, event_handlers: Any = None) -> None:
+        """Run `val_net` over `val_data`, leaving the results in `val_metrics`."""
+        handlers = _in_order(_with_defaults(event_handlers, [MetricHandler(self.val_metrics)]))
+        for item in self.val_metrics:
+            item.reset()
+        self._tell(handlers, "epoch_begin")
+        for batch in val_data:
+            self._tell(handlers, "batch_begin", batch=batch)
+            _, label, pred, loss = self.batch_processor.evaluate_batch(self, batch, batch_axis)
+            self._tell(handlers, "batch_end", batch=batch, pred=pred, label=label, loss=loss)
+        self._tell(handlers, "epoch_end")
+
+    def _training_handlers(self, given: Any, val_data: Any, limit: StoppingHandler) -> list[Any]:
+        defaults: list[EventHandler] = [GradientUpdateHandler(), MetricHandler(self.train_metrics)]
+        if val_data is not None:
+            defaults.append(ValidationHandler(val_data, self.evaluate))
+        if sys.stderr is not None and sys.stderr.isatty():
+            defaults.append(ProgressBarHandler())
+        handlers = _with_defaults(given, defaults)
+        validates = any(isinstance(handler, ValidationHandler) for handler in handlers)
+        log = LoggingHandler(metrics=self.train_metrics + (self.val_metrics if validates else []))
+        return _in_order(_with_defaults([limit, *handlers], [log]))
+
+    def fit(
+        self,
+        train_data: Iterable[Any],
+        val_data: Iterable[Any] | None = None,
+        epochs: int | None = None,
+        event_handlers: Any = None,
+        batches: int | None = None,
+        batch_axis: int = 0,
+    ) -> None:
+        """Train for `epochs` epochs or `batches` batches, counting those before a checkpoint that is resumed.
+
+        Handlers for updates, metrics, validation and logging are added where `event_handlers` has none of the kind.
+        """
+        if (epochs is None) == (batches is None):
+            raise InvalidArgument("fit needs either epochs or batches, and not both")
+        at_least(1, *((batches, "batches") if epochs is None else (epochs, "epochs")))
+        for name, data in (("train_data", train_data), ("val_data", val_data)):
+            if hasattr(data, "provide_data") or (name == "val_data" and hasattr(data, "__next__")):
+                raise WrongType(f"{name} must start again for each epoch, as a DataLoader does; an iterator does not")
+        handlers = self._training_handlers(event_handlers, val_data, StoppingHandler(epochs, batches))
+        self.max_epoch, self.max_batch, self.batch_axis = epochs, batches, batch_axis
+        self._run = run = Run(train_data, handlers, self.train_metrics + self.val_metrics)
+        self._tell(handlers, "train_begin")
+        if run.reload is not None:
+            run.is_stopping = any(getattr(handler, "stop_training", False) for handler in handlers)
+        while not run.is_stopping:
+            self._tell(handlers, "epoch_begin")
+            for batch in run.batches():
+                self._tell(handlers, "batch_begin", batch=batch)
+                _, label, pred, loss = self.batch_processor.fit_batch(self, batch, batch_axis)
+                self._tell(handlers, "batch_end", run, batch=batch, pred=pred, label=label, loss=loss)
+                if run.is_stopping:
+                    break
+            run.epoch, run.batch = run.epoch + 1, 0
+            self._tell(handlers, "epoch_end", run)
+        self._tell(handlers, "train_end")

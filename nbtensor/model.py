@@ -1,0 +1,84 @@
+"""Checkpoints of a symbol and its parameters, in MXNet's files."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from nbtensor import ndarray as nd
+from nbtensor import symbol as sym
+from nbtensor.core.arguments import as_int
+from nbtensor.core.errors import FormatError, WrongType
+from nbtensor.core.files import FilePath, atomic_write
+
+__all__ = ["BatchEndParam", "load_checkpoint", "load_params", "save_checkpoint"]
+
+Params = dict[str, nd.NDArray]
+
+
+class BatchEndParam(NamedTuple):
+    """What a batch-end callback is given. `locals` has the variables of the loop, such as `data_batch`."""
+
+    epoch: int
+    nbatch: int
+    eval_metric: Any
+    locals: Any
+
+
+def checkpoint_file(prefix: FilePath, epoch: int, extension: str) -> str:
+    """The name of one of an epoch's files."""
+    return f"{os.fspath(prefix)}-{as_int(epoch, 'epoch'):04d}.{extension}"
+
+
+def write_params(path: FilePath, arg_params: Mapping[str, Any], aux_params: Mapping[str, Any] | None) -> None:
+    """Save arguments and auxiliary states in one file, with `arg:` and `aux:` before their names."""
+    groups = {"arg": arg_params, "aux": aux_params or {}}
+    nd.save(path, {f"{kind}:{name}": value for kind, group in groups.items() for name, value in group.items()})
+
+
+def read_params(path: FilePath) -> tuple[Params, Params]:
+    """The arguments and auxiliary states that `write_params` saved."""
+    saved = nd.load(path) or {}
+    if not isinstance(saved, dict):
+        raise FormatError(f"{os.fspath(path)}: the file holds a list of arrays, not named parameters")
+    groups: dict[str, Params] = {"arg": {}, "aux": {}}
+    for key, value in saved.items():
+        kind, colon, name = key.partition(":")
+        if kind not in groups or not colon:
+            raise FormatError(
+                f"{os.fspath(path)}: the name {key!r} starts with neither 'arg:' nor 'aux:'; "
+                "a file from Gluon's save_parameters is read with load_parameters"
+            )
+        groups[kind][name] = value
+    return groups["arg"], groups["aux"]
+
+
+def save_checkpoint(
+    prefix: FilePath,
+    epoch: int,
+    symbol: sym.Symbol | None,
+    arg_params: Mapping[str, nd.NDArray],
+    aux_params: Mapping[str, nd.NDArray] | None,
+    remove_amp_cast: bool = True,
+) -> None:
+    """Write `PREFIX-EPOCH.params`, and `PREFIX-symbol.json` unless `symbol` is None."""
+    path = checkpoint_file(prefix, epoch, "params")
+    if symbol is None:
+        write_params(path, arg_params, aux_params)
+    elif not isinstance(symbol, sym.Symbol):
+        raise WrongType(f"symbol must be a Symbol or None, not {type(symbol).__name__}")
+    else:
+        with atomic_write(f"{os.fspath(prefix)}-symbol.json") as file:  # kept as it was if the parameters fail
+            file.write(symbol.tojson(remove_amp_cast).encode())
+            write_params(path, arg_params, aux_params)
+    logging.info('Saved checkpoint to "%s"', path)
+
+
+def load_params(prefix: FilePath, epoch: int) -> tuple[Params, Params]:
+    """The arguments and auxiliary states in `PREFIX-EPOCH.params`."""
+    return read_params(checkpoint_file(prefix, epoch, "params"))
+
+
+def load_checkpoint(prefix: FilePath, epoch: int) -> tuple[sym.Symbol, Params, Params]:
+    """The symbol, arguments and auxiliary states that `save_checkpoint` wrote."""
+    return sym.load(f"{os.fspath(prefix)}-symbol.json"), *load_params(prefix, epoch)

@@ -1,0 +1,277 @@
+"""What every module does in terms of forward, backward and update: fit, score and predict."""
+
+import itertools
+import logging
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor import metric
+from nbtensor import ndarray as nd
+from nbtensor.core.arguments import as_int
+from nbtensor.core.errors import InvalidArgument, MXNetError, user_frame
+from nbtensor.core.files import FilePath
+from nbtensor.initializer import Uniform
+from nbtensor.io import DataBatch
+from nbtensor.model import BatchEndParam, Params, read_params, write_params
+from nbtensor.ndarray.canonical import is_scipy
+
+DEFAULT_INITIALIZER = Uniform(0.01)
+DEFAULT_OPTIMIZER_PARAMS = (("learning_rate", 0.01),)
+
+Given = Mapping[str, Any] | None
+# From a batch to the ids of the rows that it needs, for each row_sparse parameter.
+RowIds = Callable[[Any], Mapping[str, Any]] | None
+
+
+def warn(message: str) -> None:
+    """Warn, at the user's line."""
+    warnings.warn(message, stacklevel=user_frame()[2])
+
+
+def _listed(callbacks: Any) -> Sequence[Callable[..., Any]]:
+    return [] if callbacks is None else callbacks if isinstance(callbacks, list | tuple) else [callbacks]
+
+
+class BaseModule:
+    """A computation with parameters. The order of calls is `bind`, `init_params`, `init_optimizer`, then steps."""
+
+    def __init__(self, logger: Any = logging) -> None:
+        self.logger = logger
+        self.binded = self.for_training = self.inputs_need_grad = False
+        self.params_initialized = self.optimizer_initialized = False
+        self._symbol: Any = None
+
+    def _require(self, action: str, params: bool = True, optimizer: bool = False) -> None:
+        if not self.binded:
+            raise MXNetError(f"call bind before {action}")
+        if params and not self.params_initialized:
+            raise MXNetError(f"the parameters are not initialized: call init_params or set_params before {action}")
+        if optimizer and not self.optimizer_initialized:
+            raise MXNetError(f"call init_optimizer before {action}")
+
+    @property
+    def symbol(self) -> Any:
+        """The symbol that the module computes, if it has one."""
+        return self._symbol
+
+    # ---- what subclasses define; `Module` documents each
+
+    def _undefined(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define this method")
+
+    bind: Callable[..., None] = _undefined
+    init_params: Callable[..., None] = _undefined
+    get_params: Callable[..., tuple[Params, Params]] = _undefined
+    init_optimizer: Callable[..., None] = _undefined
+    forward: Callable[..., None] = _undefined
+    backward: Callable[..., None] = _undefined
+    update: Callable[..., None] = _undefined
+    zero_grad: Callable[..., None] = _undefined
+    update_metric: Callable[..., None] = _undefined
+    get_outputs: Callable[..., list[Any]] = _undefined
+    get_input_grads: Callable[..., list[Any]] = _undefined
+    install_monitor: Callable[..., None] = _undefined
+
+    def get_states(self, merge_multi_context: bool = True) -> list[Any]:
+        """The arrays of the module's states, of which it has none by default."""
+        return []
+
+    def set_states(self, states: Any = None, value: float | None = None) -> None:
+        """Set the module's states, of which it has none by default."""
+        if states:
+            raise InvalidArgument(f"{type(self).__name__} has no states")
+
+    def prepare(self, data_batch: Any, sparse_row_id_fn: RowIds = None) -> None:
+        """Get ready for `data_batch`. By default there is nothing to do."""
+        if sparse_row_id_fn is not None:
+            raise InvalidArgument(f"{type(self).__name__} cannot pull rows, so it takes no sparse_row_id_fn")
+
+    def _synchronize(self) -> None:
+        """At the end of an epoch, bring every copy of the parameters up to date."""
+
+    # ---- parameters
+
+    def set_params(
+        self,
+        arg_params: Given,
+        aux_params: Given,
+        allow_missing: bool = False,
+        force_init: bool = True,
+        allow_extra: bool = False,
+    ) -> None:
+        """Copy in new values. With `allow_missing`, parameters that are not given keep theirs."""
+        self.init_params(None, arg_params or {}, aux_params or {}, allow_missing, force_init, allow_extra)
+
+    def save_params(self, fname: FilePath) -> None:
+        """Write the parameters to a `.params` file."""
+        write_params(fname, *self.get_params())
+
+    def load_params(self, fname: FilePath) -> None:
+        """Read the parameters from a `.params` file: all of them, or on an error none."""
+        self.set_params(*read_params(fname))
+
+    # ---- loops
+
+    def forward_backward(self, data_batch: Any) -> None:
+        """`forward` in training mode, then `backward`."""
+        self.forward(data_batch, is_train=True)
+        self.backward()
+
+    def _update_metric_from(self, eval_metric: Any, batch: Any) -> None:
+        if isinstance(batch, list):
+            self.update_metric(eval_metric, [part.label for part in batch], pre_sliced=True)
+        else:
+            self.update_metric(eval_metric, batch.label)
+
+    def _evaluated(self, data: Any, num_batch: int | None, reset: bool, row_ids: RowIds) -> Iterator[Any]:
+        """Each batch, after its forward pass."""
+        if reset:
+            data.reset()
+        for batch in itertools.islice(data, num_batch):
+            self.prepare(batch, sparse_row_id_fn=row_ids)
+            self.forward(batch, is_train=False)
+            yield batch
+
+    def score(
+        self,
+        eval_data: Any,
+        eval_metric: Any,
+        num_batch: int | None = None,
+        batch_end_callback: Any = None,
+        score_end_callback: Any = None,
+        reset: bool = True,
+        epoch: int = 0,
+        sparse_row_id_fn: RowIds = None,
+    ) -> list[tuple[str, Any]]:
+        """The names and values of `eval_metric` on `eval_data`. As in MXNet, a last batch's padding counts."""
+        self._require("score")
+        eval_metric = metric.create(eval_metric)
+        eval_metric.reset()
+        nbatch = 0
+        for eval_batch in self._evaluated(eval_data, num_batch, reset, sparse_row_id_fn):
+            self._update_metric_from(eval_metric, eval_batch)
+            for callback in _listed(batch_end_callback):
+                callback(BatchEndParam(epoch, nbatch, eval_metric, locals()))
+            nbatch += 1
+        for callback in _listed(score_end_callback):
+            callback(BatchEndParam(epoch, nbatch, eval_metric, locals()))
+        return list(eval_metric.get_name_value())
+
+    def iter_predict(
+        self, eval_data: Any, num_batch: int | None = None, reset: bool = True, sparse_row_id_fn: RowIds = None
+    ) -> Iterator[tuple[list[Any], int, Any]]:
+        """For each batch: copies of the outputs without the padding, the batch's number, and the batch."""
+        self._require("predict")
+        for nbatch, batch in enumerate(self._evaluated(eval_data, num_batch, reset, sparse_row_id_fn)):
+            pad = getattr(batch, "pad", None)
+            yield [(out[: len(out) - pad] if pad else out).copy() for out in self.get_outputs()], nbatch, batch
+
+    def predict(
+        self,
+        eval_data: Any,
+        num_batch: int | None = None,
+        merge_batches: bool = True,
+        reset: bool = True,
+        always_output_list: bool = False,
+        sparse_row_id_fn: RowIds = None,
+    ) -> Any:
+        """The outputs for an iterator or an array: a list, or the only one unless `always_output_list`.
+
+        Without `merge_batches`, a list with the outputs of each batch.
+        """
+        if isinstance(eval_data, nd.NDArray | np.ndarray) or is_scipy(eval_data):
+            eval_data, reset = [DataBatch([eval_data])], False
+        batches = [outputs for outputs, _, _ in self.iter_predict(eval_data, num_batch, reset, sparse_row_id_fn)]
+        if not merge_batches or not batches:
+            return batches
+        if any(len(outputs) != len(batches[0]) for outputs in batches):
+            raise InvalidArgument("the batches have different numbers of outputs; pass merge_batches=False")
+        merged = [nd.concatenate(parts, always_copy=False) for parts in zip(*batches, strict=True)]
+        return merged[0] if len(merged) == 1 and not always_output_list else merged
+
+    def fit(
+        self,
+        train_data: Any,
+        eval_data: Any = None,
+        eval_metric: Any = "acc",
+        epoch_end_callback: Any = None,
+        batch_end_callback: Any = None,
+        kvstore: Any = "local",
+        optimizer: Any = "sgd",
+        optimizer_params: Any = DEFAULT_OPTIMIZER_PARAMS,
+        eval_end_callback: Any = None,
+        eval_batch_end_callback: Any = None,
+        initializer: Any = DEFAULT_INITIALIZER,
+        arg_params: Given = None,
+        aux_params: Given = None,
+        allow_missing: bool = False,
+        force_rebind: bool = False,
+        force_init: bool = False,
+        begin_epoch: int = 0,
+        num_epoch: int | None = None,
+        validation_metric: Any = None,
+        monitor: Any = None,
+        sparse_row_id_fn: RowIds = None,
+    ) -> None:
+        """Bind and initialize whatever is not yet, then train for the epochs from `begin_epoch` up to `num_epoch`.
+
+        Epoch-end callbacks get `(epoch, symbol, arg_params, aux_params)`, and the others a `BatchEndParam`.
+        """
+        if num_epoch is None:
+            raise InvalidArgument("fit needs num_epoch, the number of the epoch to stop before")
+        epochs = range(as_int(begin_epoch, "begin_epoch"), as_int(num_epoch, "num_epoch"))
+        eval_metric = metric.create(eval_metric)
+        validation_metric = eval_metric if validation_metric is None else metric.create(validation_metric)
+        if force_rebind or not self.binded:
+            self.bind(train_data.provide_data, train_data.provide_label, for_training=True, force_rebind=force_rebind)
+        if monitor is not None:
+            self.install_monitor(monitor)
+        if force_init or not self.params_initialized or arg_params or aux_params:
+            self.init_params(initializer, arg_params, aux_params, allow_missing, force_init)
+        if not self.optimizer_initialized or (optimizer, optimizer_params) != ("sgd", DEFAULT_OPTIMIZER_PARAMS):
+            self.init_optimizer(kvstore=kvstore, optimizer=optimizer, optimizer_params=optimizer_params)
+
+        for epoch in epochs:
+            tic, nbatch = time.time(), -1
+            eval_metric.reset()
+            for nbatch, data_batch in enumerate(train_data):
+                self.prepare(data_batch, sparse_row_id_fn=sparse_row_id_fn)
+                if monitor is not None:
+                    monitor.tic()
+                self.forward_backward(data_batch)
+                self.update()
+                self._update_metric_from(eval_metric, data_batch)
+                if monitor is not None:
+                    monitor.toc_print()
+                totals = eval_metric.get_global_name_value() if batch_end_callback else None  # a callback may reset it
+                for callback in _listed(batch_end_callback):
+                    callback(BatchEndParam(epoch, nbatch, eval_metric, locals()))
+            if nbatch < 0:
+                raise InvalidArgument("train_data gave no batches; if it has been read to its end, call its reset()")
+            for name, value in totals or eval_metric.get_global_name_value():
+                self.logger.info("Epoch[%d] Train-%s=%f", epoch, name, value)
+            self.logger.info("Epoch[%d] Time cost=%.3f", epoch, time.time() - tic)
+
+            self._synchronize()
+            if epoch_end_callback:
+                arg_params, aux_params = self.get_params()
+                for callback in _listed(epoch_end_callback):
+                    callback(epoch, self.symbol, arg_params, aux_params)
+            if eval_data is not None:
+                scores = self.score(
+                    eval_data,
+                    validation_metric,
+                    batch_end_callback=eval_batch_end_callback,
+                    score_end_callback=eval_end_callback,
+                    epoch=epoch,
+                    sparse_row_id_fn=sparse_row_id_fn,
+                )
+                for name, value in scores:
+                    self.logger.info("Epoch[%d] Validation-%s=%f", epoch, name, value)
+                if sparse_row_id_fn is not None:
+                    self._synchronize()
+            train_data.reset()

@@ -1,0 +1,124 @@
+"""Describing a module's inputs, and dividing a batch among its contexts."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor import ndarray as nd
+from nbtensor.core.arguments import FLOAT32, as_dtype, as_shape
+from nbtensor.core.array import Tensor
+from nbtensor.core.errors import InvalidArgument, WrongType
+from nbtensor.core.fallback import report_fallback
+from nbtensor.core.spec import DENSE, Spec
+from nbtensor.io import DataBatch, DataDesc
+from nbtensor.ndarray.canonical import is_scipy
+from nbtensor.ndarray.conversion import as_host
+
+
+def as_names(names: Any, what: str) -> list[str]:
+    """A list of names, from a sequence of them or None."""
+    if isinstance(names, str) or not all(isinstance(name, str) for name in names or ()):
+        raise WrongType(f"{what} must be a list of names, not {names!r}")
+    return list(names or ())
+
+
+def as_descriptions(shapes: Any, what: str, typed: Collection[str] = ()) -> list[DataDesc]:
+    """DataDescs from a list of them, or of `(name, shape)` pairs. The `typed` inputs declare their own dtype."""
+    descriptions = []
+    for item in shapes or ():
+        if not isinstance(item, tuple | list) or len(item) < 2 or not isinstance(item[0], str):
+            raise WrongType(f"{what} must be a list of DataDesc or (name, shape), but holds {item!r}")
+        given = item if isinstance(item, DataDesc) else DataDesc(*item)
+        shape = as_shape(given.shape, f"the shape of {given.name!r}")
+        dtype = None if given.name in typed and as_dtype(given.dtype) == FLOAT32 else given.dtype
+        descriptions.append(DataDesc(given.name, shape, dtype, given.layout))
+    return descriptions
+
+
+def batch_axis(description: DataDesc) -> int:
+    """The axis along which an input is divided, or -1 if every context gets all of it."""
+    axis = DataDesc.get_batch_axis(description.layout)
+    return axis if axis < len(description.shape) else -1
+
+
+def batch_size(descriptions: Sequence[DataDesc]) -> int:
+    """The size of the first batch axis among the inputs, or 1 if they have none."""
+    return next((item.shape[batch_axis(item)] for item in descriptions if batch_axis(item) >= 0), 1)
+
+
+def divide(size: int, work_loads: Sequence[float]) -> list[range]:
+    """A run of examples for each context, in proportion to its work load. The last takes up the rounding."""
+    counts = [round(load * size / sum(work_loads)) for load in work_loads]
+    stops = [*(min(stop, size) for stop in itertools.accumulate(counts[:-1])), size]
+    return [range(start, stop) for start, stop in zip([0, *stops], stops, strict=False)]
+
+
+def part_of(array: Tensor, axis: int, span: range) -> Tensor:
+    """One context's share of `array`."""
+    if axis < 0 or len(span) == array.shape[axis]:
+        return array
+    return array[span.start : span.stop] if axis == 0 else nd.slice_axis(array, axis, span.start, span.stop)
+
+
+def as_array(value: Any, what: str) -> Tensor:
+    """An NDArray as it is, and NumPy or SciPy data as an NDArray of its own dtype."""
+    if isinstance(value, nd.NDArray):
+        return value
+    if is_scipy(value):
+        return nd.array(value)
+    values = as_host(value, what)
+    return nd.array(values, dtype=values.dtype.newbyteorder("="))
+
+
+def named_arrays(batch: Any, kind: str, described: Sequence[DataDesc]) -> dict[str, Tensor]:
+    """A batch's `data` or `label` by name: in the order of its own descriptions if it has them, else as bound."""
+    arrays, names = getattr(batch, kind, None), [item.name for item in described]
+    if not isinstance(arrays, list | tuple):
+        raise WrongType(f"expected a DataBatch, whose {kind} is a list of arrays, but got {type(batch).__name__}")
+    own = [item[0] for item in getattr(batch, f"provide_{kind}", None) or ()]
+    order = own if len(own) == len(arrays) and set(names) <= set(own) else names
+    if len(arrays) < len(order) or (kind == "data" and len(arrays) > len(order)):
+        raise InvalidArgument(f"the batch has {len(arrays)} {kind} arrays, but the module takes {names}")
+    return {name: as_array(arrays[order.index(name)], f"the input {name!r}") for name in names}
+
+
+def resized(described: Sequence[DataDesc], arrays: Mapping[str, Tensor]) -> list[DataDesc]:
+    """The descriptions of `arrays`, with their shapes."""
+    return [DataDesc(x.name, arrays[x.name].shape, x.dtype, x.layout) for x in described if x.name in arrays]
+
+
+def joined_batch(parts: list[Any], data: Sequence[DataDesc], labels: Sequence[DataDesc]) -> DataBatch:
+    """One batch from a list with one for each context."""
+    if not parts:
+        raise InvalidArgument("the list of batches is empty")
+
+    def joined(kind: str, described: Sequence[DataDesc]) -> list[Tensor]:
+        named = [named_arrays(part, kind, described) for part in parts]
+        return [join([arrays[item.name] for arrays in named], batch_axis(item)) for item in described]
+
+    return DataBatch(joined("data", data), joined("label", labels) if getattr(parts[0], "label", None) else None)
+
+
+def join(parts: list[Any], axis: int) -> Any:
+    """The contexts' shares as one array, on the first one's context."""
+    if axis < 0 or parts[0] is None:
+        return parts[0]
+    return nd.concat(*[part.as_in_context(parts[0].ctx) for part in parts], dim=axis)
+
+
+def converted(array: Tensor, spec: Spec, name: str) -> Tensor:
+    """`array` in the dtype and storage type that the input `name` was bound with."""
+    own = array._spec
+    if own.stype != DENSE and spec.stype == DENSE:
+        report_fallback(f"the {own.stype} batch for {name!r} is made dense; declare Variable(stype={own.stype!r})")
+    if own.dtype != spec.dtype:
+        cast = array.astype(spec.dtype)
+        if own.dtype.kind in "iu" and own.stype == DENSE and not np.array_equal(cast.astype(own.dtype), array):
+            raise InvalidArgument(
+                f"{name!r} is bound as {spec.dtype}, which cannot hold the {own.dtype} values of this batch; "
+                f"bind it with DataDesc({name!r}, shape, dtype={own.dtype.name!r})"
+            )
+        array = cast
+    return array if own.stype == spec.stype else array.tostype(spec.stype)

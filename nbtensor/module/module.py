@@ -1,0 +1,208 @@
+"""Module: one symbol, trained or evaluated on one or more contexts."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nbtensor import model
+from nbtensor.core.context import Context
+from nbtensor.core.errors import InvalidArgument, WrongType
+from nbtensor.core.files import FilePath
+from nbtensor.core.modes import Scope
+from nbtensor.io import DataDesc
+from nbtensor.module.executor_group import Binding, ExecutorGroup
+from nbtensor.module.inputs import joined_batch, named_arrays, resized
+from nbtensor.module.parameters import Buffers, Parameters
+from nbtensor.module.roles import Roles
+from nbtensor.module.trainable import Trainable
+from nbtensor.symbol import Symbol
+
+_MAX_GROUPS = 32
+
+
+class Module(Trainable):
+    """Runs `symbol`, whose arguments are the data, the labels, the states and otherwise parameters.
+
+    A batch is divided among several contexts in proportion to `work_load_list`. Parameters in
+    `fixed_param_names` get no gradient. States, set with `set_states`, are inputs that last between batches.
+    """
+
+    def __init__(
+        self,
+        symbol: Symbol,
+        data_names: Sequence[str] | None = ("data",),
+        label_names: Sequence[str] | None = ("softmax_label",),
+        logger: Any = logging,
+        context: Context | Sequence[Context] | None = None,
+        work_load_list: Sequence[float] | None = None,
+        fixed_param_names: Sequence[str] | None = None,
+        state_names: Sequence[str] | None = None,
+        group2ctxs: Any = None,
+        compression_params: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(logger, context, work_load_list, group2ctxs, compression_params)
+        if not isinstance(symbol, Symbol):
+            raise WrongType(f"a Module needs a Symbol, not {type(symbol).__name__}")
+        self._symbol, self._output_names = symbol, symbol.list_outputs()
+        # A metric gets the outputs in a dict, so a name that repeats is numbered.
+        names = self._output_names
+        self._output_keys = [f"{name}#{at}" if names.index(name) < at else name for at, name in enumerate(names)]
+        self._roles = Roles(symbol, data_names, label_names, state_names, fixed_param_names)
+        self._groups: dict[Any, ExecutorGroup] = {}
+        self._exec_group: Any = None
+        self._monitors: list[Any] = []
+        self._bound_labels: list[DataDesc] = []
+        self._lacks_labels = False
+
+    @staticmethod
+    def load(prefix: FilePath, epoch: int, load_optimizer_states: bool = False, **kwargs: Any) -> Module:
+        """A Module, made with `kwargs`, that takes a checkpoint's values in `bind` and `init_optimizer`."""
+        symbol, arg_params, aux_params = model.load_checkpoint(prefix, epoch)
+        module = Module(symbol, **kwargs)
+        module._preload(
+            arg_params, aux_params, model.checkpoint_file(prefix, epoch, "states") if load_optimizer_states else None
+        )
+        return module
+
+    def save_checkpoint(
+        self, prefix: FilePath, epoch: int, save_optimizer_states: bool = False, remove_amp_cast: bool = True
+    ) -> None:
+        """Write `PREFIX-symbol.json` and `PREFIX-EPOCH.params`, and if asked `PREFIX-EPOCH.states`."""
+        if save_optimizer_states:
+            self._require("saving optimizer states", optimizer=True)
+        model.save_checkpoint(prefix, epoch, self._symbol, *self.get_params(), remove_amp_cast)
+        if save_optimizer_states:
+            self.save_optimizer_states(model.checkpoint_file(prefix, epoch, "states"))
+
+    @property
+    def _current(self) -> Module:
+        return self
+
+    @property
+    def _slots(self) -> Any:
+        return self._exec_group.slots
+
+    # ---- binding
+
+    def bind(
+        self,
+        data_shapes: Any,
+        label_shapes: Any = None,
+        for_training: bool = True,
+        inputs_need_grad: bool = False,
+        force_rebind: bool = False,
+        shared_module: Any = None,
+        grad_req: Any = "write",
+    ) -> None:
+        """Infer shapes from lists of `DataDesc` or `(name, shape)`, and make the arrays.
+
+        `grad_req` is `write`, `add` or `null`, a dict by name, or a list in the order of the arguments. Binding
+        again keeps the parameters. With `shared_module`, parameters and gradients of one name are one array.
+        """
+        if self.binded and not force_rebind:
+            self.logger.warning("The module is already bound, and stays as it is; pass force_rebind=True")
+            return
+        self._roles.check_known(grad_req)
+        if shared_module is None:
+            parameters, buffers = self._parameters or Parameters(self._context), Buffers()
+        else:
+            self._check_sharing(shared_module)
+            parameters, buffers = shared_module._parameters, shared_module._buffers
+        options = for_training, inputs_need_grad, grad_req
+        group = self._first_group(parameters, buffers, data_shapes, label_shapes, *options)
+        source = shared_module if shared_module is not None and shared_module.params_initialized else self
+        self._adopt(group, source._first_values(group), for_training, inputs_need_grad)
+        self._arg_params = self._aux_params = None
+        if shared_module is not None:
+            self.params_initialized = self.params_initialized or shared_module.params_initialized
+            if shared_module.optimizer_initialized:
+                self.borrow_optimizer(shared_module)
+
+    def _check_sharing(self, other: Any) -> None:
+        if not isinstance(other, Trainable):
+            raise WrongType(f"shared_module must be a Module, not {type(other).__name__}")
+        other._require("sharing with a module", params=False)
+        if other._context != self._context:
+            raise InvalidArgument(f"shared_module is on {other._context}, but this module is on {self._context}")
+
+    def _first_group(
+        self,
+        parameters: Parameters,
+        buffers: Buffers,
+        data_shapes: Any,
+        label_shapes: Any,
+        for_training: bool,
+        inputs_need_grad: bool,
+        grad_req: Any,
+    ) -> ExecutorGroup:
+        if inputs_need_grad and not for_training:
+            raise InvalidArgument("inputs_need_grad needs for_training=True")
+        roles = self._roles
+        data, labels = roles.described(data_shapes, label_shapes)
+        names = roles.parameter_names(labels, for_training)
+        requests = roles.requests(grad_req if for_training else "null", names, inputs_need_grad)
+        binding = Binding(self._symbol, names, roles.states, requests, self._work_loads, parameters, buffers)
+        return ExecutorGroup(binding, data, labels)
+
+    def _adopt(self, group: ExecutorGroup, values: Any, for_training: bool, inputs_need_grad: bool) -> None:
+        """Complete a `bind` that can no longer fail."""
+        group.enter(values)
+        self._parameters, self._buffers = group.binding.parameters, group.binding.buffers
+        self.binded, self.for_training, self.inputs_need_grad = True, for_training, inputs_need_grad
+        self._groups, self._bound_labels = {}, group.label_shapes
+        self._select(group)
+
+    def _select(self, group: ExecutorGroup) -> None:
+        key = _key(group.data_shapes, group.label_shapes)
+        if key not in self._groups:
+            self._groups = dict([*list(self._groups.items())[1 - _MAX_GROUPS :], (key, group)])
+            for monitor in self._monitors:
+                for executor in group.execs:
+                    monitor.install(executor)
+        self._exec_group = group
+
+    def _group_for(self, data: list[DataDesc], labels: list[DataDesc]) -> ExecutorGroup:
+        return self._groups.get(_key(data, labels)) or ExecutorGroup(self._exec_group.binding, data, labels)
+
+    def reshape(self, data_shapes: Any, label_shapes: Any = None) -> None:
+        """Bind other input shapes to the same parameters and gradients. `forward` does so when it needs to."""
+        self._require("reshape", params=False)
+        self._select(self._group_for(*self._roles.described(data_shapes, label_shapes)))
+
+    def install_monitor(self, mon: Any) -> None:
+        """Let a `Monitor` watch the module's executors, also those of later shapes."""
+        self._require("install_monitor", params=False)
+        if mon not in self._monitors:
+            self._monitors.append(mon)
+            for group in self._groups.values():
+                for executor in group.execs:
+                    mon.install(executor)
+
+    # ---- computing
+
+    def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
+        """Compute the outputs for a `DataBatch` of any shape. `is_train` defaults to `for_training`."""
+        self._require("forward")
+        self._forward(data_batch, self.for_training if is_train is None else bool(is_train))
+
+    def _forward(self, batch: Any, is_train: bool) -> None:
+        group, roles = self._exec_group, self._roles
+        if isinstance(batch, list):
+            batch = joined_batch(batch, group.data_shapes, group.label_shapes)
+        data = named_arrays(batch, "data", group.data_shapes)
+        described = group.label_shapes or self._bound_labels or (roles.label_templates(batch) if is_train else [])
+        labels = named_arrays(batch, "label", described) if described and getattr(batch, "label", None) else {}
+        is_same = all(data[item.name].shape == item.shape for item in group.data_shapes)
+        if not is_same or (labels and {n: x.shape for n, x in labels.items()} != dict(group.label_shapes)):
+            group = self._group_for(resized(group.data_shapes, data), resized(described, labels))
+        with Scope(False, None):
+            group.forward(data | labels, is_train)
+        if group is not self._exec_group:
+            self._select(group)
+        self._lacks_labels = not labels and bool(roles.labels)
+
+
+def _key(data: list[DataDesc], labels: list[DataDesc]) -> Any:
+    return len(data), *[(item.name, item.shape, item.dtype, item.layout) for item in (*data, *labels)]

@@ -1,0 +1,138 @@
+"""The parameter arrays that a module shares with its other shapes, its buckets and modules bound to it."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from nbtensor import ndarray as nd
+from nbtensor.core.array import Tensor, overwrite, wrap
+from nbtensor.core.context import Context, backend_of
+from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
+from nbtensor.core.graph import tick
+from nbtensor.core.modes import Scope
+from nbtensor.core.spec import DENSE, Spec, spec_of
+from nbtensor.initializer import InitDesc
+from nbtensor.module.inputs import as_array
+from nbtensor.operators.creation import zeros_of
+
+
+class Slot(NamedTuple):
+    """What a graph needs of one parameter."""
+
+    spec: Spec
+    is_aux: bool
+    attributes: Mapping[str, str]
+
+
+def placed(spec: Spec, ctx: Context) -> Spec:
+    """`spec` on another context."""
+    return spec_of(spec.shape, spec.dtype, spec.stype, ctx)
+
+
+class Parameters:
+    """An array on each context for each name. Weights on contexts that share memory are the same storage."""
+
+    def __init__(self, contexts: list[Context]) -> None:
+        self.contexts = contexts
+        self.slots: dict[str, Slot] = {}
+        self.arrays: dict[str, list[Tensor]] = {}
+        # For parameters that only a later bucket has: values that were given early, or else the initializer.
+        self.waiting: dict[str, tuple[Tensor, bool]] = {}
+        self.initializer: Any = None
+
+    def new_arrays(self, slots: Mapping[str, Slot]) -> dict[str, list[Tensor]]:
+        """Zeros for those of `slots` that have no arrays yet. Raises if one that has does not fit."""
+        new = {}
+        for name, slot in slots.items():
+            spec, known = slot.spec, self.slots.get(name, slot).spec
+            if (spec.shape, spec.dtype, spec.stype) != (known.shape, known.dtype, known.stype):
+                raise InvalidArgument(f"the parameter {name!r} is {known!r}, but these inputs need it to be {spec!r}")
+            if name not in self.slots:
+                first = zeros_of(placed(spec, self.contexts[0]))
+                new[name] = [first] + [self._replica(first, ctx, slot.is_aux) for ctx in self.contexts[1:]]
+        return new
+
+    @staticmethod
+    def _replica(first: Tensor, ctx: Context, is_aux: bool) -> Tensor:
+        spec = placed(first._spec, ctx)
+        is_shared = not is_aux and backend_of(ctx) is backend_of(first.ctx)
+        return wrap(first._data, spec, first._stamp) if is_shared else zeros_of(spec)
+
+    def add(self, slots: Mapping[str, Slot], arrays: Mapping[str, list[Tensor]], values: Mapping[str, Tensor]) -> None:
+        """Enter what `new_arrays` made, with any first values."""
+        for name in arrays:
+            self.slots[name], self.arrays[name] = slots[name], arrays[name]
+            self.waiting.pop(name, None)
+        self.write(values)
+
+    def late_values(self, slots: Mapping[str, Slot]) -> dict[str, Tensor]:
+        """Values for parameters that are first met after the module was initialized."""
+        given = {name: value for name, (value, _) in self.waiting.items()}
+        for name in slots:
+            if name not in given and self.initializer is None:
+                raise MXNetError(
+                    f"this graph has a parameter of its own, {name!r}, with no value: "
+                    "pass one to set_params, or call init_params with an initializer"
+                )
+        return values_for(slots, given, self.initializer)
+
+    def write(self, values: Mapping[str, Tensor], adopted: Collection[str] = ()) -> None:
+        """Set parameters to the arrays from `values_for`. The memory of the `adopted` ones is kept, to spare a copy."""
+        for name, value in values.items():
+            first = self.arrays[name][0]
+            if value._spec.ctx is not first.ctx:
+                value = value.as_in_context(first.ctx)
+            if name in adopted and not first._stamp[0]:
+                first._data, first._stamp[0] = value._data, tick()
+            else:
+                overwrite(first, value._data, True)
+            self.mirror(name)
+
+    def mirror(self, name: str) -> None:
+        """Give the other contexts what the first one has."""
+        first, *others = self.arrays[name]
+        for replica in others:
+            if replica._stamp is first._stamp:
+                replica._data = first._data
+            else:
+                with Scope(False, None):
+                    first.copyto(replica)
+
+    def average(self, name: str) -> Tensor:
+        """One value for all contexts. Only auxiliary states, such as BatchNorm's, differ between them."""
+        first, *others = self.arrays[name]
+        if not others or not self.slots[name].is_aux or first._spec.dtype.kind != "f":
+            return first
+        return nd.add_n(first, *[other.as_in_context(first.ctx) for other in others]) / (1 + len(others))
+
+
+def values_for(slots: Mapping[str, Slot], given: Mapping[str, Any], initializer: Any) -> dict[str, Tensor]:
+    """A checked array for each slot: from `given`, or else from `initializer` if there is one. Nothing is written."""
+    if initializer is not None and not callable(initializer):
+        raise WrongType(f"initializer must be an Initializer such as init.Xavier(), not {initializer!r}")
+    values = {}
+    with Scope(False, None):
+        # Arguments, then auxiliary states, each by name: the order in which MXNet draws them.
+        for name in sorted(slots, key=lambda name: (slots[name].is_aux, name)):
+            spec = slots[name].spec
+            if name in given:
+                value = as_array(given[name], f"the parameter {name!r}")
+                if value.shape != spec.shape:
+                    raise InvalidArgument(f"the parameter {name!r} has shape {spec.shape}, but got {value.shape}")
+                value = value.astype(spec.dtype, copy=False)
+                # Dense values are copied when they are written; sparse ones would be taken over.
+                values[name] = value if value.stype == spec.stype == DENSE else value.tostype(spec.stype)
+            elif initializer is not None:
+                values[name] = zeros_of(spec)
+                initializer(InitDesc(name, slots[name].attributes), values[name])
+    return values
+
+
+class Buffers:
+    """The gradients and states of one `bind`, which all its shapes and buckets share."""
+
+    def __init__(self) -> None:
+        self.gradients: dict[str, list[Tensor]] = {}
+        # The parameters that a backward pass has reached since the last update.
+        self.fresh: set[str] = set()
+        # By name, the position of the context, and shape.
+        self.states: dict[tuple[str, int, tuple[int, ...]], Tensor] = {}

@@ -1,0 +1,219 @@
+"""Applying a module's gradients: directly, or through a kvstore that holds the true weights."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from nbtensor import kvstore as kv
+from nbtensor import ndarray as nd
+from nbtensor import optimizer as optimizers
+from nbtensor.core.array import Tensor, alias
+from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
+from nbtensor.core.files import FilePath
+from nbtensor.core.spec import ROW_SPARSE
+from nbtensor.kvstore.arguments import total
+from nbtensor.module.base_module import warn
+from nbtensor.module.parameters import Parameters
+from nbtensor.operators.creation import zeros_of
+from nbtensor.optimizer.updater import layout_of
+
+
+class Updates:
+    """Steps the module's own arrays, which are always whole. The optimizer knows weights by their position."""
+
+    store: Any = None
+
+    def __init__(self, parameters: Parameters, optimizer: Any, names: list[str]) -> None:
+        self.parameters, self.optimizer = parameters, optimizer
+        self.keys: dict[str, int | str] = {name: index for index, name in enumerate(names)}
+        self.updater = optimizers.get_updater(optimizer)
+
+    def _enter(self, names: Collection[str]) -> None:
+        """Hand these parameters to the store, if there is one."""
+
+    def include(self, names: Collection[str]) -> None:
+        """Take on a bucket's own parameters. Their keys are their names, whatever order the buckets come in."""
+        optimizer, is_by_name = self.optimizer, bool(self.optimizer.sym_info)
+        for name in [name for name in names if name not in self.keys]:
+            self._enter([name])
+            self.keys[name] = optimizer.idx2name[name] = name
+            attributes = self.parameters.slots[name].attributes if is_by_name else {}
+            for kind in ("lr_mult", "wd_mult"):
+                if f"__{kind}__" in attributes:
+                    getattr(optimizer, kind).setdefault(name, float(attributes[f"__{kind}__"]))
+            if is_by_name and not name.endswith(("_weight", "_gamma")):
+                optimizer.wd_mult.setdefault(name, 0.0)
+
+    def step(self, gradients: Mapping[str, list[Tensor]]) -> None:
+        """Update each parameter with the sum of its gradients."""
+        arrays = self.parameters.arrays
+        steps = [(self.keys[name], total(grads), arrays[name][0]) for name, grads in gradients.items()]
+        self.updater._step_all(steps)
+        if len(self.parameters.contexts) > 1:
+            for name, (_, grad, weight) in zip(gradients, steps, strict=True):
+                for replica in arrays[name]:
+                    if replica._stamp is not weight._stamp:
+                        self.optimizer._copy_stepped(weight, replica, grad)
+
+    def pull_rows(self, row_ids: Mapping[str, Any]) -> None:
+        """Fetch the rows of row_sparse parameters that a batch needs."""
+
+    def synchronize(self) -> None:
+        """Let the module see its whole tables again, if that is free."""
+
+    def before_writing(self, names: Collection[str]) -> None:
+        """Make sure that writing to the module's arrays sets the true weights."""
+
+    def whole(self, name: str) -> Tensor:
+        """The true value of a parameter, not necessarily a copy."""
+        return self.parameters.average(name)
+
+    def save_states(self, path: FilePath) -> None:
+        """Write the optimizer's state."""
+        self.updater._save(path)
+
+    def load_states(self, path: FilePath) -> None:
+        """Read the optimizer's state: all of it, or on an error none."""
+        weights: dict[Any, Any] = {key: layout_of(self.parameters.arrays[name][0]) for name, key in self.keys.items()}
+        self.updater._load(path, dict.fromkeys(self.parameters.waiting) | weights)
+
+
+class _StoreUpdates(Updates):
+    """The store runs the optimizer, which knows weights by name. The module has the rows that it last pulled."""
+
+    def __init__(self, parameters: Parameters, optimizer: Any, names: list[str], store: Any) -> None:
+        self.parameters, self.optimizer, self.store = parameters, optimizer, store
+        self.keys = {name: name for name in names}
+        self._pulled: set[str] = set()
+        self._enter(names)
+        store.set_optimizer(optimizer)
+
+    def _is_table(self, name: str) -> bool:
+        return self.parameters.slots[name].spec.stype == ROW_SPARSE
+
+    def _show(self, name: str, value: Tensor) -> None:
+        """Point the module's array at the storage of `value`."""
+        self.parameters.arrays[name][0]._data = value._data
+        self.parameters.mirror(name)
+
+    def pull_rows(self, row_ids: Mapping[str, Any]) -> None:
+        pulled = {name: zeros_of(self.parameters.arrays[name][0]) for name in sorted(row_ids) if self._is_table(name)}
+        for name, rows in pulled.items():
+            self.store.row_sparse_pull(name, out=rows, row_ids=row_ids[name])
+        for name, rows in pulled.items():
+            self._show(name, rows)
+        self._pulled.update(pulled)
+
+    def save_states(self, path: FilePath) -> None:
+        self.store.save_optimizer_states(path)
+
+    def load_states(self, path: FilePath) -> None:
+        self.store.load_optimizer_states(path)
+
+
+class _LocalStoreUpdates(_StoreUpdates):
+    """The store is given the module's own memory, so that no step copies a weight back."""
+
+    def _enter(self, names: Collection[str]) -> None:
+        for name in names:
+            self.store._values[name] = alias(self.parameters.arrays[name][0], None)
+
+    def step(self, gradients: Mapping[str, list[Tensor]]) -> None:
+        sums = [total(grads) for grads in gradients.values()]
+        self.store.push(list(gradients), sums)
+        for name, grad in zip(gradients, sums, strict=True):
+            first, *others = self.parameters.arrays[name]
+            for replica in others:
+                if replica._stamp is not first._stamp and first._data is self.whole(name)._data:
+                    self.optimizer._copy_stepped(first, replica, grad)
+
+    def synchronize(self) -> None:
+        for name in self.keys:
+            if self._is_table(name):
+                self._show(name, self.whole(name))
+
+    def before_writing(self, names: Collection[str]) -> None:
+        self.synchronize()
+
+    def whole(self, name: str) -> Tensor:
+        return self.store._values[name] if name in self.keys else super().whole(name)
+
+
+class _DistributedUpdates(_StoreUpdates):
+    """Every process makes the same calls. Tables live in the store, and the module keeps none of their rows."""
+
+    def _enter(self, names: Collection[str]) -> None:
+        for name in names:
+            first = self.parameters.arrays[name][0]
+            self.store.init(name, first)
+            if self._is_table(name):
+                self._show(name, zeros_of(first))
+            else:
+                self._pull([name])
+
+    def _pull(self, names: list[str]) -> None:
+        self.store.pull(names, [self.parameters.arrays[name][0] for name in names], ignore_sparse=False)
+        for name in names:
+            self.parameters.mirror(name)
+
+    def step(self, gradients: Mapping[str, list[Tensor]]) -> None:
+        for name in gradients:
+            if self._is_table(name) and name not in self._pulled:
+                raise MXNetError(
+                    f"the rows of {name!r} are in the {self.store.type} kvstore: "
+                    "call prepare(batch, sparse_row_id_fn) before forward, or pass sparse_row_id_fn to fit"
+                )
+        self.store.push(list(gradients), list(gradients.values()))
+        self._pull([name for name in gradients if not self._is_table(name)])
+
+    def before_writing(self, names: Collection[str]) -> None:
+        if self.keys.keys() & names:
+            raise MXNetError(f"the weights are in the {self.store.type} kvstore; set them before init_optimizer")
+
+    def whole(self, name: str) -> Tensor:
+        if name not in self.keys or not self._is_table(name):
+            return super().whole(name)
+        table = zeros_of(self.parameters.arrays[name][0])
+        self.store.row_sparse_pull(name, out=table, row_ids=nd.arange(len(table), dtype="int64"))
+        return table
+
+
+def _as_optimizer(optimizer: Any, options: Any, symbol: Any, names: list[str], rescale_grad: float) -> Any:
+    positions = dict(enumerate(names))
+    if isinstance(optimizer, str):
+        settings = {"rescale_grad": rescale_grad, **dict(options or ())}
+        return optimizers.create(optimizer, sym=symbol, param_idx2name=positions, **settings)
+    if not isinstance(optimizer, optimizers.Optimizer):
+        raise WrongType(f"optimizer must be a name or an Optimizer, not {optimizer!r}")
+    if options:
+        warn("optimizer_params has no effect on an Optimizer object; pass the settings to its constructor")
+    optimizer.idx2name = optimizer.idx2name or positions
+    return optimizer
+
+
+def create_updates(
+    parameters: Parameters, symbol: Any, batch_size: int, kvstore: Any, optimizer: Any, options: Any, old: Any
+) -> Updates:
+    """The updates that `init_optimizer` asks for, in place of `old`."""
+    if not isinstance(kvstore, str | kv.KVStore | None):
+        raise WrongType(f"kvstore must be a name, a KVStore or None, not {kvstore!r}")
+    store = kv.create(kvstore) if isinstance(kvstore, str) else kvstore
+    is_distributed = store is not None and "dist" in store.type
+    names = [name for name, slot in parameters.slots.items() if not slot.is_aux]
+    if store is not None and (old is None or store is not old.store):
+        for name in sorted(store._values.keys() & names):
+            raise InvalidArgument(f"the kvstore already has the key {name!r}; give each module a store of its own")
+    workers = store.num_workers if store is not None else 1
+    optimizer = _as_optimizer(optimizer, options, symbol, names, 1 / (max(batch_size, 1) * workers))
+    if isinstance(old, _DistributedUpdates):
+        if store is not old.store:
+            raise InvalidArgument(f"the weights are in a {old.store.type} kvstore; pass that same KVStore object")
+        old.optimizer = optimizer
+        store.set_optimizer(optimizer)
+        return old
+    if old is not None:
+        old.synchronize()
+    if is_distributed:
+        return _DistributedUpdates(parameters, optimizer, names, store)
+    if isinstance(kvstore, kv.KVStore):
+        return _LocalStoreUpdates(parameters, optimizer, names, store)
+    return Updates(parameters, optimizer, names)
