@@ -37,34 +37,25 @@ class Convolve(Op):
         return plan.backend.convolve(x, weight, bias, self.window, self.groups, self.size)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor, weight: Tensor, *bias: Tensor) -> list[Tensor | None]:
-        grad, adjoint = densely(grad), _ConvolveTransposed(window=self.window, groups=self.groups, size=x.shape[2:])
+        grad, window, groups = densely(grad), self.window, self.groups
+        is_transposed = isinstance(self, _ConvolveTransposed)
+        adjoint, ends = (Convolve, (grad, x)) if is_transposed else (_ConvolveTransposed, (x, grad))
         return [
-            apply2(adjoint, grad, weight) if step.needs[0] else None,
-            apply2(_WeightGradient(window=self.window, groups=self.groups), x, grad) if step.needs[1] else None,
-            _bias_gradient(grad) if bias and step.needs[2] else None,
+            apply2(adjoint(window=window, groups=groups, size=x.shape[2:]), grad, weight) if step.needs[0] else None,
+            apply(_WeightGradient(window=window, groups=groups), ends) if step.needs[1] else None,
+            grad.sum(1, exclude=True) if bias and step.needs[2] else None,
         ]
 
 
-class _ConvolveTransposed(Op):
+class _ConvolveTransposed(Convolve):
     name = "_convolve_transposed"
-    window: Window
-    groups: int
-    size: Shape
 
-    def infer(self, y: Spec, weight: Spec, *bias: Spec) -> Meta:
-        return (y.shape[0], weight.shape[1] * self.groups, *self.size), float_dtype(y, weight, *bias)
+    def infer(self, x: Spec, weight: Spec, *bias: Spec) -> Meta:
+        return (x.shape[0], weight.shape[1] * self.groups, *self.size), float_dtype(x, weight, *bias)
 
     @kernel()
-    def dense(self, plan: Plan, y: Buffer, weight: Buffer, bias: Buffer | None = None) -> Buffer:
-        return plan.backend.convolve_transposed(y, weight, bias, self.window, self.groups, self.size)
-
-    def gradient(self, step: Step, grad: Tensor, y: Tensor, weight: Tensor, *bias: Tensor) -> list[Tensor | None]:
-        grad, adjoint = densely(grad), Convolve(window=self.window, groups=self.groups, size=y.shape[2:])
-        return [
-            apply2(adjoint, grad, weight) if step.needs[0] else None,
-            apply2(_WeightGradient(window=self.window, groups=self.groups), grad, y) if step.needs[1] else None,
-            _bias_gradient(grad) if bias and step.needs[2] else None,
-        ]
+    def dense(self, plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None = None) -> Buffer:
+        return plan.backend.convolve_transposed(x, weight, bias, self.window, self.groups, self.size)
 
 
 class _WeightGradient(Op):
@@ -87,10 +78,6 @@ class _WeightGradient(Op):
             else None,
             apply2(Convolve(window=window, groups=groups, size=y.shape[2:]), x, grad) if step.needs[1] else None,
         ]
-
-
-def _bias_gradient(grad: Tensor) -> Tensor:
-    return grad.sum(1, exclude=True)
 
 
 class Convolution(Sliding):
