@@ -31,7 +31,7 @@ class FactorizationMachine(Linear):
         factors = self.factors.data()
         # All pairs, less those of a feature with itself, which are looked up for each entry of the batch.
         all_pairs = nd.sum(nd.square(nd.sparse.dot(x, factors)), axis=1, keepdims=True)
-        own = nd.Embedding(x.indices, factors, *factors.shape, sparse_grad=True)
+        own = nd.Embedding(x.indices, factors, factors.shape[0], factors.shape[1], sparse_grad=True)
         own_pairs = nd.sparse.dot(_squares_by_entry(x), nd.sum(nd.square(own), axis=1, keepdims=True))
         return super().forward(x) + 0.5 * (all_pairs - own_pairs)
 
