@@ -14,7 +14,7 @@ from nbtensor.core.op import ANY, BUILDERS, OPERATORS, SPARSE, Common, Meta, Par
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_dtype, common_shape
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, RowSparse, Sparse, Storage, as_dense
+from nbtensor.core.storage import Buffer, RowSparse, Sparse, Storage, as_dense, read_rows
 from nbtensor.operators.broadcasting import broadcast_shape, unbroadcast
 from nbtensor.operators.pointwise import Pointwise, Rule, SameShape, check_dtype, densely, evaluate, needs_floats
 from nbtensor_ops import formulas
@@ -34,6 +34,10 @@ def _on_left(op: Binary, a: Spec, b: Spec) -> bool:
     ):
         return False  # as in MXNet, these give 0 / 0 where neither stores an entry
     return "left" in op.zero_if and _covers(a, b)
+
+
+def _scales_rows(op: Binary, a: Spec, b: Spec) -> bool:
+    return op.formula is formulas.multiply and a.ndim == b.ndim and a.shape[0] == b.shape[0] and b.stype != CSR
 
 
 def _on_right(op: Binary, a: Spec, b: Spec) -> bool:
@@ -89,6 +93,10 @@ class Binary(Pointwise):
     @kernel(SPARSE, ANY, gives=SPARSE, when=_on_left)
     def left_entries(self, plan: Plan, a: Sparse, b: Storage) -> Sparse:
         return self._on_pattern(plan, a, a, b)
+
+    @kernel(ROW_SPARSE, ANY, gives=ROW_SPARSE, when=_scales_rows)
+    def left_rows(self, plan: Plan, a: RowSparse, b: Storage) -> RowSparse:
+        return a.with_values(evaluate(plan.backend, self.formula, a.values, read_rows(plan.backend, b, a.indices)))
 
     @kernel(ANY, SPARSE, gives=SPARSE, when=_on_right)
     def right_entries(self, plan: Plan, a: Storage, b: Sparse) -> Sparse:

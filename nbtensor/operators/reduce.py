@@ -150,7 +150,9 @@ class _SquareSum(Sum):
         return x.with_values(self.finish(plan, sums))
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        return [x * view_as(grad * 2, self.kept_shape(x.shape))]
+        scales = view_as(grad * 2, self.kept_shape(x.shape))
+        # A row-sparse gradient keeps its own rows, so that a lazy update skips the rest of the table.
+        return [scales * x if grad.stype == ROW_SPARSE else x * scales]
 
 
 class _Product(Reduction):
@@ -288,7 +290,7 @@ class _Moments(Op):
     keepdims: bool
 
     def output_names(self) -> tuple[str, ...]:
-        return "mean", "variance"
+        return "output0", "output1"
 
     def expand(self, x: Tensor) -> list[Tensor]:
         centre = mean(x, self.axes, keepdims=True)
