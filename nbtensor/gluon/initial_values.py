@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from nbtensor.core.arguments import DType, Shape
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context, as_context, backend_of
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.modes import Scope, building
+from nbtensor.core.spec import Spec
 from nbtensor.operators.creation import zeros
 
 Contexts = Context | Sequence[Context] | None
@@ -43,11 +43,14 @@ def as_initializer(init: Any) -> Any:
     return init
 
 
-def initial_value(init: Any, name: str, shape: Shape, dtype: DType, ctx: Context) -> Tensor:
-    """A new dense array filled by `init`, which treats it as a weight whatever its name ends in."""
+def initial_value(init: Any, name: str, spec: Spec) -> Tensor:
+    """A new dense or streamed array filled by `init`, which treats it as a weight whatever its name ends in."""
     from nbtensor import initializer
+    from nbtensor.initializer.deferred import as_weight, deferred_table
 
-    value = zeros(shape, ctx, dtype)
+    if (table := deferred_table(init, as_weight(init, name), spec)) is not None:
+        return table
+    value = zeros(spec.shape, spec.ctx, spec.dtype)
     description = initializer.InitDesc(name, global_init=init)
     if type(init).__call__ is initializer.Initializer.__call__:
         init._init_weight(description, value)

@@ -16,11 +16,12 @@ from nbtensor.core.context import Context, as_context, backend_of, current_conte
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
 from nbtensor.core.graph import Leaf, tick
 from nbtensor.core.modes import Scope, local
-from nbtensor.core.spec import DENSE, ROW_SPARSE, STYPES
+from nbtensor.core.spec import DENSE, ROW_SPARSE, STYPES, spec_of
 from nbtensor.engine.gradients import GRAD_REQS
 from nbtensor.gluon.changes import changes
 from nbtensor.gluon.initial_values import Contexts, as_contexts, as_initializer, initial_value, real_arrays
 from nbtensor.ndarray.constructors import array as new_array
+from nbtensor.ndarray.streamed import fixed_table, source_of
 from nbtensor.operators.creation import zeros_of
 from nbtensor.operators.rows import retain
 
@@ -51,6 +52,9 @@ class Parameter:
     it. `stype` and `grad_stype` are the storage types of the values and the gradient. Row-sparse
     values keep every row stored. The block that first holds a parameter puts its prefix before `name`.
     """
+
+    # Set once a distributed Trainer has sharded the values. The arrays then have only their gradients.
+    _table: Any = None
 
     def __init__(
         self,
@@ -185,7 +189,8 @@ class Parameter:
 
     def _draw(self, init: Any, contexts: list[Context]) -> None:
         with real_arrays():
-            self._install(initial_value(init, self.name, self.shape, self._dtype, contexts[0]), contexts, True)
+            spec = spec_of(self.shape, self._dtype, self._stype, contexts[0])
+            self._install(initial_value(init, self.name, spec), contexts, True)
 
     def _finish_deferred_init(self) -> None:
         """Draw the values that `initialize` put off, if the shape has become known."""
@@ -195,6 +200,8 @@ class Parameter:
 
     def _stored(self, value: Tensor, is_disposable: bool) -> Tensor:
         """`value` in this parameter's storage type, in memory of its own, without history."""
+        if self._stype == ROW_SPARSE and (table := fixed_table(value)) is not None:
+            return table
         backend, data = backend_of(value.ctx), value._data
         if self._stype not in (DENSE, ROW_SPARSE):
             return adopt(storage.convert(backend, data, self._stype), value.ctx)
@@ -207,6 +214,9 @@ class Parameter:
 
     def _install(self, value: Tensor, contexts: list[Context], is_disposable: bool) -> None:
         """Make new arrays of `value`. It may be taken over if it is disposable."""
+        if self._table is not None:
+            self._table.assign(value)
+            return
         arrays: dict[Context, Tensor] = {}
         with real_arrays():
             for ctx in contexts:
@@ -246,6 +256,9 @@ class Parameter:
                 planned = self._deferred[1] if self._deferred else [current_context()]
                 self._install(value, contexts or planned, is_disposable)
                 return
+            if any(map(source_of, self._arrays.values())):  # there is no memory to write to
+                self._install(value, list(self._arrays), is_disposable)
+                return
             for ctx, array in self._arrays.items():
                 _write(array, value.astype(self._dtype, copy=False).as_in_context(ctx))
 
@@ -270,6 +283,8 @@ class Parameter:
         contexts = as_contexts(ctx) or [current_context()]
         if self._arrays:
             if contexts != list(self._arrays):
+                if self._table is not None:
+                    raise MXNetError(f"parameter {self.name!r} is sharded over the ranks, and cannot be moved")
                 self._install(self._average(), contexts, False)
         elif self._deferred is not None:
             self._deferred = self._deferred[0], contexts
@@ -279,6 +294,8 @@ class Parameter:
     def _average(self) -> Tensor:
         """One value for all contexts. Only statistics, such as BatchNorm's, differ between them."""
         first, *others = self.list_data()
+        if source_of(first) is not None:
+            return fixed_table(first) if self._table is None else self._table.whole()
         with real_arrays():
             others = [other.as_in_context(first.ctx) for other in others]
             if self._grad_req != "null" or self._dtype.kind != "f" or not others:
@@ -372,7 +389,10 @@ class Parameter:
         if local.mode.builder is not None:
             return retain(array, row_id)
         with Scope(False, None):
-            rows = retain(array, row_id)
+            if self._table is None:
+                rows = retain(array, row_id)
+            else:
+                rows = self._table.fetch_ids(row_id, self.name).as_in_context(array.ctx)
         rows._entry = array._entry  # so that the rows may be fetched before recording starts
         return rows
 

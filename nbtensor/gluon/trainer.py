@@ -1,5 +1,6 @@
 """The Trainer, which applies an optimizer to parameters."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -41,8 +42,8 @@ def _distinct_parameters(params: Any) -> dict[int, Parameter]:
 class Trainer:
     """Steps `params`, a list or dict, with an Optimizer or with the name of one and its `optimizer_params`.
 
-    Gradients on several contexts are summed. Within one process `kvstore` and `update_on_kvstore`
-    change nothing, and a row_sparse parameter needs neither.
+    Gradients on several contexts are summed, and with `kvstore="dist_sync"` those of all MPI ranks too. Within one
+    process a row_sparse parameter needs no kvstore. `update_on_kvstore` is a hint that changes no result.
     """
 
     def __init__(
@@ -63,9 +64,18 @@ class Trainer:
             as_bool(update_on_kvstore, "update_on_kvstore")
         store = kvstore if isinstance(kvstore, kv.KVStore) else kv.create(kvstore or "local")
         store.set_gradient_compression(compression_params)
+        self._store: Any = None
+        if store.type.startswith("dist"):
+            from nbtensor.gluon.distributed import ParameterStore  # a single process does without it
+
+            self._store = ParameterStore(store.type, self._params, optimizer)
+        else:
+            for param in self._params.values():
+                if param._table is not None:
+                    raise InvalidArgument(f"the parameter {param.name!r} is sharded, and needs kvstore='dist_sync'")
         optimizer.param_dict = self._params
         self._optimizer, self._scale = optimizer, optimizer.rescale_grad
-        self._updater = optimizers.Updater(optimizer)
+        self._updater = optimizers.Updater(optimizer) if self._store is None else self._store._updater
 
     @property
     def optimizer(self) -> Any:
@@ -106,38 +116,45 @@ class Trainer:
         """Sum each gradient over the contexts, divide it by `batch_size`, and update. A failure changes nothing.
 
         A parameter that no backward pass has reached since its last step is an error, or with
-        `ignore_stale_grad` is skipped.
+        `ignore_stale_grad` is skipped. On several ranks, the gradients are divided and then summed over the ranks;
+        a rank with an empty batch may pass 0.
         """
-        self._update(batch_size, self._pending(ignore_stale_grad), is_summed=False)
+        self._update(batch_size, ignore_stale_grad, is_summed=False)
 
     def allreduce_grads(self) -> None:
-        """Replace each gradient with its sum over the contexts, so that it can be changed before `update`."""
+        """Replace each gradient with its sum over contexts and ranks, so that it can be changed before `update`."""
         with Scope(False, None):
-            for _, arrays, fresh in self._pending(ignore_stale_grad=True):
-                if len(arrays) > 1:
-                    summed = total([leaf.grad for leaf in fresh]).copy()
-                    for array in arrays:
+            pending = self._pending(ignore_stale_grad=True)
+            sums = {index: total([leaf.grad for leaf in fresh]) for index, _, fresh in pending}
+            for index, summed in (sums if self._store is None else self._store.sums(sums)).items():
+                for array in self._params[index].list_data():
+                    if array.grad is not summed:
                         summed.copyto(array.grad)
+                    array._entry[0].is_fresh = True
 
     def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """The rest of `step`, after `allreduce_grads`."""
-        self._update(batch_size, self._pending(ignore_stale_grad), is_summed=True)
+        self._update(batch_size, ignore_stale_grad, is_summed=True)
 
-    def _update(self, batch_size: float, pending: list[_Pending], is_summed: bool) -> None:
-        if not (batch_size if type(batch_size) is int else as_float(batch_size, "batch_size")) > 0:
-            raise InvalidArgument(f"batch_size must be positive, but is {batch_size}")
-        steps = []
+    def _update(self, batch_size: float, ignore_stale_grad: bool, is_summed: bool) -> None:
+        size = as_float(batch_size, "batch_size") if type(batch_size) is not int else batch_size
+        if not 0 < size < math.inf and (size or self._store is None):
+            raise InvalidArgument(f"batch_size must be positive and finite, but is {batch_size}")
+        pending, steps = self._pending(ignore_stale_grad or not size), []
         for index, arrays, fresh in pending:
             grad = fresh[0].grad
             if len(arrays) > 1:
                 grad = (grad if is_summed else total([leaf.grad for leaf in fresh])).as_in_context(arrays[0].ctx)
             steps.append((index, grad, arrays[0]))
-        self._optimizer.rescale_grad = self._scale / float(batch_size)
-        self._updater._step_all(steps)
+        self._optimizer.rescale_grad = self._scale / (size or 1)
+        if self._store is None:
+            self._updater._step_all(steps)
+        else:
+            self._store.step({index: grad for index, grad, _ in steps if size}, is_summed)
         for (_, arrays, fresh), (_, grad, _) in zip(pending, steps, strict=True):
             for leaf in fresh:
                 leaf.is_fresh = False
-            if len(arrays) > 1:
+            if len(arrays) > 1 and self._store is None:
                 self._copy_to_replicas(arrays, grad)
 
     def _copy_to_replicas(self, arrays: Sequence[Tensor], grad: Tensor) -> None:
@@ -148,9 +165,16 @@ class Trainer:
 
     def save_states(self, fname: FilePath) -> None:
         """Save the optimizer's states, step counts, hyperparameters and schedule. Weights are not included."""
-        self._updater._save(fname, dump_optimizer=True)
+        if self._store is None:
+            self._updater._save(fname, dump_optimizer=True)
+        else:
+            self._store.save_optimizer_states(fname, dump_optimizer=True)
 
     def load_states(self, fname: FilePath) -> None:
         """Restore what `save_states` wrote for the same parameters and kind of optimizer. A failure changes nothing."""
         layouts = {index: layout_of(param) if param._has_shape else None for index, param in self._params.items()}
-        self._updater._load(fname, layouts)
+        if self._store is None:
+            self._updater._load(fname, layouts)
+        else:
+            self._store.adopt_new()
+            self._store._load_states(fname, layouts)

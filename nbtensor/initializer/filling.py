@@ -1,8 +1,7 @@
 """Filling an array block by block, so that a table is never held twice."""
 
 import hashlib
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,21 +15,15 @@ from nbtensor.core.graph import tick
 from nbtensor.core.random_keys import next_key
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 from nbtensor.core.storage import Buffer
-from nbtensor.ndarray.conversion import as_host, check_integers_fit
+from nbtensor.ndarray.conversion import HostArray, as_host, check_integers_fit
+from nbtensor.ndarray.streamed import RowSource, row_spans
 from nbtensor_ops import random_bits
 
-_BLOCK_ELEMENTS = 1 << 20
 # Makes a block from the random key, its first row and its shape.
 _BlockMaker = Callable[[int, int, Shape], Buffer]
 
 
-def row_spans(shape: Shape) -> Iterator[tuple[int, int]]:
-    """The start and stop of each block of rows."""
-    count = max(_BLOCK_ELEMENTS // (math.prod(shape[1:]) or 1), 1)
-    return ((start, min(start + count, shape[0])) for start in range(0, shape[0], count))
-
-
-class Recipe:
+class Recipe(RowSource):
     """An array's values as a pure function of `key`. Given to an initializer in place of the array, it learns them."""
 
     make_block: _BlockMaker | None = None  # None: zeros
@@ -39,13 +32,17 @@ class Recipe:
     def __init__(self, shape: Shape, dtype: Any, ctx: Context) -> None:
         self.shape, self.dtype, self.ctx = shape, as_dtype(dtype), ctx
 
-    def blocks(self) -> Iterator[tuple[int, Buffer]]:
-        """Each block of rows after its first row's number. There are none for zeros."""
-        if self.make_block is not None:
-            for start, stop in row_spans(self.shape):
-                yield start, self.make_block(self.key, start, (stop - start, *self.shape[1:]))
+    @property
+    def is_zero(self) -> bool:  # type: ignore[override]
+        return self.make_block is None
 
-    def __call__(self, name: str, arr: Any) -> None:
+    def block(self, start: int, stop: int) -> HostArray:
+        shape, backend = (stop - start, *self.shape[1:]), backend_of(self.ctx)
+        if self.make_block is None:
+            return np.zeros(shape, self.dtype)
+        return backend.to_host(self.make_block(self.key, start, shape))
+
+    def write(self, arr: Any) -> None:
         """Write the values into `arr`."""
         if self.make_block is None:
             arr[:] = 0
@@ -58,8 +55,9 @@ class Recipe:
         if arr.stype == ROW_SPARSE and not data.is_full:
             every_row = storage.RowSparse(backend.empty(self.shape, self.dtype), backend.arange(len(arr)), self.shape)
             storage.take_over(data, every_row)
-        for start, block in self.blocks():
-            backend.assign(storage.values_of(data)[start : start + len(block)], block)
+        for start, stop in row_spans(self.shape):
+            target = storage.values_of(data)[start:stop]
+            backend.assign(target, self.make_block(self.key, start, target.shape))
         arr._stamp[0] = tick()
 
 
@@ -67,7 +65,7 @@ def _fill(arr: Any, make_block: _BlockMaker | None, key: int = 0) -> None:
     recipe = arr if isinstance(arr, Recipe) else Recipe(arr.shape, arr.dtype, arr.ctx)
     recipe.make_block, recipe.key = make_block, key
     if recipe is not arr:
-        recipe("", arr)
+        recipe.write(arr)
 
 
 def fill_with(arr: Any, value: Any) -> None:

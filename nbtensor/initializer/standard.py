@@ -9,8 +9,8 @@ from nbtensor import ndarray as nd
 from nbtensor.core.arguments import Shape, as_choice, as_float
 from nbtensor.core.array import Array
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.initializer.base import InitDesc, Initializer, Mixed, _not_negative, _registry, create, register
-from nbtensor.initializer.filling import Recipe, draw_normal, draw_uniform, fill_with
+from nbtensor.initializer.base import InitDesc, Initializer, _not_negative, _registry, create, register
+from nbtensor.initializer.filling import draw_normal, draw_uniform, fill_with
 from nbtensor.ndarray.conversion import as_host
 
 
@@ -200,15 +200,3 @@ class FusedRNN(Initializer):
                 view[:] = self._kwargs["forget_bias"]
             else:
                 initializer(InitDesc(piece, global_init=fallback), view)
-
-
-def recipe_for(init: Any, desc: InitDesc, shape: Shape, dtype: Any, ctx: Any) -> Recipe | None:
-    """What `init(desc, array)` would write, without the array. None if `init` has to see one."""
-    while type(init) is Mixed:
-        init = next((chosen for pattern, chosen in init.map if pattern.match(desc)), None)
-    used = [init, create(desc.attrs["__init__"])] if desc.attrs.get("__init__") else [init]
-    if any(type(item) not in (Zero, One, Constant, Uniform, Normal, Xavier, MSRAPrelu) for item in used):
-        return None
-    recipe = Recipe(shape, dtype, ctx)
-    init(desc, recipe)
-    return recipe

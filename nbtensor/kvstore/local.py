@@ -1,6 +1,6 @@
 """The store of one process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbtensor.core import storage
@@ -10,10 +10,11 @@ from nbtensor.core.errors import InvalidArgument, MXNetError
 from nbtensor.core.files import FilePath
 from nbtensor.core.modes import Scope
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
+from nbtensor.initializer.deferred import drawn_weight
 from nbtensor.kvstore.arguments import Key, distinct_rows, pairs, total
 from nbtensor.ndarray.conversion import HostArray
 from nbtensor.optimizer import Optimizer, Updater
-from nbtensor.optimizer.updater import layout_of
+from nbtensor.optimizer.updater import Layout, layout_of
 
 
 class KVStore:
@@ -45,6 +46,11 @@ class KVStore:
         """How many processes share the store."""
         return 1
 
+    @property
+    def bytes_sent(self) -> int:
+        """How many bytes this process has addressed to other ranks, through any store."""
+        return 0
+
     @staticmethod
     def is_capable(capability: str) -> bool:
         """Whether the store has a capability. The only one is `optimizer`."""
@@ -72,10 +78,19 @@ class KVStore:
             raise InvalidArgument(f"the key {name!r} is already initialized")
         return dict(reversed(first.items()))
 
-    def init(self, key: Any, value: Any) -> None:
-        """Store a copy of `value`, which fixes the key's shape, dtype and storage type."""
+    def _enter(self, values: Mapping[Key, Tensor]) -> None:
+        self._values.update({name: array.copy() for name, array in values.items()})
+
+    def init(self, key: Any, value: Any, initializer: Any = None) -> None:
+        """Store a copy of `value`, rank 0's if there are several. It fixes the key's shape, dtype and storage type.
+
+        With an `initializer` the values come from that instead, so a table need not exist outside the store.
+        """
         with Scope(False, None):
-            self._values.update({name: array.copy() for name, array in self._new_values(key, value).items()})
+            values = self._new_values(key, value)
+            if initializer is not None:
+                values = {name: drawn_weight(initializer, str(name), x._spec) for name, x in values.items()}
+            self._enter(values)
 
     def _sums(self, key: Any, value: Any) -> dict[Key, Tensor]:
         groups: dict[Key, list[Tensor]] = {}
@@ -97,8 +112,11 @@ class KVStore:
     def push(self, key: Any, value: Any, priority: int = 0) -> None:
         """Sum each key's arrays. The sum is the gradient for the optimizer, or without one the new value."""
         with Scope(False, None):
-            sums, values = self._sums(key, value), self._values
-            self._apply([(name, pushed.as_in_context(values[name].ctx), values[name]) for name, pushed in sums.items()])
+            self._push(self._sums(key, value))
+
+    def _push(self, sums: dict[Key, Tensor]) -> None:
+        values = self._values
+        self._apply([(name, pushed.as_in_context(values[name].ctx), values[name]) for name, pushed in sums.items()])
 
     def _whole(self, key: Key) -> Tensor:
         return self._values[key]
@@ -124,9 +142,14 @@ class KVStore:
         self.init(key, value)
         self.pull(key, out, ignore_sparse=False)
 
-    def _rows(self, requests: Sequence[tuple[Key, HostArray]]) -> list[Tensor]:
-        """For each request, a new row_sparse array with those rows of that key."""
-        return [take_rows(self._values[name], rows) for name, rows in requests]
+    def _rows(self, key: Key, rows: HostArray) -> Tensor:
+        """A new row_sparse array with the sorted, distinct `rows` of a value."""
+        value = self._values[key]
+        backend = backend_of(value.ctx)
+        indices = backend.from_host(rows, rows.dtype)
+        return adopt(
+            storage.RowSparse(storage.read_rows(backend, value._data, indices), indices, value.shape), value.ctx
+        )
 
     def row_sparse_pull(self, key: Any, out: Any = None, priority: int = 0, row_ids: Any = None) -> None:
         """Make the row_sparse `out` store just the rows `row_ids`: one array of ids, or one for each of `out`."""
@@ -143,9 +166,9 @@ class KVStore:
                 if target.stype != ROW_SPARSE or self._values[name].stype == CSR:
                     raise InvalidArgument(f"row_sparse_pull of {name!r} needs a row_sparse out, and a value with rows")
                 check_writable(target)
-                requests.append((name, distinct_rows(wanted, len(target), name)))
-            for (_, target), rows in zip(targets, self._rows(requests), strict=True):
-                overwrite(target, rows.as_in_context(target.ctx)._data, True)
+                requests.append(distinct_rows(wanted, len(target), name))
+            for (name, target), rows in zip(targets, requests, strict=True):
+                overwrite(target, self._rows(name, rows).as_in_context(target.ctx)._data, True)
 
     def set_optimizer(self, optimizer: Optimizer) -> None:
         """Have `optimizer` step the stored values with what is pushed. The key is its index."""
@@ -171,15 +194,14 @@ class KVStore:
 
     def load_optimizer_states(self, fname: FilePath) -> None:
         """Restore what `save_optimizer_states` wrote. A failure changes nothing."""
-        layouts = {key: layout_of(value) for key, value in self._values.items()}
-        self._optimizer_updater()._load(fname, layouts or None)
+        self._load_states(fname, {key: layout_of(value) for key, value in self._values.items()} or None)
+
+    def _load_states(self, fname: FilePath, weights: Mapping[Key, Layout | None] | None) -> None:
+        self._optimizer_updater()._load(fname, weights)
+
+    def barrier(self) -> None:
+        """Wait until every rank has called this, and so has pushed all that it pushes before."""
 
     def _barrier(self) -> None:
-        """Wait until every process has called this."""
-
-
-def take_rows(table: Tensor, rows: HostArray) -> Tensor:
-    """A new row_sparse array with the sorted, distinct `rows` of a dense or row_sparse one."""
-    backend = backend_of(table.ctx)
-    indices = backend.from_host(rows, rows.dtype)
-    return adopt(storage.RowSparse(storage.read_rows(backend, table._data, indices), indices, table.shape), table.ctx)
+        """`barrier`, under the name that MXNet gives it."""
+        self.barrier()

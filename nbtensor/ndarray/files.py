@@ -1,10 +1,11 @@
 """MXNet's array container: `.params` files, and whatever `nd.save` wrote. docs/formats.md has the layout."""
 
 import io
+import itertools
 import math
 import os
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,11 +15,20 @@ from nbtensor.core.array import adopt
 from nbtensor.core.context import Context, backend_of, cpu, gpu, num_gpus
 from nbtensor.core.errors import FormatError, InvalidArgument, OutOfRange, WrongType
 from nbtensor.core.files import FilePath, atomic_write
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, spec_of
 from nbtensor.core.storage import values_of
 from nbtensor.ndarray.canonical import as_indices, from_compressed, from_rows
 from nbtensor.ndarray.conversion import HostArray
 from nbtensor.ndarray.dense_array import NDArray
+from nbtensor.ndarray.streamed import (
+    FileRows,
+    is_worth_streaming,
+    row_number_blocks,
+    row_spans,
+    source_of,
+    streamed,
+    write_once,
+)
 from nbtensor_ops import cpu as host
 
 _CONTAINER = 0x112
@@ -48,6 +58,10 @@ def save(fname: FilePath, data: NDArray | Sequence[NDArray] | Mapping[str, NDArr
     An existing file is replaced only once the new one is complete.
     """
     names, arrays = _names_and_arrays(data)
+    write_once(arrays, fname, lambda: _write_container(fname, names, arrays))
+
+
+def _write_container(fname: FilePath, names: list[bytes], arrays: list[NDArray]) -> None:
     version = _V3 if any(array.ndim == 0 for array in arrays) else _V2  # V2 cannot hold a scalar
     with atomic_write(fname) as file:
         file.write(struct.pack("<3Q", _CONTAINER, 0, len(arrays)))
@@ -80,17 +94,25 @@ def _bytes_of(buffer: HostArray) -> Any:
 
 
 def _write_record(file: BinaryIO, array: NDArray, version: int) -> None:
-    values = values_of(array._data)
-    indices = [getattr(array._data, field) for field in _INDEX_FIELDS[array.stype]]
+    source, backend = source_of(array), backend_of(array.ctx)
+    # The shape and the blocks of the values, then of each buffer of indices.
+    parts: list[tuple[Shape, Iterable[HostArray]]]
+    if source is None:
+        buffers = [values_of(array._data), *[getattr(array._data, field) for field in _INDEX_FIELDS[array.stype]]]
+        parts = [(buffer.shape, map(backend.to_host, [buffer])) for buffer in buffers]
+    else:
+        parts = [(array.shape, itertools.starmap(source.block, row_spans(array.shape)))]
+        parts += [(array.shape[:1], row_number_blocks(len(array))) for _ in _INDEX_FIELDS[array.stype]]
     file.write(struct.pack("<Ii", version, _STYPES.index(array.stype)))
-    if indices:
-        file.write(_packed_shape(values.shape))
+    if parts[1:]:
+        file.write(_packed_shape(parts[0][0]))
     file.write(_packed_shape(array.shape))
-    file.write(struct.pack("<3i", array.ctx.device_typeid, array.ctx.device_id, _DTYPES.index(values.dtype)))
-    for buffer in indices:
-        file.write(struct.pack("<i", _DTYPES.index(INT64)) + _packed_shape(buffer.shape))
-    for buffer in (values, *indices):
-        file.write(_bytes_of(backend_of(array.ctx).to_host(buffer)))
+    file.write(struct.pack("<3i", array.ctx.device_typeid, array.ctx.device_id, _DTYPES.index(array._spec.dtype)))
+    for shape, _ in parts[1:]:
+        file.write(struct.pack("<i", _DTYPES.index(INT64)) + _packed_shape(shape))
+    for _, blocks in parts:
+        for block in blocks:
+            file.write(_bytes_of(block))
 
 
 def load(fname: FilePath) -> Any:
@@ -228,8 +250,20 @@ class _Reader:
                 return self.sparse_record(_STYPES[stype])
         # The oldest layout has no version, and starts with the rank.
         shape = self.shape(may_be_scalar=version == _V3) if version in (_V1, _V2, _V3) else self.shape(version, "I")
-        ctx = self.context()
-        return adopt(self.values(shape, self.dtype_code()), cpu()).as_in_context(ctx)
+        ctx, code = self.context(), self.dtype_code()
+        if code != _BFLOAT16 and is_worth_streaming(self.file, shape, _DTYPES[code]):
+            return self.left_in_file(spec_of(shape, _DTYPES[code], DENSE, ctx))
+        return adopt(self.values(shape, code), cpu()).as_in_context(ctx)
+
+    def left_in_file(self, spec: Spec) -> NDArray:
+        """An array with every row, which is read when it is needed: the ranks of a job may each want only a part."""
+        source = FileRows(self.file, spec.shape, spec.dtype)
+        self.claim(spec.size * spec.dtype.itemsize)
+        self.file.seek(spec.size * spec.dtype.itemsize, os.SEEK_CUR)
+        for rows in row_number_blocks(spec.shape[0]) if spec.stype == ROW_SPARSE else ():
+            if not np.array_equal(self.elements(rows.shape, INT64), rows):
+                raise self.corrupt("the rows are out of order or out of range")
+        return streamed(spec, source)
 
     def index_header(self) -> tuple[Shape, DType]:
         code, shape = self.dtype_code(), self.shape()
@@ -242,6 +276,9 @@ class _Reader:
         shape, ctx, code = self.shape(), self.context(), self.dtype_code()
         headers = [self.index_header() for _ in _INDEX_FIELDS[stype]]
         stored = headers[-1][0]
+        has_every_row = stype == ROW_SPARSE and headers == [(shape[:1], INT64)]
+        if has_every_row and code != _BFLOAT16 and is_worth_streaming(self.file, shape, _DTYPES[code]):
+            return self.left_in_file(spec_of(shape, _DTYPES[code], stype, ctx))
         values = self.values(stored if stype == CSR else stored + shape[1:], code)
         buffers = [self.elements(*header) for header in headers]
         try:

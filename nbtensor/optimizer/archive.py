@@ -1,5 +1,6 @@
 """The file format of optimizer state: a tree of plain values and arrays, streamed, without pickle."""
 
+import collections
 import json
 import math
 import os
@@ -15,14 +16,18 @@ from nbtensor.core.arguments import INT64, DType, Shape, as_dtype, as_shape
 from nbtensor.core.array import Array, Tensor, adopt
 from nbtensor.core.context import backend_of, cpu
 from nbtensor.core.errors import FormatError, MXNetError, WrongType
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
+from nbtensor.core.files import FilePath, atomic_write
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, spec_of
 from nbtensor.ndarray.canonical import from_compressed
+from nbtensor.ndarray.conversion import HostArray
+from nbtensor.ndarray.streamed import FileRows, is_worth_streaming, row_number_blocks, row_spans, source_of, streamed
 
 _MAGIC, _VERSION = b"NBTSTATE", 1
 _PREFIX = struct.Struct("<8sIIQ")  # magic, version, the header's checksum and its length
 _CHECKSUM = struct.Struct("<I")
 _BLOCK_BYTES = 1 << 22
 _PAGE_BYTES = 1 << 12
+_BAD_ROWS = "the rows of one of its arrays are out of order or out of range"
 
 
 def is_storable(value: Any) -> bool:
@@ -34,8 +39,13 @@ def is_storable(value: Any) -> bool:
     return True
 
 
-def _encode(value: Any, buffers: list[tuple[Any, Any]]) -> Any:
-    """`value` as JSON. The backend and buffer of each part of an array are appended to `buffers`."""
+def _host_blocks(array: Array, buffer: Any) -> Iterator[HostArray]:
+    flat = buffer.reshape(buffer.size)
+    return (backend_of(array.ctx).to_host(flat[start:stop]) for start, stop in row_spans(flat.shape))
+
+
+def _encode(value: Any, buffers: list[Iterator[HostArray]]) -> Any:
+    """`value` as JSON. The blocks of each part of an array are appended to `buffers`."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
@@ -50,25 +60,38 @@ def _encode(value: Any, buffers: list[tuple[Any, Any]]) -> Any:
         return {"numpy": _encode(adopt(np.array(value, order="C", copy=None), cpu()), buffers)}
     if not isinstance(value, Array):
         raise WrongType(f"cannot save optimizer state that holds a {type(value).__name__}")
-    data = value._data
-    parts = [data] if value.stype == DENSE else [data.indices, data.values]
-    buffers += [(backend_of(value.ctx), part) for part in ([data.indptr] if value.stype == CSR else []) + parts]
-    stored = None if value.stype == DENSE else len(data.indices)
+    source, stored = source_of(value), None
+    if source is not None:
+        if value.stype == ROW_SPARSE:
+            stored = value.shape[0]
+            buffers.append(row_number_blocks(stored))
+        buffers.append(source.block(start, stop) for start, stop in row_spans(value.shape))
+    else:
+        data = value._data
+        parts = [data] if value.stype == DENSE else [data.indices, data.values]
+        buffers += [_host_blocks(value, part) for part in ([data.indptr] if value.stype == CSR else []) + parts]
+        stored = None if value.stype == DENSE else len(data.indices)
     return {"array": [value.stype, value._spec.dtype.name, list(value.shape), stored]}
 
 
 def write_tree(stream: BinaryIO, tree: Any) -> None:
     """Write numbers, strings and arrays, nested in lists, tuples and dicts."""
-    buffers: list[tuple[Any, Any]] = []
+    buffers: list[Iterator[HostArray]] = []
     header = json.dumps(_encode(tree, buffers)).encode()
     stream.write(_PREFIX.pack(_MAGIC, _VERSION, zlib.crc32(header), len(header)) + header)
-    for backend, buffer in buffers:
-        flat, count, checksum = buffer.reshape(buffer.size), _BLOCK_BYTES // buffer.dtype.itemsize, 0
-        for start in range(0, buffer.size, count):
-            block = backend.to_host(flat[start : start + count]).view(np.uint8)
+    for blocks in buffers:
+        checksum = 0
+        for values in blocks:
+            block = values.reshape(-1).view(np.uint8).data
             checksum = zlib.crc32(block, checksum)
             stream.write(block)
         stream.write(_CHECKSUM.pack(checksum))
+
+
+def write_file(path: FilePath, tree: Any) -> None:
+    """`write_tree` to a file, which is replaced only once the new one is complete."""
+    with atomic_write(path) as file:
+        write_tree(file, tree)
 
 
 class Reader:
@@ -119,7 +142,12 @@ class Reader:
             return self._decode(content)._data
         return {"tuple": tuple, "dict": dict}[kind](self._decode(content))
 
-    def _blocks(self, size: int) -> Iterator[tuple[int, np.ndarray[Any, Any]]]:
+    def _blocks(self, size: int) -> Iterator[tuple[int, HostArray]]:
+        """The next buffer's bytes, in blocks after their offsets. Its checksum is checked at the end."""
+        self._reserve(size + _CHECKSUM.size)
+        return self._checked_blocks(size)
+
+    def _checked_blocks(self, size: int) -> Iterator[tuple[int, HostArray]]:
         checksum = 0
         for start in range(0, size, _BLOCK_BYTES):
             block = self._stream.read(min(_BLOCK_BYTES, size - start))
@@ -129,10 +157,10 @@ class Reader:
             raise ValueError("one of its arrays is damaged")
 
     def _buffer(self, shape: Shape, dtype: DType) -> Any:
-        size = self._reserve(math.prod(shape) * dtype.itemsize + _CHECKSUM.size) - _CHECKSUM.size
+        blocks = self._blocks(math.prod(shape) * dtype.itemsize)
         buffer = backend_of(cpu()).zeros(shape, dtype)
         target = buffer.reshape(buffer.size).view(np.uint8)
-        for start, block in self._blocks(size):
+        for start, block in blocks:
             whole = len(block) - len(block) % _PAGE_BYTES
             pages = block[:whole].reshape(-1, _PAGE_BYTES)
             used = pages.any(axis=1)  # state that was never touched takes no memory after loading either
@@ -140,8 +168,22 @@ class Reader:
             target[start + whole : start + len(block)] = block[whole:]
         return buffer
 
+    def _left_in_file(self, spec: Spec) -> Tensor:
+        """An array that has been checked, and is read again when it is needed."""
+        if spec.stype == ROW_SPARSE:
+            for start, block in self._blocks(spec.shape[0] * INT64.itemsize):
+                rows = block.view(INT64)
+                if not np.array_equal(rows, np.arange(len(rows)) + start // INT64.itemsize):
+                    raise ValueError(_BAD_ROWS)
+        source = FileRows(self._stream, spec.shape, spec.dtype)
+        collections.deque(self._blocks(spec.size * spec.dtype.itemsize), maxlen=0)
+        return streamed(spec, source)
+
     def _array(self, stype: str, dtype_name: str, sizes: list[int], stored: int) -> Tensor:
         shape, dtype = as_shape(sizes), as_dtype(dtype_name)
+        is_whole = stype == DENSE or (stype == ROW_SPARSE and shape[:1] == (stored,))
+        if is_whole and is_worth_streaming(self._stream, shape, dtype):
+            return self._left_in_file(spec_of(shape, dtype, stype, cpu()))
         if stype == DENSE:
             return adopt(self._buffer(shape, dtype), cpu())
         if not shape or stype not in (CSR, ROW_SPARSE):
@@ -153,11 +195,11 @@ class Reader:
         rows = self._buffer(entries, INT64)
         values = self._buffer((*entries, *shape[1:]), dtype)
         if len(rows) and not (rows[0] >= 0 and rows[-1] < shape[0] and (rows[1:] > rows[:-1]).all()):
-            raise ValueError("the rows of one of its arrays are out of order or out of range")
+            raise ValueError(_BAD_ROWS)
         return adopt(storage.RowSparse(values, rows, shape), cpu())
 
 
-def read_file(path: str | os.PathLike[str]) -> Any:
+def read_file(path: FilePath) -> Any:
     """The tree in a file."""
     with open(path, "rb") as file:
         return Reader(file, os.fspath(path)).read()

@@ -12,7 +12,7 @@ from nbtensor.core.arguments import FLOAT16, FLOAT32
 from nbtensor.core.array import Array, Tensor, hollow
 from nbtensor.core.context import Context
 from nbtensor.core.errors import FormatError, InvalidArgument, MXNetError, WrongType
-from nbtensor.core.files import FilePath, atomic_write
+from nbtensor.core.files import FilePath
 from nbtensor.core.modes import Scope, local
 from nbtensor.core.spec import Spec, spec_of
 from nbtensor.optimizer import archive
@@ -114,8 +114,7 @@ class Updater:
 
     def _save(self, path: FilePath, dump_optimizer: bool = False) -> None:
         """`get_states`, streamed to a file."""
-        with atomic_write(path) as file:
-            archive.write_tree(file, self._snapshot(dump_optimizer))
+        archive.write_file(path, self._snapshot(dump_optimizer))
 
     def _load(self, path: FilePath, weights: Mapping[Index, Layout | None] | None = None) -> None:
         """`set_states`, streamed from a file. `weights` are those that it may have state for."""

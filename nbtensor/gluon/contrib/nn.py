@@ -66,6 +66,11 @@ class SparseEmbedding(Table):
     ) -> None:
         super().__init__(input_dim, output_dim, dtype, weight_initializer, (ROW_SPARSE, ROW_SPARSE), **kwargs)
 
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.weight._table is None or kwargs or len(args) != 1 or not isinstance(args[0], nd.NDArray):
+            return super()._run(args, kwargs)
+        return self.hybrid_forward(nd, args[0], self.weight.row_sparse_data(args[0]))  # no graph can fetch rows
+
     def hybrid_forward(self, F: Any, x: Any, weight: Any) -> Any:
         """The rows, in an array with one more axis than `x`."""
         return self._look_up(F, x, weight)

@@ -1,0 +1,114 @@
+"""A Trainer's parameters across the ranks of an MPI job."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nbtensor.context import current_context
+from nbtensor.core.array import Tensor
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.modes import Scope
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, spec_of
+from nbtensor.gluon.changes import changes
+from nbtensor.gluon.parameter import Parameter
+from nbtensor.initializer.filling import Recipe
+from nbtensor.kvstore.arguments import Key
+from nbtensor.kvstore.distributed import DistributedStore
+from nbtensor.kvstore.reduction import sum_over_ranks
+from nbtensor.kvstore.sharding import Unavailable
+from nbtensor.kvstore.world import READ, STEP
+from nbtensor.ndarray.streamed import stream_into, streamed
+
+
+def _is_table(param: Parameter) -> bool:
+    return param.stype == param.grad_stype == ROW_SPARSE
+
+
+class ParameterStore(DistributedStore):
+    """A store whose values are the parameters' own arrays, so that a step copies nothing back."""
+
+    def __init__(self, kind: str, params: Mapping[int, Parameter], optimizer: Any) -> None:
+        for param in params.values():
+            if CSR in (param.stype, param.grad_stype):
+                raise InvalidArgument(f"a distributed kvstore cannot train the csr parameter {param.name!r}")
+        self._check_optimizer(optimizer, any(map(_is_table, params.values())))
+        super().__init__(kind)
+        self._params: Mapping[Any, Parameter] = params
+        self._adoption = self._world.register(READ, self._serve_adoption)
+        self._summing = self._world.register(STEP, self._serve_sums)
+        self._summed_step = self._world.register(STEP, self._serve_summed_step)
+        self._world.meet(f"a Trainer of {[(param.stype, param.dtype.name) for param in params.values()]}")
+        self.set_optimizer(optimizer)
+        self._serve_adoption(None)
+
+    def _new_shapes(self) -> dict[int, Any]:
+        """The parameters that have been given values, but not yet the same ones on every rank."""
+        return {index: p.shape for index, p in self._params.items() if index not in self._values and p._arrays}
+
+    def adopt_new(self) -> None:
+        """Share the parameters whose initialization was deferred."""
+        if len(self._values) < len(self._params) and self._new_shapes():
+            self._world.ask(self._adoption, None)
+
+    def _serve_adoption(self, _: None, *__: int) -> None:
+        """Each new parameter takes the values of the first rank that has any."""
+        offers = [dict(offer) for offer in self._world.gather_json(list(self._new_shapes().items()))]
+        for index in sorted(set().union(*offers)):
+            param, shapes = self._params[index], [tuple(offer[index]) for offer in offers if index in offer]
+            if len(set(shapes)) > 1:
+                raise InvalidArgument(f"the ranks disagree on the shape of the parameter {param.name!r}: {shapes}")
+            if not param._arrays:
+                spec = spec_of(shapes[0], param.dtype, DENSE, current_context())
+                param._assign(streamed(spec, Recipe(spec.shape, spec.dtype, spec.ctx)), None, True)
+            self._adopt(index, param, next(rank for rank, offer in enumerate(offers) if index in offer))
+
+    def _adopt(self, index: int, param: Parameter, root: int) -> None:
+        first = param.list_data()[0]
+        with Scope(False, None):
+            if not _is_table(param):
+                param._assign(self._replicated(first, root), None, True)
+            elif param._table is None and self._world.size > 1:
+                param._table = self._shared(first, root)
+                for array in param.list_data():
+                    stream_into(array, Unavailable(param.name))
+                changes.note_replaced_arrays()
+        self._values[index] = param._table or first
+
+    def _refresh(self) -> None:
+        """`cast` and the like give a parameter new arrays."""
+        for index in self._values:
+            param = self._params[index]
+            self._values[index] = param._table or next(iter(param._arrays.values()))
+
+    def _serve_push(self, pushed: dict[Key, Tensor] | None, *details: int) -> None:
+        self._refresh()
+        super()._serve_push(pushed, *details)
+
+    def _apply_sums(self, sums: dict[Key, Tensor]) -> None:
+        super()._apply_sums(sums)
+        for index, grad in sums.items():
+            param = self._params[index]
+            for replica in [] if param._table else param.list_data()[1:]:
+                self._updater.optimizer._copy_stepped(self._values[index], replica, grad)
+
+    def step(self, grads: dict[Key, Tensor], is_summed: bool) -> None:
+        """Update with the sum of every rank's `grads`, or if `is_summed` with those of the first rank that has any."""
+        self.adopt_new()
+        self._world.ask(self._summed_step if is_summed else self._step, grads)
+
+    def _serve_summed_step(self, grads: dict[Key, Tensor] | None, *_: int) -> None:
+        first = self._world.gather(np.array([bool(grads)])).argmax()
+        self._serve_push(grads if self.rank == first else None)
+
+    def sums(self, grads: dict[Key, Tensor]) -> dict[Key, Tensor]:
+        """The sum of every rank's `grads`."""
+        for param in self._params.values():
+            if _is_table(param) and param.grad_req != "null":
+                raise InvalidArgument(f"the gradient of {param.name!r} is summed only where its rows are; call step")
+        self.adopt_new()
+        return self._world.ask(self._summing, grads)
+
+    def _serve_sums(self, grads: dict[Key, Tensor] | None, *_: int) -> dict[Key, Tensor]:
+        self._refresh()
+        return sum_over_ranks(self._world, self._values, grads or {})

@@ -1,0 +1,233 @@
+"""The ranks of an MPI job, and how they agree on which exchange comes next.
+
+Ranks may be at different places in a program, for instance with unequal numbers of batches. So a rank never
+starts an exchange on its own: it asks for one. In each round all ranks state what they want, and all run the most
+urgent service, those that did not ask for it with nothing to give. A meeting, such as a barrier or the end of the
+program, is the least urgent, so a rank that waits at one keeps serving the others.
+"""
+
+import atexit
+import functools
+import json
+import os
+import socket
+import sys
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from nbtensor.core.errors import MXNetError
+from nbtensor.core.files import FilePath
+from nbtensor.ndarray.conversion import HostArray
+from nbtensor.ndarray.streamed import launched_ranks
+from nbtensor_ops import launcher
+
+# From the most urgent. Reads come before a step, so that a rank sees no step that it has not yet joined.
+READ, _WRITTEN, STEP, _MEETING = range(4)
+_SPIN_SECONDS, _NAP_SECONDS = 0.02, 0.0005
+
+# A service gets the asking rank's argument, or None on a rank that only serves, and the two details of the request.
+Service = Callable[[Any, int, int], Any]
+
+
+def _import_mpi() -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:  # RuntimeError: mpi4py found no MPI library
+        raise MXNetError(f"a distributed kvstore needs MPI: pip install 'nbtensor[mpi]' ({error})") from None
+    return MPI
+
+
+def _as_bytes(array: HostArray) -> HostArray:
+    return array.reshape(-1).view(np.uint8)
+
+
+class World:
+    """All ranks. `bytes_sent` counts what this one has addressed to the others."""
+
+    def __init__(self) -> None:
+        self._mpi = _import_mpi()
+        self._comm = self._mpi.COMM_WORLD.Dup()
+        self.rank: int = self._comm.rank
+        self.size: int = self._comm.size
+        self.bytes_sent = 0
+        if self.size == 1 < launched_ranks() and "SLURM_STEP_NUM_TASKS" not in os.environ:
+            raise MXNetError("mpiexec belongs to another MPI than the one mpi4py loaded, so the ranks cannot meet")
+        self._services: list[tuple[int, Service]] = []
+        self._claim = self.register(READ, lambda path, *_: self.gather_json(path))
+        self._report = self.register(_WRITTEN, lambda outcome, *_: self.gather_json(outcome))
+        if self.size > 1:
+            self._share_cores()
+            self._watch_the_end()
+
+    # ---- collectives, for use within a service or right after a meeting
+
+    def _wait(self, request: Any, may_nap: bool = False) -> None:
+        """MPI's own wait would keep a core from the ranks that it waits for."""
+        nap_at = time.monotonic() + _SPIN_SECONDS
+        while not request.Test():
+            if may_nap and time.monotonic() > nap_at:
+                time.sleep(_NAP_SECONDS)
+            else:
+                os.sched_yield()
+
+    def gather(self, row: HostArray, may_nap: bool = False) -> HostArray:
+        """Every rank's `row`, stacked. They have one shape."""
+        rows = np.empty((self.size, *row.shape), row.dtype)
+        self._wait(self._comm.Iallgather(_as_bytes(row), _as_bytes(rows)), may_nap)
+        self.bytes_sent += row.nbytes * (self.size - 1)
+        return rows
+
+    def gather_rows(self, rows: HostArray, counts: HostArray) -> HostArray:
+        """Every rank's `rows`, joined. Rank r has `counts[r]` of them."""
+        joined = np.empty((counts.sum(), *rows.shape[1:]), rows.dtype)
+        self._wait(self._comm.Iallgatherv(_as_bytes(rows), self._segments(joined, counts)))
+        self.bytes_sent += rows.nbytes * (self.size - 1)
+        return joined
+
+    def gather_json(self, value: Any) -> list[Any]:
+        """Every rank's plain `value`."""
+        text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+        sizes = self.gather(np.array([len(text)]))[:, 0]
+        return [json.loads(part.tobytes()) for part in np.split(self.gather_rows(text, sizes), sizes.cumsum()[:-1])]
+
+    def exchange_counts(self, counts: HostArray) -> HostArray:
+        """What each rank's `counts` has at this rank's position."""
+        received = np.empty_like(counts)
+        self._wait(self._comm.Ialltoall(counts, received))
+        self.bytes_sent += counts.nbytes - counts.itemsize
+        return received
+
+    def exchange_rows(self, rows: HostArray, sent: HostArray, received: HostArray) -> HostArray:
+        """Send the next `sent[r]` rows to each rank r, and return the `received[r]` rows from each, joined."""
+        joined = np.empty((received.sum(), *rows.shape[1:]), rows.dtype)
+        self._wait(self._comm.Ialltoallv(self._segments(rows, sent), self._segments(joined, received)))
+        self.bytes_sent += rows[:1].nbytes * (len(rows) - int(sent[self.rank]))
+        return joined
+
+    def _segments(self, rows: HostArray, counts: HostArray) -> list[Any]:
+        return [_as_bytes(rows), (counts * rows[:1].nbytes).tolist(), self._mpi.BYTE]
+
+    def sum(self, values: HostArray) -> HostArray:
+        """The sum of every rank's `values`."""
+        total = np.empty_like(values)
+        self._wait(self._comm.Iallreduce(values, total))
+        self.bytes_sent += 2 * values.nbytes * (self.size - 1) // self.size  # the least that any algorithm sends
+        return total
+
+    def broadcast(self, values: HostArray, root: int) -> None:
+        """Overwrite `values` with those of `root`."""
+        self._wait(self._comm.Ibcast(_as_bytes(values), root))
+        self.bytes_sent += values.nbytes * (self.size - 1) if self.rank == root else 0
+
+    # ---- rounds
+
+    def register(self, urgency: int, service: Service) -> int:
+        """The number by which to ask for `service`. Every rank registers the same services in the same order."""
+        self._services.append((urgency, service))
+        return len(self._services) - 1
+
+    def _serve_until(self, wish: Sequence[int]) -> list[list[int]]:
+        """Run the others' services until `wish` is the most urgent, or all want a meeting. Returns all wishes."""
+        while True:
+            wishes = self.gather(np.array(wish, np.int64), may_nap=True).tolist()
+            urgency, number, *details = chosen = min(wishes)
+            if chosen == wish or urgency == _MEETING:
+                return wishes
+            self._services[number][1](None, *details)
+
+    def ask(self, number: int, argument: Any, details: tuple[int, int] = (0, 0)) -> Any:
+        """Have all ranks run a service, and return what it gives on this one."""
+        urgency, service = self._services[number]
+        self._serve_until([urgency, number, *details])
+        return service(argument, *details)
+
+    def meet(self, purpose: str) -> None:
+        """Wait for every rank to come here. If they come for different purposes, all of them raise."""
+        wishes = self._serve_until([_MEETING, zlib.crc32(purpose.encode()), 0, 0])
+        if any(wish != wishes[0] for wish in wishes):
+            places = "; ".join(f"rank {rank} is at {place}" for rank, place in enumerate(self.gather_json(purpose)))
+            raise MXNetError(f"every rank must make this call, with the same shapes, but {places}")
+
+    def together(self, purpose: str, attempt: Callable[[], Any]) -> Any:
+        """Meet, and return `attempt()`. If that fails on any rank, it raises on all."""
+        self.meet(purpose)
+        try:
+            result = attempt()
+        except Exception as error:
+            self.gather_json(str(error))
+            raise
+        for rank, problem in enumerate(self.gather_json(None)):
+            if problem is not None:
+                raise MXNetError(f"{purpose} failed on rank {rank}: {problem}")
+        return result
+
+    def write_once(self, path: FilePath, write: Callable[[], None]) -> None:
+        """Of the ranks that call this together with one `path`, the first calls `write` while the others wait."""
+        name = os.path.abspath(os.fsdecode(path))
+        writer = self.ask(self._claim, name).index(name)
+        if writer != self.rank:
+            problem = self.ask(self._report, None, (writer, 0))[writer]
+            if problem is not None:
+                raise MXNetError(f"rank {writer} could not write {name}: {problem}")
+            return
+        try:
+            write()
+        except Exception as error:
+            self.ask(self._report, str(error), (writer, 0))
+            raise
+        self.ask(self._report, None, (writer, 0))
+
+    # ---- the life of the job
+
+    def _share_cores(self) -> None:
+        cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0]
+        host = socket.gethostname()
+        places = self.gather_json([host, cores])
+        sharers = sum(name == host and not set(theirs).isdisjoint(cores) for name, theirs in places)
+        available = launcher.available_cores()
+        if not os.environ.get("NBTENSOR_NUM_THREADS", "").strip() and launcher.get_num_threads() == available:
+            launcher.set_num_threads(max(available // sharers, 1))
+
+    def _abort(self, cause: str) -> None:
+        sys.stdout.flush()
+        print(f"nbtensor: rank {self.rank} of {self.size} {cause}; ending the job", file=sys.stderr, flush=True)
+        time.sleep(0.2)  # mpiexec may drop what it has not yet passed on
+        self._comm.Abort(1)
+
+    def _watch_the_end(self) -> None:
+        """A rank that fails ends the job. One that finishes serves the others until they have too."""
+        process, show_error, plain_exit = os.getpid(), sys.excepthook, sys.exit
+        exit_status: list[Any] = [None]
+
+        def on_error(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+            show_error(kind, error, traceback)
+            if os.getpid() == process:
+                self._abort(f"failed with {kind.__name__}: {error}")
+
+        @functools.wraps(plain_exit)
+        def noting_exit(status: Any = None, /) -> NoReturn:  # Python tells exit handlers nothing of the status
+            exit_status[0] = status
+            plain_exit(status)
+
+        def on_exit() -> None:
+            if os.getpid() != process or self._mpi.Is_finalized():
+                return
+            if exit_status[0] not in (None, 0):
+                self._abort(f"exited with the status {exit_status[0]!r}")
+            try:
+                self.meet("the end of the program")
+            except BaseException as error:
+                self._abort(f"failed at its end: {error}")
+
+        sys.excepthook, sys.exit = on_error, noting_exit
+        atexit.register(on_exit)
+
+
+@functools.cache
+def the_world() -> World:
+    """The job that this process is part of. The first call starts MPI."""
+    return World()
