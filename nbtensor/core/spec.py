@@ -45,6 +45,8 @@ def spec_of(shape: Shape, dtype: DType, stype: str, ctx: Context) -> Spec:
             raise InvalidArgument(f"the storage type must be one of {', '.join(STYPES)}, not {stype!r}")
         if (stype == CSR and len(shape) != 2) or (stype == ROW_SPARSE and not shape):
             raise InvalidArgument(f"a {stype} array cannot have shape {shape}")
+        if max(shape, default=0) >= 2**63:
+            raise InvalidArgument(f"the shape {shape} has a size beyond the limit of 2**63 - 1")
         if len(_interned) >= _MAX_INTERNED:
             _interned.clear()
         spec = _interned[key] = Spec(*key)
