@@ -120,7 +120,7 @@ class Block:
     def __setattr__(self, name: str, value: Any) -> None:
         old = self.__dict__.get(name)
         if isinstance(value, Block | Parameter) or isinstance(old, Block | Parameter):
-            value = self._register(name, old, value)
+            value = self._register_attribute(name, old, value)
         elif local.mode.builder is None and not (type(value) is type(old) in _PLAIN_VALUES and value == old):
             self._note_change()  # forward may read it
         super().__setattr__(name, value)
@@ -130,7 +130,7 @@ class Block:
             setattr(self, name, None)
         super().__delattr__(name)
 
-    def _register(self, name: str, old: Any, value: Any) -> Any:
+    def _register_attribute(self, name: str, old: Any, value: Any) -> Any:
         if "_reg_params" not in self.__dict__:
             raise MXNetError(f"{type(self).__name__}.__init__ must call super().__init__() before it assigns {name!r}")
         for kind in (Block, Parameter):
@@ -139,14 +139,14 @@ class Block:
         if isinstance(value, Block):
             self.register_child(value, name)
         elif isinstance(value, Parameter):
-            value = self._adopt(name, value)
+            value = self._adopt_parameter(name, value)
         else:
             for registry in (self._children, self._reg_params, self.params):
                 registry.pop(name, None)
         self._note_change()
         return value
 
-    def _adopt(self, name: str, parameter: Parameter) -> Parameter:
+    def _adopt_parameter(self, name: str, parameter: Parameter) -> Parameter:
         own = self._scope.params
         if not parameter._is_prefixed:
             shared = own._shared_as(parameter.name) if name not in self._reg_params else None
@@ -224,6 +224,10 @@ class Block:
         collected = CollectedParameters(self.params.prefix)
         dict.update(collected, found)
         return collected
+
+    def _collect_params_with_prefix(self) -> dict[str, Parameter]:
+        """How MXNet 1.x programs ask for the attribute paths."""
+        return self._by_saved_name()
 
     def share_parameters(self, shared: Mapping[str, Parameter] | None) -> Self:
         """Use the parameters in `shared` in place of those with the same attribute paths."""
@@ -324,7 +328,7 @@ class Block:
         With `cast_dtype`, a difference in dtype is settled for the `current` or the `saved` one.
         """
         options = ctx, allow_missing, ignore_extra, cast_dtype, dtype_source
-        self._load(read_named(filename), options, filename)
+        self._load_named(read_named(filename), options, filename)
 
     def load_dict(
         self,
@@ -336,9 +340,9 @@ class Block:
         dtype_source: str = "current",
     ) -> None:
         """`load_parameters` from a dict of arrays, which are copied."""
-        self._load(param_dict, (ctx, allow_missing, ignore_extra, cast_dtype, dtype_source), None)
+        self._load_named(param_dict, (ctx, allow_missing, ignore_extra, cast_dtype, dtype_source), None)
 
-    def _load(self, values: Mapping[str, Any], options: tuple[Any, ...], file: FilePath | None) -> None:
+    def _load_named(self, values: Mapping[str, Any], options: tuple[Any, ...], file: FilePath | None) -> None:
         naming: dict[str, Any] = {"prefix": self.params.prefix, "aliases": self._by_saved_name()}
         load_values(self.collect_params(), values, *options, **naming, file=file, is_disposable=file is not None)
 

@@ -37,7 +37,7 @@ class BlockTrace(Trace):
         outer = self.label
         self.label = self.paths.setdefault(block, outer)
         try:
-            return block._compute(args, kwargs)
+            return block._forward_on_arrays(args, kwargs)
         finally:
             self.label = outer
 
@@ -92,7 +92,7 @@ class GraphCache:
             started_at, blocks = tick(), {inner for _, inner in block._walk()}
             # Hooks and plain Blocks expect real values at every call. Their siblings still use graphs.
             self._is_traceable = all(
-                hasattr(inner, "_compute") and not (inner._forward_hooks or inner._forward_pre_hooks)
+                hasattr(inner, "_forward_on_arrays") and not (inner._forward_hooks or inner._forward_pre_hooks)
                 for inner in blocks - {block}
             )
             self._graphs, self._blocks, self._started_at = {}, blocks, started_at
@@ -112,8 +112,8 @@ class GraphCache:
         if self._checked_at != changes.latest:
             self._check(block)
         if not self._is_traceable:
-            return block._compute(args, kwargs)
-        key = layout, mode.training, mode.recording, current_context(), *specs
+            return block._forward_on_arrays(args, kwargs)
+        key = layout, mode.training, mode.recording, *(specs or [current_context()])
         try:
             graph = self._graphs.get(key)
         except TypeError as error:

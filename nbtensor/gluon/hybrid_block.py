@@ -9,6 +9,7 @@ from typing import Any
 from nbtensor import ndarray as nd
 from nbtensor.core.arguments import DTypeLike, as_bool
 from nbtensor.core.array import Array, Value
+from nbtensor.core.context import current_context
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.core.modes import local
@@ -63,10 +64,13 @@ class HybridBlock(Block):
             if not all(isinstance(value, Array) for value in inputs):
                 return self._on_symbols(args, kwargs, inputs)
         if mode.builder is not None:
-            return self._compute(args, kwargs)
+            return self._forward_on_arrays(args, kwargs)
         specs = [array._spec for array in inputs]
+        if specs and specs[0].ctx is not current_context():
+            with specs[0].ctx:  # new arrays, and `Parameter.data()`, follow the input
+                return HybridBlock._run(self, args, kwargs)
         if self._graphs is None:
-            result = self._compute(args, kwargs)
+            result = self._forward_on_arrays(args, kwargs)
         else:
             result = self._graphs.run(self, args, kwargs, layout, specs, inputs, mode)
         self._last_call.signature = layout, specs
@@ -80,7 +84,7 @@ class HybridBlock(Block):
         with symbol_scope(self):
             return self.forward(*args, **kwargs)
 
-    def _compute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _forward_on_arrays(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`forward` on real or traced arrays."""
         if self._reg_params and type(self).hybrid_forward is HybridBlock.hybrid_forward and self._is_deferred():
             # A forward that cannot run on symbols may settle the shapes itself; if not, `data` says so.

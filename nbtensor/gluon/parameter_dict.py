@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from nbtensor import ndarray as nd
 from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.files import FilePath
+from nbtensor.core.spec import DENSE
 from nbtensor.gluon.initial_values import Contexts, as_contexts, as_initializer
 from nbtensor.gluon.loading import load_values, read_named
 from nbtensor.gluon.parameter import Constant, Parameter
@@ -126,7 +128,7 @@ class ParameterDict(dict[str, Parameter]):
         for parameter in self._distinct():
             parameter.initialize(None, ctx, default, force_reinit)
             if verbose:
-                print(f"{parameter.name} is initialized by {parameter.init or default}")
+                logging.info("Initialized %s by %s", parameter.name, parameter.init or type(default).__name__)
 
     def zero_grad(self) -> None:
         """Set every gradient to zero."""
@@ -221,11 +223,11 @@ def as_parameters(parameters: Any, caller: str) -> Mapping[str, Parameter]:
 
 
 def reconcile(known: Parameter, asked: Parameter, attributes: Any = ("dtype",)) -> None:
-    """Check that `known` can stand in for `asked` in shape and in `attributes`, and complete its shape."""
+    """Check that `known` can stand in for `asked` in shape, sparsity and `attributes`, and complete its shape."""
     shape = known._merged_shape(asked.shape)
     for attribute in ("dtype", "stype", "grad_stype", "grad_req", "lr_mult", "wd_mult"):
         have, want = getattr(known, attribute), getattr(asked, attribute)
-        if attribute in attributes and have != want:
+        if have != want and (attribute in attributes or (attribute.endswith("stype") and want != DENSE)):
             raise InvalidArgument(f"parameter {known.name!r} has {attribute} {have}, but {want} is asked for")
     known.shape = shape
     if known.init is None:

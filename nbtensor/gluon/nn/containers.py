@@ -19,7 +19,7 @@ class _Chain(Block):
         for block in blocks:
             self.register_child(block)
 
-    def _chain(self, x: Any, *others: Any) -> Any:
+    def _call_in_turn(self, x: Any, *others: Any) -> Any:
         """The first block gets all arguments, and each later one its predecessor's result."""
         for block in self._children.values():
             x, others = block(x, *others), ()
@@ -50,7 +50,7 @@ class Sequential(_Chain):
 
     def forward(self, x: Any, *others: Any) -> Any:
         """Pass the arguments through each block."""
-        return self._chain(x, *others)
+        return self._call_in_turn(x, *others)
 
 
 class HybridSequential(_Chain, HybridBlock):
@@ -58,7 +58,7 @@ class HybridSequential(_Chain, HybridBlock):
 
     def hybrid_forward(self, F: Any, x: Any, *others: Any) -> Any:
         """Pass the arguments through each block."""
-        return self._chain(x, *others)
+        return self._call_in_turn(x, *others)
 
 
 def _function_name(function: Any) -> str:
