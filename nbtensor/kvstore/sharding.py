@@ -76,6 +76,11 @@ class Table:
         self.shard = self._new_shard(self._spec)
         self._fetch = world.register(READ, lambda rows, *_: self.serve_rows(self.shard, rows))
 
+    @property
+    def version(self) -> int:
+        """Differs after any change of the values."""
+        return self.shard._stamp[0]
+
     def _new_shard(self, whole: Spec) -> Tensor:
         backend, count = backend_of(self.ctx), -(-self.shape[0] // self.world.size)
         zeros = backend.zeros((count, *whole.shape[1:]), whole.dtype)
@@ -119,6 +124,7 @@ class Table:
         """Take the values that `root` has. `value` is not looked at on the other ranks."""
         blocks = _blocks_of(value) if self.world.rank == root else iter(())
         self.shard = self._new_shard(self._spec)
+        self.shard._stamp[0] = tick()
         while True:
             rows, values = next(blocks, (None, None))
             if not self.world.gather(np.array([rows is not None])).any():
@@ -173,9 +179,11 @@ class TableRows(RowSource):
     is_fixed = False
 
     def __init__(self, table: Table, fetch: Callable[[HostArray], HostArray]) -> None:
-        self.table, self._fetch = table, fetch
+        self.table, self._fetch, self._version = table, fetch, table.version
 
     def block(self, start: int, stop: int) -> HostArray:
+        if self.table.version != self._version:
+            raise MXNetError("this sharded table has changed since it was asked for; save or copy it before a step")
         return self._fetch(np.arange(start, stop, dtype=INT64))
 
     def write_once(self, path: FilePath, write: Callable[[], None]) -> None:

@@ -12,6 +12,7 @@ import json
 import os
 import socket
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -43,6 +44,31 @@ def _import_mpi() -> Any:
 
 def _as_bytes(array: HostArray) -> HostArray:
     return array.reshape(-1).view(np.uint8)
+
+
+def _watch_exit_status() -> list[Any]:
+    """A list whose item becomes the status of a SystemExit that ends the program. Exit handlers are not told it."""
+    status: list[Any] = [None]
+    monitoring: Any = getattr(sys, "monitoring", None)
+    tool = monitoring and next((tool for tool in (4, 3) if monitoring.get_tool(tool) is None), None)
+    plain_exit = sys.exit
+
+    def on_unwind(code: Any, offset: int, error: BaseException) -> None:
+        is_main = isinstance(error, SystemExit) and threading.current_thread() is threading.main_thread()
+        if is_main and sys._getframe(1).f_back is None:
+            status[0] = error.code  # type: ignore[attr-defined]
+
+    def noting_exit(code: Any = None, /) -> NoReturn:
+        status[0] = code
+        plain_exit(code)
+
+    if tool:
+        monitoring.use_tool_id(tool, "nbtensor")
+        monitoring.register_callback(tool, monitoring.events.PY_UNWIND, on_unwind)
+        monitoring.set_events(tool, monitoring.events.PY_UNWIND)
+    else:  # Python 3.11 shows only the calls that look `sys.exit` up from now on
+        sys.exit = noting_exit
+    return status
 
 
 class World:
@@ -200,18 +226,12 @@ class World:
 
     def _watch_the_end(self) -> None:
         """A rank that fails ends the job. One that finishes serves the others until they have too."""
-        process, show_error, plain_exit = os.getpid(), sys.excepthook, sys.exit
-        exit_status: list[Any] = [None]
+        process, show_error, exit_status = os.getpid(), sys.excepthook, _watch_exit_status()
 
         def on_error(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
             show_error(kind, error, traceback)
             if os.getpid() == process:
                 self._abort(f"failed with {kind.__name__}: {error}")
-
-        @functools.wraps(plain_exit)
-        def noting_exit(status: Any = None, /) -> NoReturn:  # Python tells exit handlers nothing of the status
-            exit_status[0] = status
-            plain_exit(status)
 
         def on_exit() -> None:
             if os.getpid() != process or self._mpi.Is_finalized():
@@ -223,7 +243,7 @@ class World:
             except BaseException as error:
                 self._abort(f"failed at its end: {error}")
 
-        sys.excepthook, sys.exit = on_error, noting_exit
+        sys.excepthook = on_error
         atexit.register(on_exit)
 
 

@@ -4,14 +4,17 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from nbtensor import ndarray as nd
+from nbtensor.core import storage
 from nbtensor.core.array import Tensor, overwrite, wrap
-from nbtensor.core.context import Context, backend_of
+from nbtensor.core.context import Context, backend_of, cpu
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import tick
 from nbtensor.core.modes import Scope
-from nbtensor.core.spec import DENSE, Spec, spec_of
+from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec, spec_of
 from nbtensor.initializer import InitDesc
+from nbtensor.initializer.deferred import drawn
 from nbtensor.module.inputs import as_array
+from nbtensor.ndarray.streamed import BLOCK_ELEMENTS, source_of, stream_into, streamed
 from nbtensor.operators.creation import zeros_of
 
 
@@ -78,7 +81,11 @@ class Parameters:
     def write(self, values: Mapping[str, Tensor], adopted: Collection[str] = ()) -> None:
         """Set parameters to the arrays from `values_for`. The memory of the `adopted` ones is kept, to spare a copy."""
         for name, value in values.items():
-            first = self.arrays[name][0]
+            first, source = self.arrays[name][0], source_of(value)
+            if source is not None and source.is_fixed and not first._stamp[0]:  # it may yet go into a sharded store
+                for array in self.arrays[name]:
+                    stream_into(array, source)
+                continue
             if value._spec.ctx is not first.ctx:
                 value = value.as_in_context(first.ctx)
             if name in adopted and not first._stamp[0]:
@@ -94,8 +101,8 @@ class Parameters:
             if replica._stamp is first._stamp:
                 replica._data = first._data
             else:
-                with Scope(False, None):
-                    first.copyto(replica)
+                replica._data = storage.move(backend_of(first.ctx), backend_of(replica.ctx), first._data)
+                replica._stamp[0] = tick()
 
     def average(self, name: str) -> Tensor:
         """One value for all contexts. Only auxiliary states, such as BatchNorm's, differ between them."""
@@ -103,6 +110,12 @@ class Parameters:
         if not others or not self.slots[name].is_aux or first._spec.dtype.kind != "f":
             return first
         return nd.add_n(first, *[other.as_in_context(first.ctx) for other in others]) / (1 + len(others))
+
+
+def snapshot(value: Tensor) -> Tensor:
+    """A copy on the CPU. A large table that no rank has in full is fetched only when, and as, it is read."""
+    source = source_of(value)
+    return value.copyto(cpu()) if source is None or value.size <= BLOCK_ELEMENTS else streamed(value._spec, source)
 
 
 def values_for(slots: Mapping[str, Slot], given: Mapping[str, Any], initializer: Any) -> dict[str, Tensor]:
@@ -118,12 +131,15 @@ def values_for(slots: Mapping[str, Slot], given: Mapping[str, Any], initializer:
                 value = as_array(given[name], f"the parameter {name!r}")
                 if value.shape != spec.shape:
                     raise InvalidArgument(f"the parameter {name!r} has shape {spec.shape}, but got {value.shape}")
+                source = source_of(value) if spec.stype == ROW_SPARSE and value.dtype == spec.dtype else None
+                if source is not None:
+                    values[name] = streamed(spec, source)
+                    continue
                 value = value.astype(spec.dtype, copy=False)
                 # Dense values are copied when they are written; sparse ones would be taken over.
                 values[name] = value if value.stype == spec.stype == DENSE else value.tostype(spec.stype)
             elif initializer is not None:
-                values[name] = zeros_of(spec)
-                initializer(InitDesc(name, slots[name].attributes), values[name])
+                values[name] = drawn(initializer, InitDesc(name, slots[name].attributes), spec)
     return values
 
 

@@ -15,7 +15,7 @@ from nbtensor.io import DataDesc
 from nbtensor.model import Params
 from nbtensor.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_PARAMS, BaseModule, Given, RowIds, warn
 from nbtensor.module.inputs import as_array, batch_axis
-from nbtensor.module.parameters import Slot, values_for
+from nbtensor.module.parameters import Slot, snapshot, values_for
 from nbtensor.module.updates import create_updates
 
 
@@ -107,7 +107,7 @@ class Trainable(BaseModule):
         groups: tuple[Params, Params] = {}, {}
         with Scope(False, None):
             for name, slot in self._slots.items():
-                groups[slot.is_aux][name] = whole(name).copyto(cpu())
+                groups[slot.is_aux][name] = snapshot(whole(name))
         return groups
 
     def _first_values(self, group: Any) -> dict[str, Tensor]:
@@ -153,10 +153,11 @@ class Trainable(BaseModule):
         if missing and not allow_missing:
             raise InvalidArgument(f"the parameters {missing} are missing; allow_missing=True does without them")
         values = values_for(slots, given, initializer)
-        if self._updates is not None:
-            self._updates.before_writing(values.keys())
         self._take_extras(self._extras(given), arg_params, aux_params, allow_extra)
-        self._parameters.write(values, () if self.params_initialized else values.keys() - given.keys())
+        if self._updates is None:
+            self._parameters.write(values, () if self.params_initialized else values.keys() - given.keys())
+        else:
+            self._updates.write(values)
         if initializer is not None:
             self._parameters.initializer = initializer
         self.params_initialized = True

@@ -1,18 +1,19 @@
 """Applying a module's gradients: directly, or through a kvstore that holds the true weights."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from nbtensor import kvstore as kv
-from nbtensor import ndarray as nd
 from nbtensor import optimizer as optimizers
 from nbtensor.core.array import Tensor, alias
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
+from nbtensor.core.graph import tick
 from nbtensor.core.spec import ROW_SPARSE
 from nbtensor.kvstore.arguments import total
 from nbtensor.module.base_module import warn
 from nbtensor.module.parameters import Parameters
+from nbtensor.ndarray.streamed import RowSource, stream_into
 from nbtensor.operators.creation import zeros_of
 from nbtensor.optimizer.updater import layout_of
 
@@ -60,8 +61,10 @@ class Updates:
     def synchronize(self) -> None:
         """Let the module see its whole tables again, if that is free."""
 
-    def before_writing(self, names: Collection[str]) -> None:
-        """Make sure that writing to the module's arrays sets the true weights."""
+    def write(self, values: Mapping[str, Tensor]) -> None:
+        """Set the true weights."""
+        self.synchronize()
+        self.parameters.write(values)
 
     def whole(self, name: str) -> Tensor:
         """The true value of a parameter, not necessarily a copy."""
@@ -83,7 +86,6 @@ class _StoreUpdates(Updates):
     def __init__(self, parameters: Parameters, optimizer: Any, names: list[str], store: Any) -> None:
         self.parameters, self.optimizer, self.store = parameters, optimizer, store
         self.keys = {name: name for name in names}
-        self._pulled: set[str] = set()
         self._enter(names)
         store.set_optimizer(optimizer)
 
@@ -92,7 +94,8 @@ class _StoreUpdates(Updates):
 
     def _show(self, name: str, value: Tensor) -> None:
         """Point the module's array at the storage of `value`."""
-        self.parameters.arrays[name][0]._data = value._data
+        first = self.parameters.arrays[name][0]
+        first._data, first._stamp[0] = value._data, tick()
         self.parameters.mirror(name)
 
     def pull_rows(self, row_ids: Mapping[str, Any]) -> None:
@@ -101,7 +104,9 @@ class _StoreUpdates(Updates):
             self.store.row_sparse_pull(name, out=rows, row_ids=row_ids[name])
         for name, rows in pulled.items():
             self._show(name, rows)
-        self._pulled.update(pulled)
+
+    def whole(self, name: str) -> Tensor:
+        return self.store._whole(name) if name in self.keys else super().whole(name)
 
     def save_states(self, path: FilePath) -> None:
         self.store.save_optimizer_states(path)
@@ -131,50 +136,59 @@ class _LocalStoreUpdates(_StoreUpdates):
             if self._is_table(name):
                 self._show(name, self.whole(name))
 
-    def before_writing(self, names: Collection[str]) -> None:
-        self.synchronize()
 
-    def whole(self, name: str) -> Tensor:
-        return self.store._values[name] if name in self.keys else super().whole(name)
+class _NotPulled(RowSource):
+    """Stands in for a sharded table until `prepare` has fetched rows of it."""
+
+    is_fixed = False
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def check_whole(self) -> NoReturn:
+        raise MXNetError(
+            f"the rows of {self._name!r} are in a distributed kvstore: call prepare(batch, sparse_row_id_fn) "
+            "before forward, or pass sparse_row_id_fn to fit, score or predict"
+        )
 
 
 class _DistributedUpdates(_StoreUpdates):
-    """Every process makes the same calls. Tables live in the store, and the module keeps none of their rows."""
+    """Tables are sharded over the ranks, and the module has none of their rows until it pulls some."""
 
     def _enter(self, names: Collection[str]) -> None:
-        for name in names:
-            first = self.parameters.arrays[name][0]
-            self.store.init(name, first)
-            if self._is_table(name):
-                self._show(name, zeros_of(first))
-            else:
-                self._pull([name])
+        self.store.init(list(names), [self.parameters.arrays[name][0] for name in names])
+        self._refresh(names)
 
-    def _pull(self, names: list[str]) -> None:
-        self.store.pull(names, [self.parameters.arrays[name][0] for name in names], ignore_sparse=False)
+    def _refresh(self, names: Collection[str]) -> None:
+        for name in filter(self._is_table, names):
+            for array in self.parameters.arrays[name]:
+                stream_into(array, _NotPulled(name))
+        self._pull_dense(names)
+
+    def _pull_dense(self, names: Collection[str]) -> None:
         for name in names:
-            self.parameters.mirror(name)
+            if not self._is_table(name):
+                self.store.pull(name, self.parameters.arrays[name][0])
+                self.parameters.mirror(name)
 
     def step(self, gradients: Mapping[str, list[Tensor]]) -> None:
-        for name in gradients:
-            if self._is_table(name) and name not in self._pulled:
-                raise MXNetError(
-                    f"the rows of {name!r} are in the {self.store.type} kvstore: "
-                    "call prepare(batch, sparse_row_id_fn) before forward, or pass sparse_row_id_fn to fit"
-                )
         self.store.push(list(gradients), list(gradients.values()))
-        self._pull([name for name in gradients if not self._is_table(name)])
+        self._pull_dense(gradients)
 
-    def before_writing(self, names: Collection[str]) -> None:
-        if self.keys.keys() & names:
-            raise MXNetError(f"the weights are in the {self.store.type} kvstore; set them before init_optimizer")
+    def synchronize(self) -> None:
+        self.store.barrier()  # ranks with more batches have stepped since this one last pulled
+        self._pull_dense(self.keys)
 
-    def whole(self, name: str) -> Tensor:
-        if name not in self.keys or not self._is_table(name):
-            return super().whole(name)
-        table = zeros_of(self.parameters.arrays[name][0])
-        self.store.row_sparse_pull(name, out=table, row_ids=nd.arange(len(table), dtype="int64"))
-        return table
+    def write(self, values: Mapping[str, Tensor]) -> None:
+        stored = [name for name in values if name in self.keys]
+        for name in stored:
+            if self._is_table(name):
+                self.store._values[name].assign(values[name])
+            else:
+                self.store.barrier()
+                self.store._shared(values[name]).copyto(self.store._values[name])
+        self._refresh(stored)
+        self.parameters.write({name: value for name, value in values.items() if name not in stored})
 
 
 def _as_optimizer(optimizer: Any, options: Any, symbol: Any, names: list[str], rescale_grad: float) -> Any:
@@ -214,6 +228,8 @@ def create_updates(
         old.synchronize()
     if is_distributed:
         return _DistributedUpdates(parameters, optimizer, names, store)
+    for name in names:
+        parameters.mirror(name)  # a table that was put off for sharding is made once, for all contexts
     if isinstance(kvstore, kv.KVStore):
         return _LocalStoreUpdates(parameters, optimizer, names, store)
     return Updates(parameters, optimizer, names)
