@@ -13,12 +13,13 @@ from nbtensor.operators.unrolling import States, Timeline, Unrolled, make_state,
 
 
 def zeros_for_batch(x: Tensor, batch_axis: int, shape: tuple[int, ...], **_: Any) -> Tensor:
-    """Zeros of `shape`, whose `batch_axis` has the size of that in `x`. Both have the same number of axes.
+    """Zeros of `shape`, whose `batch_axis` has the size of that in `x`.
 
     In a graph they are derived from `x`, so that an exported model takes any batch size.
     """
     if isinstance(x, Array) and (local.mode.builder is None or x.ndim != len(shape) or x.stype != "default"):
         return nd.zeros(shape, x.ctx, x.dtype)
+    x = nd.flatten(x) if len(shape) == 2 else x
     others = [axis for axis in range(len(shape)) if axis != batch_axis]
     for axis in others:
         x = nd.slice_axis(x, axis, 0, 1)
