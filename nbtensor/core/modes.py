@@ -49,11 +49,12 @@ class Scope:
 
     def __exit__(self, *_: object) -> None:
         mode = local.mode
-        recording, training = self._outer[mode].pop()
+        recording, training = self._outer[mode][-1]  # no call before the flags are back: Ctrl-C lands after calls
         if self._recording is not None:
             mode.recording = recording
         if self._training is not None:
             mode.training = training
+        self._outer[mode].pop()
 
 
 @contextlib.contextmanager
