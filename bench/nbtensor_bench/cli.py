@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 # Each subcommand, and its module in this package.
-_COMMANDS = {"train": "train", "info": "info"}
+_COMMANDS = {"train": "train", "info": "info", "run": "run", "list": "listing"}
 
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141
 
@@ -17,7 +17,9 @@ class CommandError(Exception):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="nbtensor-bench", description="Train sparse models with nbtensor.")
+    parser = argparse.ArgumentParser(
+        prog="nbtensor-bench", description="Train sparse models with nbtensor, and time it."
+    )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, module_name in _COMMANDS.items():
         module = importlib.import_module(f"{__package__}.{module_name}")
