@@ -12,7 +12,7 @@ from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import Scope
 from nbtensor.core.spec import CSR, DENSE
-from nbtensor.io.batches import DataBatch, DataDesc, WholeBatchIter, as_count
+from nbtensor.io.batches import DataBatch, DataDesc, DataIter, WholeBatchIter, as_count
 from nbtensor.ndarray import NDArray, array
 from nbtensor.ndarray.conversion import HostArray
 
@@ -110,6 +110,9 @@ class NDArrayIter(WholeBatchIter):
     def hard_reset(self) -> None:
         """Start the next epoch, and forget the rows that would have rolled over."""
         self._start_epoch(self._order[:0])
+
+    def next(self) -> DataBatch:
+        return DataIter.next(self)  # through the getters, which subclasses override
 
     def _advance(self) -> DataBatch | None:
         rows, self._waiting = self._waiting[: self.batch_size], self._waiting[self.batch_size :]

@@ -131,6 +131,11 @@ class WholeBatchIter(DataIter):
             raise InvalidArgument("there is no current batch: iter_next has not been called, or returned False")
         return self.current_batch
 
+    def next(self) -> DataBatch:
+        if not self.iter_next():
+            raise StopIteration
+        return self._current()
+
     def iter_next(self) -> bool:
         self.current_batch = self._advance()
         return self.current_batch is not None

@@ -138,6 +138,14 @@ class FileIter(WholeBatchIter):
             self._rewind()
         self._has_ended = self._is_broken = self._resumes = False
 
+    def getdata(self) -> Any:
+        """The data of the current batch: as in MXNet, the array itself and not a list."""
+        return self._current().data[0]
+
+    def getlabel(self) -> Any:
+        """The label array of the current batch."""
+        return self._current().label[0]
+
     def _advance(self) -> DataBatch | None:
         # An error or an interrupt ends the generators, which must not then pass for the end of the file.
         if self._is_broken:

@@ -21,6 +21,7 @@ _UNREADABLE = {
     rb"PK\x03\x04": "a zip archive or a spreadsheet; unpack it, or export it as text",
     rb"\xd0\xcf\x11\xe0": "a spreadsheet; export it as text",
     rb"\x28\xb5\x2f\xfd": "compressed with Zstandard; unpack it, or use gzip, bzip2 or xz",
+    rb"\x12\x01\0{6}": "a file of arrays; read it with nd.load",
     rb"PAR1\x15": "a Parquet file; export it as text",
     rb"(?s).{257}ustar[\0 ]": "a tar archive; unpack it",
 }

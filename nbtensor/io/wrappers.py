@@ -19,15 +19,7 @@ def _next_or_none(source: DataIter) -> DataBatch | None:
         return None
 
 
-class _Wrapper(WholeBatchIter):
-    def next(self) -> DataBatch:
-        # The batch itself, since the getters leave out its bucket key and shapes.
-        if not self.iter_next():
-            raise StopIteration
-        return self._current()
-
-
-class ResizeIter(_Wrapper):
+class ResizeIter(WholeBatchIter):
     """`size` batches an epoch from `data_iter`, which is reset whenever it runs out.
 
     Without `reset_internal`, each epoch goes on from where the last one stopped.
@@ -80,7 +72,7 @@ def _renamed(descriptions: Sequence[Any], renaming: _Renaming) -> list[DataDesc]
     return joined
 
 
-class PrefetchingIter(_Wrapper):
+class PrefetchingIter(WholeBatchIter):
     """Makes the next batch of one or more iterators in threads, while the current one is in use.
 
     The arrays of several iterators are joined into one batch. `rename_data` and `rename_label`

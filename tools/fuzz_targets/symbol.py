@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import warnings
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -121,6 +122,6 @@ def run_case(random: Random, path: Path) -> str:
     expect(_wiring(json.loads(saved)) == _wiring(json.loads(path.read_bytes())), "the graph is not the file's")
     expect(saved == (text if is_intact else mx.sym.load_json(saved).tojson()), "saving and loading changes the graph")
     for use in (symbol.list_outputs, symbol.infer_shape_partial, symbol.infer_type):
-        with contextlib.suppress(mx.MXNetError):
+        with contextlib.suppress(mx.MXNetError), warnings.catch_warnings(action="ignore"):
             use()
     return "loaded"
