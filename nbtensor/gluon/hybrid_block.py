@@ -8,8 +8,8 @@ from typing import Any
 
 from nbtensor import ndarray as nd
 from nbtensor.core.arguments import DTypeLike, as_bool
-from nbtensor.core.array import Array, Value
-from nbtensor.core.context import current_context
+from nbtensor.core.array import Array
+from nbtensor.core.context import Context, current_context
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.core.modes import local
@@ -56,16 +56,18 @@ class HybridBlock(Block):
         mode = local.mode
         if type(mode.builder) is BlockTrace:
             return mode.builder.run_block(self, args, kwargs)
-        inputs = [arg for arg in args if isinstance(arg, Array)]
-        layout = None
-        if kwargs or len(inputs) != len(args):
-            inputs = []
-            layout = flatten((args, kwargs), inputs)
+        inputs, layout = [*args], None
+        try:
+            specs = None if kwargs else [array._spec for array in args]
+        except AttributeError:
+            specs = None
+        if specs is None:
+            layout = flatten((args, kwargs), inputs := [])
             if not all(isinstance(value, Array) for value in inputs):
                 return self._on_symbols(args, kwargs, inputs)
+            specs = [array._spec for array in inputs]
         if mode.builder is not None:
             return self._forward_on_arrays(args, kwargs)
-        specs = [array._spec for array in inputs]
         if specs and specs[0].ctx is not current_context():
             with specs[0].ctx:  # new arrays, and `Parameter.data()`, follow the input
                 return HybridBlock._run(self, args, kwargs)
@@ -103,12 +105,14 @@ class HybridBlock(Block):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call `hybrid_forward` with the module and the parameters that suit the arguments."""
-        first = args[0] if args and isinstance(args[0], Value) else next(iter(values_in((args, kwargs))), None)
-        if not isinstance(first, Array):
-            return self._forward_without_arrays(first, args, kwargs)
+        ctx = args[0]._spec.ctx if args and isinstance(args[0], Array) else self._context_of(args, kwargs)
+        if ctx is None:
+            from nbtensor import symbol
+
+            variables = {name: item.var() for name, item in self._reg_params.items()}
+            return self.hybrid_forward(symbol, *args, **kwargs, **variables)
         if not self._reg_params:
             return self.hybrid_forward(nd, *args, **kwargs)
-        ctx = first._spec.ctx
         try:
             parameters = {name: item._arrays[ctx] for name, item in self._reg_params.items()}
         except KeyError:
@@ -117,15 +121,16 @@ class HybridBlock(Block):
             parameters = {name: item._on(ctx) for name, item in self._reg_params.items()}
         return self.hybrid_forward(nd, *args, **kwargs, **parameters)
 
-    def _forward_without_arrays(self, first: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if first is None and symbolic_call.variables is None:
-            kinds = ", ".join(type(arg).__name__ for arg in (*args, *kwargs.values())) or "nothing"
-            raise WrongType(f"{type(self).__name__} needs an NDArray or a Symbol, but got {kinds}; see nd.array")
-        from nbtensor import symbol
-
-        return self.hybrid_forward(
-            symbol, *args, **kwargs, **{key: item.var() for key, item in self._reg_params.items()}
-        )
+    def _context_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Context | None:
+        """Where a call with these arguments computes. None for a call on symbols."""
+        values = values_in((args, kwargs))
+        if values:
+            return values[0].ctx if isinstance(values[0], Array) else None
+        for arg in (*args, *kwargs.values()):
+            if isinstance(arg, list) or getattr(arg, "ndim", 0):
+                found = type(arg).__name__
+                raise WrongType(f"{type(self).__name__} needs an NDArray or a Symbol, not a {found}; see nd.array")
+        return current_context() if symbolic_call.variables is None else None
 
     def hybrid_forward(self, F: Any, *args: Any, **kwargs: Any) -> Any:
         """Compute the outputs with the operators of `F`. Subclasses define this or `forward`."""

@@ -7,14 +7,17 @@ from typing import Any
 
 from nbtensor.core.arguments import as_float
 from nbtensor.core.array import Array
+from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.files import FilePath
+from nbtensor.core.modes import local
 from nbtensor.gluon.hybrid_block import HybridBlock
 from nbtensor.gluon.initial_values import Contexts, real_arrays
 from nbtensor.gluon.loading import CONSTANT_PREFIX
 from nbtensor.gluon.nesting import values_in
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.parameter_dict import as_parameters
+from nbtensor.operators.creation import zeros
 
 
 def _symbols_in(nest: Any, what: str) -> list[Any]:
@@ -44,10 +47,22 @@ def _parameter_for(name: str, attrs: Mapping[str, str], is_fixed: bool) -> Param
     )
 
 
+def _labels_of(graph: Any) -> set[str]:
+    """The variables that only output layers use, as labels. They affect gradients, but no output."""
+    uses = [
+        (source.name, node.op.name.endswith("Output") and node.input_name(position) == "label")
+        for node in graph._nodes()
+        for position, (source, _) in enumerate(node.inputs)
+        if source.op is None
+    ]
+    return {name for name, is_label in uses if is_label} - {name for name, is_label in uses if not is_label}
+
+
 class SymbolBlock(HybridBlock):
     """Computes the symbols `outputs` from the variables `inputs`.
 
     Their other variables are its parameters, under the same names, taken from `params` where it has them.
+    The label of an output layer such as `SoftmaxOutput` need be among the inputs only for training.
     """
 
     def __init__(self, outputs: Any, inputs: Any, params: Mapping[str, Parameter] | None = None) -> None:
@@ -63,8 +78,9 @@ class SymbolBlock(HybridBlock):
         offered = {} if params is None else as_parameters(params, "params")
         shared = {parameter.name: parameter for parameter in offered.values()} | dict(offered)
         states, attributes = set(self._symbol.list_auxiliary_states()), self._symbol.attr_dict()
+        self._absent_labels = _labels_of(self._symbol) - {*self._input_names}
         for name in self._symbol.list_inputs():
-            if name not in self._input_names:
+            if name not in self._input_names and name not in self._absent_labels:
                 is_fixed = name in states or name.startswith(CONSTANT_PREFIX)
                 self.params[name] = shared.get(name) or _parameter_for(name, attributes.get(name, {}), is_fixed)
                 self.params[name]._is_prefixed = True
@@ -100,16 +116,27 @@ class SymbolBlock(HybridBlock):
             raise WrongType(f"this SymbolBlock takes an NDArray for each of {self._input_names}, but got ({kinds})")
         return {name: value for name, value in zip(self._input_names, values, strict=True) if name in self._used}
 
-    def infer_shape(self, *args: Any) -> None:
-        """Complete the parameters' shapes for these inputs."""
-        shapes = {name: array.shape for name, array in self._named_inputs(args).items()}
+    def _inferred_shapes(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        shapes = {name: array.shape for name, array in inputs.items()}
         shapes |= {name: parameter.shape for name, parameter in self.params.items() if parameter._has_shape}
         with real_arrays():
             arguments, _, states = self._symbol.infer_shape_partial(**shapes)
         names = self._symbol.list_arguments() + self._symbol.list_auxiliary_states()
-        for name, shape in zip(names, arguments + states, strict=True):
-            if name not in self._input_names:
-                self.params[name].shape = shape or None
+        return dict(zip(names, arguments + states, strict=True))
+
+    def infer_shape(self, *args: Any, **kwargs: Any) -> None:
+        """Complete the parameters' shapes for these inputs."""
+        shapes = self._inferred_shapes(self._named_inputs((*args, *kwargs.values())))
+        for name, parameter in self.params.items():
+            parameter.shape = shapes[name] or None
+
+    def _placeholder_labels(self, inputs: Mapping[str, Any], ctx: Context) -> dict[str, Any]:
+        if not self._absent_labels:
+            return {}
+        if local.mode.recording:
+            raise InvalidArgument(f"to be recorded, this SymbolBlock needs {sorted(self._absent_labels)} as inputs")
+        shapes, dtype = self._inferred_shapes(inputs), next((item.dtype for item in self.params.values()), None)
+        return {name: zeros(shapes[name], ctx, dtype) for name in self._absent_labels}
 
     def forward(self, *args: Any) -> Any:
         """The output, or a list if there are several."""
@@ -119,7 +146,8 @@ class SymbolBlock(HybridBlock):
         if isinstance(first, Array):
             if not all(parameter._has_shape for parameter in self.params.values()):
                 self.infer_shape(*args)
-            outputs = evaluate(self._symbol, inputs | {name: p._on(first.ctx) for name, p in self.params.items()})
+            parameters = {name: parameter._on(first.ctx) for name, parameter in self.params.items()}
+            outputs = evaluate(self._symbol, inputs | parameters | self._placeholder_labels(inputs, first.ctx))
         else:
-            outputs = list(self._symbol(**inputs, **{name: p.var() for name, p in self.params.items()}))
+            outputs = list(self._symbol(**inputs, **{name: item.var() for name, item in self.params.items()}))
         return outputs[0] if len(outputs) == 1 else outputs

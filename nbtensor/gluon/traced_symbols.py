@@ -67,7 +67,7 @@ class Traced:
 
     def _twins(self) -> list[Node] | None:
         """The same nodes for a batch of one more. None if that takes other operators."""
-        batch = self.specs[0].shape[:1]
+        batch = self.specs[0].shape[:1] if self.specs else ()
         larger = [
             spec_of((x.shape[0] + 1, *x.shape[1:]), x.dtype, x.stype, x.ctx) if batch and x.shape[:1] == batch else x
             for x in self.specs

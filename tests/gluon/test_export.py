@@ -210,3 +210,17 @@ def test_a_symbol_block_infers_shapes_inside_another_block():
         net[0](nd.ones((1, 3)), nd.ones(1))
     with pytest.raises(ValueError, match="variables"):
         SymbolBlock(data + 2, data + 1)
+
+
+def test_a_module_checkpoint_needs_its_label_only_for_training():
+    graph = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=2, name="fc"), name="softmax")
+    graph.save("m.json")
+    nd.save("m.params", {"arg:fc_weight": nd.zeros((2, 12)), "arg:fc_bias": nd.array(np.log([1, 3]))})
+    predictor, learner = (SymbolBlock.imports("m.json", x, "m.params") for x in ("data", ["data", "softmax_label"]))
+    assert_allclose(predictor(batch(1)), [[0.25, 0.75]], rtol=1e-6)
+    with autograd.record():
+        with pytest.raises(ValueError, match="softmax_label"):
+            predictor(batch(1))
+        out = learner(batch(1), nd.array([1]))
+    out.backward()
+    assert_allclose(learner.params["fc_bias"].grad(), [0.25, -0.25], rtol=1e-6)
