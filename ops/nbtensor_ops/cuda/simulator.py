@@ -131,9 +131,6 @@ class Simulator(Device):
     library = _Library
     _one_launch = threading.Lock()
 
-    def __init__(self) -> None:
-        self.waits = 0  # how often the host would have waited for a GPU
-
     def allocate(self, shape: Shape, dtype: DType) -> Buffer:
         out = Buffer(None, 0, shape, dtype)
         out.owner = np.full(byte_count(out) + _ALIGNMENT, _POISON, np.uint8)
@@ -156,7 +153,6 @@ class Simulator(Device):
         self.view(target)[...] = values
 
     def download(self, x: Buffer) -> HostArray:
-        self.synchronize()
         return self.view(x).copy()
 
     def load(self, variant: Variant) -> Launcher:
@@ -180,13 +176,13 @@ class Simulator(Device):
         return launch
 
     def synchronize(self) -> None:
-        self.waits += 1
+        """A simulated kernel has finished when its launch returns."""
 
     def empty_pool(self) -> None:
         """The simulator's memory is freed as soon as it is unused."""
 
     def wait_for(self, stream: int) -> None:
-        self.waits += 1
+        """A simulated kernel has finished when its launch returns."""
 
     def index_of(self, address: int) -> int:
         return 0

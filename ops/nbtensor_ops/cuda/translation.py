@@ -4,6 +4,7 @@ Functions are copied with their globals replaced rather than registered with Num
 translations of the same functions would compete with these.
 """
 
+import dis
 import functools
 import operator
 import types as python
@@ -341,7 +342,8 @@ def translated(value: Any) -> Any:
 def with_translated_names(function: Any) -> Any:
     """A copy of `function` that calls device functions."""
     code, known = function.__code__, function.__globals__
-    names = {name: translated(known[name]) for name in ("__name__", "__builtins__", *code.co_names) if name in known}
+    used = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    names = {name: translated(known[name]) for name in ("__name__", "__builtins__", *used) if name in known}
     cells = tuple(python.CellType(translated(cell.cell_contents)) for cell in function.__closure__ or ())
     copy = python.FunctionType(code, names, function.__name__, function.__defaults__, cells)
     copy.__qualname__ = function.__qualname__
