@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import io
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -64,6 +67,12 @@ def _check(options: argparse.Namespace) -> None:
         raise CommandError("--device gpu needs an NVIDIA GPU and nbtensor[cuda], but no GPU can be used here")
 
 
+def _store() -> Any:
+    """The kvstore of all ranks under `mpiexec`, else of this process."""
+    is_launched = any(os.environ.get(name, "1") != "1" for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"))
+    return mx.kv.create("dist_sync" if is_launched else "local")
+
+
 def _status(text: str) -> None:
     """Show passing progress on a terminal, in place of what was shown before."""
     if sys.stderr.isatty():
@@ -78,36 +87,50 @@ def _batches(blocks: Blocks, size: int, ctx: mx.Context, shuffle: bool) -> Itera
             yield (x[: -batch.pad], y[: -batch.pad]) if batch.pad else (x, y)
 
 
-def _train_epoch(model: Any, trainer: Any, batches: Iterator[tuple[Any, Any]], title: str, examples: int) -> float:
-    """Take a step for each batch, and return the mean loss."""
+def _share(blocks: Blocks, store: Any) -> Blocks:
+    """This rank's part of the examples."""
+    if store.num_workers == 1:
+        return blocks
+    own = slice(store.rank, None, store.num_workers)
+    return lambda: (block.rows(own) for block in blocks() if len(block.labels) > store.rank)
+
+
+def _train_epoch(
+    model: Any, trainer: Any, batches: Iterator[tuple[Any, Any]], title: str, examples: int, ranks: int
+) -> float:
+    """Take a step for each batch, and return the mean loss of this rank's examples."""
     total, seen, shown_at = 0.0, 0, 0.0
     for x, y in batches:
         with mx.autograd.record():
             loss = nd.sum(nd.Activation(model(x) * -y, act_type="softrelu"))
         loss.backward()
-        trainer.step(len(y))
+        trainer.step(len(y) * ranks)
         total, seen = total + float(loss.asscalar()), seen + len(y)
         if not math.isfinite(total):
             raise CommandError("the training diverged; try a smaller --learning-rate")
         if time.monotonic() > shown_at + 0.1:
-            bar = "#" * (_BAR_WIDTH * seen // examples)
+            bar = "#" * min(_BAR_WIDTH * seen * ranks // examples, _BAR_WIDTH)
             _status(f"{title}  [{bar:.<{_BAR_WIDTH}}]  training loss {total / seen:.4f}")
             shown_at = time.monotonic()
     _status("")
-    return total / seen
+    return total / max(seen, 1)
 
 
-def _fit(model: Any, data: Dataset, options: argparse.Namespace, ctx: mx.Context) -> float:
+def _fit(model: Any, data: Dataset, options: argparse.Namespace, ctx: mx.Context, store: Any) -> float:
     """Train `model`, and return the examples per second."""
-    examples = data.training_examples
+    examples, ranks = data.training_examples, store.num_workers
     epochs = options.epochs or min(10, math.ceil(800_000 / examples))
     size = options.batch_size or min(1024, max(16, 2 ** int(math.log2(examples / 100))))
-    print(f"training  {examples:,} examples, in batches of {size:,}, on {ctx}\n")
-    trainer = mx.gluon.Trainer(model.collect_params(), "adagrad", {"learning_rate": options.learning_rate})
+    print(
+        f"training  {examples:,} examples, in batches of {size:,}, on {ctx}{f' in {ranks} ranks' if ranks > 1 else ''}\n"
+    )
+    trainer = mx.gluon.Trainer(model.collect_params(), "adagrad", {"learning_rate": options.learning_rate}, store)
     started = time.perf_counter()
     for epoch in range(1, epochs + 1):
         title = f"epoch {epoch:>{len(str(epochs))}}/{epochs}"
-        loss = _train_epoch(model, trainer, _batches(data.training, size, ctx, True), title, examples)
+        batches = _batches(_share(data.training, store), math.ceil(size / ranks), ctx, True)
+        loss = _train_epoch(model, trainer, batches, title, examples, ranks)
+        store.barrier()
         print(f"{title}  training loss {loss:.4f}  {time.perf_counter() - started:.1f} s")
     return epochs * examples / (time.perf_counter() - started)
 
@@ -126,6 +149,12 @@ def _report(model: Any, data: Dataset, ctx: mx.Context, rate: float) -> None:
 def run(options: argparse.Namespace) -> None:
     """Read the data, train, and print the scores."""
     _check(options)
+    store = _store()
+    with contextlib.redirect_stdout(io.StringIO()) if store.rank else contextlib.nullcontext():
+        _run(options, store)
+
+
+def _run(options: argparse.Namespace, store: Any) -> None:
     from nbtensor_bench import datasets, models  # SciPy and Gluon would slow down the other commands
 
     np.random.seed(options.seed)
@@ -142,6 +171,13 @@ def run(options: argparse.Namespace) -> None:
     rank, ctx = options.rank or _DEFAULT_RANK, mx.Context(options.device)
     is_linear = options.model == "linear"
     print(f"model     {'logistic regression' if is_linear else f'factorization machine of rank {rank}'}")
-    model = models.Linear(data.features) if is_linear else models.FactorizationMachine(data.features, rank)
+    is_sharded = store.num_workers > 1
+    model = (
+        models.Linear(data.features, is_sharded)
+        if is_linear
+        else models.FactorizationMachine(data.features, rank, is_sharded)
+    )
     model.initialize(ctx=ctx)
-    _report(model, data, ctx, _fit(model, data, options, ctx))
+    rate = _fit(model, data, options, ctx, store)
+    if store.rank == 0:
+        _report(model, data, ctx, rate)

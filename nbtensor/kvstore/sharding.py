@@ -123,7 +123,10 @@ class Table:
     def scatter(self, value: Tensor, root: int = 0) -> None:
         """Take the values that `root` has. `value` is not looked at on the other ranks."""
         blocks = _blocks_of(value) if self.world.rank == root else iter(())
-        self.shard = self._new_shard(self._spec)
+        if self.version and self.shard._data.is_full:  # a new shard would double the memory for a while
+            backend_of(self.ctx).fill(self.shard._data.values, 0)
+        else:
+            self.shard = self._new_shard(self._spec)
         self.shard._stamp[0] = tick()
         while True:
             rows, values = next(blocks, (None, None))

@@ -236,7 +236,7 @@ class BaseModule:
             self.init_optimizer(kvstore=kvstore, optimizer=optimizer, optimizer_params=optimizer_params)
 
         for epoch in epochs:
-            tic, nbatch = time.time(), -1
+            tic, nbatch, totals = time.time(), -1, None
             eval_metric.reset()
             for nbatch, data_batch in enumerate(train_data):
                 self.prepare(data_batch, sparse_row_id_fn=sparse_row_id_fn)
@@ -250,7 +250,8 @@ class BaseModule:
                 totals = eval_metric.get_global_name_value() if batch_end_callback else None  # a callback may reset it
                 for callback in _listed(batch_end_callback):
                     callback(BatchEndParam(epoch, nbatch, eval_metric, locals()))
-            if nbatch < 0:
+            is_alone = getattr(getattr(self, "_kvstore", None), "num_workers", 1) == 1
+            if nbatch < 0 and is_alone:  # one of several ranks may well have no batches
                 raise InvalidArgument("train_data gave no batches; if it has been read to its end, call its reset()")
             for name, value in totals or eval_metric.get_global_name_value():
                 self.logger.info("Epoch[%d] Train-%s=%f", epoch, name, value)
@@ -272,6 +273,6 @@ class BaseModule:
                 )
                 for name, value in scores:
                     self.logger.info("Epoch[%d] Validation-%s=%f", epoch, name, value)
-                if sparse_row_id_fn is not None:
+                if sparse_row_id_fn is not None and is_alone:  # other ranks may have no eval_data to wait after
                     self._synchronize()
             train_data.reset()
