@@ -96,7 +96,8 @@ class FusedRNNCell(BaseRNNCell):
         result = sym.RNN(
             sym.swapaxes(x, 0, 1) if timeline.axis else x,
             self._parameter,
-            *states,
+            states[0],
+            states[1] if net.mode == "lstm" else None,
             state_size=net.units,
             num_layers=net.layers,
             bidirectional=net.directions == 2,
