@@ -17,6 +17,7 @@ from nbtensor_ops import cpu as host
 
 # Data and labels, dense or CSR, with the same number of rows.
 Block = tuple[Storage, Storage]
+_BATCHES_READ_AHEAD = 17
 
 
 def _rows(data: Storage, start: int, stop: int) -> Storage:
@@ -111,6 +112,7 @@ class FileIter(WholeBatchIter):
         self._pipes = [file.name for file in files if not os.path.isfile(file.name)]
         self._cursor = self._first_rows()
         self._has_ended = self._is_broken = self._resumes = False
+        self._is_new = True
         self.provide_data, self.provide_label = (
             [DataDesc(name, (self.batch_size, *data.shape[1:]), values_of(data).dtype.type)]
             for name, data in zip((data_name, label_name), self._cursor.block, strict=True)
@@ -132,6 +134,8 @@ class FileIter(WholeBatchIter):
 
     def reset(self) -> None:
         """Start the next epoch: at the first row, or after those that filled the last batch."""
+        if self._is_new and self.round_batch and not self._pipes:
+            self._skip_what_mxnet_reads_ahead()
         must_rewind = self._is_broken or (self._cursor.rows_taken and not self._resumes)
         self._is_broken = True
         if must_rewind or not self._cursor.has_rows():
@@ -146,11 +150,19 @@ class FileIter(WholeBatchIter):
         """The label array of the current batch."""
         return self._current().label[0]
 
+    def _skip_what_mxnet_reads_ahead(self) -> None:
+        """A new MXNet iterator has already read through a short file, so its first `reset` starts the second epoch."""
+        self._is_new, self._is_broken = False, True
+        rows = _row_count(self._cursor.take(_BATCHES_READ_AHEAD * self.batch_size))
+        if rows % self.batch_size:
+            self._wrap_around(-rows % self.batch_size)
+        self._is_broken = False
+
     def _advance(self) -> DataBatch | None:
         # An error or an interrupt ends the generators, which must not then pass for the end of the file.
         if self._is_broken:
             raise MXNetError(f"reading {self._source} failed earlier; call reset to start again")
-        self._is_broken = True
+        self._is_new, self._is_broken = False, True
         batch = None if self._has_ended else self._read_batch()
         self._is_broken = False
         return batch
