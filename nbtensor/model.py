@@ -1,5 +1,6 @@
 """Checkpoints of a symbol and its parameters, in MXNet's files."""
 
+import importlib
 import logging
 import os
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from nbtensor.core.arguments import as_int
 from nbtensor.core.errors import FormatError, WrongType
 from nbtensor.core.files import FilePath, atomic_write
 
-__all__ = ["BatchEndParam", "load_checkpoint", "load_params", "save_checkpoint"]
+__all__ = ["BatchEndParam", "FeedForward", "load_checkpoint", "load_params", "save_checkpoint"]  # noqa: F822
 
 Params = dict[str, nd.NDArray]
 
@@ -82,3 +83,9 @@ def load_params(prefix: FilePath, epoch: int) -> tuple[Params, Params]:
 def load_checkpoint(prefix: FilePath, epoch: int) -> tuple[sym.Symbol, Params, Params]:
     """The symbol, arguments and auxiliary states that `save_checkpoint` wrote."""
     return sym.load(f"{os.fspath(prefix)}-symbol.json"), *load_params(prefix, epoch)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "FeedForward":
+        raise AttributeError(f"module 'nbtensor.model' has no attribute {name!r}")
+    return importlib.import_module("nbtensor.module.feed_forward").FeedForward  # MXNet has it here, below Module

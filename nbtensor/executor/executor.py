@@ -12,6 +12,7 @@ from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import tick
 from nbtensor.core.modes import Scope
+from nbtensor.core.observation import OBSERVER
 from nbtensor.core.spec import DENSE
 from nbtensor.engine.gradients import store_gradients
 from nbtensor.executor.explanation import explain
@@ -126,7 +127,8 @@ class Executor:
     def _run(self, inputs: list[NDArray], is_train: bool) -> list[NDArray]:
         function = self._graph.function(is_train, self._wanted)
         self._last = None  # its memory can serve this pass
-        results, slots = function.programs.forward.call(inputs + function.constants)
+        call = function.programs.forward.call
+        results, slots = (OBSERVER[0].in_executor(self, call, False) if OBSERVER else call)(inputs + function.constants)
         if self._destinations:
             self._last = _Pass(function, inputs, slots, tick())
         # Copied, so that views of the outputs stay current, and writing to them cannot spoil the gradients.
@@ -193,7 +195,8 @@ class Executor:
             self._check_unchanged(last, reads_input)
             slots, slot_of = last.slots, last.function.programs.forward.slot_of
             saved = [slots[slot_of[entry]] for entry in backward.reads]
-            results, _ = backward.program.run([None if head is None else head._data for head in heads] + saved)
+            run = OBSERVER[0].in_executor(self, backward.program.run, True) if OBSERVER else backward.program.run
+            results, _ = run([None if head is None else head._data for head in heads] + saved)
             found = dict(zip(backward.positions, results, strict=True))
             store_gradients([(buffer, found.get(at), request) for at, buffer, request in self._destinations], given)
 

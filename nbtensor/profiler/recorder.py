@@ -162,6 +162,8 @@ class Recorder:
         for name, array in arrays.items() if self.notes_memory else ():
             if array is not None:
                 self.memory.note_lasting(place.name(kind, name), array._data, array.ctx)
+                if kind == "arg_grad" and array.stype != DENSE:
+                    self._sparse_gradients[place.name(kind, name), array.ctx] = weakref.ref(array)
 
     def _root_name(self, owner: Any) -> str:
         if owner not in self._roots:
@@ -176,8 +178,6 @@ class Recorder:
             for array in parameter._arrays.values():
                 self._note_arrays(place, "in_arg", {path: array})
                 self._note_arrays(place, "arg_grad", {path: array.grad})
-                if self.notes_memory and getattr(array.grad, "stype", DENSE) != DENSE:
-                    self._sparse_gradients[place.name("arg_grad", path), array.ctx] = weakref.ref(array.grad)
 
     def finish_gradients(self) -> None:
         """Measure the gradients again: a sparse one has its size only after a backward pass."""
@@ -203,17 +203,20 @@ class Recorder:
             thread.paths = {}
         return result
 
-    @contextlib.contextmanager
-    def executor_pass(self, executor: Any, is_backward: bool) -> Iterator[None]:
-        """A `with` block around an Executor's forward or backward pass."""
+    def in_executor(self, executor: Any, run: Callable[[Any], Any], is_backward: bool) -> Callable[[Any], Any]:
+        """`run`, which is an Executor's forward or backward pass, made to work at the executor's place."""
         thread = self._thread
         thread.uses, place = collections.Counter(), thread.place._replace(root="Executor", path="")
         self._note_arrays(place, "in_arg", executor.arg_dict)
         self._note_arrays(place, "aux_state", executor.aux_dict)
-        try:
-            thread.is_executor_backward = is_backward
-            with self._at(place):
-                yield
-        finally:
-            thread.is_executor_backward = False
         self._note_arrays(place, "arg_grad", executor.grad_dict)
+
+        def placed(inputs: Any) -> Any:
+            try:
+                thread.is_executor_backward = is_backward
+                with self._at(place):
+                    return run(inputs)
+            finally:
+                thread.is_executor_backward = False
+
+        return placed
