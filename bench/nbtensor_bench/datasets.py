@@ -17,6 +17,7 @@ MAX_KEPT_ENTRIES = 2**25
 _HELD_OUT_SHARE = 0.2
 _ANY_INDEX = 2**63 - 1
 _ROWS_PER_READ = 1024
+_LARGEST_LOOKUP = 2**25  # a table of this many indices is far faster than a search, and still small
 
 
 class Block(NamedTuple):
@@ -127,15 +128,24 @@ class _Coding:
             self.classes = np.union1d(self.classes, labels)
             if len(self.classes) > 2:
                 raise CommandError(f"{path} has the labels {_listed(self.classes)}, but train needs two classes")
-            sizes = np.concatenate([self.sizes, np.abs(features.data)])
-            self.indices, columns = np.unique(np.concatenate([self.indices, features.indices]), return_inverse=True)
+            indices = np.concatenate([self.indices, features.indices])
+            sizes, in_order = np.concatenate([self.sizes, np.abs(features.data)]), np.sort(indices)
+            self.indices = in_order[np.diff(in_order, prepend=-1) > 0]
             self.sizes = np.full(len(self.indices), np.finfo(float).tiny)
-            np.maximum.at(self.sizes, columns, sizes)
+            np.maximum.at(self.sizes, self.columns_of(indices), sizes)
             self.block_lengths.append(len(labels))
         if len(self.classes) < 2:
             raise CommandError(f"every label in {path} is {_listed(self.classes)}, but train needs two classes")
         if not len(self.indices):
             raise CommandError(f"{path} has labels but no index:value pairs")
+
+    def columns_of(self, indices: Any) -> Any:
+        """The position of each of `indices` among the known ones. That of an unknown one is arbitrary."""
+        if self.indices.max(initial=0) >= _LARGEST_LOOKUP:
+            return np.searchsorted(self.indices, indices).clip(max=len(self.indices) - 1)
+        table = np.zeros(self.indices.max(initial=0) + 1, np.int32)
+        table[self.indices] = np.arange(len(self.indices))
+        return table.take(indices, mode="clip")
 
     def check_labels(self, labels: Any, path: str) -> None:
         """Refuse labels that the training file does not explain. 0 and -1 are the same class beside 1."""
@@ -146,7 +156,7 @@ class _Coding:
     def apply(self, block: Block) -> Block:
         """Number the features densely and scale them. Those that training never saw count as zero."""
         features = block.features
-        columns = np.searchsorted(self.indices, features.indices).clip(max=len(self.indices) - 1)
+        columns = self.columns_of(features.indices)
         is_known = self.indices[columns] == features.indices
         values = np.divide(features.data, self.sizes[columns], out=np.zeros(len(columns)), where=is_known)
         parts = values.astype(np.float32), columns, features.indptr.copy()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from nbtensor.core.errors import FormatError, WrongType
 from nbtensor.core.files import FilePath
 
-CHUNK_BYTES = 2**21
+CHUNK_BYTES = 2**20  # small enough to stay in cache, and for the allocator to reuse its pages
 MAX_LINE_BYTES = 2**27
 
 _COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"BZh[1-9](1AY&SY|\x17rE8P)": "bz2", rb"\xfd7zXZ\0": "lzma"}

@@ -43,7 +43,7 @@ def write(tmp_path):
     return write
 
 
-@pytest.fixture(params=[17, 2**21])
+@pytest.fixture(params=[17, 2**20])
 def chunk_size(request, monkeypatch):
     monkeypatch.setattr(text, "CHUNK_BYTES", request.param)
 

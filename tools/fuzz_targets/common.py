@@ -66,7 +66,7 @@ def save_somehow(random: Random, content: str, path: Path) -> bool:
     is_intact = compress is None or random.random() < 0.6
     data = data if compress is None else compress(data)
     path.write_bytes(data if is_intact else data[:12] + mutated(random, data[12:], TEXT_SCRAPS))
-    text.CHUNK_BYTES = random.choice([16, 61, 512, 2**21])  # so that small files cross chunks too
+    text.CHUNK_BYTES = random.choice([16, 61, 512, 2**20])  # so that small files cross chunks too
     return is_intact
 
 
