@@ -7,7 +7,17 @@ import functools
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from nbtensor.core.arguments import INT32, DTypeLike, ShapeLike, as_dtype, as_float, as_int, as_shape, fit_number
+from nbtensor.core.arguments import (
+    INT32,
+    DTypeLike,
+    ShapeLike,
+    as_dtype,
+    as_float,
+    as_int,
+    as_number,
+    as_shape,
+    fit_number,
+)
 from nbtensor.core.array import Array, T, Tensor, Value
 from nbtensor.core.context import Context, as_context
 from nbtensor.core.dispatch import apply, apply1
@@ -31,7 +41,9 @@ def _placement(shape: Sizes, dtype: DTypeLike, ctx: Context | None, common: Comm
 
 
 def _numbers(kind: str, parameters: tuple[Any, ...]) -> tuple[float, ...]:
-    numbers = tuple(map(as_float, parameters, DISTRIBUTIONS[kind].conditions))
+    # MXNet cannot load a graph that has 2.0 for the count `k`.
+    convert = as_number if kind == "negative_binomial" else as_float
+    numbers = tuple(map(convert, parameters, DISTRIBUTIONS[kind].conditions))
     check_parameters(kind, numbers)
     return numbers
 
