@@ -5,14 +5,37 @@ from typing import NamedTuple
 
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context
+from nbtensor.core.graph import Node
 from nbtensor.core.op import Op
-from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec
+from nbtensor.core.spec import CSR, DENSE, Spec
 from nbtensor.engine.differentiable import Backward, Differentiable, Wanted
 from nbtensor.engine.tracing import Trace
+from nbtensor.operators.binary import Binary
+from nbtensor.operators.dot import Dot
 from nbtensor.operators.rows import Embedding
 from nbtensor.symbol.evaluation import trace_symbol
 from nbtensor.symbol.nodes import SymbolNode
 from nbtensor.symbol.symbol import Symbol
+
+_DENSE_SLOPES = {
+    "arcsin", "arcsinh", "arctan", "arctanh", "cbrt", "degrees", "expm1", "log1p", "radians", "sin", "sinh", "sqrt",
+    "tan", "tanh",
+}  # fmt: skip
+
+
+def _is_dense_in_mxnet(node: Node, position: int) -> bool:
+    """Whether MXNet gives this input a dense gradient where ours may be sparse.
+
+    Programs depend on that, since a sparse gradient makes an optimizer skip the decay and momentum of other rows.
+    """
+    op, specs = node.op, node.plan.inputs
+    if isinstance(op, Embedding):
+        return not op.sparse_grad
+    if specs[position].stype != DENSE:
+        return op.name in _DENSE_SLOPES or (op.name == "Concat" and specs[position].stype == CSR)
+    if isinstance(op, Dot):
+        return specs[0].stype != CSR and specs[1 - position].stype != DENSE
+    return isinstance(op, Binary) and specs[1 - position].stype != DENSE
 
 
 class Gradient(NamedTuple):
@@ -42,7 +65,12 @@ class Function:
             program = backward.program
             used = {entry[0] for node in program.nodes for entry in node.inputs} | {node for node, _ in program.outputs}
             heads, saved = program.variables[: len(head_stypes)], program.variables[len(head_stypes) :]
-            read = {entry[0] for entry, variable in zip(backward.reads, saved, strict=True) if variable in used}
+            owners: dict[Node, Node] = {}  # a view is spoilt by a write to what it is a view of
+            for node in self.programs.trace.nodes:
+                if node.plan.aliases:
+                    owners[node] = owners.get(node.inputs[0][0], node.inputs[0][0])
+            sources = [entry[0] for entry, variable in zip(backward.reads, saved, strict=True) if variable in used]
+            read = {owners.get(node, node) for node in sources}
             inputs = [at for at, variable in enumerate(self.programs.forward.variables) if variable in read]
             self._gradients[head_stypes] = Gradient(backward, [head in used for head in heads], inputs)
         return self._gradients[head_stypes]
@@ -58,30 +86,36 @@ class BoundGraph:
         self._traces: dict[bool, tuple[Trace, list[Tensor]]] = {}
         self._functions: dict[tuple[bool, Wanted], Function] = {}
 
+    def _traced(self, is_train: bool) -> tuple[Trace, list[Tensor]]:
+        if is_train not in self._traces:
+            self._traces[is_train] = trace_symbol(self.symbol, self.specs, self.ctx, is_train, self._stateful)
+        return self._traces[is_train]
+
     def function(self, is_train: bool, wanted: Wanted) -> Function:
         """The Programs for a mode. Raises if the operators cannot take the inputs."""
-        is_train = is_train and self._has_modes
-        if (is_train, wanted) not in self._functions:
-            if is_train not in self._traces:
-                self._traces[is_train] = trace_symbol(self.symbol, self.specs, self.ctx, is_train, self._stateful)
-            self._functions[is_train, wanted] = Function(*self._traces[is_train], wanted)
-        return self._functions[is_train, wanted]
+        key = is_train and self._has_modes, wanted
+        if key not in self._functions:
+            self._functions[key] = Function(*self._traced(key[0]), wanted)
+        return self._functions[key]
 
     def gradient_stypes(self, names: frozenset[str]) -> dict[str, str]:
         """The storage type in which the backward graph gives the gradient of each of these inputs."""
         if not names:
             return {}
-        stypes = {name: spec.stype for name, spec in self.specs.items() if name in names}
-        for node in self.symbol._nodes():
-            # Without sparse_grad even a row-sparse table gets a dense gradient, and so no lazy updates.
-            if isinstance(node.op, Embedding) and not node.op.sparse_grad:
-                table = node.inputs[1][0]
-                if table.op is None and stypes.get(table.name) == ROW_SPARSE:
-                    stypes[table.name] = DENSE
-        function = self.function(True, tuple(map(stypes.get, self.specs)))
-        backward, order = function.gradient(function.output_stypes).backward, list(self.specs)
+        trace, order = self._traced(self._has_modes)[0], list(self.specs)
+        dense = {
+            entry[0] for node in trace.nodes for at, entry in enumerate(node.inputs) if _is_dense_in_mxnet(node, at)
+        }
+        stypes = {
+            name: DENSE if variable in dense else self.specs[name].stype
+            for name, variable in zip(order, trace.variables, strict=False)
+            if name in names
+        }
+        function = self.function(True, tuple(map(stypes.get, order)))
+        backward = function.gradient(function.output_stypes).backward
         for position, (source, index) in zip(backward.positions, backward.program.outputs, strict=True):
-            stypes[order[position]] = source.plan.outputs[index].stype
+            if trace.variables[position] not in dense:
+                stypes[order[position]] = source.plan.outputs[index].stype
         return stypes
 
     def labels(self) -> set[str]:

@@ -1,14 +1,16 @@
 """Attributes as the strings that MXNet keeps them in. Text is matched against patterns, never evaluated."""
 
+import functools
+import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from nbtensor.core.arguments import MAX_RANK, DType, DTypeLike, as_choice, as_dtype, as_ints, as_shape
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import Op, PartialShape
+from nbtensor.core.op import BUILDERS, Op, PartialShape
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 
 # Node attributes that programs write bare, and that are stored between double underscores.
@@ -71,10 +73,21 @@ def from_text(key: str, text: str) -> Any:
     return items
 
 
+@functools.cache
+def keyword_defaults(builder: Callable[..., Any]) -> dict[str, Any]:
+    """The default of each parameter that an operator's function takes by keyword."""
+    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    return {name: at.default for name, at in inspect.signature(builder).parameters.items() if at.kind in kinds}
+
+
 def operator_attributes(op: Op) -> dict[str, str]:
-    """The attributes of an operator as text. MXNet reads a missing one as None, but requires the end of a slice."""
-    values = op.attributes().items()
-    return {key: to_text(value) for key, value in values if value is not None or key == "end"}
+    """The attributes of an operator as text. MXNet cannot parse every None, so one that is the default is left out."""
+    defaults = keyword_defaults(BUILDERS[op.name]) if op.name in BUILDERS else {}
+    return {
+        key: to_text(value)
+        for key, value in op.attributes().items()
+        if value is not None or defaults.get(key) is not None or key == "end"  # MXNet requires the end of a slice
+    }
 
 
 def partial_shape(shape: Any, what: str) -> PartialShape:

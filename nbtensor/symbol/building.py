@@ -13,6 +13,7 @@ from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.modes import local
 from nbtensor.core.op import Function, Op
 from nbtensor.core.spec import DENSE
+from nbtensor.operators.custom import custom
 from nbtensor.symbol import attributes
 from nbtensor.symbol.attributes import describes_node, from_text, stored_keys, to_text
 from nbtensor.symbol.nodes import Output, SymbolNode
@@ -112,7 +113,7 @@ SYMBOL_BUILDER[:] = [add_node]
 def symbolic(function: Function, hint: str | None = None) -> Function:
     """An operator's function for `sym`: it always gives a symbol, and takes attributes as text too."""
     maker = SymbolMaker(hint)
-    keeps_text = function.__name__ == "custom"
+    keeps_text = function is custom  # its keywords reach the user as they were written
 
     @functools.wraps(function)
     def make_symbol(*args: Any, **kwargs: Any) -> Any:

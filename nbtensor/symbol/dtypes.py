@@ -10,13 +10,13 @@ from nbtensor.symbol.attributes import declared_dtype
 from nbtensor.symbol.nodes import Output, SymbolNode
 
 # Inputs that hold positions or lend a shape. Their dtype has no bearing on the rest.
-_UNRELATED = {"indices", "index", "length", "sequence_length", "condition", "shape_like"}
+_UNRELATED = {
+    "condition", "data_lengths", "ids", "index", "indices", "label_lengths", "length", "offsets", "sequence_length",
+    "shape_like",
+}  # fmt: skip
 _UNRELATED_AT = {
-    "reshape_like": 1,
-    "broadcast_like": 1,
-    "Embedding": 0,
-    "_contrib_SparseEmbedding": 0,
-    "_gather_rows": 1,
+    **dict.fromkeys(("Embedding", "_contrib_SparseEmbedding", "_embedding_bag"), 0),
+    **dict.fromkeys(("_gather_rows", "_replace_rows", "broadcast_like", "reshape_like"), 1),
 }
 _COUNTING = {"shape_array", "size_array", "_contrib_getnnz"}
 
@@ -28,7 +28,7 @@ def _fixed_outputs(node: SymbolNode) -> Types:
     op = node.op
     dtype = INT64 if op.name in _COUNTING else None if isinstance(op, Embedding) else getattr(op, "dtype", None)
     if op.name == "topk":
-        return {"indices": [dtype], "both": [None, dtype]}.get(op.ret_typ, [None])  # type: ignore[arg-type]
+        return {"indices": [dtype], "both": [None, dtype]}.get(op.ret_typ, [None])
     return [dtype] * node.output_count
 
 
@@ -77,19 +77,21 @@ def infer_dtypes(
                 dtypes[node, 0] = dtype
 
     def spread(start: Sequence[SymbolNode]) -> None:
-        queue, waiting = deque(start), set(start)
+        queue, waiting = deque(dict.fromkeys(start)), set(start)
         while queue:
             node = queue.popleft()
             results = node.outputs()
             inputs: Types = [dtypes.get(entry) for entry in node.inputs]
             outputs: Types = [dtypes.get(entry) for entry in results]
             _refine(node, inputs, outputs, is_strict)
+            changed: dict[SymbolNode, None] = {}
             for entry, dtype in zip((*node.inputs, *results), (*inputs, *outputs), strict=True):
                 if dtype is not None and entry not in dtypes:
-                    dtypes[entry] = dtype
-                    woken = [other for other in dict.fromkeys(neighbours[entry[0]]) if other not in waiting]
-                    queue.extend(woken)
-                    waiting.update(woken)
+                    dtypes[entry], changed[entry[0]] = dtype, None
+            for other in [other for source in changed for other in neighbours[source]]:
+                if other not in waiting:
+                    queue.append(other)
+                    waiting.add(other)
             waiting.discard(node)
 
     spread([node for node in nodes if node.op is not None])

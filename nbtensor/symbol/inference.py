@@ -6,14 +6,16 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from nbtensor.core.arguments import FLOAT32, as_choice, as_dtype
+from nbtensor.core.arguments import FLOAT32, DType, as_choice, as_dtype
 from nbtensor.core.context import Context, cpu
-from nbtensor.core.errors import InvalidArgument, user_frame
-from nbtensor.core.spec import STYPES, Spec, spec_of
+from nbtensor.core.errors import InvalidArgument, MXNetError, user_frame
+from nbtensor.core.op import PartialShape
+from nbtensor.core.spec import DENSE, STYPES, Spec, spec_of
+from nbtensor.engine.tracing import output_specs
+from nbtensor.operators.creation import Source
 from nbtensor.symbol.attributes import declared_stype, partial_shape
 from nbtensor.symbol.dtypes import infer_dtypes
-from nbtensor.symbol.evaluation import trace_symbol
-from nbtensor.symbol.nodes import Output
+from nbtensor.symbol.nodes import Output, SymbolNode
 from nbtensor.symbol.shapes import infer_shapes, is_known
 
 if TYPE_CHECKING:
@@ -84,6 +86,10 @@ def infer_type(symbol: Symbol, given: Mapping[str, Any], is_partial: bool) -> In
     return _in_three_lists(symbol, {entry: dtype.type for entry, dtype in dtypes.items()}, None)
 
 
+def _stype(node: SymbolNode, given: Mapping[str, str]) -> str:
+    return as_choice(given.get(node.name) or declared_stype(node.attrs), f"the storage type of {node.name!r}", STYPES)
+
+
 def input_specs(
     symbol: Symbol, ctx: Context, shapes: Mapping[str, Any], dtypes: Mapping[str, Any], stypes: Mapping[str, str]
 ) -> dict[str, Spec]:
@@ -96,7 +102,7 @@ def input_specs(
     specs = {}
     for node in nodes:
         if node.op is None:
-            stype = as_choice(stypes.get(node.name) or declared_stype(node.attrs), "a storage type", STYPES)
+            stype = _stype(node, stypes)
             try:
                 specs[node.name] = spec_of(found[node, 0], types[node, 0], stype, ctx)
             except InvalidArgument as error:
@@ -104,32 +110,35 @@ def input_specs(
     return specs
 
 
-def _stand_in_specs(symbol: Symbol, shapes: Mapping[str, Any], stypes: Mapping[str, str]) -> dict[str, Spec]:
-    """`input_specs`, with made-up sizes where nothing determines them, and matrices where even the rank is open."""
-    nodes, known = symbol._nodes(), dict(shapes)
-    while True:
-        found, missing = _shapes(symbol, known)
-        if not missing:
-            return input_specs(symbol, cpu(), known, {}, stypes)
-        node = next(node for node in nodes if node.op is None and not is_known(found[node, 0]))
-        # One size at a time, since each may settle others.
-        sizes = list(found[node, 0] or (0, 0))
-        sizes[sizes.index(0)] = _STAND_IN
-        known[node.name] = sizes
+def _output_stypes(
+    node: SymbolNode, shapes: Sequence[PartialShape], dtypes: Sequence[DType], stypes: Sequence[str]
+) -> list[str]:
+    """The storage types that one operator gives. Open sizes are made up, and an open rank is that of a matrix."""
+    if isinstance(node.op, Source):
+        return [getattr(node.op, "stype", DENSE)]
+    is_exact = all(map(is_known, shapes))
+    for size in dict.fromkeys([_STAND_IN, *[size for shape in shapes for size in shape or () if size]]):
+        filled = [tuple(known or size for known in ((0, 0) if shape is None else shape)) for shape in shapes]
+        try:
+            specs = [spec_of(*fields, cpu()) for fields in zip(filled, dtypes, stypes, strict=True)]
+            return [spec.stype for spec in output_specs(node.op, specs)]
+        except MXNetError as error:
+            if is_exact:
+                raise node.blamed(error) from None
+    if set(stypes) == {DENSE}:
+        return [DENSE] * node.output_count  # the operators that make dense inputs sparse all take matrices
+    raise node.blamed(InvalidArgument(f"the kernel of {node.op.name} depends on shapes; pass shapes={{...}}"))
 
 
 def infer_storage_type(symbol: Symbol, given: Mapping[str, str], shapes: Mapping[str, Any]) -> Inferred:
     """See `Symbol.infer_storage_type`."""
-    for name, stype in given.items():
-        as_choice(stype, f"the storage type of {name!r}", STYPES)
-    _, missing = _shapes(symbol, shapes)
-    try:
-        specs = _stand_in_specs(symbol, shapes, given)
-        _, outputs = trace_symbol(symbol, specs, cpu(), False)
-    except InvalidArgument as error:
-        if not missing:
-            raise
-        problem = f"kernels depend on shapes, and made-up ones do not fit {_some(missing)}; pass shapes={{...}}"
-        raise InvalidArgument(f"cannot infer the storage types: {problem}") from error
-    arguments, states = ([specs[node.name].stype for node in nodes] for nodes in symbol._variables())
-    return arguments, [out.stype for out in outputs], states
+    nodes, (found, _) = symbol._nodes(), _shapes(symbol, shapes)
+    dtypes = infer_dtypes(nodes, {}, False, FLOAT32)
+    stypes: dict[Output, str] = {}
+    for node in nodes:
+        if node.op is None:
+            stypes[node, 0] = _stype(node, given)
+        else:
+            known: Any = [[facts.get(entry) for entry in node.inputs] for facts in (found, dtypes, stypes)]
+            stypes.update(zip(node.outputs(), _output_stypes(node, *known), strict=False))
+    return _in_three_lists(symbol, stypes, None)

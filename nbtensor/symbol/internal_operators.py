@@ -1,8 +1,15 @@
-"""The MXNet operators that stand, in a saved graph, for the internal ones that indexing and views leave in a trace."""
+"""Saving and loading the internal operators that indexing and views leave in a traced block."""
 
-from typing import Any
+from typing import Any, Unpack
 
-from nbtensor.operators.slicing import Region
+from nbtensor.core.arguments import ShapeLike, as_items, as_optional_int, as_shape
+from nbtensor.core.array import T, Tensor
+from nbtensor.core.dispatch import apply, apply1, apply2
+from nbtensor.core.op import Common, Op, builds
+from nbtensor.operators.broadcasting import Stretch
+from nbtensor.operators.indexing import ReplaceRows
+from nbtensor.operators.reshaping import _ViewAs
+from nbtensor.operators.slicing import Bounds, Region, ReplaceRegion, Slice
 
 
 def _bounds(region: Region) -> dict[str, Any]:
@@ -14,11 +21,49 @@ def _bounds(region: Region) -> dict[str, Any]:
 
 
 def saved_form(op: Any) -> tuple[str, dict[str, Any]] | None:
-    """The name and attributes to save in place of those of `op`, if it is such an operator."""
+    """The name and attributes of the MXNet operator to save in place of `op`, if it is internal and has one."""
     if op.name == "_copyto":
         return "_copy", {}
     if op.name in ("_view_as", "_stretch") and op.shape and 0 not in op.shape:
         return "Reshape" if op.name == "_view_as" else "broadcast_to", {"shape": op.shape}
-    if op.name == "_take_region":
-        return "slice", _bounds(op.spans)
+    if op.name in ("_take_region", "_replace_region"):
+        return "slice" if op.name == "_take_region" else "_slice_assign", _bounds(op.spans)
+    if op.name == "_gather_rows":
+        return "take", {"axis": 0, "mode": "wrap" if op.mode == "python" else op.mode}
     return None
+
+
+class _SliceAssign(Op):
+    """`ReplaceRegion` with bounds in place of a region, so that a file cannot name one outside the array."""
+
+    name = "_slice_assign"
+    input_names = ("lhs", "rhs")
+    begin: tuple[int | None, ...]
+    end: tuple[int | None, ...]
+    step: tuple[int | None, ...]
+
+    def expand(self, x: Tensor, value: Tensor) -> Tensor:
+        return apply2(ReplaceRegion(spans=Slice(**self.attributes()).region(x.shape)), x, value)
+
+
+@builds("_slice_assign", "_crop_assign")
+def slice_assign(lhs: T, rhs: T, begin: Bounds, end: Bounds, step: Bounds = (), **common: Unpack[Common]) -> T:
+    """A copy of `lhs` with `rhs` broadcast into a slice."""
+    given = {"begin": begin, "end": end, "step": step}
+    bounds = {name: tuple(as_optional_int(at, name) for at in as_items(items)) for name, items in given.items()}
+    return apply2(_SliceAssign(**bounds), lhs, rhs, common)
+
+
+@builds("_view_as")
+def _view_as(data: T, shape: ShapeLike, **common: Unpack[Common]) -> T:
+    return apply1(_ViewAs(shape=as_shape(shape)), data, common)
+
+
+@builds("_stretch")
+def _stretch(data: T, shape: ShapeLike, **common: Unpack[Common]) -> T:
+    return apply1(Stretch(shape=as_shape(shape)), data, common)
+
+
+@builds("_replace_rows")
+def _replace_rows(table: T, ids: T, rows: T, caller: str = "indexing", **common: Unpack[Common]) -> T:
+    return apply(ReplaceRows(caller=str(caller)), (table, ids, rows), common)

@@ -1,27 +1,30 @@
 """Reading MXNet's symbol JSON, of any version. Nothing in it is trusted."""
 
-import functools
-import inspect
 import json
+import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from nbtensor.core.errors import FormatError, MXNetError, WrongType
 from nbtensor.core.files import FilePath
-from nbtensor.core.op import BUILDERS, Op
+from nbtensor.core.op import BUILDERS, Op, PartialShape
+from nbtensor.core.spec import DENSE
 from nbtensor.symbol import attributes
-from nbtensor.symbol.attributes import BARE_KEYS, describes_node, from_text, stored_keys
+from nbtensor.symbol.attributes import BARE_KEYS, describes_node, from_text, keyword_defaults, stored_keys
 from nbtensor.symbol.building import SymbolMaker
 from nbtensor.symbol.nodes import Output, SymbolNode
 from nbtensor.symbol.symbol import Symbol
 
 MAX_BYTES = 256 << 20
 MAX_OUTPUTS = 2_000_000
+MAX_DENSE_ELEMENTS = 2**48
 
 # Before this version, an axis of -1 made argmax and argmin search all axes.
 _NEGATIVE_AXES_SINCE = 905
 _UNVERSIONED = 800
+
+_KINDS: dict[type, str] = {list: "a list", dict: "an object", str: "a string"}
 
 
 class _Reader(SymbolMaker):
@@ -35,17 +38,10 @@ class _Reader(SymbolMaker):
         return self.name, self.attrs
 
 
-@functools.cache
-def _parameters(builder: Callable[..., Any]) -> frozenset[str]:
-    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
-    return frozenset(name for name, at in inspect.signature(builder).parameters.items() if at.kind in kinds)
-
-
 def _field(record: Any, key: str, kind: type, default: Any = None) -> Any:
     value = record.get(key, default)
     if type(value) is not kind:
-        wanted = {list: "a list", dict: "an object", str: "a string"}[kind]
-        raise FormatError(f"{key!r} {f'must be {wanted}' if key in record else 'is missing'}")
+        raise FormatError(f"{key!r} {f'must be {_KINDS[kind]}' if key in record else 'is missing'}")
     return value
 
 
@@ -71,11 +67,17 @@ def _entries(record: dict[str, Any], key: str, nodes: list[SymbolNode]) -> list[
     return entries
 
 
+def _check_dense_size(shape: PartialShape) -> None:
+    if math.prod(size or 1 for size in shape or ()) > MAX_DENSE_ELEMENTS:
+        raise FormatError(f"the shape {shape} has more than the limit of 2**48 elements")
+
+
 def _variable(name: str, attrs: dict[str, str], inputs: list[Output]) -> SymbolNode:
     if inputs:
         raise FormatError("a variable cannot have inputs")
-    for check in (attributes.declared_shape, attributes.declared_dtype, attributes.declared_stype):
-        check(attrs)
+    shape, _ = attributes.declared_shape(attrs), attributes.declared_dtype(attrs)
+    if attributes.declared_stype(attrs) == DENSE:
+        _check_dense_size(shape)
     return SymbolNode(None, (), name, attrs)
 
 
@@ -92,7 +94,8 @@ def _operator(kind: str, name: str, attrs: dict[str, str], inputs: list[Output],
     builder = BUILDERS.get(kind)
     if builder is None:
         raise FormatError(f"the operator {kind[:80]!r} is not one that nbtensor has")
-    own, of_inputs, options, unknown = {}, {}, {}, {}
+    own, of_inputs, unknown = {}, {}, {}
+    options: dict[str, Any] = {}
     for key, text in attrs.items():
         if describes_node(key):
             own[key] = text
@@ -100,7 +103,7 @@ def _operator(kind: str, name: str, attrs: dict[str, str], inputs: list[Output],
             of_inputs[key] = text
         elif kind == "Custom" and key not in ("name", "attr", "out"):
             options[key] = text
-        elif key not in _parameters(builder):
+        elif key not in keyword_defaults(builder):
             unknown[key] = text
         elif key != "ctx":  # whatever binds the symbol chooses the device
             options[key] = from_text(key, text)
@@ -118,6 +121,8 @@ def _operator(kind: str, name: str, attrs: dict[str, str], inputs: list[Output],
     added = range(len(inputs), len(node.inputs))
     if list(node.inputs[: len(inputs)]) != inputs or any(at not in node.op.writes for at in added):
         raise FormatError(f"{kind} takes {len(node.inputs)} inputs with these attributes, but has {len(inputs)}")
+    if not node.inputs:
+        _check_dense_size(getattr(node.op, "shape", None))
     if of_inputs:
         _pass_to_inputs(node, of_inputs)
     return node

@@ -13,6 +13,7 @@ from nbtensor.core.op import Op, PartialShape
 from nbtensor.core.plan import named_error
 from nbtensor.core.spec import CSR, DENSE, spec_of
 from nbtensor.engine.tracing import output_specs
+from nbtensor.operators.creation import Source
 from nbtensor.operators.pointwise import unify
 from nbtensor.operators.reshaping import Squeeze
 from nbtensor.operators.rows import Embedding
@@ -30,7 +31,7 @@ def is_known(shape: PartialShape) -> bool:
 
 def has_open_shape(node: SymbolNode) -> bool:
     """Whether this is an operator such as `zeros((0, 5))`, which leaves a size to the rest of the graph."""
-    return node.op is not None and not node.inputs and 0 in node.op.attributes().get("shape", ())
+    return isinstance(node.op, Source) and 0 in node.op.attributes().get("shape", ())
 
 
 def _filled(shapes: Sequence[Any], size: int) -> tuple[Shape, ...]:
@@ -133,19 +134,24 @@ def _merged(old: PartialShape, new: PartialShape, entry: Output) -> PartialShape
         raise InvalidArgument(f"{name!r} cannot have both the shape {old} and the shape {new}") from None
 
 
+def _explained(node: SymbolNode, error: MXNetError, shapes: Mapping[Output, PartialShape]) -> MXNetError:
+    inputs = [f"{source.name} {shapes.get((source, index)) or '(unknown)'}" for source, index in node.inputs[:8]]
+    return node.blamed(type(error)(f"{error}; its inputs are {', '.join(inputs)}"))
+
+
 def infer_shapes(nodes: Sequence[SymbolNode], given: Mapping[str, PartialShape]) -> dict[Output, PartialShape]:
     """All that follows for the outputs of `nodes` from the `given` and the declared shapes of the variables."""
     shapes: dict[Output, PartialShape] = {}
     # The positions of the operators that make or use each node's outputs.
     neighbours: dict[SymbolNode, list[int]] = {}
     for position, node in enumerate(nodes):
-        neighbours[node] = [position] if node.inputs else []
+        neighbours[node] = [] if node.op is None or isinstance(node.op, Source) else [position]
         for source, _ in node.inputs:
             neighbours[source].append(position)
         if node.op is None:
             shape = given.get(node.name)
             shapes[node, 0] = declared_shape(node.attrs) if shape is None else shape
-        elif not node.inputs:
+        elif isinstance(node.op, Source):
             shapes[node, 0] = node.op.shape
     rules, direction = _Rules(), 1
 
@@ -163,7 +169,7 @@ def infer_shapes(nodes: Sequence[SymbolNode], given: Mapping[str, PartialShape])
         return changed
 
     # Sweeps alternate in direction and visit only nodes next to a change, so the work stays linear.
-    waiting = {position for position, node in enumerate(nodes) if node.inputs}
+    waiting = {position for position, node in enumerate(nodes) if neighbours[node][:1] == [position]}
     with Scope(False, False):
         while waiting:
             sweep = sorted(direction * position for position in waiting)
@@ -172,7 +178,7 @@ def infer_shapes(nodes: Sequence[SymbolNode], given: Mapping[str, PartialShape])
                 try:
                     changed = visit(nodes[position])
                 except MXNetError as error:
-                    raise nodes[position].blamed(error) from None
+                    raise _explained(nodes[position], error, shapes) from error.__cause__
                 for other in {other for node in changed for other in neighbours[node]} - waiting:
                     waiting.add(other)
                     if direction * other > direction * position:

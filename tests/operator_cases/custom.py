@@ -1,4 +1,7 @@
+import numpy as np
+
 import nbtensor as mx
+from nbtensor.symbol.internal_operators import slice_assign
 from operator_table import Case
 
 
@@ -34,5 +37,11 @@ CASES = [
         ((3, 4), (3, 4)),
         lambda a, b: 1.5 * a * b,
         second_order=False,
-    )
+    ),
+    Case(
+        "_slice_assign",
+        lambda F, a, b: slice_assign(a, b, (1,), (None,)),
+        ((3, 4), (2, 4)),
+        lambda a, b: np.concatenate([a[:1], b]),
+    ),
 ]

@@ -1,0 +1,130 @@
+"""`viz`: a symbol as a table or as a drawing."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nbtensor.core.arguments import as_dtype
+from nbtensor.core.context import cpu
+from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
+from nbtensor.symbol import Symbol
+from nbtensor.symbol.attributes import operator_attributes
+from nbtensor.symbol.dtypes import infer_dtypes
+from nbtensor.symbol.inference import by_name, input_specs
+from nbtensor.symbol.nodes import Output, SymbolNode
+from nbtensor.symbol.shapes import infer_shapes
+
+__all__ = ["plot_network", "print_summary"]
+
+_PARAMETER_ROLES = ("weight", "bias", "gamma", "beta", "parameters")
+_SHOWN_ATTRIBUTES = ("act_type", "pool_type", "op_type", "kernel", "stride", "num_filter", "num_hidden", "scalar")
+_COLOURS = {
+    "null": "#b8e0d2",
+    **dict.fromkeys(("FullyConnected", "Convolution", "Deconvolution", "Embedding", "RNN", "dot"), "#f7b2a3"),
+    **dict.fromkeys(("Activation", "LeakyReLU"), "#fbefb0"),
+    **dict.fromkeys(("BatchNorm", "LayerNorm", "InstanceNorm", "LRN"), "#d3c9ec"),
+    "Pooling": "#a9cbe8",
+}
+
+
+def _parameters(symbol: Symbol, data: Mapping[str, Any]) -> set[SymbolNode]:
+    """The arguments that hold weights, going by their names and by the operators' names for them."""
+    if not isinstance(symbol, Symbol):
+        raise WrongType(f"expected a Symbol, not {type(symbol).__name__}")
+    found = {node for node in symbol._nodes() if node.name.endswith(_PARAMETER_ROLES)}
+    for node in symbol._nodes():
+        found.update(entry[0] for at, entry in enumerate(node.inputs) if node.input_name(at) in _PARAMETER_ROLES)
+    return {node for node in symbol._variables()[0] if node in found and node.name not in data}
+
+
+def _shapes(symbol: Symbol, shape: Mapping[str, Any] | None) -> dict[Output, Any]:
+    if shape is None:
+        return {}
+    specs = input_specs(symbol, cpu(), by_name(symbol, (), shape), {}, {})
+    return infer_shapes(symbol._nodes(), {name: spec.shape for name, spec in specs.items()})
+
+
+def _per_sample(shape: Sequence[int] | None) -> str:
+    return "x".join(map(str, (shape or ())[1:]))
+
+
+def print_summary(
+    symbol: Symbol,
+    shape: Mapping[str, Any] | None = None,
+    line_length: int = 120,
+    positions: Sequence[float] = (0.44, 0.64, 0.74, 1.0),
+) -> None:
+    """Print each layer with its inputs and, given the `shape` of the data, its output shape and parameter count.
+
+    `positions` are the ends of the four columns, in characters or as fractions of `line_length`.
+    """
+    if len(positions) != 4:
+        raise InvalidArgument(f"positions must have the ends of 4 columns, not {positions}")
+    parameters, shapes = _parameters(symbol, shape or {}), _shapes(symbol, shape)
+    hidden = parameters | set(symbol._variables()[1])
+    ends = [0, *[int(end * line_length if positions[-1] <= 1 else end) for end in positions]]
+
+    def print_row(*cells: object) -> None:
+        widths = [stop - start for start, stop in itertools.pairwise(ends)]
+        print("".join(f"{cell!s:<{width - 1}} " for cell, width in zip(cells, widths, strict=True)).rstrip())
+
+    print("_" * line_length)
+    print_row("Layer (type)", "Output Shape", "Param #", "Previous Layer")
+    print("=" * line_length)
+    total = 0
+    for node in symbol._nodes():
+        if node not in hidden:
+            own = {source for source, _ in node.inputs} & parameters
+            parameters -= own  # a shared weight counts once
+            count = sum(math.prod(shapes[source, 0]) for source in own) if shapes else 0
+            total += count
+            previous = ", ".join(source.name for source, _ in node.inputs if source not in hidden)
+            title = f"{node.name}({node.op.name if node.op else 'null'})"
+            print_row(title, _per_sample(shapes.get((node, 0))), count if shapes else "", previous)
+    print("=" * line_length)
+    print(f"Total params: {total if shapes else 'unknown without shapes'}")
+    print("_" * line_length)
+
+
+def _caption(node: SymbolNode) -> str:
+    if node.op is None:
+        return node.name
+    attributes = operator_attributes(node.op)
+    details = [f"{key}={attributes[key]}" for key in _SHOWN_ATTRIBUTES if attributes.get(key, "()") != "()"]
+    return "\n".join([node.name, node.op.name, *details])
+
+
+def plot_network(
+    symbol: Symbol,
+    title: str = "plot",
+    save_format: str = "pdf",
+    shape: Mapping[str, Any] | None = None,
+    dtype: Mapping[str, Any] | None = None,
+    node_attrs: Mapping[str, str] | None = None,
+    hide_weights: bool = True,
+) -> Any:
+    """A `graphviz.Digraph` of the symbol. Given the `shape` or `dtype` of the data, its edges show theirs.
+
+    `node_attrs` are Graphviz attributes for every node. It needs the `graphviz` package.
+    """
+    try:
+        import graphviz
+    except ImportError:
+        raise MXNetError("plot_network needs the graphviz package: pip install 'nbtensor[viz]'") from None
+    hidden = _parameters(symbol, shape or {}) | set(symbol._variables()[1])
+    nodes, shapes, dtypes = symbol._nodes(), _shapes(symbol, shape), {}
+    if dtype is not None:
+        dtypes = infer_dtypes(nodes, {name: as_dtype(x) for name, x in by_name(symbol, (), dtype).items()}, True)
+    drawing = graphviz.Digraph(name=title, format=save_format)
+    # Numbers identify the nodes, since names may repeat or hold Graphviz's own syntax.
+    number = {node: str(at) for at, node in enumerate(nodes) if not (hide_weights and node in hidden)}
+    for node in number:
+        colour = _COLOURS.get(node.op.name if node.op else "null", "#e4e4e4")
+        style = {"shape": "box" if node.op else "oval", "style": "filled", "fillcolor": colour}
+        drawing.node(number[node], graphviz.escape(_caption(node)), **style | dict(node_attrs or {}))
+        for entry in node.inputs:
+            if entry[0] in number:
+                label = f"{_per_sample(shapes.get(entry))} {dtypes.get(entry, '')}".strip()
+                drawing.edge(number[entry[0]], number[node], label=label or None)
+    return drawing

@@ -1,0 +1,37 @@
+import pytest
+
+import nbtensor as mx
+from nbtensor import sym
+
+
+def network():
+    weight = sym.var("tied")
+    net = sym.BatchNorm(sym.Convolution(sym.var("data"), kernel=(3, 3), num_filter=2, name="conv"), name="bn")
+    net = sym.FullyConnected(net.flatten(name="flat"), weight, num_hidden=8, no_bias=True, name="first")
+    return sym.FullyConnected(net, weight, num_hidden=8, no_bias=True, name="second")
+
+
+def test_summary_counts_each_parameter_once(capsys):
+    mx.viz.print_summary(network(), {"data": (1, 3, 4, 4)})
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["conv(Convolution)", "2x2x2", "56", "data"] in rows
+    assert ["bn(BatchNorm)", "2x2x2", "4", "conv"] in rows
+    assert ["second(FullyConnected)", "8", "0", "first"] in rows
+    assert ["Total", "params:", "124"] in rows
+
+
+def test_summary_without_shapes_claims_no_count(capsys):
+    mx.viz.print_summary(network())
+    assert "Total params: unknown" in capsys.readouterr().out
+    with pytest.raises(mx.MXNetError, match="cannot infer"):
+        mx.viz.print_summary(network(), {})
+
+
+def test_plot_labels_edges_and_hides_weights():
+    pytest.importorskip("graphviz")
+    shape, dtype = {"data": (1, 3, 4, 4)}, {"data": "float64"}
+    source = mx.viz.plot_network(network(), shape=shape, dtype=dtype, node_attrs={"fontsize": "9"}).source
+    assert source.count("->") == 5
+    assert all(text in source for text in ("2x2x2 float64", "kernel=(3, 3)", "fontsize=9"))
+    assert "conv_weight" not in source
+    assert mx.viz.plot_network(network(), hide_weights=False).source.count("->") == 13
