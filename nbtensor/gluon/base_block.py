@@ -11,6 +11,7 @@ from nbtensor import ndarray as nd
 from nbtensor.core.arguments import DTypeLike, as_dtype
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
 from nbtensor.core.files import FilePath
+from nbtensor.core.graph import tick
 from nbtensor.core.modes import local
 from nbtensor.core.observation import OBSERVER
 from nbtensor.gluon.changes import changes
@@ -20,7 +21,7 @@ from nbtensor.gluon.naming import NameScope, new_scope
 from nbtensor.gluon.parameter import Parameter, symbolic_call
 from nbtensor.gluon.parameter_dict import CollectedParameters, ParameterDict, as_parameters, reconcile
 
-_PLAIN_VALUES = (bool, int, float, str)
+_PLAIN_VALUES = (bool, int, float, str, type(None))
 
 
 def _is_building_a_graph() -> bool:
@@ -115,15 +116,17 @@ class Block:
 
     def _note_change(self) -> None:
         """Put out of date the cached graphs that this block is part of."""
-        self.__dict__["_changed_at"] = changes.note()
+        self.__dict__["_changed_at"] = tick()
+        changes.note()
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = self.__dict__.get(name)
-        if isinstance(value, Block | Parameter) or isinstance(old, Block | Parameter):
-            value = self._register_attribute(name, old, value)
-        elif local.mode.builder is None and not (type(value) is type(old) in _PLAIN_VALUES and value == old):
-            self._note_change()  # forward may read it
-        super().__setattr__(name, value)
+        is_same = name in self.__dict__ and type(value) is type(old) in _PLAIN_VALUES and value == old
+        is_structural = isinstance(value, Block | Parameter) or isinstance(old, Block | Parameter)
+        super().__setattr__(name, self._register_attribute(name, old, value) if is_structural else value)
+        # `forward` may read any attribute. What it sets while it is traced belongs to that trace.
+        if not is_same and (is_structural or local.mode.builder is None):
+            self._note_change()
 
     def __delattr__(self, name: str) -> None:
         if name in self.__dict__:
@@ -143,7 +146,6 @@ class Block:
         else:
             for registry in (self._children, self._reg_params, self.params):
                 registry.pop(name, None)
-        self._note_change()
         return value
 
     def _adopt_parameter(self, name: str, parameter: Parameter) -> Parameter:

@@ -9,10 +9,9 @@ class _Changes:
     def __init__(self) -> None:
         self.latest = self.arrays_replaced_at = 0
 
-    def note(self) -> int:
-        """Make every cache check its blocks before its next use, and return the time."""
-        self.latest = now = tick()
-        return now
+    def note(self) -> None:
+        """Make every cache check its blocks before its next use. Call it once the change is complete."""
+        self.latest = tick()
 
     def note_replaced_arrays(self) -> None:
         """A parameter has new arrays, and any graph may have captured the old ones."""

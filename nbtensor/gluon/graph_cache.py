@@ -113,7 +113,7 @@ class GraphCache:
             self._check(block)
         if not self._is_traceable:
             return block._forward_on_arrays(args, kwargs)
-        key = layout, mode.training, mode.recording, *(specs or [current_context()])
+        key = layout, mode.training, mode.recording, current_context(), *specs
         try:
             graph = self._graphs.get(key)
         except TypeError as error:

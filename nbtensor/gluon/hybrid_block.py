@@ -127,7 +127,7 @@ class HybridBlock(Block):
         if values:
             return values[0].ctx if isinstance(values[0], Array) else None
         for arg in (*args, *kwargs.values()):
-            if isinstance(arg, list) or getattr(arg, "ndim", 0):
+            if isinstance(arg, list) or getattr(arg, "ndim", 0) > 0:
                 found = type(arg).__name__
                 raise WrongType(f"{type(self).__name__} needs an NDArray or a Symbol, not a {found}; see nd.array")
         return current_context() if symbolic_call.variables is None else None

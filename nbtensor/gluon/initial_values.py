@@ -45,15 +45,11 @@ def as_initializer(init: Any) -> Any:
 
 def initial_value(init: Any, name: str, spec: Spec) -> Tensor:
     """A new dense or streamed array filled by `init`, which treats it as a weight whatever its name ends in."""
-    from nbtensor import initializer
     from nbtensor.initializer.deferred import as_weight, deferred_table
 
-    if (table := deferred_table(init, as_weight(init, name), spec)) is not None:
-        return table
-    value = zeros(spec.shape, spec.ctx, spec.dtype)
-    description = initializer.InitDesc(name, global_init=init)
-    if type(init).__call__ is initializer.Initializer.__call__:
-        init._init_weight(description, value)
-    else:
+    description = as_weight(init, name)
+    value = deferred_table(init, description, spec)
+    if value is None:
+        value = zeros(spec.shape, spec.ctx, spec.dtype)
         init(description, value)
     return value

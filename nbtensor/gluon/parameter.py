@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from nbtensor.core import storage
-from nbtensor.core.alignment import add_into
 from nbtensor.core.arguments import DTypeLike, Shape, as_choice, as_dtype, as_ints
-from nbtensor.core.array import Array, Hollow, Tensor, adopt, alias, leaf_of, overwrite
-from nbtensor.core.context import Context, as_context, backend_of, current_context
+from nbtensor.core.array import Array, Hollow, Tensor, alias, leaf_of
+from nbtensor.core.context import Context, as_context, current_context
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
-from nbtensor.core.graph import Leaf, tick
+from nbtensor.core.graph import Leaf
 from nbtensor.core.modes import Scope, local
 from nbtensor.core.spec import DENSE, ROW_SPARSE, STYPES, spec_of
 from nbtensor.engine.gradients import GRAD_REQS
 from nbtensor.gluon.changes import changes
 from nbtensor.gluon.initial_values import Contexts, as_contexts, as_initializer, initial_value, real_arrays
+from nbtensor.gluon.stored_values import stored_as, write_values
 from nbtensor.ndarray.constructors import array as new_array
 from nbtensor.ndarray.streamed import fixed_table, source_of
 from nbtensor.operators.creation import zeros_of
 from nbtensor.operators.rows import retain
 
-__all__ = ["Constant", "DeferredInitializationError", "Parameter"]
+__all__ = ["DeferredInitializationError", "Parameter"]
 
 
 class DeferredInitializationError(MXNetError):
@@ -96,7 +96,7 @@ class Parameter:
         grads = state.pop("_grads")
         self.__dict__.update(state)
         if self._stype == ROW_SPARSE and not all(array._data.is_full for array in self._arrays.values()):
-            self._arrays = {ctx: self._stored(array, True) for ctx, array in self._arrays.items()}
+            self._arrays = {ctx: stored_as(array, self._stype, True) for ctx, array in self._arrays.items()}
         for array, grad in zip(self._arrays.values(), grads, strict=True):
             if leaf_of(array) is None:
                 self._attach(array, grad)
@@ -198,20 +198,6 @@ class Parameter:
             if self._deferred is not None and self._has_shape:
                 self._draw(*self._deferred)
 
-    def _stored(self, value: Tensor, is_disposable: bool) -> Tensor:
-        """`value` in this parameter's storage type, in memory of its own, without history."""
-        if self._stype == ROW_SPARSE and (table := fixed_table(value)) is not None:
-            return table
-        backend, data = backend_of(value.ctx), value._data
-        if self._stype not in (DENSE, ROW_SPARSE):
-            return adopt(storage.convert(backend, data, self._stype), value.ctx)
-        dense = storage.as_dense(backend, data)
-        if not is_disposable and dense is storage.values_of(data):
-            dense = backend.copy(dense)
-        if self._stype == ROW_SPARSE:
-            return adopt(storage.RowSparse(dense, backend.arange(value.shape[0]), value.shape), value.ctx)
-        return adopt(dense, value.ctx)
-
     def _install(self, value: Tensor, contexts: list[Context], is_disposable: bool) -> None:
         """Make new arrays of `value`. It may be taken over if it is disposable."""
         if self._table is not None:
@@ -221,7 +207,7 @@ class Parameter:
         with real_arrays():
             for ctx in contexts:
                 placed = value.astype(self._dtype, copy=False).as_in_context(ctx)
-                arrays[ctx] = self._stored(placed, is_disposable or placed is not value)
+                arrays[ctx] = stored_as(placed, self._stype, is_disposable or placed is not value)
                 self._attach(arrays[ctx], None)
         had_arrays, self._shape, self._arrays, self._deferred = bool(self._arrays), value.shape, arrays, None
         if had_arrays:
@@ -260,7 +246,7 @@ class Parameter:
                 self._install(value, list(self._arrays), is_disposable)
                 return
             for ctx, array in self._arrays.items():
-                _write(array, value.astype(self._dtype, copy=False).as_in_context(ctx))
+                write_values(array, value.astype(self._dtype, copy=False).as_in_context(ctx))
 
     def cast(self, dtype: DTypeLike) -> None:
         """Convert the values and the gradient to `dtype`."""
@@ -413,48 +399,8 @@ class Parameter:
         return symbol.var(name, shape=self._shape, dtype=self._dtype, **options)
 
 
-def _write(target: Tensor, value: Tensor) -> None:
-    """`target[:] = value`, keeping every row stored and making no second copy."""
-    backend, held, data = backend_of(target.ctx), target._data, value._data
-    if target.stype not in (DENSE, ROW_SPARSE):
-        overwrite(target, storage.convert(backend, data, target.stype), True)
-        return
-    if data is held:
-        return
-    if target.stype == ROW_SPARSE and not held.is_full:
-        held.values, held.indices = backend.empty(held.shape, held.values.dtype), backend.arange(held.shape[0])
-    values = storage.values_of(held)
-    if value.stype == DENSE or (value.stype == ROW_SPARSE and data.is_full):
-        backend.assign(values, storage.values_of(data))
-    else:
-        backend.fill(values, 0)
-        add_into(backend, values, data)
-    target._stamp[0] = tick()
-
-
-class Constant(Parameter):
-    """A parameter that keeps `value` and has no gradient: `Constant(name, value)` or `Constant(value)`."""
-
-    def __init__(self, name: Any = "const", value: Any = None) -> None:
-        if value is None and not isinstance(name, str):
-            name, value = "const", name
-        if value is None:
-            raise WrongType(f"the Constant {name!r} needs a value")
-        with real_arrays():
-            self.value: Tensor = value if isinstance(value, Array) else new_array(value)
-        super().__init__(name, "null", self.value.shape, self.value.dtype, differentiable=False)
-
-    def initialize(
-        self, init: Any = None, ctx: Contexts = None, default_init: Any = None, force_reinit: bool = False
-    ) -> None:
-        """Put the value on `ctx`. A constant has no use for an initializer."""
-        if force_reinit or not self._arrays:
-            self._install(self.value, as_contexts(ctx) or list(self._arrays) or [current_context()], False)
-
-
 def __getattr__(name: str) -> Any:
-    if name != "ParameterDict":
+    """MXNet programs also import from here two classes that are built on this module."""
+    if name not in ("Constant", "ParameterDict"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from nbtensor.gluon.parameter_dict import ParameterDict  # MXNet programs import it from here
-
-    return ParameterDict
+    return getattr(sys.modules["nbtensor.gluon"], name)

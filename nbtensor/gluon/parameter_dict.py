@@ -13,9 +13,10 @@ from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.core.spec import DENSE
+from nbtensor.gluon.constant import Constant
 from nbtensor.gluon.initial_values import Contexts, as_contexts, as_initializer
 from nbtensor.gluon.loading import load_values, read_named
-from nbtensor.gluon.parameter import Constant, Parameter
+from nbtensor.gluon.parameter import Parameter
 
 # What `setattr` may change on each parameter.
 _SETTABLE = ("grad_req", "lr_mult", "wd_mult", "init", "dtype", "shape")

@@ -220,7 +220,7 @@ class _EmbeddingBag(Op):
         weights = view_as(densely(optional[-1]), flat) if self.use_weights else full(flat, 1, ids.ctx, table.dtype)
         offsets = optional[0] if self.use_offsets else arange(len(ids), ctx=ids.ctx, dtype=INT64) * ids.shape[1]
         bags, fields = (view_as(densely(ids), flat), offsets), {"table_shape": table.shape, "padding": self.padding_idx}
-        sums = apply(_Pool(**fields, sparse_grad=self.sparse_grad), (*bags, weights, table))  # type: ignore[arg-type]
+        sums = apply(_Pool(**fields, sparse_grad=self.sparse_grad), (*bags, weights, table))
         return sums if self.mode == "sum" else sums * _reciprocals(apply(_Sizes(**fields), bags), table.dtype)
 
 

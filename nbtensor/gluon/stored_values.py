@@ -1,0 +1,43 @@
+"""How a parameter holds its values: in its own storage type, with every row stored, and only once."""
+
+from nbtensor.core import storage
+from nbtensor.core.alignment import add_into
+from nbtensor.core.array import Tensor, adopt, overwrite
+from nbtensor.core.context import backend_of
+from nbtensor.core.graph import tick
+from nbtensor.core.spec import DENSE, ROW_SPARSE
+from nbtensor.ndarray.streamed import fixed_table
+
+
+def stored_as(value: Tensor, stype: str, is_disposable: bool) -> Tensor:
+    """`value` in a parameter's storage type, without history, and unless it is disposable in memory of its own."""
+    if stype == ROW_SPARSE and (table := fixed_table(value)) is not None:
+        return table
+    backend, data = backend_of(value.ctx), value._data
+    if stype not in (DENSE, ROW_SPARSE):
+        return adopt(storage.convert(backend, data, stype), value.ctx)
+    dense = storage.as_dense(backend, data)
+    if not is_disposable and dense is storage.values_of(data):
+        dense = backend.copy(dense)
+    if stype == ROW_SPARSE:
+        return adopt(storage.RowSparse(dense, backend.arange(value.shape[0]), value.shape), value.ctx)
+    return adopt(dense, value.ctx)
+
+
+def write_values(target: Tensor, value: Tensor) -> None:
+    """`target[:] = value`, keeping every row stored and making no second copy."""
+    backend, held, data = backend_of(target.ctx), target._data, value._data
+    if target.stype not in (DENSE, ROW_SPARSE):
+        overwrite(target, storage.convert(backend, data, target.stype), True)
+        return
+    if data is held:
+        return
+    if target.stype == ROW_SPARSE and not held.is_full:
+        held.values, held.indices = backend.empty(held.shape, held.values.dtype), backend.arange(held.shape[0])
+    values = storage.values_of(held)
+    if value.stype == DENSE or (value.stype == ROW_SPARSE and data.is_full):
+        backend.assign(values, storage.values_of(data))
+    else:
+        backend.fill(values, 0)
+        add_into(backend, values, data)
+    target._stamp[0] = tick()
