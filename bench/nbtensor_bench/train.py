@@ -119,11 +119,10 @@ def _train_epoch(
 def _fit(model: Any, data: Dataset, options: argparse.Namespace, ctx: mx.Context, store: Any) -> float:
     """Train `model`, and return the examples per second."""
     examples, ranks = data.training_examples, store.num_workers
+    spread = f" in {ranks} ranks" if ranks > 1 else ""
     epochs = options.epochs or min(10, math.ceil(800_000 / examples))
     size = options.batch_size or min(1024, max(16, 2 ** int(math.log2(examples / 100))))
-    print(
-        f"training  {examples:,} examples, in batches of {size:,}, on {ctx}{f' in {ranks} ranks' if ranks > 1 else ''}\n"
-    )
+    print(f"training  {examples:,} examples, in batches of {size:,}, on {ctx}{spread}\n")
     trainer = mx.gluon.Trainer(model.collect_params(), "adagrad", {"learning_rate": options.learning_rate}, store)
     started = time.perf_counter()
     for epoch in range(1, epochs + 1):

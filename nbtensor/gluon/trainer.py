@@ -18,7 +18,7 @@ from nbtensor.optimizer.updater import layout_of
 __all__ = ["Trainer"]
 
 # A parameter's index, its array on each context, and the Leaf of each array that has a new gradient.
-_Pending = tuple[int, Sequence[Tensor], list[Any]]
+_Pending = tuple[Any, list[Tensor], list[Any]]
 
 
 class StaleGradient(MXNetError, UserWarning):
@@ -172,7 +172,9 @@ class Trainer:
 
     def load_states(self, fname: FilePath) -> None:
         """Restore what `save_states` wrote for the same parameters and kind of optimizer. A failure changes nothing."""
-        layouts = {index: layout_of(param) if param._has_shape else None for index, param in self._params.items()}
+        layouts: dict[Any, Any] = {
+            index: layout_of(param) if param._has_shape else None for index, param in self._params.items()
+        }
         if self._store is None:
             self._updater._load(fname, layouts)
         else:

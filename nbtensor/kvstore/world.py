@@ -28,7 +28,8 @@ from nbtensor_ops import launcher
 
 # From the most urgent. Reads come before a step, so that a rank sees no step that it has not yet joined.
 READ, _WRITTEN, STEP, _MEETING = range(4)
-_SPIN_SECONDS, _NAP_SECONDS = 0.02, 0.0005
+# A wait spins, then yields the core between looks, and at last naps between them.
+_YIELD_AFTER, _NAP_AFTER, _NAP_SECONDS = 0.0002, 0.02, 0.0005
 
 # A service gets the asking rank's argument, or None on a rank that only serves, and the two details of the request.
 Service = Callable[[Any, int, int], Any]
@@ -93,11 +94,12 @@ class World:
 
     def _wait(self, request: Any, may_nap: bool = False) -> None:
         """MPI's own wait would keep a core from the ranks that it waits for."""
-        nap_at = time.monotonic() + _SPIN_SECONDS
+        started = time.monotonic()
         while not request.Test():
-            if may_nap and time.monotonic() > nap_at:
+            waited = time.monotonic() - started
+            if may_nap and waited > _NAP_AFTER:
                 time.sleep(_NAP_SECONDS)
-            else:
+            elif waited > _YIELD_AFTER:
                 os.sched_yield()
 
     def gather(self, row: HostArray, may_nap: bool = False) -> HostArray:

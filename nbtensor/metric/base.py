@@ -258,6 +258,9 @@ class PerPair(EvalMetric):
 class Summarised(EvalMetric):
     """A metric of statistics that are pooled over batches (`micro`), or scored batch by batch (`macro`)."""
 
+    _local: Any
+    _global: Any
+
     def __init__(self, name: str, output_names: Names, label_names: Names, average: str, **kwargs: Any) -> None:
         if average not in ("macro", "micro"):
             raise InvalidArgument(f"average must be 'macro' or 'micro', not {average!r}")
@@ -289,8 +292,7 @@ class Summarised(EvalMetric):
 
     def reset(self) -> None:
         super().reset()
-        self._local: Any = None
-        self._global: Any = None
+        self._local = self._global = None
 
     def reset_local(self) -> None:
         super().reset_local()

@@ -62,7 +62,7 @@ class FileRows(RowSource):
 
     def block(self, start: int, stop: int) -> HostArray:
         rows = np.empty((stop - start, *self._row_shape), self._dtype)
-        if os.preadv(self._descriptor, [rows], self._offset + start * rows[0].nbytes) != rows.nbytes:
+        if os.preadv(self._descriptor, [rows.data], self._offset + start * rows[0].nbytes) != rows.nbytes:
             raise FormatError(f"{self._name} shrank while it was being read")
         return rows
 

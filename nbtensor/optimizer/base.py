@@ -1,7 +1,7 @@
 """What all optimizers share: step counts, learning rates, weight decay and float32 master weights."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from nbtensor.core import storage
@@ -89,7 +89,7 @@ class Optimizer:
         wd: float = 0.0,
         clip_gradient: float | None = None,
         learning_rate: float | None = None,
-        lr_scheduler: Callable[[int], float] | None = None,
+        lr_scheduler: Any = None,
         sym: Any = None,
         begin_num_update: int = 0,
         multi_precision: bool = False,
@@ -201,11 +201,11 @@ class Optimizer:
     def _check(self, weight: Tensor, grad: Tensor, state: Any) -> None:
         """Raise if `update` would refuse these arrays."""
 
-    def _update_count(self, index: Index | Sequence[Index]) -> None:
+    def _update_count(self, index: Any) -> None:
         """Count a step of one weight or of several."""
         counts = self._index_update_count
-        for key in (index,) if isinstance(index, int | str) or not isinstance(index, list | tuple) else index:
-            counts[key] = count = counts.get(key, self.begin_num_update) + 1  # type: ignore[index, call-overload]
+        for key in index if type(index) is list or type(index) is tuple else (index,):
+            counts[key] = count = counts.get(key, self.begin_num_update) + 1
             if count > self.num_update:
                 self.num_update = count
 

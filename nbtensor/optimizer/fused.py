@@ -18,16 +18,16 @@ from nbtensor.optimizer.base import Index, LazyOptimizer, at_least_zero, check_p
 from nbtensor_ops import update_rules
 
 Constants = tuple[float, float, float, float]
-_STATE_COUNTS = {**update_rules.STATE_COUNTS, update_rules.row_adagrad: 1}
 
 
 @functools.cache
 def _step_operator(rule: Rule, lazy: bool | None, state_count: int) -> Op:
     """The step without its hyperparameters, which go straight to the plan: building an Op costs more than a step."""
     name = next(name for name, value in vars(update_rules).items() if value is rule)
-    if state_count != _STATE_COUNTS[rule]:
+    needed = 1 if rule is update_rules.row_adagrad else update_rules.STATE_COUNTS[rule]
+    if state_count != needed:
         raise InvalidArgument(
-            f"a step of {name} needs {_STATE_COUNTS[rule]} state arrays, but got {state_count}; "
+            f"a step of {name} needs {needed} state arrays, but got {state_count}; "
             "the state was made by another optimizer, or with other settings"
         )
     states = ("state",) * state_count
