@@ -100,7 +100,9 @@ def architecture_of(
     return made
 
 
-class _RNN(Op):
+class RNN(Op):
+    """See `rnn`."""
+
     name = "RNN"
     state_size: int
     num_layers: int
@@ -109,9 +111,9 @@ class _RNN(Op):
     p: float
     state_outputs: bool
     projection_size: int | None
-    lstm_state_clip_min: float | None
-    lstm_state_clip_max: float | None
-    lstm_state_clip_nan: bool
+    lstm_state_clip_min: float | None = None
+    lstm_state_clip_max: float | None = None
+    lstm_state_clip_nan: bool = False
     use_sequence_length: bool
 
     def __post_init__(self) -> None:
@@ -119,6 +121,12 @@ class _RNN(Op):
         self.architecture = architecture_of(
             self.mode, self.state_size, self.num_layers, self.bidirectional, self.projection_size
         )
+        low, high = self.lstm_state_clip_min, self.lstm_state_clip_max
+        clips = low is not None or high is not None or self.lstm_state_clip_nan
+        if clips and (self.mode != "lstm" or low is None or high is None or not low <= high):
+            raise InvalidArgument("RNN: clipping needs the mode lstm, and lstm_state_clip_min <= lstm_state_clip_max")
+        if not 0 <= self.p <= 1:
+            raise InvalidArgument(f"RNN: p must be from 0 to 1, not {self.p}")
         cell = ("state_cell",) if self.mode == "lstm" else ()
         vars(self)["input_names"] = ("data", "parameters", "state", *cell, "sequence_length")
 
@@ -140,16 +148,6 @@ class _RNN(Op):
         if self.use_sequence_length:
             inputs[-1] = unify(inputs[-1], (batch,))
 
-    def _check(self, x: Tensor, parameters: Tensor, states: list[Tensor]) -> None:
-        float_dtype(*[array._spec for array in (x, parameters, *states)])
-        if x.ndim != 3 or not x.shape[0]:
-            raise InvalidArgument(f"the data must have the shape (steps, batch, size), with a step, not {x.shape}")
-        what = f"for data of shape {x.shape}, the input"
-        expect_shape(parameters._spec, (self.architecture.parameter_count(x.shape[2]),), f"{what} 'parameters'")
-        shapes = self.architecture.state_shapes(x.shape[1])
-        for name, state, shape in zip(self.input_names[2:], states, shapes, strict=False):
-            expect_shape(state._spec, shape, f"{what} {name!r}")
-
     def _limit(self, cell: Tensor) -> Tensor:
         low, high = self.lstm_state_clip_min, self.lstm_state_clip_max
         if self.lstm_state_clip_nan:
@@ -168,20 +166,31 @@ class _RNN(Op):
         return unrolled(self.mode, bool(side), given, weights.get(prefix + "h2r_weight"), limit)[0]
 
     def expand(self, x: Tensor, parameters: Tensor, *rest: Tensor) -> list[Tensor]:
+        if x.ndim != 3:
+            raise InvalidArgument(f"the data must have the shape (steps, batch, size), not {x.shape}")
+        shapes = self.architecture.parameter_shapes(x.shape[2])
+        *starts, count = itertools.accumulate(map(math.prod, shapes.values()))
+        expect_shape(parameters._spec, (count,), f"for data of shape {x.shape}, the input 'parameters'")
+        parts = zip(shapes.items(), split_v2(parameters, starts), strict=True)
+        return self.on_parts(x, {name: view_as(part, shape) for (name, shape), part in parts}, *rest)
+
+    def on_parts(self, x: Tensor, weights: dict[str, Tensor], *rest: Tensor) -> list[Tensor]:
+        """The outputs for dense arrays, given the parts of the parameter vector in their own shapes."""
         net, states = self.architecture, list(rest[:-1] if self.use_sequence_length else rest)
-        self._check(x, parameters, states)
-        if x.dtype == FLOAT16:
-            widened = [array.astype(FLOAT32) for array in (x, parameters, *rest)]
-            return [out.astype(FLOAT16) for out in self.expand(*widened)]
-        steps, batch, width = x.shape
+        steps, batch, _ = x.shape
+        if not steps:
+            raise InvalidArgument(f"data of shape {x.shape} has no steps")
+        for name, state, shape in zip(self.input_names[2:], states, net.state_shapes(batch), strict=False):
+            expect_shape(state._spec, shape, f"for {batch} sequences, the input {name!r}")
+        if float_dtype(*[array._spec for array in (x, *weights.values(), *states)]) == FLOAT16:
+            x, *widened = (array.astype(FLOAT32) for array in (x, *rest))
+            weights = {name: weight.astype(FLOAT32) for name, weight in weights.items()}
+            return [out.astype(FLOAT16) for out in self.on_parts(x, weights, *widened)]
         if self.use_sequence_length:
             lengths = checked_lengths(rest[-1], batch, steps, 0, self.name)
             x = sequence_mask(x, lengths, True)  # padding may hold NaN, which would reach the weights' gradient
         else:
             lengths = full((batch,), steps, x.ctx, FLOAT64)
-        shapes = net.parameter_shapes(width)
-        parts = split_v2(parameters, list(itertools.accumulate(map(math.prod, shapes.values())))[:-1])
-        weights = {name: view_as(part, shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
         sweeps: list[Any] = []
         for layer in range(net.layers):
             x = dropout(x, self.p) if layer and self.p else x
@@ -222,7 +231,7 @@ def rnn(
     low, high = (
         None if bound is None else as_float(bound, "a bound") for bound in (lstm_state_clip_min, lstm_state_clip_max)
     )
-    op = _RNN(
+    op = RNN(
         state_size=as_int(state_size, "state_size"),
         num_layers=as_int(num_layers, "num_layers"),
         bidirectional=as_bool(bidirectional, "bidirectional"),
@@ -235,11 +244,6 @@ def rnn(
         lstm_state_clip_nan=as_bool(lstm_state_clip_nan, "lstm_state_clip_nan"),
         use_sequence_length=as_bool(use_sequence_length, "use_sequence_length"),
     )
-    if not 0 <= op.p <= 1:
-        raise InvalidArgument(f"RNN: p must be from 0 to 1, not {p}")
-    clips = low is not None or high is not None or op.lstm_state_clip_nan
-    if clips and (mode != "lstm" or low is None or high is None or not low <= high):
-        raise InvalidArgument("RNN: clipping needs the mode lstm, and lstm_state_clip_min <= lstm_state_clip_max")
     if mode != "lstm" and op.use_sequence_length and sequence_length is None:
         state_cell, sequence_length = None, state_cell  # by position, the lengths follow the last state
     if mode != "lstm" and state_cell is not None:

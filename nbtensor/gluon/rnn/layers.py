@@ -8,11 +8,15 @@ import numpy as np
 from nbtensor import ndarray as nd
 from nbtensor.core.arguments import DTypeLike, as_bool, as_choice
 from nbtensor.core.array import Array, Tensor
+from nbtensor.core.dispatch import apply
 from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.modes import local
+from nbtensor.core.spec import DENSE
 from nbtensor.gluon.block import HybridBlock
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.rnn.base_cell import zeros_for_batch
-from nbtensor.operators.recurrent import Architecture, architecture_of, rnn_param_concat
+from nbtensor.operators import recurrent
+from nbtensor.operators.recurrent import Architecture, architecture_of
 from nbtensor.operators.unrolling import States, as_rate, checked_states, make_state
 
 
@@ -36,15 +40,17 @@ class _Layer(HybridBlock):
         super().__init__(**kwargs)
         self._architecture, self._layout = architecture, as_choice(layout, "layout", ("TNC", "NTC"))
         self._hidden_size, self._num_layers = architecture.units, architecture.layers
-        self._options = options | {
-            "mode": architecture.mode,
-            "state_size": architecture.units,
-            "num_layers": architecture.layers,
-            "bidirectional": architecture.directions == 2,
-            "projection_size": architecture.projection,
-            "p": as_rate(dropout, "dropout"),
-            "use_sequence_length": as_bool(use_sequence_length, "use_sequence_length"),
-        }
+        self._operator = recurrent.RNN(
+            mode=architecture.mode,
+            state_size=architecture.units,
+            num_layers=architecture.layers,
+            bidirectional=architecture.directions == 2,
+            projection_size=architecture.projection,
+            p=as_rate(dropout, "dropout"),
+            state_outputs=True,
+            use_sequence_length=as_bool(use_sequence_length, "use_sequence_length"),
+            **options,
+        )
         shapes = architecture.parameter_shapes(input_size)
         self._packing_order = list(shapes)
         # MXNet lists the parameters sweep by sweep, which optimizer states and seeded initial values follow.
@@ -94,24 +100,28 @@ class _Layer(HybridBlock):
 
         A layer made with `use_sequence_length=True` takes the length of each sample.
         """
-        if self._options["use_sequence_length"] != (sequence_length is not None):
+        if self._operator.use_sequence_length != (sequence_length is not None):
             raise InvalidArgument("pass a sequence_length if and only if the layer has use_sequence_length=True")
         if isinstance(inputs, Array):
             self._check(inputs)
         x = F.swapaxes(inputs, 0, 1) if self._layout == "NTC" else inputs
         shapes = self._architecture.state_shapes(x.shape[1] if isinstance(x, Array) else 0)
         initial = [zeros_for_batch(x, 1, shape) for shape in shapes] if states is None else states
-        packed = rnn_param_concat(*[parameters[name].reshape((-1,)) for name in self._packing_order], dim=0)
-        initial = checked_states(initial, len(shapes), self)
-        result = F.RNN(
-            x, packed, *initial, sequence_length=sequence_length, state_outputs=states is not None, **self._options
-        )
-        outputs = result if states is None else result[0]
+        rest = checked_states(initial, len(shapes), self) + ([] if sequence_length is None else [sequence_length])
+        outputs, *final = self._apply_operator(x, parameters, rest)
         outputs = F.swapaxes(outputs, 0, 1) if self._layout == "NTC" else outputs
-        return outputs if states is None else (outputs, [result[1 + index] for index in range(len(shapes))])
+        return outputs if states is None else (outputs, final)
+
+    def _apply_operator(self, x: Tensor, parameters: dict[str, Tensor], rest: list[Tensor]) -> Any:
+        weights = {name: parameters[name] for name in self._packing_order}
+        is_dense = all(isinstance(array, Array) and array.stype == DENSE for array in (x, *rest))
+        if is_dense and not getattr(local.mode.builder, "keeps_composites", False):
+            return self._operator.on_parts(x, weights, *rest)  # only a saved graph needs the copy into one vector
+        packed = recurrent.rnn_param_concat(*[weight.reshape((-1,)) for weight in weights.values()], dim=0)
+        return apply(self._operator, (x, packed, *rest))
 
     def __repr__(self) -> str:
-        net, rate = self._architecture, self._options["p"]
+        net, rate = self._architecture, self._operator.p
         details = [f"{self.l0_i2h_weight.shape[1] or None} -> {net.units}", self._layout]
         details += [f"num_layers={net.layers}"] * (net.layers != 1) + [f"dropout={rate}"] * (rate != 0)
         return f"{type(self).__name__}({', '.join(details + ['bidirectional'] * (net.directions == 2))})"
