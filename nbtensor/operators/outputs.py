@@ -288,6 +288,9 @@ def svm_output(
 class _Loss(Identity):
     name = "make_loss"
 
+    def output_names(self) -> tuple[str, ...]:
+        return ("loss",)
+
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
         return [ones_of(x)]
 
