@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtensor.core.array import Array, Tensor, check_fits, overwrite
+from nbtensor.core.array import Tensor, check_fits, overwrite
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import tick
@@ -29,7 +29,6 @@ class _Pass(NamedTuple):
     """What a forward pass leaves for the backward one."""
 
     function: Function
-    inputs: list[Tensor]
     slots: list[Any]
     time: int
 
@@ -109,28 +108,12 @@ class Executor:
         if kwargs:
             targets = {name: self._argument(name) for name in kwargs}
             _copy_all([(_as_source(name, kwargs[name], target), target) for name, target in targets.items()])
-        return self._run(self._inputs, bool(is_train))
-
-    def _forward_from(self, feed: Mapping[str, Any], is_train: bool) -> list[NDArray]:
-        """`forward`, except that an array of the bound spec is read where it lies, and `arg_dict` does not get it."""
-        inputs, copies = list(self._inputs), []
-        for name, value in feed.items():
-            target = self._argument(name)
-            if isinstance(value, Array) and value._spec is target._spec:
-                inputs[self._position[name]] = value  # type: ignore[call-overload]
-            else:
-                copies.append((_as_source(name, value, target), target))
-        if copies:
-            _copy_all(copies)
-        return self._run(inputs, is_train)
-
-    def _run(self, inputs: list[NDArray], is_train: bool) -> list[NDArray]:
-        function = self._graph.function(is_train, self._wanted)
+        function = self._graph.function(bool(is_train), self._wanted)
         self._last = None  # its memory can serve this pass
         call = function.programs.forward.call
         results, slots = (OBSERVER[0].in_executor(self, call, False) if OBSERVER else call)(inputs + function.constants)
         if self._destinations:
-            self._last = _Pass(function, inputs, slots, tick())
+            self._last = _Pass(function, slots, tick())
         # Copied, so that views of the outputs stay current, and writing to them cannot spoil the gradients.
         for target, result in zip(self.outputs, results, strict=True):
             fitted = result if result.stype == target.stype else result.tostype(target.stype)
@@ -157,7 +140,7 @@ class Executor:
         return heads + [None] * (len(outputs) - len(heads))
 
     def _check_unchanged(self, last: _Pass, positions: Sequence[int]) -> None:
-        inputs = last.inputs
+        inputs = self._inputs
         changed = [at for at in positions if at < len(inputs) and inputs[at]._stamp[0] > last.time]
         if changed and (names := {list(self._position)[at] for at in changed} - self._graph.labels()):
             raise MXNetError(

@@ -103,11 +103,13 @@ class _Rules:
             return []
         else:
             # The other inputs constrain the size, as in Concat or dot: see which of their sizes fit.
-            sizes = {1, *[size for shape in inputs for size in shape if size]}
+            sizes = {size for shape in inputs for size in shape if size}
             if is_known(outputs[0]):
                 sizes.add(math.prod(outputs[0] or ()) // math.prod(filter(None, inputs[0])) or 1)
-            fitting = {size: trial for size in sizes if (trial := self._trial(op, inputs, size)) is not None}
-            trials, size = list(fitting.values()), next(iter(fitting)) if len(fitting) == 1 else None
+            fitting = {size: trial for size in {1, *sizes} if (trial := self._trial(op, inputs, size)) is not None}
+            if not sizes & fitting.keys():
+                return []
+            trials, size = list(fitting.values()), next(iter(fitting)) if len(fitting) == 1 else None  # 1 broadcasts
         if size is not None:
             inputs[:] = _filled(inputs, size)
         return _agreed(trials)
