@@ -75,7 +75,18 @@ def test_a_long_float32_sum_stays_accurate():
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
-    "sizes", [(1, 5, 1), (7, 33, 1), (2, 40, 70), (13, 600, 130), (50, 17, 49), (5, 3, 33), (3, 0, 2)]
+    "sizes",
+    [
+        (1, 5, 1),
+        (7, 33, 1),
+        (2, 40, 70),
+        (13, 600, 130),
+        (50, 17, 49),
+        (5, 3, 33),
+        (200, 9, 130),
+        (8, 5, 64),
+        (3, 0, 2),
+    ],
 )
 def test_matmul(sizes, dtype):
     rng, (rows, depth, columns) = np.random.default_rng(2), sizes

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor_ops import formulas
+from nbtensor_ops import activation_formulas, formulas, fused_formulas
 from nbtensor_ops.cpu.memory import Buffer, DType, broadcast, copy
 from nbtensor_ops.kernel import FLOATS, INT64, kernel
 from nbtensor_ops.language import Flat, FlatOut, Formula, Ids
@@ -18,18 +18,19 @@ from nbtensor_ops.simd import LANES, load, splat, store
 
 _GRAIN = 16384
 _MAX_AXES = 4
+_UNARY = (*formulas.UNARY, *activation_formulas.UNARY)
+_BINARY = (*formulas.BINARY, *activation_formulas.BINARY, *fused_formulas.BINARY)
 _INDEX_ARITHMETIC = (formulas.add, formulas.subtract, formulas.multiply, formulas.divide)
 
 
-@kernel([(dtype, formula) for dtype in FLOATS for formula in formulas.UNARY])
+@kernel([(dtype, formula) for dtype in FLOATS for formula in _UNARY])
 def _unary(lo: int, hi: int, x: Flat, out: FlatOut, formula: Formula) -> None:
     for i in range(lo, hi, LANES):
         store(out, i, hi - i, formula(load(x, i, hi - i)))
 
 
 @kernel(
-    [(dtype, formula) for dtype in FLOATS for formula in formulas.BINARY]
-    + [(INT64, formula) for formula in _INDEX_ARITHMETIC]
+    [(dtype, formula) for dtype in FLOATS for formula in _BINARY] + [(INT64, formula) for formula in _INDEX_ARITHMETIC]
 )
 def _binary(lo: int, hi: int, a: Flat, b: Flat, layout: Ids, out: FlatOut, formula: Formula) -> None:
     """`layout` holds four sizes, then four strides for each operand."""

@@ -52,7 +52,17 @@ def _store_row(out: FlatOut, at: int, last: int, vectors: int, sums: Any, accumu
 
 
 @inline
-def _tile(left: Any, right: Any, depth: int, target: Any, rows: int, column: int, last: int, vectors: int) -> None:
+def _tile(
+    left: Any,
+    right: Any,
+    depth: int,
+    target: Any,
+    rows: int,
+    column: int,
+    last: int,
+    vectors: int,
+    height: int = TILE_ROWS,
+) -> None:
     (a, at, a_row, a_step), (b, b_at, b_step), (out, out_at, out_row, accumulate) = left, right, target
     # Rows past the end repeat the last one, and are not stored.
     o1, o2, o3 = min(1, rows - 1) * a_row, min(2, rows - 1) * a_row, min(3, rows - 1) * a_row
@@ -62,8 +72,10 @@ def _tile(left: Any, right: Any, depth: int, target: Any, rows: int, column: int
     for k in range(depth):
         row = _load_row(b, b_at + column + k * b_step, last, vectors)
         s0, s1 = _add_products(a[at], row, s0), _add_products(a[at + o1], row, s1)
-        s2, s3 = _add_products(a[at + o2], row, s2), _add_products(a[at + o3], row, s3)
-        s4, s5 = _add_products(a[at + o4], row, s4), _add_products(a[at + o5], row, s5)
+        if height > 2:
+            s2, s3 = _add_products(a[at + o2], row, s2), _add_products(a[at + o3], row, s3)
+        if height > 4:
+            s4, s5 = _add_products(a[at + o4], row, s4), _add_products(a[at + o5], row, s5)
         at += a_step
     for i in range(rows):
         _store_row(out, out_at + column + i * out_row, last, vectors, s0, accumulate)
@@ -80,7 +92,11 @@ def multiply_tile(left: Any, right: Any, depth: int, target: Any, rows: int, col
     widest = max(1, min(4, register_count(target[0]) // 8))
     for column in range(0, columns, widest * LANES):
         rest = columns - column
-        if rest >= widest * LANES:
+        if rest >= widest * LANES and rows <= 2:
+            _tile(left, right, depth, target, rows, column, LANES, widest, 2)
+        elif rest >= widest * LANES and rows <= 4:
+            _tile(left, right, depth, target, rows, column, LANES, widest, 4)
+        elif rest >= widest * LANES:
             _tile(left, right, depth, target, rows, column, LANES, widest)
         elif widest > 2 and rest > 3 * LANES:
             _tile(left, right, depth, target, rows, column, rest - 3 * LANES, 4)
@@ -122,14 +138,15 @@ def transpose_block(
 @kernel()
 def _pack(lo: int, hi: int, b: Cube, transposed: int, out: CubeOut) -> None:
     depth, columns = out.shape[1], b.shape[1] if transposed else b.shape[2]
-    panels = (columns + PANEL - 1) // PANEL
+    step = out.shape[2]
+    panels = (columns + step - 1) // step
     for task in range(lo, hi):
-        start, first, to = task // panels * depth * columns, task % panels * PANEL, task * depth * out.shape[2]
-        width = min(PANEL, columns - first)
+        start, first, to = task // panels * depth * columns, task % panels * step, task * depth * step
+        width = min(step, columns - first)
         if transposed:
             for j in range(0, width, LANES):
                 for k in range(0, depth, LANES):
-                    at, step = start + (first + j) * depth + k, out.shape[2]
+                    at = start + (first + j) * depth + k
                     transpose_block(b, at, depth, width - j, depth - k, out, to + k * step + j, step)
         else:
             for k in range(depth):
@@ -137,10 +154,10 @@ def _pack(lo: int, hi: int, b: Cube, transposed: int, out: CubeOut) -> None:
                     store(out, (task, k, j), LANES, load(b, start + k * columns + first + j, width - j))
 
 
-def pack_panels(b: Buffer, transposed: bool) -> Buffer:
-    """A stack of right factors cut into panels of PANEL columns: `(stack * panels, depth, up to PANEL)`."""
+def pack_panels(b: Buffer, transposed: bool, panel: int = PANEL) -> Buffer:
+    """A stack of matrices cut into panels of columns: `(stack * panels, depth, up to panel)`."""
     depth, columns = (b.shape[2], b.shape[1]) if transposed else b.shape[1:]
-    out = empty((len(b) * -(-columns // PANEL), depth, min(PANEL, -(-columns // LANES) * LANES)), b.dtype)
+    out = empty((len(b) * -(-columns // panel), depth, min(panel, -(-columns // LANES) * LANES)), b.dtype)
     _pack[b.dtype](len(out), grain_for(depth * out.shape[2]), b, transposed, out)
     return out
 
@@ -148,16 +165,19 @@ def pack_panels(b: Buffer, transposed: bool) -> Buffer:
 @kernel()
 def _multiply(lo: int, hi: int, a: Cube, transposed: int, b: Cube, is_packed: int, out: CubeOut) -> None:
     rows, columns, depth, b_step = out.shape[1], out.shape[2], b.shape[1], b.shape[2]
-    a_row, a_step = (1, rows) if transposed else (depth, 1)
+    a_row, a_step = (1, a.shape[2]) if transposed else (depth, 1)
     panels, blocks = (columns + PANEL - 1) // PANEL, (rows + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
     stretch = (depth - 1) // ((depth - 1) // _DEPTH + 1) + 1
     for task in range(lo, hi):
         panel, first_row = task // blocks, task % blocks * _ROWS_PER_TASK
         matrix, column = panel // panels, panel % panels * PANEL
         b_at = panel * depth * b_step if is_packed else matrix * depth * b_step + column
+        a_at = matrix * rows * depth + first_row * a_row
+        if len(a) > len(out):  # packed, with a panel for each block of rows
+            a_at = (matrix * blocks + task % blocks) * depth * a_step
         for k in range(0, depth, stretch):
             for row in range(first_row, min(first_row + _ROWS_PER_TASK, rows), TILE_ROWS):
-                left = a, matrix * rows * depth + row * a_row + k * a_step, a_row, a_step
+                left = a, a_at + (row - first_row) * a_row + k * a_step, a_row, a_step
                 target = out, (matrix * rows + row) * columns + column, columns, k > 0
                 height, width = min(TILE_ROWS, rows - row), min(PANEL, columns - column)
                 multiply_tile(left, (b, b_at + k * b_step, b_step), min(stretch, depth - k), target, height, width)
@@ -190,6 +210,8 @@ def matmul(a: Buffer, b: Buffer, transpose_a: bool = False, transpose_b: bool = 
         _dot_rows[dtype](out.size, grain_for(depth), a.reshape(-1, rows, depth), b.reshape(-1, columns, depth), out)
         return result
     packs = transpose_b or (columns > PANEL and rows > 2 * TILE_ROWS)
+    if transpose_a and rows > 4 * _ROWS_PER_TASK and columns > 2 * PANEL:
+        a = pack_panels(a, False, _ROWS_PER_TASK)  # long strides would map a column to few cache sets
     tasks = len(out) * -(-columns // PANEL) * -(-rows // _ROWS_PER_TASK)
     grain = (
         _PRODUCTS_PER_CHUNK // (max(min(rows, _ROWS_PER_TASK), TILE_ROWS) * max(min(columns, PANEL), LANES) * depth) + 1
