@@ -111,7 +111,9 @@ class Executor:
         function = self._graph.function(bool(is_train), self._wanted)
         self._last = None  # its memory can serve this pass
         call = function.programs.forward.call
-        results, slots = (OBSERVER[0].in_executor(self, call, False) if OBSERVER else call)(inputs + function.constants)
+        results, slots = (OBSERVER[0].in_executor(self, call, False) if OBSERVER else call)(
+            self._inputs + function.constants
+        )
         if self._destinations:
             self._last = _Pass(function, slots, tick())
         # Copied, so that views of the outputs stay current, and writing to them cannot spoil the gradients.
