@@ -158,6 +158,7 @@ def test_numbers_equal_pythons(write, dtype):
     lengths, _ = parse_csv("".join(word + "\n" for word in words).encode(), 1, ",", ".", None)
     assert (lengths == 1).mean() > 0.99  # the kernel reads them, not Python
     words += ["9007199254740993", "9007199254740993.0000000000000000001", "5e-324", "1e309", "-inf", "NaN", "1e23"]
+    words += ["535974306682720032" + rest for rest in ("", ".05", "." + "0" * 400 + "1")]  # a tie, and just above
     with np.errstate(over="ignore"):
         wanted = np.array([float(word) for word in words]).astype(dtype)
     found = libsvm(write("".join(f"{word} 0:{word}\n" for word in words)), 1, dtype=dtype, batch_size=999)

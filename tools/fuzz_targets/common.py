@@ -33,7 +33,10 @@ def number(random: Random) -> str:
     if kind == 5 and (random.random() < 0.5 or not abs(value) < 1e308):
         return repr(value)
     with localcontext(prec=random.choice([17, 18, 19, 20, 25, 28, 34, 80])):
-        return str((Decimal(value) + Decimal(math.nextafter(value, math.inf))) * Decimal("0.5"))
+        midpoint = (Decimal(value) + Decimal(math.nextafter(value, math.inf))) * Decimal("0.5")
+    if kind == 7:
+        return f"{midpoint:.80f}".rstrip("0") + "0" * random.choice([0, 1, 5, 20, 400]) + "1"
+    return str(midpoint)
 
 
 def mutated(random: Random, content: bytes, scraps: Sequence[bytes]) -> bytes:

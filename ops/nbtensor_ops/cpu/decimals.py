@@ -107,7 +107,7 @@ def read_number(text: Text, at: int, decimal_mark: int, powers: Rows) -> tuple[f
         if written < 0:
             return 0.0, -1
         exponent += -written if sign == _MINUS else written
-    value = _scaled(head, tail, exponent, powers) if exponent else float(head)
+    value = _scaled(head, tail, exponent, powers) if exponent or head >= _HEAD_IS_FULL else float(head)
     if value < 0:
         return 0.0, -1
     return (-value if is_negative else value), at
