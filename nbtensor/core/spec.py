@@ -45,8 +45,8 @@ def spec_of(shape: Shape, dtype: DType, stype: str, ctx: Context) -> Spec:
             raise InvalidArgument(f"the storage type must be one of {', '.join(STYPES)}, not {stype!r}")
         if (stype == CSR and len(shape) != 2) or (stype == ROW_SPARSE and not shape):
             raise InvalidArgument(f"a {stype} array cannot have shape {shape}")
-        if max(shape, default=0) >= 2**63:
-            raise InvalidArgument(f"the shape {shape} has a size beyond the limit of 2**63 - 1")
+        if not all(0 <= size < 2**63 for size in shape):
+            raise InvalidArgument(f"sizes must be from 0 to 2**63 - 1, but the shape is {shape}")
         if len(_interned) >= _MAX_INTERNED:
             _interned.clear()
         spec = _interned[key] = Spec(*key)
