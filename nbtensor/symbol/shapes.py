@@ -96,6 +96,8 @@ class _Rules:
         """What is known of the outputs although some input sizes are not. Fills in those that follow."""
         if isinstance(op, Squeeze) and op.axis is None:
             return []  # even the rank depends on the unknown sizes
+        if op.name in ("RNN", "CTCLoss"):
+            return []  # a trial may unroll thousands of steps
         trials = [trial for size in _STAND_INS if (trial := self._trial(op, inputs, size)) is not None]
         if len(trials) == len(_STAND_INS):
             size = self._solved_size(op, inputs, outputs, trials)
