@@ -10,7 +10,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from nbtensor.core.errors import FormatError, InvalidArgument
+from nbtensor.core.errors import FormatError, InvalidArgument, MXNetError
 from nbtensor.core.files import FilePath, atomic_write
 from nbtensor.gluon.contrib.estimator.handlers import Counting, direction, is_due, monitored_value, period
 from nbtensor.gluon.contrib.estimator.run import State
@@ -119,11 +119,17 @@ class CheckpointHandler(Counting):
         if self.verbose:
             estimator.logger.info("Saved %s", self._path(name, ".params"))
 
-    def _write_symbol(self, net: Any) -> None:
-        if getattr(net, "_active", False):
-            with tempfile.TemporaryDirectory(dir=self.model_dir) as folder:
-                net.export(os.path.join(folder, "net"))
-                os.replace(os.path.join(folder, "net-symbol.json"), self._path(self.model_prefix, "-symbol.json"))
+    def _write_symbol(self, estimator: Any) -> None:
+        """Save the graph of a hybridized net. Resuming does without it, so a net that has none still trains."""
+        if getattr(estimator.net, "_graphs", None) is None:
+            return
+        with tempfile.TemporaryDirectory(dir=self.model_dir) as folder:
+            try:
+                graph, _ = estimator.net.export(os.path.join(folder, "net"))
+            except MXNetError as error:
+                estimator.logger.warning("The checkpoint has no symbol file: %s", error)
+            else:
+                os.replace(graph, self._path(self.model_prefix, "-symbol.json"))
 
     def _save(self, estimator: Any, epoch: int, batch: int) -> None:
         if self.save_best:
@@ -134,7 +140,7 @@ class CheckpointHandler(Counting):
         if self._is_cut_short:
             return
         if not self.saved_checkpoints:
-            self._write_symbol(estimator.net)
+            self._write_symbol(estimator)
         name = f"{self.model_prefix}-epoch{epoch}batch{batch}"
         names = [*(old for old in self.saved_checkpoints if old != name and self._is_checkpoint(old)), name]
         self.saved_checkpoints = names[-self.max_checkpoints :]

@@ -1,0 +1,142 @@
+import io
+
+import numpy as np
+import pytest
+
+import nbtensor as mx
+from nbtensor import gluon, nd
+from nbtensor.core.errors import FormatError
+from nbtensor.gluon import nn
+from nbtensor.gluon.contrib import estimator as loops
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+RNG = np.random.RandomState(0)
+X, Y = RNG.randn(10, 3).astype("f"), RNG.randn(10, 1).astype("f")
+
+
+def loader(size=5, **options):
+    return gluon.data.DataLoader(gluon.data.ArrayDataset(X, Y), size, **options)
+
+
+def linear(rate=0.1, **options):
+    net = nn.Dense(1, use_bias=False)
+    net.initialize(mx.init.One())
+    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": rate})
+    return loops.Estimator(net, gluon.loss.L2Loss(), trainer=trainer, **options)
+
+
+def test_fit_and_validation_follow_numpy():
+    val_net = nn.Dense(1)
+    val_net.bias.initialize(mx.init.Constant(2))
+    estimator = linear(val_net=val_net, val_loss=gluon.loss.L1Loss())
+    val_net.share_parameters(estimator.net.collect_params())
+    estimator.fit(loader(), loader(), batches=3)
+    w = np.ones((1, 3))
+    for rows in (slice(5), slice(5, 10), slice(5)):
+        error = X[rows] @ w.T - Y[rows]
+        w = w - 0.1 * error.T @ X[rows] / 5
+    np.testing.assert_allclose(estimator.net.weight.data(), w, 1e-5)
+    assert estimator.train_metrics[0].get() == ("training l2loss", pytest.approx(np.mean(error**2) / 2, 1e-5))
+    assert estimator.val_metrics[0].get() == ("validation l1loss", pytest.approx(np.abs(X @ w.T + 2 - Y).mean(), 1e-5))
+
+
+def test_defaults_for_a_classifier(capsys):
+    estimator = loops.Estimator(nn.Dense(2), gluon.loss.SoftmaxCELoss(), initializer=mx.init.Zero())
+    estimator.fit([(nd.array(X), nd.zeros(10))], epochs=1)
+    assert f"training accuracy: 1.0000, training softmaxcrossentropyloss: {np.log(2):.4f}" in capsys.readouterr().out
+
+
+class Interrupt(loops.BatchBegin):
+    def __init__(self, batches):
+        self.left = batches
+
+    def batch_begin(self, estimator, **_):
+        self.left -= 1
+        if self.left < 0:
+            raise KeyboardInterrupt
+
+
+class Decay(loops.EpochBegin):
+    def epoch_begin(self, estimator):
+        estimator.trainer.set_learning_rate(estimator.trainer.learning_rate * 0.8)
+
+
+def noisy_run(folder, seed, extra=(), workers=0, batch_period=None, **length):
+    mx.random.seed(seed)
+    np.random.seed(seed)
+    net = nn.HybridSequential()
+    net.add(nn.Dense(4), nn.BatchNorm(), nn.Dropout(0.3), nn.Dense(1))
+    net.initialize()
+    net.hybridize()
+    estimator = loops.Estimator(net, gluon.loss.L2Loss(), trainer=gluon.Trainer(net.collect_params(), "adam"))
+    saver = loops.CheckpointHandler(folder, batch_period=batch_period, max_checkpoints=2, resume_from_checkpoint=True)
+    dataset = gluon.data.ArrayDataset(X, Y).transform_first(lambda x: x * np.random.rand())
+    data = gluon.data.DataLoader(dataset, 3, shuffle=True, last_batch="rollover", num_workers=workers)
+    estimator.fit(data, loader(), event_handlers=[saver, Decay(), *extra], **(length or {"epochs": 3}))
+    weights = [parameter.data().asnumpy().tolist() for parameter in net.collect_params().values()]
+    return weights, [metric.get() for metric in estimator.train_metrics + estimator.val_metrics]
+
+
+@pytest.mark.parametrize(
+    ("stop", "options"),
+    [(4, {}), (8, {}), *[(stop, {"batch_period": 1}) for stop in (1, 3, 5)], (5, {"batch_period": 2, "workers": 2})],
+)
+def test_resuming_matches_an_uninterrupted_run(tmp_path, stop, options):
+    whole = noisy_run(tmp_path / "whole", 0, **options)
+    with pytest.raises(KeyboardInterrupt):
+        noisy_run(tmp_path, 0, [Interrupt(stop)], **options)
+    assert noisy_run(tmp_path, 1, **options) == whole
+    assert noisy_run(tmp_path, 2, [Interrupt(0)], **options) == whole  # a finished run trains no further
+    assert len(list(tmp_path.glob("*.params"))) == 2
+    assert "BatchNorm" in (tmp_path / "model-symbol.json").read_text()
+
+
+def test_a_run_of_batches_can_be_extended(tmp_path):
+    noisy_run(tmp_path, 0, batches=4)
+    assert noisy_run(tmp_path, 1, batches=8) == noisy_run(tmp_path / "whole", 0, batches=8)
+
+
+def test_a_damaged_progress_file_is_named(tmp_path):
+    noisy_run(tmp_path, 0, epochs=1)
+    (path,) = tmp_path.glob("*.progress")
+    path.write_bytes(path.read_bytes()[:-5])
+    with pytest.raises(FormatError, match=path.name):
+        noisy_run(tmp_path, 0)
+
+
+def test_early_stopping_and_the_best_checkpoint(tmp_path):
+    estimator = linear(5)  # diverges
+    loss = estimator.val_metrics[0]
+    stopper = loops.EarlyStoppingHandler(loss, patience=2)
+    saver = loops.CheckpointHandler(tmp_path, monitor=loss, save_best=True)
+    estimator.fit(loader(10), loader(), 20, [stopper, saver])
+    assert stopper.stopped_epoch == 2
+    first = 1 - 5 * (X.sum(1, keepdims=True) - Y).T @ X / 10
+    np.testing.assert_allclose(nd.load(tmp_path / "model-best.params")["weight"], first, 1e-4)
+
+
+def test_progress_bar_on_a_terminal(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    for stream, is_drawn in ((io.StringIO(), False), (Terminal(), True)):
+        monkeypatch.setattr("sys.stderr", stream)
+        linear().fit(loader(), epochs=1)
+        assert ("] 1/2 training l2loss" in stream.getvalue()) == is_drawn
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: linear().fit(loader()), "epochs or batches"),
+        (lambda: linear().fit(loader(), epochs=0), "epochs"),
+        (lambda: linear().fit(iter(loader()), epochs=2), "no batches"),
+        (lambda: linear().fit(loader(), epochs=1, event_handlers=[print]), "handler"),
+        (lambda: linear(train_metrics="acc"), "EvalMetric"),
+        (lambda: loops.CheckpointHandler("unused", save_best=True), "monitor"),
+    ],
+)
+def test_misuse_is_named(call, message):
+    with pytest.raises(mx.MXNetError, match=message):
+        call()
