@@ -108,12 +108,14 @@ class Executor:
         if kwargs:
             targets = {name: self._argument(name) for name in kwargs}
             _copy_all([(_as_source(name, kwargs[name], target), target) for name, target in targets.items()])
-        function = self._graph.function(bool(is_train), self._wanted)
+        return self._run(self._inputs, bool(is_train))
+
+    def _run(self, inputs: list[NDArray], is_train: bool) -> list[NDArray]:
+        """The forward pass itself, which a Monitor wraps."""
+        function = self._graph.function(is_train, self._wanted)
         self._last = None  # its memory can serve this pass
         call = function.programs.forward.call
-        results, slots = (OBSERVER[0].in_executor(self, call, False) if OBSERVER else call)(
-            self._inputs + function.constants
-        )
+        results, slots = (OBSERVER[0].in_executor(self, call, False) if OBSERVER else call)(inputs + function.constants)
         if self._destinations:
             self._last = _Pass(function, slots, tick())
         # Copied, so that views of the outputs stay current, and writing to them cannot spoil the gradients.
