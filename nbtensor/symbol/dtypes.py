@@ -1,13 +1,13 @@
 """Dtype inference. It needs no shapes, so it rests on which of an operator's inputs and outputs share a dtype."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from nbtensor.core.arguments import FLOAT16, FLOAT32, INT64, DType
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.operators.rows import Embedding
 from nbtensor.symbol.attributes import declared_dtype
-from nbtensor.symbol.nodes import Output, SymbolNode
+from nbtensor.symbol.nodes import Output, SymbolNode, touching
 
 # Inputs that hold positions or lend a shape. Their dtype has no bearing on the rest.
 _UNRELATED = {
@@ -66,35 +66,32 @@ def infer_dtypes(
     With `is_strict`, inputs that disagree are an error; otherwise that is left to whatever runs the graph.
     """
     dtypes: dict[Output, DType] = {}
-    neighbours: dict[SymbolNode, list[SymbolNode]] = {}
     for node in nodes:
-        neighbours[node] = [] if node.op is None else [node]
-        for source, _ in node.inputs:
-            neighbours[source].append(node)
         if node.op is None:
             dtype = given[node.name] if node.name in given else declared_dtype(node.attrs)
             if dtype is not None:
                 dtypes[node, 0] = dtype
+    operators = [node for node in nodes if node.op is not None]
+    neighbours = touching(operators)
 
-    def spread(start: Sequence[SymbolNode]) -> None:
-        queue, waiting = deque(dict.fromkeys(start)), set(start)
+    def spread(start: Iterable[int]) -> None:
+        queue = deque(dict.fromkeys(start))
+        waiting = set(queue)
         while queue:
-            node = queue.popleft()
+            position = queue.popleft()
+            node = operators[position]
             results = node.outputs()
             inputs: Types = [dtypes.get(entry) for entry in node.inputs]
             outputs: Types = [dtypes.get(entry) for entry in results]
             _refine(node, inputs, outputs, is_strict)
-            changed: dict[SymbolNode, None] = {}
             for entry, dtype in zip((*node.inputs, *results), (*inputs, *outputs), strict=True):
                 if dtype is not None and entry not in dtypes:
-                    dtypes[entry], changed[entry[0]] = dtype, None
-            for other in [other for source in changed for other in neighbours[source]]:
-                if other not in waiting:
-                    queue.append(other)
-                    waiting.add(other)
-            waiting.discard(node)
+                    dtypes[entry] = dtype
+                    queue.extend(other for other in dict.fromkeys(neighbours[entry]) if other not in waiting)
+                    waiting.update(neighbours[entry])
+            waiting.discard(position)
 
-    spread([node for node in nodes if node.op is not None])
+    spread(range(len(operators)))
     # An embedding's table is float32 unless something else says otherwise.
     defaults = [(node.inputs[1], FLOAT32) for node in nodes if isinstance(node.op, Embedding)]
     if default is not None:
@@ -102,5 +99,5 @@ def infer_dtypes(
     for entry, dtype in defaults:
         if entry not in dtypes:
             dtypes[entry] = dtype
-            spread(neighbours[entry[0]])
+            spread(neighbours[entry])
     return dtypes

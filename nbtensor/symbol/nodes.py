@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -56,6 +57,15 @@ def post_order(heads: Iterable[Output]) -> list[SymbolNode]:
         else:
             order.append(stack.pop()[0])
     return order[:-1]
+
+
+def touching(operators: Sequence[SymbolNode]) -> dict[Output, list[int]]:
+    """For each value, the positions of the operators that make or use it."""
+    positions: dict[Output, list[int]] = defaultdict(list)
+    for position, node in enumerate(operators):
+        for entry in (*node.inputs, *node.outputs()):
+            positions[entry].append(position)
+    return positions
 
 
 def written_variables(nodes: Iterable[SymbolNode]) -> set[SymbolNode]:

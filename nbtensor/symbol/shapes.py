@@ -18,7 +18,7 @@ from nbtensor.operators.pointwise import unify
 from nbtensor.operators.reshaping import Squeeze
 from nbtensor.operators.rows import Embedding
 from nbtensor.symbol.attributes import declared_shape
-from nbtensor.symbol.nodes import Output, SymbolNode
+from nbtensor.symbol.nodes import Output, SymbolNode, touching
 
 # Tried in place of unknown sizes. They divide by every number up to 10, so that most splits and reshapes fit.
 _STAND_INS = (2520, 5040)
@@ -146,21 +146,17 @@ def _explained(node: SymbolNode, error: MXNetError, shapes: Mapping[Output, Part
 def infer_shapes(nodes: Sequence[SymbolNode], given: Mapping[str, PartialShape]) -> dict[Output, PartialShape]:
     """All that follows for the outputs of `nodes` from the `given` and the declared shapes of the variables."""
     shapes: dict[Output, PartialShape] = {}
-    # The positions of the operators that make or use each node's outputs.
-    neighbours: dict[SymbolNode, list[int]] = {}
-    for position, node in enumerate(nodes):
-        neighbours[node] = [] if node.op is None or isinstance(node.op, Source) else [position]
-        for source, _ in node.inputs:
-            neighbours[source].append(position)
+    for node in nodes:
         if node.op is None:
             shape = given.get(node.name)
             shapes[node, 0] = declared_shape(node.attrs) if shape is None else shape
         elif isinstance(node.op, Source):
             shapes[node, 0] = node.op.shape
-    rules, direction = _Rules(), 1
+    operators = [node for node in nodes if node.op is not None and not isinstance(node.op, Source)]
+    neighbours, rules, direction = touching(operators), _Rules(), 1
 
-    def visit(node: SymbolNode) -> set[SymbolNode]:
-        """Apply one node's rules, and return the nodes whose outputs are better known for it."""
+    def visit(node: SymbolNode) -> set[Output]:
+        """Apply one node's rules, and return the values whose shapes are better known for it."""
         results = node.outputs()
         inputs, outputs = [shapes.get(entry) for entry in node.inputs], [shapes.get(entry) for entry in results]
         implied = rules.refine(node.op, inputs, outputs)
@@ -169,26 +165,26 @@ def infer_shapes(nodes: Sequence[SymbolNode], given: Mapping[str, PartialShape])
             old = shapes.get(entry)
             if shape is not None and shape != old and (merged := _merged(old, shape, entry)) != old:
                 shapes[entry] = merged
-                changed.add(entry[0])
+                changed.add(entry)
         return changed
 
     # Sweeps alternate in direction and visit only nodes next to a change, so the work stays linear.
-    waiting = {position for position, node in enumerate(nodes) if neighbours[node][:1] == [position]}
+    waiting = set(range(len(operators)))
     with Scope(False, False):
         while waiting:
             sweep = sorted(direction * position for position in waiting)
             while sweep:
                 position = direction * heapq.heappop(sweep)
                 try:
-                    changed = visit(nodes[position])
+                    changed = visit(operators[position])
                 except MXNetError as error:
-                    raise _explained(nodes[position], error, shapes) from error.__cause__
-                for other in {other for node in changed for other in neighbours[node]} - waiting:
+                    raise _explained(operators[position], error, shapes) from error.__cause__
+                for other in {other for entry in changed for other in neighbours[entry]} - waiting:
                     waiting.add(other)
                     if direction * other > direction * position:
                         heapq.heappush(sweep, direction * other)
                 # Sizes that a probe has just filled in may let `complete` conclude more.
-                if changed <= {nodes[position]}:
+                if all(source is operators[position] for source, _ in changed):
                     waiting.remove(position)
             direction = -direction
     return shapes
