@@ -53,6 +53,17 @@ class BaseModule:
         if optimizer and not self.optimizer_initialized:
             raise MXNetError(f"call init_optimizer before {action}")
 
+    def _stays_bound(self, force_rebind: bool) -> bool:
+        if self.binded and not force_rebind:
+            self.logger.warning("The module is already bound, and stays as it is; pass force_rebind=True")
+        return self.binded and not force_rebind
+
+    def _keeps_params(self, force_init: bool) -> bool:
+        self._require("init_params or set_params", params=False)
+        if self.params_initialized and not force_init:
+            warn("the parameters are already initialized and keep their values; pass force_init=True")
+        return self.params_initialized and not force_init
+
     @property
     def symbol(self) -> Any:
         """The symbol that the module computes, if it has one."""

@@ -96,8 +96,7 @@ class BucketingModule(Trainable):
         grad_req: Any = "write",
     ) -> None:
         """Bind the default bucket. The flags and `grad_req` also hold for every bucket that follows."""
-        if self.binded and not force_rebind:
-            self.logger.warning("The module is already bound, and stays as it is; pass force_rebind=True")
+        if self._stays_bound(force_rebind):
             return
         if shared_module is not None:
             raise InvalidArgument("a BucketingModule cannot have a shared_module")

@@ -185,7 +185,8 @@ class ExecutorGroup:
 
     def set_states(self, states: Any) -> None:
         """Copy in an array, or a list of them by context, for each state: all of them, or on an error none."""
-        names, copies = self.binding.state_names, []
+        names = self.binding.state_names
+        copies: list[tuple[Tensor, Tensor]] = []
         if not isinstance(states, list | tuple) or len(states) != len(names):
             raise InvalidArgument(f"states must be a list with an item for each of {names}")
         for name, given, targets, axis in zip(names, states, self.states(False), self.state_axes(), strict=True):

@@ -55,8 +55,8 @@ class FeedForward:
             raise MXNetError("the model has no parameters: call fit, or pass arg_params")
         arguments = self.symbol.list_arguments()
         labels = [item for item in data.provide_label or () if item[0] in arguments]
-        names = [[item[0] for item in items] for items in (data.provide_data, labels)]
-        module = Module(self.symbol, *names, context=self.ctx, **options)  # type: ignore[misc]
+        data_names, label_names = ([item[0] for item in items] for items in (data.provide_data, labels))
+        module = Module(self.symbol, data_names, label_names, context=self.ctx, **options)
         module.bind(data.provide_data, labels, for_training)
         params = self.arg_params, self.aux_params
         module.init_params(self.initializer, *params, for_training, allow_extra=self.allow_extra_params)

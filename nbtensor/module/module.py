@@ -101,8 +101,7 @@ class Module(Trainable):
         `grad_req` is `write`, `add` or `null`, a dict by name, or a list in the order of the arguments. Binding
         again keeps the parameters. With `shared_module`, parameters and gradients of one name are one array.
         """
-        if self.binded and not force_rebind:
-            self.logger.warning("The module is already bound, and stays as it is; pass force_rebind=True")
+        if self._stays_bound(force_rebind):
             return
         self._roles.check_known(grad_req)
         if shared_module is None:

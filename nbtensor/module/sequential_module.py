@@ -67,8 +67,7 @@ class SequentialModule(BaseModule):
         grad_req: str = "write",
     ) -> None:
         """Bind each module to the output shapes of the one before."""
-        if self.binded and not force_rebind:
-            self.logger.warning("The module is already bound, and stays as it is; pass force_rebind=True")
+        if self._stays_bound(force_rebind):
             return
         if shared_module is not None or not self._modules or grad_req != "write":
             raise InvalidArgument("a SequentialModule needs modules and grad_req='write', and takes no shared_module")
@@ -101,9 +100,7 @@ class SequentialModule(BaseModule):
         allow_extra: bool = False,
     ) -> None:
         """Give each module its part. On an error, those that had parameters get them back."""
-        self._require("init_params or set_params", params=False)
-        if self.params_initialized and not force_init:
-            warn("the parameters are already initialized and keep their values; pass force_init=True")
+        if self._keeps_params(force_init):
             return
         names = [name for module in self._modules for name in getattr(module, "_slots", ())]
         if repeated := sorted({name for name in names if names.count(name) > 1}):

@@ -29,8 +29,13 @@ def _merged(arg_params: Given, aux_params: Given) -> dict[str, Any]:
 class Trainable(BaseModule):
     """Subclasses bind graphs. `_current` is the Module in use, and `_slots` the parameters that belong here."""
 
-    _current: Any
-    _slots: Mapping[str, Slot]
+    @property
+    def _current(self) -> Any:
+        raise NotImplementedError
+
+    @property
+    def _slots(self) -> Mapping[str, Slot]:
+        raise NotImplementedError
 
     def __init__(self, logger: Any, context: Any, work_load_list: Any, group2ctxs: Any, compression: Any) -> None:
         super().__init__(logger)
@@ -141,9 +146,7 @@ class Trainable(BaseModule):
         A dict that is given must be complete, unless `allow_missing`. Parameters that have been set stay
         as they are without `force_init`.
         """
-        self._require("init_params or set_params", params=False)
-        if self.params_initialized and not force_init:
-            warn("the parameters are already initialized and keep their values; pass force_init=True")
+        if self._keeps_params(force_init):
             return
         given, slots = _merged(arg_params, aux_params), self._slots
         drawn = [name for name in slots if (arg_params, aux_params)[slots[name].is_aux] is None and name not in given]

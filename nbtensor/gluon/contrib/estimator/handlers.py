@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from nbtensor import metric
 from nbtensor.core.arguments import as_choice, as_float
@@ -54,7 +54,7 @@ def monitored_value(monitor: Any, estimator: Any) -> float:
 class Counting(TrainBegin, BatchEnd, EpochEnd):
     """Counts the epochs and batches that `fit` has completed."""
 
-    saved_attributes: Any = ("current_epoch", "current_batch")
+    saved_attributes: ClassVar[tuple[str, ...]] = ("current_epoch", "current_batch")
     current_epoch = current_batch = 0
 
     def train_begin(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
