@@ -115,7 +115,10 @@ def _from_host_producer(source: Any) -> Tensor:
             source = _Capsule(source.__dlpack__(max_version=(1, 0)))
         except TypeError:
             source = _Capsule(source.__dlpack__())
-    values = np.from_dlpack(source)
+    try:
+        values = np.from_dlpack(source)
+    except RuntimeError as error:
+        raise WrongType(f"from_dlpack: {error}") from None
     as_dtype(values.dtype)
     if not source.has_flags:  # such a tensor is always writable, though NumPy marks it otherwise
         values = np.asarray(_Writable(values))

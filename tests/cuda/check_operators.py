@@ -31,11 +31,11 @@ def run(case, dtype, stypes, ctx):
 def compare(case, dtype, stypes=None):
     (found, on_host), (expected, _) = run(case, dtype, stypes, mx.gpu()), run(case, dtype, stypes, mx.cpu())
     for name in on_host:
-        assert re.sub("^_(random|sample)_.*", r"\1", name).lstrip("_") in ON_HOST, f"docs/gpu.md must list {name}"
+        assert re.sub("^(_random_|_sample_).*", r"\1", name) in ON_HOST, f"docs/gpu.md must list {name}"
     tolerance = TOLERANCE[dtype] * case.tolerance
     for got, want in zip(found, expected, strict=True):
         assert (got.stype, got.dtype, got.shape) == (want.stype, want.dtype, want.shape)
-        assert got.ctx == mx.gpu() or "context" in case.name or "copy" in case.name
+        assert got.ctx == mx.gpu()
         np.testing.assert_allclose(got.asnumpy().astype("f8"), want.asnumpy().astype("f8"), tolerance, tolerance)
         if got.stype != "default":
             got.check_format()

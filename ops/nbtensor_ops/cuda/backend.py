@@ -41,10 +41,11 @@ def _ask_driver() -> tuple[int, str]:
 @functools.cache
 def survey() -> tuple[int, str]:
     """How many GPUs can be used, and why there are no more. Imports neither Numba nor CuPy."""
-    needed = ("numba_cuda",) if is_simulated() else ("numba_cuda", "cupy")
-    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
+    if is_simulated():
+        return 1, "the simulator is a single GPU"
+    if missing := [name for name in ("numba_cuda", "cupy") if importlib.util.find_spec(name) is None]:
         return 0, f"Python cannot find {' or '.join(missing)}"
-    return (1, "the simulator is a single GPU") if is_simulated() else _ask_driver()
+    return _ask_driver()
 
 
 def open_device(index: int) -> Device:

@@ -21,7 +21,7 @@ class Device(abc.ABC):
     warp = 32
     block = 256
     # How many terms one thread adds up before a sum is split.
-    span = 64
+    span = 32
     max_blocks: int
     # CuPy, or its stand-in.
     library: Any

@@ -45,7 +45,7 @@ def _resolve_ids(
         if is_float and not maths.fabs(number) < element(ids, _FAR):
             position, is_bad = _FAR if number > 0 else -_FAR, number != number or mode == _WRAP
         else:
-            position = np.int64(number)
+            position = int(np.int64(number))
         if position < 0 or position >= limit:
             if mode == _ABSENT:
                 position = -1

@@ -44,9 +44,7 @@ def matmul(a: Buffer, b: Buffer, transpose_a: bool = False, transpose_b: bool = 
 def stable_order(x: Buffer, axis: int = 0) -> Buffer:
     """The int64 positions that sort `x` along `axis`. Ties keep their order; NaN comes last."""
     device = current()
-    return (
-        device.adopt(device.library.argsort(device.view(x), axis, kind="stable")) if x.size else empty(x.shape, INT64)
-    )
+    return device.adopt(device.library.argsort(device.view(x), axis)) if x.size else empty(x.shape, INT64)
 
 
 def sums_before(counts: Buffer) -> Buffer:

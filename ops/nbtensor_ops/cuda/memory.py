@@ -1,5 +1,6 @@
 """Allocation, transfers, copies and rearrangement."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -29,8 +30,7 @@ from nbtensor_ops.language import inline
 from nbtensor_ops.layout import Shape
 
 # Kernels that only move data see it as words of these many bytes, whatever its dtype.
-_WORDS = {1: (np.dtype("u1"), 1), 2: (np.dtype("u2"), 1), 4: (np.dtype("u4"), 1), 8: (np.dtype("u8"), 1)}
-_WORDS[16] = (np.dtype("u4"), PACK)
+_WORDS = {size: (np.dtype(f"u{size}"), 1) for size in (1, 2, 4, 8)} | {16: (np.dtype("uint32"), PACK)}
 WORDS = list(_WORDS.values())
 
 
@@ -206,7 +206,7 @@ def copy_strided(shape: Shape, x: Buffer, reading: Walk, out: Buffer, writing: W
         axes = [(axes[0][0] // unit, 1, 1), *((size, a // unit, b // unit) for size, a, b in axes[1:])]
         starts = [start // unit for start in starts]
     inner, outer = axes[:AXES], axes[AXES:]
-    for position in np.ndindex(*(size for size, _, _ in outer)):
+    for position in itertools.product(*(range(size) for size, _, _ in outer)):
         at = [
             start + sum(i * axis[k] for i, axis in zip(position, outer, strict=True))
             for k, start in enumerate(starts, 1)

@@ -5,6 +5,7 @@ out of bounds or out of alignment, wrong dtypes, races, bad launch shapes and di
 """
 
 import ctypes
+import functools
 import operator
 import sys
 import threading
@@ -30,7 +31,8 @@ class KernelFault(RuntimeError):
 
 
 def _host_view(x: Buffer) -> HostArray:
-    return np.frombuffer((ctypes.c_char * byte_count(x)).from_address(x.address), x.dtype).reshape(x.shape)
+    memory: Any = (ctypes.c_char * byte_count(x)).from_address(x.address)
+    return np.frombuffer(memory, x.dtype).reshape(x.shape)
 
 
 class _Grid:
@@ -119,7 +121,7 @@ def _run_thread(variant: Variant, grid: _Grid, shared: list[Any], arguments: lis
 class _Library:
     """The functions of CuPy that the backend calls."""
 
-    argsort = staticmethod(np.argsort)
+    argsort = staticmethod(functools.partial(np.argsort, kind="stable"))
     cumsum = staticmethod(np.cumsum)
     matmul = staticmethod(np.errstate(all="ignore")(np.matmul))
 
