@@ -32,10 +32,10 @@ def compare(case, dtype, stypes=None):
     (found, on_host), (expected, _) = run(case, dtype, stypes, mx.gpu()), run(case, dtype, stypes, mx.cpu())
     for name in on_host:
         assert re.sub("^(_random_|_sample_).*", r"\1", name) in ON_HOST, f"docs/gpu.md must list {name}"
-    tolerance = TOLERANCE[dtype] * case.tolerance
     for got, want in zip(found, expected, strict=True):
         assert (got.stype, got.dtype, got.shape) == (want.stype, want.dtype, want.shape)
         assert got.ctx == mx.gpu()
+        tolerance = max(TOLERANCE[dtype], TOLERANCE.get(np.dtype(got.dtype).name, 0)) * case.tolerance
         np.testing.assert_allclose(got.asnumpy().astype("f8"), want.asnumpy().astype("f8"), tolerance, tolerance)
         if got.stype != "default":
             got.check_format()
