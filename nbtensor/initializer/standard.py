@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from nbtensor import ndarray as nd
-from nbtensor.core.arguments import Shape, as_choice, as_float
+from nbtensor.core.arguments import as_choice, as_float
 from nbtensor.core.array import Array
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.initializer.base import InitDesc, Initializer, _not_negative, _registry, create, register
 from nbtensor.initializer.filling import draw_normal, draw_uniform, fill_with
 from nbtensor.ndarray.conversion import as_host
+from nbtensor.operators.recurrent import architecture_of
 
 
 @register
@@ -149,8 +150,6 @@ class LSTMBias(Initializer):
 class FusedRNN(Initializer):
     """Fills the packed parameters of the RNN operator, one gate at a time, with `init` or else the model's."""
 
-    _GATES = {"rnn_relu": ("",), "rnn_tanh": ("",), "lstm": ("_i", "_f", "_c", "_o"), "gru": ("_r", "_z", "_o")}
-
     def __init__(
         self,
         init: Any,
@@ -161,39 +160,19 @@ class FusedRNN(Initializer):
         forget_bias: float = 1.0,
     ) -> None:
         self._init = None if init is None else create(init)
-        as_choice(mode, "mode", tuple(self._GATES))
+        self._net = architecture_of(mode, num_hidden, num_layers, bidirectional)
         super().__init__(
             init=None if init is None else self._init.dumps(),  # type: ignore[union-attr]
             **{"num_hidden": num_hidden, "num_layers": num_layers, "mode": mode},
             **{"bidirectional": bidirectional, "forget_bias": forget_bias},
         )
 
-    def _pieces(self, size: int) -> list[tuple[str, Shape]]:
-        """The name and shape of each piece of `size` packed parameters, in order."""
-        hidden, layers, gates = (
-            self._kwargs["num_hidden"],
-            self._kwargs["num_layers"],
-            self._GATES[self._kwargs["mode"]],
-        )
-        sides = "lr" if self._kwargs["bidirectional"] else "l"
-        per_unit = size // (len(sides) * len(gates) * hidden)
-        inputs = per_unit - (layers - 1) * (hidden + len(sides) * hidden + 2) - hidden - 2
-        weights, biases = [], []
-        for layer in range(layers):
-            for side in sides:
-                for group, width in (("i2h", len(sides) * hidden if layer else inputs), ("h2h", hidden)):
-                    weights += [(f"{side}{layer}_{group}{gate}_weight", (hidden, width)) for gate in gates]
-                    biases += [(f"{side}{layer}_{group}{gate}_bias", (hidden,)) for gate in gates]
-        if inputs < 1 or sum(math.prod(shape) for _, shape in (*weights, *biases)) != size:
-            raise InvalidArgument(f"{size} parameters do not fit an RNN with {dict(self._kwargs)}")
-        return [*weights, *biases]
-
     def _init_weight(self, name: str, arr: Any) -> None:
         fallback, start = getattr(name, "global_init", None), 0
         initializer = self._init or fallback
         if initializer is None or initializer is self:
             raise InvalidArgument(f"FusedRNN needs an init for {name}, since the model has no other initializer")
-        for piece, shape in self._pieces(arr.size):
+        for piece, shape in self._net.gate_shapes(self._net.input_size(arr.size)).items():
             view = arr[start : start + math.prod(shape)].reshape(shape)
             start += view.size
             if piece.endswith("_f_bias"):

@@ -35,6 +35,9 @@ from nbtensor_ops.cell_formulas import GATE_COUNTS, MODES
 _MAX_LAYERS = 10_000
 
 
+GATE_NAMES = {"rnn_relu": ("",), "rnn_tanh": ("",), "lstm": ("_i", "_f", "_c", "_o"), "gru": ("_r", "_z", "_o")}
+
+
 class Architecture(NamedTuple):
     """What decides the layout of a stack of recurrent layers. Make one with `architecture_of`."""
 
@@ -59,6 +62,14 @@ class Architecture(NamedTuple):
                 weights[f"{side}{layer}_h2r_weight"] = self.projection, self.units
             biases[f"{side}{layer}_i2h_bias"] = biases[f"{side}{layer}_h2h_bias"] = (rows,)
         return weights | biases
+
+    def gate_shapes(self, input_size: int) -> dict[str, Shape]:
+        """`parameter_shapes` with each part split by gate, under names such as `l0_i2h_f_bias`."""
+        return {
+            f"{gate}_".join(name.rsplit("_", 1)): (self.units, *shape[1:])
+            for name, shape in self.parameter_shapes(input_size).items()
+            for gate in GATE_NAMES[self.mode]
+        }
 
     def parameter_count(self, input_size: int) -> int:
         """The length of the parameter vector."""

@@ -9,7 +9,7 @@ from nbtensor import symbol as sym
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.operators import cells
-from nbtensor.operators.recurrent import architecture_of
+from nbtensor.operators.recurrent import GATE_NAMES, architecture_of
 from nbtensor.operators.unrolling import (
     States,
     Timeline,
@@ -25,7 +25,6 @@ from nbtensor.operators.unrolling import (
 Weights = dict[str, Tensor]
 
 # What each gate adds to the name of an unpacked parameter.
-GATE_NAMES = {"rnn_relu": ("",), "rnn_tanh": ("",), "lstm": ("_i", "_f", "_c", "_o"), "gru": ("_r", "_z", "_o")}
 
 
 def take_weight(weights: Weights, name: str) -> Tensor:

@@ -11,17 +11,7 @@ from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument, MXNetError
 from nbtensor.operators.recurrent import architecture_of
 from nbtensor.operators.unrolling import States, Timeline, Unrolled, as_rate, checked_states
-from nbtensor.rnn.cells import (
-    GATE_NAMES,
-    BaseRNNCell,
-    DropoutCell,
-    GRUCell,
-    LSTMCell,
-    RNNCell,
-    RNNParams,
-    Weights,
-    take_weight,
-)
+from nbtensor.rnn.cells import BaseRNNCell, DropoutCell, GRUCell, LSTMCell, RNNCell, RNNParams, Weights, take_weight
 from nbtensor.rnn.wrappers import BidirectionalCell, SequentialRNNCell
 
 
@@ -63,12 +53,7 @@ class FusedRNNCell(BaseRNNCell):
 
     def _pieces(self, input_size: int) -> dict[str, tuple[int, ...]]:
         """The name and shape of each gate's share of each parameter, in the order of the vector."""
-        net = self._architecture
-        return {
-            self._prefix + f"{gate}_".join(name.rsplit("_", 1)): (net.units, *shape[1:])
-            for name, shape in net.parameter_shapes(input_size).items()
-            for gate in GATE_NAMES[net.mode]
-        }
+        return {self._prefix + name: shape for name, shape in self._architecture.gate_shapes(input_size).items()}
 
     def unpack_weights(self, args: Mapping[str, Tensor]) -> Weights:
         """A copy of a dict of parameters in which the vector is split by sweep and gate, as in `lstm_l0_i2h_f_bias`."""
