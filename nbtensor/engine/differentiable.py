@@ -78,9 +78,13 @@ class _Call(Op):
     slots: list[Any]
 
     def _values(self, step: Step, inputs: Sequence[Tensor]) -> dict[Entry, Tensor]:
-        """The values that callers can reach, and so may have overwritten."""
+        """The values that callers can reach, and so may have overwritten, and the views of any that they have."""
         values = {entry: step.result(index) for index, entry in reversed(list(enumerate(self.function.heads)))}
-        return values | {(node, 0): array for node, array in zip(self.function.trace.variables, inputs, strict=True)}
+        values |= {(node, 0): array for node, array in zip(self.function.trace.variables, inputs, strict=True)}
+        for view, owner in self.function.forward.owners.items():
+            if view not in values and isinstance(values.get(owner), Hollow):
+                values[view] = hollow(view[0].plan.spec, OVERWRITTEN, None)
+        return values
 
     def gradient(self, step: Step, grads: list[Tensor | None], *inputs: Tensor) -> list[Tensor | None]:
         wanted = tuple([step.wants(position) if needed else None for position, needed in enumerate(step.needs)])

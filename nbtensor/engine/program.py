@@ -56,6 +56,11 @@ class Program:
         self.instructions = self._schedule({self.slot_of[entry] for entry in (*outputs, *keep)})
         written = [node.inputs[i] for node in self.nodes for i in node.op.writes if i < len(node.inputs)]
         self._written = [self.slot_of[entry] for entry in written if entry[0].op is None]
+        # For each view, the entry whose memory it shares.
+        self.owners: dict[Entry, Entry] = {}
+        for node in self.nodes:
+            if node.plan.aliases:
+                self.owners[node, 0] = self.owners.get(node.inputs[0], node.inputs[0])
         self._results = self._plan_results(keep)
 
     def _schedule(self, kept: set[int]) -> list[Instruction]:
@@ -76,11 +81,7 @@ class Program:
 
     def _plan_results(self, keep: Collection[Entry]) -> list[tuple[int, Any, bool]]:
         """The slot and spec of each output, and whether it must be copied to have memory of its own."""
-        owners: dict[Entry, Entry] = {}
-        for node in self.nodes:
-            if node.plan.aliases:
-                owners[node, 0] = owners.get(node.inputs[0], node.inputs[0])
-        taken = {(node, 0) for node in self.variables}
+        owners, taken = self.owners, {(node, 0) for node in self.variables}
         taken.update(owners.get(entry, entry) for entry in keep if entry not in self.outputs)
         results = []
         for entry in self.outputs:

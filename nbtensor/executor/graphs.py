@@ -65,12 +65,9 @@ class Function:
             program = backward.program
             used = {entry[0] for node in program.nodes for entry in node.inputs} | {node for node, _ in program.outputs}
             heads, saved = program.variables[: len(head_stypes)], program.variables[len(head_stypes) :]
-            owners: dict[Node, Node] = {}  # a view is spoilt by a write to what it is a view of
-            for node in self.programs.trace.nodes:
-                if node.plan.aliases:
-                    owners[node] = owners.get(node.inputs[0][0], node.inputs[0][0])
-            sources = [entry[0] for entry, variable in zip(backward.reads, saved, strict=True) if variable in used]
-            read = {owners.get(node, node) for node in sources}
+            owners = self.programs.forward.owners  # a view is spoilt by a write to what it is a view of
+            sources = [entry for entry, variable in zip(backward.reads, saved, strict=True) if variable in used]
+            read = {owners.get(entry, entry)[0] for entry in sources}
             inputs = [at for at, variable in enumerate(self.programs.forward.variables) if variable in read]
             self._gradients[head_stypes] = Gradient(backward, [head in used for head in heads], inputs)
         return self._gradients[head_stypes]

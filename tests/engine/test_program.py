@@ -87,7 +87,7 @@ def test_outputs_have_memory_of_their_own():
 @pytest.mark.parametrize("victim", [0, 1])
 def test_overwriting_what_a_program_saved_is_refused(victim):
     (x,) = leaves((3,))
-    program, _ = compiled(lambda x: x.square().tanh(), [x])
+    program, _ = compiled(lambda x: x.reshape(3, 1).square().tanh(), [x])
     with autograd.record():
         (y,) = program([x])
     (x, y)[victim][:] = 0
