@@ -108,6 +108,9 @@ class Trainer:
                         "reached it since the last step. If the model uses only some of its parameters at a time, "
                         "pass ignore_stale_grad=True to skip the others"
                     )
+            if type(param.lr_mult) is not float or type(param.wd_mult) is not float:
+                for multiplier in (param.lr_mult, param.wd_mult):
+                    as_float(multiplier, f"each multiplier of the parameter {param.name!r}")
             if fresh:
                 pending.append((index, arrays, fresh))
         return pending

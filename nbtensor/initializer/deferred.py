@@ -3,11 +3,12 @@
 from typing import Any
 
 from nbtensor.core.array import Tensor
+from nbtensor.core.launch import launched_ranks
 from nbtensor.core.spec import ROW_SPARSE, Spec
 from nbtensor.initializer.base import InitDesc, Mixed, create
 from nbtensor.initializer.filling import Recipe
 from nbtensor.initializer.standard import Constant, MSRAPrelu, Normal, One, Uniform, Xavier, Zero
-from nbtensor.ndarray.streamed import launched_ranks, streamed
+from nbtensor.ndarray.streamed import streamed
 from nbtensor.operators.creation import zeros_of
 
 # Any other initializer may need to see the array.

@@ -12,18 +12,17 @@ import json
 import os
 import socket
 import sys
-import threading
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from nbtensor.core.errors import MXNetError
 from nbtensor.core.files import FilePath
+from nbtensor.core.launch import launched_ranks, watch_exit_status
 from nbtensor.ndarray.conversion import HostArray
-from nbtensor.ndarray.streamed import launched_ranks
 from nbtensor_ops import launcher
 
 # From the most urgent. Reads come before a step, so that a rank sees no step that it has not yet joined.
@@ -45,31 +44,6 @@ def _import_mpi() -> Any:
 
 def _as_bytes(array: HostArray) -> HostArray:
     return array.reshape(-1).view(np.uint8)
-
-
-def _watch_exit_status() -> list[Any]:
-    """A list whose item becomes the status of a SystemExit that ends the program. Exit handlers are not told it."""
-    status: list[Any] = [None]
-    monitoring: Any = getattr(sys, "monitoring", None)
-    tool = monitoring and next((tool for tool in (4, 3) if monitoring.get_tool(tool) is None), None)
-    plain_exit = sys.exit
-
-    def on_unwind(code: Any, offset: int, error: BaseException) -> None:
-        is_main = isinstance(error, SystemExit) and threading.current_thread() is threading.main_thread()
-        if is_main and sys._getframe(1).f_back is None:
-            status[0] = error.code  # type: ignore[attr-defined]
-
-    def noting_exit(code: Any = None, /) -> NoReturn:
-        status[0] = code
-        plain_exit(code)
-
-    if tool:
-        monitoring.use_tool_id(tool, "nbtensor")
-        monitoring.register_callback(tool, monitoring.events.PY_UNWIND, on_unwind)
-        monitoring.set_events(tool, monitoring.events.PY_UNWIND)
-    else:  # Python 3.11 shows only the calls that look `sys.exit` up from now on
-        sys.exit = noting_exit
-    return status
 
 
 class World:
@@ -228,7 +202,7 @@ class World:
 
     def _watch_the_end(self) -> None:
         """A rank that fails ends the job. One that finishes serves the others until they have too."""
-        process, show_error, exit_status = os.getpid(), sys.excepthook, _watch_exit_status()
+        process, show_error, exit_status = os.getpid(), sys.excepthook, watch_exit_status()
 
         def on_error(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
             show_error(kind, error, traceback)
@@ -238,8 +212,8 @@ class World:
         def on_exit() -> None:
             if os.getpid() != process or self._mpi.Is_finalized():
                 return
-            if exit_status[0] not in (None, 0):
-                self._abort(f"exited with the status {exit_status[0]!r}")
+            if exit_status() not in (None, 0):
+                self._abort(f"exited with the status {exit_status()!r}")
             try:
                 self.meet("the end of the program")
             except BaseException as error:

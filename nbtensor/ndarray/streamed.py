@@ -14,18 +14,13 @@ from nbtensor.core.array import ARRAY_CLASSES, Array, Tensor, wrap
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import FormatError
 from nbtensor.core.files import FilePath
+from nbtensor.core.launch import launched_ranks
 from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec
 from nbtensor.core.storage import RowSparse, Storage
 from nbtensor.ndarray.conversion import HostArray
 
 BLOCK_ELEMENTS = 1 << 20
 _DATA_SLOT: Any = vars(Array)["_data"]  # holds the source while an array is streamed
-
-
-def launched_ranks() -> int:
-    """How many processes `mpiexec` or `srun` started, as far as the environment tells without starting MPI."""
-    sizes = (os.environ.get(name, "") for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
-    return next((int(size) for size in sizes if size.isdecimal()), 1)
 
 
 def row_spans(shape: Shape) -> Iterator[tuple[int, int]]:
