@@ -8,6 +8,7 @@ from nbtensor.core.array import Array, Hollow, Tensor, alias, check_fits, leaf_o
 from nbtensor.core.dispatch import record as record_call
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import Entry, Leaf
+from nbtensor.core.missing import explain_missing
 from nbtensor.core.modes import Scope, local
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan
@@ -194,3 +195,6 @@ class _FunctionCall(Op):
             if part is not None and step.needs[position]:
                 check_fits(part, array, f"gradient {position} from {name}")
         return [None if part is None else part.copy() for part in results]
+
+
+explain_missing(__name__)

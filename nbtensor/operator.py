@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from nbtensor.core.arguments import as_choice
 from nbtensor.core.context import Context
 from nbtensor.core.errors import WrongType
+from nbtensor.core.missing import explain_missing
 from nbtensor.core.spec import DENSE
 from nbtensor.ndarray import NDArray
 from nbtensor.operators.custom import PROPERTIES
@@ -111,3 +112,6 @@ def register(reg_name: str) -> Callable[[Prop], Prop]:
         return prop
 
     return enter
+
+
+explain_missing(__name__)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from nbtensor.core.missing import explain_missing
 from nbtensor_ops import kernel, launcher, targets
 from nbtensor_ops.launcher import get_num_threads, set_num_threads
 
@@ -20,3 +21,6 @@ def kernel_info() -> KernelInfo:
     """The instruction set in use, and whether the kernels and the C launcher were built at install time."""
     library = kernel.prebuilt_library()
     return KernelInfo(library[0] if library else targets.supported()[0], library is not None, launcher.IS_NATIVE)
+
+
+explain_missing(__name__)

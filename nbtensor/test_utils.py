@@ -10,6 +10,7 @@ from nbtensor import ndarray as nd
 from nbtensor.core.arguments import DTypeLike, ShapeLike, as_choice, as_shape
 from nbtensor.core.context import Context, current_context, num_gpus
 from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.missing import explain_missing
 from nbtensor.core.spec import CSR, DENSE, STYPES
 from nbtensor.symbol import Symbol
 from nbtensor.symbol.evaluation import evaluate
@@ -219,3 +220,6 @@ def check_symbolic_backward(
     for name, want in wanted.items():
         assert_almost_equal(inputs[name].grad, want, rtol, atol, (f"the gradient of {name}", "expected"))
     return {name: inputs[name].grad for name in wanted}
+
+
+explain_missing(__name__)

@@ -16,6 +16,7 @@ from nbtensor.core.array import Tensor, check_writable
 from nbtensor.core.context import Context, as_context
 from nbtensor.core.errors import FormatError, InvalidArgument, WrongType, user_frame
 from nbtensor.core.files import FilePath, atomic_write
+from nbtensor.core.missing import explain_missing
 from nbtensor.core.modes import Scope
 from nbtensor.engine.tape import array_list
 
@@ -128,3 +129,6 @@ def download(
             return target
     _fetch(url, target, sha1_hash, verify_ssl)
     return target
+
+
+explain_missing(__name__)

@@ -1,4 +1,7 @@
 """`nd.linalg`."""
 
+from nbtensor.core.missing import explain_missing
 from nbtensor.operators.api.linalg import *  # noqa: F403
 from nbtensor.operators.api.linalg import __all__ as __all__
+
+explain_missing(__name__)

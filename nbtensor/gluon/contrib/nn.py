@@ -6,6 +6,7 @@ from typing import Any
 from nbtensor import ndarray as nd
 from nbtensor.core.arguments import DTypeLike, as_int, as_items
 from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.missing import explain_missing
 from nbtensor.core.spec import ROW_SPARSE
 from nbtensor.gluon.block import HybridBlock
 from nbtensor.gluon.nn.basic_layers import Table, positive_size
@@ -116,3 +117,6 @@ class PixelShuffle3D(_PixelShuffle):
     """Turns shape `(N, C * f1 * f2 * f3, D, H, W)` into `(N, C, D * f1, H * f2, W * f3)`."""
 
     _rank = 3
+
+
+explain_missing(__name__)

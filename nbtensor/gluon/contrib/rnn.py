@@ -5,6 +5,7 @@ from typing import Any
 from nbtensor import ndarray as nd
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import WrongType
+from nbtensor.core.missing import explain_missing
 from nbtensor.gluon.rnn.base_cell import RecurrentCell
 from nbtensor.gluon.rnn.cells import GatedCell, Shared
 from nbtensor.gluon.rnn.wrappers import BidirectionalCell, Modifying
@@ -111,3 +112,6 @@ class VariationalDropoutCell(Modifying):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(p_out = {self.drop_outputs}, p_state = {self.drop_states})"
+
+
+explain_missing(__name__)

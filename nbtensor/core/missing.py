@@ -1,0 +1,139 @@
+"""The names that MXNet 1.9.1 has and nbtensor lacks, and the errors that say so."""
+
+import opcode
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+# Each key lists namespaces below `nbtensor`, and its value lists what they all lack.
+_TABLE = {
+    "": """
+        contrib error executor_manager image img is_np_array is_np_shape library log notebook np np_array np_shape
+        npx numpy numpy_extension onnx recordio registry rtc set_np_shape th torch use_np use_np_array use_np_shape
+        util
+    """,
+    "autograd": "get_symbol",
+    "base": "NotImplementedForSymbol NotSupportedForSparseNDArray data_dir py_str",
+    "context": "gpu_memory_info",
+    "gluon": "model_zoo",
+    "gluon.contrib": "cnn data",
+    "gluon.contrib.estimator": "utils",
+    "gluon.contrib.nn": "SyncBatchNorm basic_layers",
+    "gluon.contrib.rnn": """
+        Conv1DGRUCell Conv1DLSTMCell Conv1DRNNCell Conv2DGRUCell Conv2DLSTMCell Conv2DRNNCell Conv3DGRUCell
+        Conv3DLSTMCell Conv3DRNNCell conv_rnn_cell rnn_cell
+    """,
+    "gluon.data": "RecordFileDataset vision",
+    "gluon.nn": "BatchNormReLU conv_layers",
+    "gluon.rnn": "rnn_cell rnn_layer",
+    "gluon.utils": "HookHandle replace_file shape_is_known",
+    "io": """
+        ImageDetRecordIter ImageRecordInt8Iter ImageRecordIter ImageRecordIter_v1 ImageRecordUInt8Iter
+        ImageRecordUInt8Iter_v1 MNISTIter MXDataIter io utils
+    """,
+    "kvstore": "KVStoreBase KVStoreServer base kvstore kvstore_server",
+    "metric": "Caffe Torch",
+    "module": "PythonLossModule PythonModule python_module",
+    "ndarray": "CachedOp imdecode moveaxis ndarray onehot_encode utils",
+    "ndarray symbol": """
+        BilinearSampler Correlation GridGenerator IdentityAttachKLSparseReg ROIPooling SpatialTransformer all_finite
+        amp_cast amp_multicast batch_take col2im crop cumsum diag erfinv fill_element_0index ftml_update gamma
+        gammaln histogram im2col image khatri_rao lamb_update_phase1 lamb_update_phase2 linalg_det
+        linalg_extractdiag linalg_extracttrian linalg_gelqf linalg_gemm linalg_inverse linalg_makediag
+        linalg_maketrian linalg_potrf linalg_potri linalg_slogdet linalg_sumlogdiag linalg_syrk linalg_trmm
+        linalg_trsm linspace mp_lamb_update_phase1 mp_lamb_update_phase2 mp_nag_mom_update mp_sgd_mom_update
+        mp_sgd_update multi_all_finite multi_lars multi_mp_sgd_mom_update multi_mp_sgd_update multi_sgd_mom_update
+        multi_sgd_update multi_sum_sq nanprod nansum np npx numpy numpy_extension op
+        preloaded_multi_mp_sgd_mom_update preloaded_multi_mp_sgd_update preloaded_multi_sgd_mom_update
+        preloaded_multi_sgd_update random_pdf_dirichlet random_pdf_exponential random_pdf_gamma
+        random_pdf_generalized_negative_binomial random_pdf_negative_binomial random_pdf_normal random_pdf_poisson
+        random_pdf_uniform ravel_multi_index reset_arrays signsgd_update signum_update softmin unravel_index
+    """,
+    "ndarray.contrib": """
+        isfinite isinf isnan multi_adamw_update multi_lamb_update multi_mp_adamw_update multi_mp_lamb_update
+    """,
+    "ndarray.contrib symbol.contrib": """
+        BatchNormWithReLU DeformableConvolution DeformablePSROIPooling ModulatedDeformableConvolution
+        MultiBoxDetection MultiBoxPrior MultiBoxTarget MultiProposal PSROIPooling Proposal ROIAlign RROIAlign
+        SyncBatchNorm adamw_update allclose arange_like bipartite_matching boolean_mask box_decode box_encode
+        box_iou box_nms box_non_maximum_suppression calibrate_entropy cond count_sketch dequantize dgl_adjacency
+        dgl_csr_neighbor_non_uniform_sample dgl_csr_neighbor_uniform_sample dgl_graph_compact dgl_subgraph
+        div_sqrt_dim edge_id fft foreach gradientmultiplier hawkesll ifft index_array index_copy
+        interleaved_matmul_encdec_qk interleaved_matmul_encdec_valatt interleaved_matmul_selfatt_qk
+        interleaved_matmul_selfatt_valatt mp_adamw_update quadratic quantize quantize_asym quantize_v2 quantized_act
+        quantized_batch_norm quantized_concat quantized_conv quantized_elemwise_add quantized_elemwise_mul
+        quantized_embedding quantized_flatten quantized_fully_connected quantized_pooling quantized_rnn rand_zipfian
+        requantize round_ste sign_ste while_loop
+    """,
+    "ndarray.linalg symbol.linalg": """
+        det extractdiag extracttrian gelqf gemm inverse makediag maketrian potrf potri slogdet sumlogdiag syevd syrk
+        trmm trsm
+    """,
+    "ndarray.sparse symbol.sparse": "gamma gammaln",
+    "operator": """
+        NDArrayOp NumpyOp OperatorArguments PythonOp get_all_registered_operators get_operator_arguments
+    """,
+    "optimizer": "LARS ccSGD optimizer",
+    "profiler": "set_kvstore_handle",
+    "rnn": "BaseConvRNNCell ConvGRUCell ConvLSTMCell ConvRNNCell io rnn rnn_cell rnn_unroll",
+    "runtime": "Feature Features feature_list",
+    "test_utils": """
+        DummyIter assert_almost_equal_ignore_nan assert_almost_equal_with_err assert_exception assign_each
+        assign_each2 checkShapes check_consistency check_gluon_hybridize_consistency check_speed chi_square_check
+        collapse_sum_like compare_ndarray_tuple compare_optimizer create_2d_tensor create_sparse_array
+        create_sparse_array_zd create_vector default_atols default_dtype default_numeric_eps default_rtols
+        discard_stderr download download_model effective_dtype environment get_atol get_bz2_data get_cifar10
+        get_etol get_identity_mat get_identity_mat_batch get_im2rec_path get_mnist get_mnist_iterator get_mnist_pkl
+        get_mnist_ubyte get_rtol get_tolerance get_tols get_zip_data has_tvm_ops is_aarch64_run is_cd_run
+        is_op_runnable locationError mean_check new_matrix_with_real_eigvals_2d new_matrix_with_real_eigvals_nd
+        new_orthonormal_matrix_2d new_sym_matrix_with_real_eigvals_2d new_sym_matrix_with_real_eigvals_nd np_reduce
+        numeric_grad rand_coord_2d rand_sparse_ndarray random_arrays random_sample random_uniform_arrays retry
+        same_array same_symbol_structure set_default_context shuffle_csr_column_indices simple_forward var_check
+        verify_generator
+    """,
+}  # fmt: skip
+
+MISSING = frozenset(
+    ".".join(filter(None, ("nbtensor", namespace, name)))
+    for namespaces, names in _TABLE.items()
+    for namespace in namespaces.split(" ")
+    for name in names.split()
+)
+
+
+def _message(path: str) -> str:
+    return f"MXNet has {path.replace('nbtensor', 'mxnet', 1)}, but nbtensor does not implement it"
+
+
+def explain_missing(namespace: str) -> None:
+    """Make a module explain its missing names. Call it after the module's own `__getattr__`, if it has one.
+
+    A plain `__getattr__` would make type checkers accept every misspelt name.
+    """
+    members = vars(sys.modules[namespace])
+    own = members.get("__getattr__")
+
+    def look_up(name: str) -> Any:
+        path = f"{namespace}.{name}"
+        if path in MISSING:
+            # `from module import name` would replace an AttributeError with its own message.
+            caller = sys._getframe(1)
+            is_import = caller.f_code.co_code[caller.f_lasti] == opcode.opmap["IMPORT_FROM"]
+            raise (ImportError if is_import else AttributeError)(_message(path))
+        if own is None:
+            raise AttributeError(f"module {namespace!r} has no attribute {name!r}")
+        return own(name)
+
+    members["__getattr__"] = look_up
+
+
+class _MissingModules:
+    """The last finder on the import path, which explains `import nbtensor.image` and the like."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
+        if name in MISSING:
+            raise ModuleNotFoundError(_message(name), name=name)
+
+
+sys.meta_path.append(_MissingModules())
