@@ -2,9 +2,11 @@
 
 import atexit
 import functools
+import opcode
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -18,21 +20,24 @@ def launched_ranks() -> int:
 @functools.cache
 def watch_exit_status() -> Callable[[], Any]:
     """A function that gives an exit handler the status of the SystemExit that ends the program, if there is one."""
-    latest: list[SystemExit] = []
+    latest: list[Any] = [None]
+    outermost = sys._current_frames()[threading.main_thread().ident or 0]
+    while outermost.f_back is not None:
+        outermost = outermost.f_back
     monitoring: Any = getattr(sys, "monitoring", None)
     tool = monitoring and next((tool for tool in (4, 3) if monitoring.get_tool(tool) is None), None)
 
     def on_unwind(code: Any, offset: int, error: BaseException) -> None:
         if isinstance(error, SystemExit):
-            latest[:] = [error]
+            latest[0] = error.code
 
     def noting_exit(status: Any = None, /) -> NoReturn:
-        latest[:] = [SystemExit(status)]
-        raise latest[0]
+        latest[0] = status
+        raise SystemExit(status)
 
     def exit_status() -> Any:
-        outermost = latest[0].__traceback__ if latest else None
-        return latest[0].code if outermost and outermost.tb_frame.f_back is None else None  # else it was caught
+        has_returned = opcode.opname[outermost.f_code.co_code[outermost.f_lasti]].startswith("RETURN")
+        return None if has_returned else latest[0]  # a program that ran to its end caught any SystemExit
 
     if tool:
         monitoring.use_tool_id(tool, "nbtensor")
