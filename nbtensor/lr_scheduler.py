@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Sequence
 
-from nbtensor.core.arguments import as_choice, as_float, as_int
+from nbtensor.core.arguments import as_choice, as_float, as_int, as_items, as_number
 from nbtensor.core.errors import InvalidArgument, WrongType
 
 __all__ = ["CosineScheduler", "FactorScheduler", "LRScheduler", "MultiFactorScheduler", "PolyScheduler"]
@@ -14,7 +14,7 @@ __all__ = ["CosineScheduler", "FactorScheduler", "LRScheduler", "MultiFactorSche
 def _checked_factor(factor: float) -> float:
     if not 0 <= as_float(factor, "factor") <= 1:
         raise InvalidArgument(f"factor must be from 0 to 1, so that the rate falls, but is {factor}")
-    return factor
+    return float(factor)
 
 
 class LRScheduler:
@@ -64,7 +64,7 @@ class FactorScheduler(LRScheduler):
         super().__init__(base_lr, warmup_steps, warmup_begin_lr, warmup_mode)
         if not as_float(step, "step") >= 1:
             raise InvalidArgument(f"step must be at least 1, but is {step}")
-        self.step, self.factor, self.count = step, _checked_factor(factor), 0
+        self.step, self.factor, self.count = as_number(step, "step"), _checked_factor(factor), 0
         self.stop_factor_lr = as_float(stop_factor_lr, "stop_factor_lr")
 
     def __call__(self, num_update: int) -> float:
@@ -90,11 +90,12 @@ class MultiFactorScheduler(LRScheduler):
         warmup_mode: str = "linear",
     ) -> None:
         super().__init__(base_lr, warmup_steps, warmup_begin_lr, warmup_mode)
-        if not isinstance(step, list | tuple | range):
+        if not isinstance(step, list | tuple | range) and getattr(step, "ndim", 0) != 1:
             raise WrongType(f"step must be a list of update numbers, not {step!r}")
-        if not step or step[0] < 1 or any(later <= earlier for earlier, later in itertools.pairwise(step)):
+        steps = [as_number(number, "step") for number in as_items(step)]
+        if not steps or steps[0] < 1 or any(later <= earlier for earlier, later in itertools.pairwise(steps)):
             raise InvalidArgument(f"step must be a rising list of numbers from 1 on, but is {step}")
-        self.step, self.factor, self.cur_step_ind, self.count = list(step), _checked_factor(factor), 0, 0
+        self.step, self.factor, self.cur_step_ind, self.count = steps, _checked_factor(factor), 0, 0
 
     def __call__(self, num_update: int) -> float:
         if num_update < self.warmup_steps:
