@@ -9,7 +9,7 @@ import numpy
 
 from nbtensor.core.array import Array
 from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType
-from nbtensor.ndarray.conversion import HostArray, as_host
+from nbtensor.ndarray.conversion import HostArray, as_host, is_pandas
 
 Names = Sequence[str] | None
 _Class = TypeVar("_Class", bound=type)
@@ -30,7 +30,7 @@ def check_label_shapes(labels: Any, preds: Any, wrap: bool = False, shape: bool 
 
 def as_list(arrays: Any) -> Any:
     """A list of arrays as it is, and one array as a list."""
-    return [arrays] if isinstance(arrays, Array | numpy.ndarray) else arrays
+    return [arrays] if isinstance(arrays, Array | numpy.ndarray) or is_pandas(arrays) else arrays
 
 
 def host_pairs(labels: Any, preds: Any) -> list[tuple[HostArray, HostArray]]:

@@ -11,7 +11,7 @@ from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.modes import Scope
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 from nbtensor.ndarray.canonical import as_indices, from_compressed, from_coordinates, from_rows, from_scipy, is_scipy
-from nbtensor.ndarray.conversion import HostArray, as_host, default_dtype, from_numpy
+from nbtensor.ndarray.conversion import HostArray, as_host, default_dtype, from_numpy, is_pandas
 from nbtensor.ndarray.dense_array import NDArray
 from nbtensor.ndarray.sparse_arrays import CSRNDArray, RowSparseNDArray
 from nbtensor.operators import creation
@@ -70,6 +70,7 @@ def _converted(source: Any, stype: str, shape: ShapeLike | None, ctx: Context, d
     if isinstance(source, tuple):
         result = creation.zeros(source, ctx, dtype, stype)
     else:
+        source = as_host(source) if is_pandas(source) else source  # its own dtype may be none of NumPy's
         result = array(source, ctx, dtype or getattr(source, "dtype", None))
     if shape is not None and as_shape(shape) != result.shape:
         raise InvalidArgument(f"shape is {shape}, but the source has shape {result.shape}")

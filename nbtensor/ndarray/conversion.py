@@ -15,8 +15,24 @@ HostArray = np.ndarray[Any, np.dtype[Any]]
 _EXACT_IN_FLOAT32 = 2**24
 
 
+def is_pandas(source: Any) -> bool:
+    """Whether `source` is a pandas frame, column, index or array. It does not import pandas."""
+    return type(source).__module__.startswith("pandas") or hasattr(source, "iloc")
+
+
+def _from_pandas(source: Any, what: str) -> HostArray:
+    """The numbers of a frame or column, with NaN for a missing one. NumPy would make objects of nullable types."""
+    if getattr(source, "ndim", 0) == 2 and source.shape[1]:
+        return np.stack([as_host(column, f"the column {name!r} of {what}") for name, column in source.items()], axis=1)
+    if getattr(source, "ndim", 0) == 1 and source.dtype.kind in "fiub" and source.isna().any():
+        return source.to_numpy(np.float64, na_value=np.nan)
+    return np.asarray(source)
+
+
 def as_host(source: Any, what: str = "the source") -> HostArray:
     """`source` as a NumPy array of real numbers, copied only if need be."""
+    if type(source) is not np.ndarray and not isinstance(source, Array) and is_pandas(source):
+        source = _from_pandas(source, what)
     try:
         values = np.asarray(source)
         if values.dtype.kind == "O" and not any(item is None or isinstance(item, str | bytes) for item in values.flat):

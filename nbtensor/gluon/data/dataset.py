@@ -13,6 +13,7 @@ from nbtensor.core.spec import DENSE
 from nbtensor.gluon.data.batchify import default_batchify_fn, from_host
 from nbtensor.gluon.data.sampler import FilterSampler, at_least
 from nbtensor.ndarray.canonical import is_scipy
+from nbtensor.ndarray.conversion import as_host, is_pandas
 
 
 class Dataset:
@@ -67,7 +68,7 @@ class SimpleDataset(Dataset):
     """A dataset over a list, or anything else with a length and indexing."""
 
     def __init__(self, data: Any) -> None:
-        self._data = data
+        self._data = _by_position(data)
 
     def __getitem__(self, idx: Any) -> Any:
         return self._data[idx]
@@ -102,7 +103,15 @@ def _as_field(field: Any) -> Any:
         return nd.array(field)
     if isinstance(field, nd.NDArray) and field.ndim == 1:
         return field.asnumpy()  # so that a batch of labels has shape (n,), not (n, 1)
-    return field.to_numpy() if hasattr(field, "iloc") else field  # pandas would index by label
+    return _by_position(field)
+
+
+def _by_position(items: Any) -> Any:
+    """A pandas object in NumPy, since pandas would index by label. Anything else as it is."""
+    if not is_pandas(items):
+        return items
+    dtypes = items.dtypes if items.ndim == 2 else [items.dtype]
+    return as_host(items) if all(dtype.kind in "fiub" for dtype in dtypes) else items.to_numpy()
 
 
 class _Sampled(Dataset):
