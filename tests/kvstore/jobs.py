@@ -133,6 +133,24 @@ def clipping_between_sum_and_update():
     assert weight.data().asnumpy().tolist() == [-store.num_workers, -5]
 
 
+def two_contexts_and_a_second_trainer():
+    store, contexts = mx.kv.create("dist_sync"), [mx.cpu(0), mx.cpu(1)]
+    net = gluon.nn.HybridSequential()
+    net.add(gluon.contrib.nn.SparseEmbedding(5, 1), gluon.nn.Dense(1, in_units=1, use_bias=False))
+    for _ in range(2):
+        net.initialize(mx.init.One(), contexts, force_reinit=True)
+        trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1}, store)
+        with mx.autograd.record():
+            losses = [net(nd.array([4], ctx)) for ctx in contexts]
+        mx.autograd.backward(losses)
+        trainer.step(store.num_workers)
+        assert [net(nd.array([0, 4], ctx)).asnumpy().tolist() for ctx in contexts] == [[[-1], [1]]] * 2
+    if store.num_workers > 1:
+        net.hybridize()
+        with pytest.raises(mx.MXNetError, match="outside any hybridized block"):
+            net(nd.array([4]))
+
+
 def store_api():
     store = mx.kv.create("dist_sync")
     rank, ranks = store.rank, store.num_workers

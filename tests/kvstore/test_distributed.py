@@ -55,7 +55,7 @@ def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
     ("ranks", "jobs", "transport"),
     [
         (1, MATCHING, SHARED_MEMORY),
-        (2, f"{MATCHING}+traffic", LOOPBACK),
+        (2, f"{MATCHING}+traffic+two_contexts_and_a_second_trainer", LOOPBACK),
         (3, f"{MATCHING}+unequal_batches", SHARED_MEMORY),
     ],
     ids=["no mpiexec", "2 over tcp", "3 on shared memory"],
