@@ -64,7 +64,8 @@ class FactorScheduler(LRScheduler):
         super().__init__(base_lr, warmup_steps, warmup_begin_lr, warmup_mode)
         if not as_float(step, "step") >= 1:
             raise InvalidArgument(f"step must be at least 1, but is {step}")
-        self.step, self.factor, self.count = as_number(step, "step"), _checked_factor(factor), 0
+        self.step, self.factor = as_number(step, "step"), _checked_factor(factor)
+        self.count: float = 0
         self.stop_factor_lr = as_float(stop_factor_lr, "stop_factor_lr")
 
     def __call__(self, num_update: int) -> float:
@@ -95,7 +96,8 @@ class MultiFactorScheduler(LRScheduler):
         steps = [as_number(number, "step") for number in as_items(step)]
         if not steps or steps[0] < 1 or any(later <= earlier for earlier, later in itertools.pairwise(steps)):
             raise InvalidArgument(f"step must be a rising list of numbers from 1 on, but is {step}")
-        self.step, self.factor, self.cur_step_ind, self.count = steps, _checked_factor(factor), 0, 0
+        self.step, self.factor, self.cur_step_ind = steps, _checked_factor(factor), 0
+        self.count: float = 0
 
     def __call__(self, num_update: int) -> float:
         if num_update < self.warmup_steps:
