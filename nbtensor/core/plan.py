@@ -49,7 +49,7 @@ def forget_plans() -> None:
 
 def named_error(op: Op, error: MXNetError) -> MXNetError:
     """`error`, saying which operator it came from."""
-    return type(error)(f"{op.name}: {error}")
+    return type(error)(f"{op.name}: {str(error).removeprefix(f'{op.name}: ')}")
 
 
 def _context(op: Op, specs: Sequence[Spec]) -> Context:

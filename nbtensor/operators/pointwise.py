@@ -14,6 +14,7 @@ from nbtensor_ops import formulas
 
 Rule = Callable[..., Any]
 
+_ROUNDINGS = {formulas.round_half_away, formulas.round_half_down, formulas.floor, formulas.ceil, formulas.trunc}
 _FOR_BOOLEANS = {
     *(formulas.logical_not, formulas.logical_and, formulas.logical_or, formulas.logical_xor, formulas.multiply),
     *(formulas.equal, formulas.not_equal, formulas.greater, formulas.greater_equal, formulas.lesser),
@@ -68,6 +69,8 @@ def evaluate(backend: Backend, formula: Rule, *operands: Buffer) -> Buffer:
     """`formula` of one or two buffers of any one dtype."""
     function, dtype = backend.unary if len(operands) == 1 else backend.binary, operands[0].dtype
     if needs_floats(formula, dtype):
+        if formula in _ROUNDINGS:  # nothing to round, and float64 would lose the low bits of an int64
+            return backend.binary(formulas.add, operands[0], backend.scalar(0, dtype))
         return backend.cast(function(formula, *[backend.cast(x, FLOAT64) for x in operands]), dtype)
     return function(formula, *operands)
 

@@ -172,3 +172,15 @@ def test_contexts_nest():
     assert (x.context, mx.current_context()) == (mx.cpu(1), mx.cpu())
     assert x.as_in_context(mx.cpu(1)) is x
     assert x.as_in_context(mx.cpu()).context == mx.cpu()
+
+
+@pytest.mark.parametrize("stype", ["default", "csr"])
+@pytest.mark.parametrize("name", ["round", "rint", "floor", "ceil", "trunc", "fix"])
+def test_rounding_keeps_every_bit_of_an_integer(name, stype):
+    values = [[2**53 + 1, 0, -(2**63) + 1]]
+    assert getattr(nd, name)(nd.array(values, dtype="int64").tostype(stype)).asnumpy().tolist() == values
+
+
+def test_an_error_names_its_operator_once():
+    with pytest.raises(mx.MXNetError, match=r"^one_hot: the index"):
+        nd.one_hot(nd.array([np.nan]), 2)
