@@ -91,3 +91,20 @@ def test_mypy_sees_signatures(tmp_path):
     report = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True).stdout
     for number, text in enumerate(expected.values(), start=2):
         assert any(f"program.py:{number}:" in line and text in line for line in report.splitlines()), report
+
+
+def test_mxnets_inner_module_paths_lead_to_the_same_objects():
+    run("""
+import nbtensor as mx
+mx.install_as_mxnet()
+from nbtensor.gluon.rnn.rnn_layer import LSTM
+from mxnet.ndarray.ndarray import NDArray
+from mxnet.rnn.rnn_cell import LSTMCell
+from mxnet.gluon.nn.conv_layers import Conv2D
+from mxnet.contrib import sym
+from mxnet.base import numeric_types
+assert (LSTM, LSTMCell, Conv2D) == (mx.gluon.rnn.LSTM, mx.rnn.LSTMCell, mx.gluon.nn.Conv2D)
+assert NDArray is mx.nd.ndarray.NDArray is mx.nd.NDArray
+assert (mx.io.io.DataBatch, mx.sym.op.relu, sym) == (mx.io.DataBatch, mx.sym.relu, mx.sym.contrib)
+assert isinstance(mx.nd.ones(1).asscalar(), numeric_types)
+""")

@@ -1,4 +1,4 @@
-"""The names that MXNet 1.9.1 has and nbtensor lacks, and the errors that say so."""
+"""The names that MXNet 1.9.1 has and nbtensor lacks, and the errors or stand-ins for them."""
 
 import opcode
 import sys
@@ -9,13 +9,14 @@ from typing import Any
 # Each key lists namespaces below `nbtensor`, and its value lists what they all lack.
 _TABLE = {
     "": """
-        contrib error executor_manager image img is_np_array is_np_shape library log notebook np np_array np_shape
+        error executor_manager image img is_np_array is_np_shape library log notebook np np_array np_shape
         npx numpy numpy_extension onnx recordio registry rtc set_np_shape th torch use_np use_np_array use_np_shape
         util
     """,
     "autograd": "get_symbol",
     "base": "NotImplementedForSymbol NotSupportedForSparseNDArray data_dir py_str",
     "context": "gpu_memory_info",
+    "contrib": "amp autograd io onnx quantization svrg_optimization tensorboard tensorrt text",
     "gluon": "model_zoo",
     "gluon.contrib": "cnn data",
     "gluon.contrib.estimator": "utils",
@@ -25,17 +26,16 @@ _TABLE = {
         Conv3DLSTMCell Conv3DRNNCell conv_rnn_cell rnn_cell
     """,
     "gluon.data": "RecordFileDataset vision",
-    "gluon.nn": "BatchNormReLU conv_layers",
-    "gluon.rnn": "rnn_cell rnn_layer",
+    "gluon.nn": "BatchNormReLU",
     "gluon.utils": "HookHandle replace_file shape_is_known",
     "io": """
         ImageDetRecordIter ImageRecordInt8Iter ImageRecordIter ImageRecordIter_v1 ImageRecordUInt8Iter
-        ImageRecordUInt8Iter_v1 MNISTIter MXDataIter io utils
+        ImageRecordUInt8Iter_v1 MNISTIter MXDataIter utils
     """,
-    "kvstore": "KVStoreBase KVStoreServer base kvstore kvstore_server",
+    "kvstore": "KVStoreBase KVStoreServer base kvstore_server",
     "metric": "Caffe Torch",
     "module": "PythonLossModule PythonModule python_module",
-    "ndarray": "CachedOp imdecode moveaxis ndarray onehot_encode utils",
+    "ndarray": "CachedOp imdecode moveaxis onehot_encode",
     "ndarray symbol": """
         BilinearSampler Correlation GridGenerator IdentityAttachKLSparseReg ROIPooling SpatialTransformer all_finite
         amp_cast amp_multicast batch_take col2im crop cumsum diag erfinv fill_element_0index ftml_update gamma
@@ -44,7 +44,7 @@ _TABLE = {
         linalg_maketrian linalg_potrf linalg_potri linalg_slogdet linalg_sumlogdiag linalg_syrk linalg_trmm
         linalg_trsm linspace mp_lamb_update_phase1 mp_lamb_update_phase2 mp_nag_mom_update mp_sgd_mom_update
         mp_sgd_update multi_all_finite multi_lars multi_mp_sgd_mom_update multi_mp_sgd_update multi_sgd_mom_update
-        multi_sgd_update multi_sum_sq nanprod nansum np npx numpy numpy_extension op
+        multi_sgd_update multi_sum_sq nanprod nansum np npx numpy numpy_extension
         preloaded_multi_mp_sgd_mom_update preloaded_multi_mp_sgd_update preloaded_multi_sgd_mom_update
         preloaded_multi_sgd_update random_pdf_dirichlet random_pdf_exponential random_pdf_gamma
         random_pdf_generalized_negative_binomial random_pdf_negative_binomial random_pdf_normal random_pdf_poisson
@@ -74,9 +74,9 @@ _TABLE = {
     "operator": """
         NDArrayOp NumpyOp OperatorArguments PythonOp get_all_registered_operators get_operator_arguments
     """,
-    "optimizer": "LARS ccSGD optimizer",
+    "optimizer": "LARS ccSGD",
     "profiler": "set_kvstore_handle",
-    "rnn": "BaseConvRNNCell ConvGRUCell ConvLSTMCell ConvRNNCell io rnn rnn_cell rnn_unroll",
+    "rnn": "BaseConvRNNCell ConvGRUCell ConvLSTMCell ConvRNNCell rnn_unroll",
     "runtime": "Feature Features feature_list",
     "test_utils": """
         DummyIter assert_almost_equal_ignore_nan assert_almost_equal_with_err assert_exception assign_each
@@ -101,6 +101,18 @@ MISSING = frozenset(
     for name in names.split()
 )
 
+# MXNet defines a package's names in these submodules, and programs import from them. Here each is the package itself.
+_FLATTENED = {
+    "nbtensor.gluon.nn": ("conv_layers",),
+    "nbtensor.gluon.rnn": ("rnn_cell", "rnn_layer"),
+    "nbtensor.io": ("io",),
+    "nbtensor.kvstore": ("kvstore",),
+    "nbtensor.ndarray": ("ndarray", "op", "utils"),
+    "nbtensor.optimizer": ("optimizer",),
+    "nbtensor.rnn": ("io", "rnn", "rnn_cell"),
+    "nbtensor.symbol": ("op",),
+}
+
 
 def _message(path: str) -> str:
     return f"MXNet has {path.replace('nbtensor', 'mxnet', 1)}, but nbtensor does not implement it"
@@ -111,10 +123,14 @@ def explain_missing(namespace: str) -> None:
 
     A plain `__getattr__` would make type checkers accept every misspelt name.
     """
-    members = vars(sys.modules[namespace])
+    module, flattened = sys.modules[namespace], _FLATTENED.get(namespace, ())
+    sys.modules.update({f"{namespace}.{name}": module for name in flattened})
+    members = vars(module)
     own = members.get("__getattr__")
 
     def look_up(name: str) -> Any:
+        if name in flattened:
+            return module
         path = f"{namespace}.{name}"
         if path in MISSING:
             # `from module import name` would replace an AttributeError with its own message.
