@@ -96,6 +96,16 @@ class Trainable(BaseModule):
         """The descriptions of the labels, or None."""
         return list(self._group("asking for shapes", False).label_shapes) or None
 
+    # MXNet's tutorials read these private names, also before binding.
+
+    @property
+    def _data_shapes(self) -> list[DataDesc] | None:
+        return self.data_shapes if self.binded else None
+
+    @property
+    def _label_shapes(self) -> list[DataDesc] | None:
+        return self.label_shapes if self.binded else None
+
     @property
     def output_shapes(self) -> list[tuple[str, tuple[int, ...]]]:
         """The name and shape of each output."""

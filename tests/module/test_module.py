@@ -283,3 +283,10 @@ def test_feed_forward(tmp_path):
     assert_allclose(predicted, expected, 1e-4, 1e-5)
     assert np.array_equal(data, X)
     assert model.score(mx.io.NDArrayIter(X, Y, 4), "mse") == pytest.approx(np.mean((expected - Y) ** 2), 1e-4)
+
+
+def test_the_private_shapes_that_tutorials_read():
+    module = mx.mod.Module(sym.SoftmaxOutput(sym.var("data"), name="softmax"))
+    assert (module._data_shapes, module._label_shapes) == (None, None)
+    module.bind([("data", (2, 3))], [("softmax_label", (2,))])
+    assert (module._data_shapes, module._label_shapes) == ([("data", (2, 3))], [("softmax_label", (2,))])
