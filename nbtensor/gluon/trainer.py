@@ -73,6 +73,7 @@ class Trainer:
             for param in self._params.values():
                 if param._table is not None:
                     raise InvalidArgument(f"the parameter {param.name!r} is sharded, and needs kvstore='dist_sync'")
+        self._shares_statistics_next = bool(kvstore) and self._store is None
         optimizer.param_dict = self._params
         self._optimizer, self._scale = optimizer, optimizer.rescale_grad
         self._updater = optimizers.Updater(optimizer) if self._store is None else self._store._updater
@@ -159,6 +160,18 @@ class Trainer:
                 leaf.is_fresh = False
             if len(arrays) > 1 and self._store is None:
                 self._copy_to_replicas(arrays, grad)
+        if self._shares_statistics_next:
+            self._share_statistics()
+
+    def _share_statistics(self) -> None:
+        """As MXNet's kvstore does at the first step, give every context the first one's running averages."""
+        self._shares_statistics_next = False
+        with Scope(False, None):
+            for param in self._params.values():
+                if param._grad_req == "null" and len(param._arrays or ()) > 1:
+                    first, *replicas = param.list_data()
+                    for replica in replicas:
+                        first.copyto(replica)
 
     def _copy_to_replicas(self, arrays: Sequence[Tensor], grad: Tensor) -> None:
         """The first context has the only optimizer state. The others get the rows that it changed."""

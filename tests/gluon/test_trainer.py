@@ -107,3 +107,16 @@ def test_states_restore_the_moments_the_count_and_the_schedule(tmp_path):
 def test_bad_arguments(arguments, message):
     with pytest.raises(mx.MXNetError, match=message):
         gluon.Trainer(*arguments)
+
+
+@pytest.mark.parametrize(("kvstore", "expected"), [("device", [0.75, 1.75]), (None, [0.75, 2.25])])
+def test_a_kvstore_shares_running_averages_at_the_first_step_only(kvstore, expected):
+    contexts, layer = [mx.cpu(0), mx.cpu(1)], mx.gluon.nn.BatchNorm(momentum=0.5, in_channels=1)
+    layer.initialize(ctx=contexts)
+    trainer = mx.gluon.Trainer(layer.collect_params(), "sgd", kvstore=kvstore)
+    for _ in range(2):
+        with mx.autograd.record():
+            outputs = [layer(mx.nd.full((2, 1), value, ctx)) for value, ctx in zip((1, 3), contexts, strict=True)]
+        mx.autograd.backward(outputs)
+        trainer.step(4)
+    assert [mean.asscalar() for mean in layer.running_mean.list_data()] == expected
