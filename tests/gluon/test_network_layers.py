@@ -120,3 +120,7 @@ def test_batch_norm_keeps_float32_parameters_in_a_float16_network():
 def test_bad_arguments(make, cause):
     with pytest.raises(mx.MXNetError, match=cause):
         make()
+
+
+def test_a_transposed_convolution_prints_as_in_mxnet():
+    assert repr(mx.gluon.nn.Conv2DTranspose(4, 1, in_channels=3)).startswith("Conv2DTranspose(4 -> 3, ")

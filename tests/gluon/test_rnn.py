@@ -173,3 +173,9 @@ def test_variational_dropout_keeps_its_choices_for_one_sequence(drop_states):
 def test_bad_input_is_named(call, cause):
     with pytest.raises(mx.MXNetError, match=cause):
         call(nd.array(X))
+
+
+def test_a_stack_prints_as_in_mxnet():
+    stack = mx.gluon.rnn.SequentialRNNCell()
+    stack.add(mx.gluon.rnn.GRUCell(2))
+    assert repr(stack) == "SequentialRNNCell(\n(0): GRUCell(None -> 6)\n)"

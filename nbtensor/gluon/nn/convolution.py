@@ -93,9 +93,9 @@ class _Conv(HybridBlock):
 
     def __repr__(self) -> str:
         settings, shape = self._kwargs, self.weight.shape
-        inputs = shape[0] if self._is_transposed else shape[settings["layout"].index("C")] * self._groups
+        # MXNet shows the weight's two channel axes, so a transposed layer reads backwards.
         parts = {
-            f"{inputs or None} -> {self._channels}": True,
+            f"{shape[settings['layout'].index('C')] or None} -> {shape[0]}": True,
             f"kernel_size={settings['kernel']}, stride={settings['stride']}": True,
             f"padding={settings['pad']}": any(settings["pad"]),
             f"dilation={settings['dilate']}": max(settings["dilate"]) > 1,

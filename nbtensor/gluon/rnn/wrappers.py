@@ -50,6 +50,10 @@ class SequentialRNNCell(_Wrapper):
         """Put a cell on top."""
         self.register_child(_checked_cell(cell))
 
+    def __repr__(self) -> str:
+        rows = "\n".join(f"({name}): " + repr(cell).replace("\n", "\n  ") for name, cell in self._children.items())
+        return f"{type(self).__name__}(\n{rows}\n)"
+
     def __getitem__(self, position: int) -> RecurrentCell:
         return self._cells()[position]
 
