@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor import ndarray as nd
-from nbtensor.core.arguments import FLOAT16, FLOAT32, FLOAT64, as_float, as_int, resolve_axis
+from nbtensor.core.arguments import FLOAT32, FLOAT64, as_float, as_int, resolve_axis
 from nbtensor.core.array import Tensor, check_writable
 from nbtensor.core.context import Context, as_context
 from nbtensor.core.errors import FormatError, InvalidArgument, WrongType, user_frame
@@ -55,7 +55,8 @@ def split_and_load(
 
 
 def _norm(array: Tensor) -> float:
-    norm = float(array.astype(FLOAT32 if array.dtype == FLOAT16 else array.dtype, copy=False).norm())
+    narrow = array.astype(FLOAT64 if array.dtype == FLOAT64 else FLOAT32, copy=False)
+    norm = math.sqrt(float(nd._internal._square_sum(narrow)))  # quicker than `norm`, which works in float64
     return norm if math.isfinite(norm) else float(array.astype(FLOAT64).norm())  # the squares may have overflowed
 
 

@@ -14,7 +14,7 @@ from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec, common_dtype
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, as_dense, read_rows, to_dense, values_of
+from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, as_dense, convert, read_rows, to_dense, values_of
 from nbtensor.operators.pointwise import check_dtype, densely
 from nbtensor.operators.reshaping import move_axis, view_as
 from nbtensor_ops import formulas
@@ -111,6 +111,10 @@ class Dot(Op):
         indices = backend.broadcast(columns.indices, values.shape)
         return Csr(values.reshape(values.size), indices.reshape(values.size), indptr, plan.shape)
 
+    @kernel(DENSE, CSR, gives=CSR, when=lambda op, a, b: a.ndim == 2 and op.transpose_b and not op.transpose_a)
+    def rows_of_csr(self, plan: Plan, a: Buffer, b: Csr) -> Storage:
+        return convert(plan.backend, self.dense_times_csr(plan, a, b), CSR)
+
     @kernel(ANY, CSR)
     def dense_times_csr(self, plan: Plan, a: Storage, b: Csr) -> Buffer:
         backend, left = plan.backend, self._left(plan, a)
@@ -149,6 +153,14 @@ class Dot(Op):
 _DOTS = {(a, b): Dot(transpose_a=a, transpose_b=b) for a in (False, True) for b in (False, True)}
 
 
+class _DenseDot(Dot):
+    """A product with a CSR factor on the right, for a gradient that would only be made dense again."""
+
+    @kernel(DENSE, CSR)
+    def kept_dense(self, plan: Plan, a: Buffer, b: Csr) -> Buffer:
+        return self.dense_times_csr(plan, a, b)
+
+
 def _operand_gradient(
     operand: Tensor, wanted: str, left: Tensor, right: Tensor, flip_left: bool, flip_right: bool
 ) -> Tensor:
@@ -157,7 +169,10 @@ def _operand_gradient(
             densely(x) if x.stype == CSR or flips else x for x, flips in ((left, flip_left), (right, not flip_right))
         )
         return apply(_SampledDot(), (operand, left.T if flip_left else left, right if flip_right else right.T))
-    product = apply2(_DOTS[flip_left, flip_right], left, right)
+    op = (
+        _DenseDot(transpose_a=flip_left, transpose_b=flip_right) if right.stype == CSR else _DOTS[flip_left, flip_right]
+    )
+    product = apply2(op, left, right)
     return view_as(densely(product) if product.stype == CSR else product, operand.shape)
 
 

@@ -257,7 +257,9 @@ class _Norm(Op):
     def expand(self, x: Tensor) -> Tensor:
         dtype = x._spec.dtype
         result_dtype = self.out_dtype or (dtype if dtype.kind == "f" else FLOAT32)
-        x = x.astype(FLOAT64 if FLOAT64 in (dtype, result_dtype) else FLOAT32, copy=False)
+        # A float32 square can overflow or vanish where the norm does not.
+        is_wide = FLOAT64 in (dtype, result_dtype) or (self.ord == 2 and dtype != FLOAT16)
+        x = x.astype(FLOAT64 if is_wide else FLOAT32, copy=False)
         if self.ord == 1:
             return sum(x.abs(), self.axis, self.keepdims).astype(result_dtype, copy=False)
         squares = densely(square_sum(x, self.axis, self.keepdims))

@@ -182,3 +182,10 @@ def test_edge_weights_are_learned_on_their_own_pattern():
     check(edges.grad, "csr", expected)
     nd.sgd_mom_update(edges, edges.grad, nd.zeros_like(edges), lr=1, out=edges)
     check(edges, "csr", X - expected)
+
+
+@pytest.mark.parametrize("stype", ["default", "csr", "row_sparse"])
+@pytest.mark.parametrize("scale", [1e30, 1e-30])
+def test_a_norm_is_right_where_float32_cannot_hold_the_squares(stype, scale):
+    norm = nd.array([[3 * scale, 0, 4 * scale]]).tostype(stype).norm()
+    np.testing.assert_allclose(norm.asnumpy(), np.float32([5 * scale]), rtol=1e-6, strict=True)

@@ -9,7 +9,7 @@ FLAGS = list(itertools.product((False, True), repeat=2))
 STORAGE = {
     (False, False): {(C, D): D, (C, R): D, (D, C): C, (C, C): C, (D, R): D, (R, D): R},
     (True, False): {(C, D): R, (C, R): R, (D, C): D, (C, C): C, (R, D): D},
-    (False, True): {(C, D): D, (C, R): D, (D, C): D, (C, C): C, (D, R): D},
+    (False, True): {(C, D): D, (C, R): D, (D, C): C, (C, C): C, (D, R): D},
     (True, True): {(C, D): R, (D, C): D},
 }
 
