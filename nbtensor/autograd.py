@@ -100,11 +100,11 @@ def grad(
     retain_graph: bool | None = None,
     create_graph: bool = False,
     train_mode: bool = True,
-) -> Any:
+) -> list[Any]:
     """Return the gradients of `heads` for `variables`, leaving their gradient buffers alone.
 
     With `create_graph` the results are recorded, and so can be differentiated in turn; it is
-    also the default of `retain_graph`. A list of variables gives a list.
+    also the default of `retain_graph`. As in MXNet, the result is a list even for one array.
     """
     arrays = array_list(variables, "variables")
     targets: dict[Entry, str | None] = {}
@@ -123,7 +123,7 @@ def grad(
             taken.add(id(result._stamp))
     if not (create_graph if retain_graph is None else retain_graph):
         free(nodes)
-    return results[0] if isinstance(variables, Array) else results
+    return results
 
 
 class Function:

@@ -82,7 +82,7 @@ def test_gradients_of_any_order():
     with autograd.record():
         y = x.sin() * x
         for _ in range(4):
-            y = autograd.grad(y, x, create_graph=True)
+            (y,) = autograd.grad(y, x, create_graph=True)
     values = x.asnumpy()
     equal(y, values * np.sin(values) - 4 * np.cos(values))
     equal(x.grad, [0, 0])
@@ -230,7 +230,7 @@ class Cube(autograd.Function):
 def test_function_has_first_and_second_derivatives():
     x = leaf([1, 2], dtype="float16")
     with autograd.record():
-        slope = autograd.grad(Cube()(x)[0], x, create_graph=True)
+        (slope,) = autograd.grad(Cube()(x)[0], x, create_graph=True)
     slope.backward()
     equal(slope, [3, 12])
     equal(x.grad, [6, 12])

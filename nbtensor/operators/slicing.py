@@ -2,6 +2,7 @@
 
 import builtins
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -54,6 +55,13 @@ def _select(backend: Backend, indices: Buffer, span: range) -> tuple[Buffer, Buf
     return chosen, backend.gather_rows(numbers, chosen)
 
 
+def _is_contiguous(region: Region, shape: Shape) -> bool:
+    """Whether the region is one run of memory: single positions, then one span, then whole axes."""
+    first = next((axis for axis, span in enumerate(region) if len(span) != 1), len(region) - 1)
+    is_run = region[first].step == 1 or len(region[first]) == 1
+    return is_run and region[first + 1 :] == tuple(map(range, shape[first + 1 :]))
+
+
 def _ascends(axis: int) -> Any:
     return lambda op, x, *others: op.region(x.shape, *[other.shape for other in others])[axis].step > 0
 
@@ -73,13 +81,16 @@ class Slicing(Op):
 
     def aliases(self, x: Spec, *others: Spec) -> bool:
         region = self.region(x.shape, *[other.shape for other in others])
-        return x.stype == DENSE and x.ndim > 0 and region[0].step == 1 and region[1:] == tuple(map(range, x.shape[1:]))
+        return x.stype == DENSE and x.ndim > 0 and _is_contiguous(region, x.shape)
 
     @kernel(DENSE, ANY, ..., prepares=True)
     def dense(self, plan: Plan, *specs: Spec) -> Any:
         region = self._planned(plan)
         if plan.aliases:
-            return lambda x, *others: x[region[0].start : region[0].stop]
+            shape, size = specs[0].shape, math.prod(specs[0].shape)
+            start = sum(span.start * math.prod(shape[axis + 1 :]) for axis, span in enumerate(region))
+            stop = start + math.prod(plan.shape)
+            return lambda x, *others: x.reshape(size)[start:stop].reshape(plan.shape)
         return lambda x, *others: plan.backend.take_region(x, region)
 
     @kernel(CSR, ANY, ..., gives=CSR, when=_ascends(1))

@@ -164,7 +164,7 @@ def test_second_derivatives_of_a_dense_stack(activation, hybridize):
     net.hybridize(hybridize)
     x.attach_grad()
     with autograd.record():
-        penalty = autograd.grad(net(x), x, create_graph=True).square().sum()
+        penalty = autograd.grad(net(x), x, create_graph=True)[0].square().sum()
     penalty.backward()
 
     def output(h, *weights):

@@ -184,3 +184,28 @@ def test_rounding_keeps_every_bit_of_an_integer(name, stype):
 def test_an_error_names_its_operator_once():
     with pytest.raises(mx.MXNetError, match=r"^one_hot: the index"):
         nd.one_hot(nd.array([np.nan]), 2)
+
+
+@pytest.mark.parametrize(
+    "key", [np.s_[0, 1], np.s_[1, 2, 3], np.s_[1, 1:3], np.s_[-1, 1, 1:3], np.s_[:1, 1:], np.s_[0, :1:2]], ids=str
+)
+def test_every_contiguous_slice_is_a_view(key):
+    want = np.arange(24, dtype="float32").reshape(2, 3, 4)
+    x = nd.array(want)
+    part = x[key]
+    part += 100
+    want[key] += 100
+    np.testing.assert_array_equal(x.asnumpy(), want)
+
+
+@pytest.mark.parametrize(
+    ("target", "source"),
+    [(np.s_[1, 1:], np.s_[1, :-1]), (np.s_[1, :-1], np.s_[1, 1:]), (np.s_[:, 5], np.s_[0, 4:6]), (np.s_[0, ::-1], 0)],
+    ids=str,
+)
+def test_assigning_an_overlapping_view(target, source):
+    want = np.arange(200, dtype="float32").reshape(2, 100)
+    x = nd.array(want)
+    x[target] = x[source]
+    want[target] = want[source].copy()
+    np.testing.assert_array_equal(x.asnumpy(), want)
