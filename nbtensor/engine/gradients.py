@@ -88,8 +88,8 @@ def backpropagate(
     step = Step(_leaf_stype if targets is None else targets.get)
     terms: dict[Entry, list[Tensor]] = {}
     found: dict[Entry, Tensor] = {}
-    for entry, grad in zip(heads, head_grads, strict=True):
-        terms.setdefault(entry, []).append(grad)
+    for entry, head_grad in zip(heads, head_grads, strict=True):
+        terms.setdefault(entry, []).append(head_grad)
 
     def total(entry: Entry) -> Tensor | None:
         parts = terms.pop(entry, None)
