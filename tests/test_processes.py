@@ -216,3 +216,15 @@ def test_bounds_checks_catch_a_stray_access():
         print(error)
     """
     assert run(script, NUMBA_BOUNDSCHECK="1") == ["a kernel went out of bounds"]
+
+
+def test_kernels_compiled_between_huge_allocations_still_load():
+    script = """
+        import mmap
+        x, held = np.linspace(0.1, 0.9, 20), []
+        for name in ("sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "expm1", "log1p"):
+            result = getattr(nd, name)(nd.array(x, dtype="float64")).asnumpy()
+            np.testing.assert_allclose(result, getattr(np, name)(x))
+            held += [mmap.mmap(-1, size, mmap.MAP_PRIVATE, prot=0) for size in [4096] * 3000 + [3 << 30]]
+    """
+    finish(start(script, NBTENSOR_KERNELS="jit"))
