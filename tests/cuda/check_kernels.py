@@ -228,6 +228,15 @@ def test_patterns(call, rng, lengths):
         same(got, want)
 
 
+@pytest.mark.parametrize("blocks,extra", [(0, 0), (0, 1), (1, -1), (1, 0), (3, 1), (None, 0), (None, 5)])
+def test_grouping_around_the_ends_of_tiles(gpu, call, rng, blocks, extra):
+    block = gpu.device.block
+    count = (4 * block if blocks is None else blocks) * block + extra  # None: tiles of more than one block
+    ids = rng.integers(0, count // 2 + 1, count)
+    for got, want in zip(call("group", ids, count + 1), np.unique(ids, return_inverse=True), strict=True):
+        same(got, want)
+
+
 @pytest.mark.parametrize("dtype", ["?", "f2", "f4", "i8"])
 @pytest.mark.parametrize("width", [1, 3, 16])
 def test_rows(call, rng, dtype, width):
@@ -247,6 +256,13 @@ def test_matmul(call, rng, dtype, flips):
     for stack, terms in (((), 4), ((2,), 4), ((), 0)):
         a, b = whole(rng, (*stack, 3, terms), dtype), whole(rng, (*stack, terms, 2), dtype)
         same(call("matmul", a.mT if flips[0] else a, b.mT if flips[1] else b, *flips), a @ b)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("terms", [1, 7, 64])
+def test_a_stack_of_inner_products(call, rng, dtype, terms):
+    a, b = whole(rng, (5, 1, terms), dtype), whole(rng, (5, 1, terms), dtype)
+    same(call("matmul", a, b, False, True), a @ b.mT)
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
-from nbtensor_ops.cuda.buffer import Buffer
 from nbtensor_ops.cuda.compiler import assemble, ptx_of
 from nbtensor_ops.cuda.kernel import KERNELS, Variant
-from nbtensor_ops.cuda.language import AXES, Flat, FlatOut, own_tasks
+from nbtensor_ops.cuda.language import Flat, FlatOut, own_tasks
 
 ARCHITECTURES = ("sm_80", "sm_90")
 
@@ -28,8 +27,6 @@ VARIANTS.append(Variant(_widening, np.dtype("float32")))
 def facts(position):
     variant = VARIANTS[position]
     ptx = ptx_of(variant)
-    samples = {"number": 0, "numbers": (0,) * AXES}
-    arguments = [samples.get(parameter.form, Buffer(None, 0, (), parameter.dtype)) for parameter in variant.parameters]
     cubins, logs = zip(*(assemble(ptx, architecture) for architecture in ARCHITECTURES), strict=True)
     signature = ptx[ptx.index(".entry") :].partition(")")[0]
     return {
@@ -40,7 +37,7 @@ def facts(position):
         "float64": sorted(set(re.findall(r"^\s*(?:@\S+ )?([a-z][\w.]*\.f64[\w.]*)", ptx, re.MULTILINE))),
         "vector_access": bool(re.search(r"(ld|st)\.global(\.nc)?\.(v4\.[buf]32|v2\.[bu]64)", ptx)),
         "declared": [kind.replace("u", "i") + size for kind, size in re.findall(r"\.param \.(\w)(\d+)", signature)],
-        "passed": [f"{word.dtype.kind.replace('u', 'i')}{8 * word.itemsize}" for word in variant.marshal(arguments)],
+        "passed": [f"{dtype.kind.replace('u', 'i')}{8 * dtype.itemsize}" for _, dtype in variant.words()],
         "has_packs": any(parameter.pack > 1 for parameter in variant.parameters),
     }
 

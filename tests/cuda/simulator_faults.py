@@ -53,4 +53,4 @@ def test_faults_are_caught(monkeypatch, function, key, grid, fault):
     device, variant = simulator.Simulator(), Variant(function, key)
     misaligned = device.run(memory.empty, (17,), variant.dtype)[1:]
     with pytest.raises(simulator.KernelFault, match=fault):
-        device.load(variant)(*grid, (1, misaligned))
+        device.load(variant)(*grid, 1, misaligned)

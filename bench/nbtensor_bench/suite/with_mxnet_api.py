@@ -15,6 +15,8 @@ class Steps:
     def __init__(self, mx: Any, problem: Problem, device: str) -> None:
         self._mx, self._nd, self._ctx = mx, mx.nd, mx.Context(device)
         self._weights = problem.weights
+        # MXNet works on threads and streams of its own, which neither the clock nor an event sees.
+        self._is_lazy = mx.__name__ == "mxnet"
         self._batches = [[self._array(part) for part in batch] for batch in problem.batches]
 
     def _array(self, values: Any) -> Any:
@@ -24,7 +26,8 @@ class Steps:
     def _each_batch(self, work: Callable[..., Any]) -> Step:
         def step(number: int) -> Callable[[], float]:
             result = work(*self._batches[number % len(self._batches)])
-            self._nd.waitall()
+            if self._is_lazy:
+                self._nd.waitall()
             return lambda: fingerprint((result if result.stype == "default" else result.data).asnumpy())
 
         return step

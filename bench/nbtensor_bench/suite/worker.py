@@ -55,7 +55,7 @@ def _stopwatch(library: str, device: str) -> Callable[[Callable[[], Any]], float
         stop.synchronize()
         return float(start.elapsed_time(stop) if is_torch else cuda.get_elapsed_time(start, stop))
 
-    # MXNet's streams are private, and the simulator has no CuPy; their steps wait for the device.
+    # MXNet's steps wait for the device, and the simulator's kernels have finished when they return.
     is_torch = library in ("torch", "fbgemm")
     if device == "cpu" or not (is_torch or "cupy" in sys.modules):
         return by_clock

@@ -25,9 +25,14 @@ def is_simulated() -> bool:
     return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
 
 
+def load_driver() -> ctypes.CDLL:
+    """NVIDIA's driver library. Raises OSError if there is none."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 def _ask_driver() -> tuple[int, str]:
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver = load_driver()
     except OSError:
         return 0, "no NVIDIA driver is installed"
     version, count = ctypes.c_int(), ctypes.c_int()

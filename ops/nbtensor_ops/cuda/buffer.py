@@ -36,7 +36,10 @@ class Buffer:
 
     def reshape(self, *sizes: Any) -> Buffer:
         """A view with another shape, in which one size may be -1."""
-        shape = tuple(map(int, sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes))
+        given = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
+        if given == self.shape:
+            return self
+        shape = tuple(map(int, given))
         if shape.count(-1) == 1 and 0 not in shape:
             shape = tuple(self.size // -math.prod(shape) if size == -1 else size for size in shape)
         if math.prod(shape) != self.size or min(shape, default=0) < 0:
@@ -52,6 +55,15 @@ class Buffer:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         raise TypeError("a device buffer reaches NumPy only through to_host")
+
+
+class Scalar(Buffer):
+    """A number that travels with a launch, and so has no memory. Only `binary` and `cast` take one."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any, dtype: DType) -> None:
+        self.value, self.shape, self.size, self.dtype = np.array(value, dtype).item(), (), 1, dtype
 
 
 def byte_count(x: Buffer) -> int:

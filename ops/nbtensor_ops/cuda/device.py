@@ -2,7 +2,7 @@
 
 import abc
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ from nbtensor_ops.cuda.buffer import Buffer, DType
 from nbtensor_ops.layout import Shape
 
 HostArray = np.ndarray[Any, DType]
-# Takes the number of blocks, the threads in each, and the kernel's arguments.
-Launcher = Callable[[int, int, Sequence[Any]], None]
+# Takes the number of blocks, the threads in each, and then the kernel's arguments.
+Launcher = Callable[..., None]
 
 
 class Device(abc.ABC):
@@ -47,6 +47,10 @@ class Device(abc.ABC):
         """Wait for `x`, and copy it to the host."""
 
     @abc.abstractmethod
+    def mailbox(self) -> tuple[Buffer, HostArray]:
+        """One int64 of this thread's, set to 0, that kernels write and the host reads after `synchronize`."""
+
+    @abc.abstractmethod
     def load(self, variant: Any) -> Launcher:
         """Make a kernel variant ready to launch."""
 
@@ -76,21 +80,21 @@ class Device(abc.ABC):
 
     def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Call `function` with this as the current device."""
-        previous, _active.device = _active.device, self
+        previous, active.device = active.device, self
         try:
             return function(*arguments, **keywords)
         finally:
-            _active.device = previous
+            active.device = previous
 
 
 class _Active(threading.local):
-    device: Any = None
+    device: Device = None  # type: ignore[assignment]
 
 
-_active = _Active()
+# Paths that run for every launch read `active.device`, sparing the call of `current`.
+active = _Active()
 
 
 def current() -> Device:
     """The device of the backend whose function is running."""
-    device: Device = _active.device
-    return device
+    return active.device

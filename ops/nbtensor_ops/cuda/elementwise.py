@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from nbtensor_ops import activation_formulas, formulas, fused_formulas
-from nbtensor_ops.cuda.buffer import Buffer, DType
+from nbtensor_ops.cuda.buffer import Buffer, DType, Scalar
 from nbtensor_ops.cuda.kernel import DTYPES, FLOATS, kernel, pack_for, packed
-from nbtensor_ops.cuda.language import AXES, Flat, FlatOut, Packs, PacksOut, Sizes, own_tasks, replaced
-from nbtensor_ops.cuda.memory import as_sizes, broadcast, cast, copy, empty, full, offsets_of
+from nbtensor_ops.cuda.language import AXES, Flat, FlatOut, Packs, PacksOut, Real, Sizes, element, own_tasks, replaced
+from nbtensor_ops.cuda.memory import as_sizes, broadcast, cast, copy, empty, offsets_of
 from nbtensor_ops.kernel import INT64
 from nbtensor_ops.language import Formula
 from nbtensor_ops.layout import Shape, broadcast_layout
@@ -20,6 +20,11 @@ UNARY = (*formulas.UNARY, *activation_formulas.UNARY)
 BINARY = (*formulas.BINARY, *activation_formulas.BINARY, *fused_formulas.BINARY)
 # Arithmetic on the other integers, and on bool, goes through int64 copies.
 _INTEGERS = (np.dtype("int32"), INT64, np.dtype("uint64"))
+
+
+# Which operand of a binary formula is a Scalar.
+_NEITHER, _LEFT, _RIGHT = range(3)
+_ONE_AXIS = as_sizes([(2**62, 1, 1)])
 
 
 def _dtypes_of(formula: Formula) -> Iterable[DType]:
@@ -42,11 +47,13 @@ def _unary(tasks: int, x: Packs, out: PacksOut, formula: Formula) -> None:
 
 @kernel([(*key, formula) for formula in BINARY for key in packed(_dtypes_of(formula))])
 def _binary(
-    tasks: int, a: Packs, b: Packs, out: PacksOut, sizes: Sizes, a_steps: Sizes, b_steps: Sizes, formula: Formula
-) -> None:
+    tasks: int, a: Packs, b: Packs, out: PacksOut, sizes: Sizes, a_steps: Sizes, b_steps: Sizes,
+    side: int, number: Real, formula: Formula,
+) -> None:  # fmt: skip
     for i in own_tasks(tasks):
         at_a, at_b = offsets_of(i, sizes, a_steps, b_steps)
-        left, right = a[at_a], b[at_b]
+        left = element(a, number) if side == _LEFT else a[at_a]
+        right = element(b, number) if side == _RIGHT else b[at_b]
         for k in range(len(left)):
             left = replaced(left, k, formula(left[k], right[k]))
         out[i] = left
@@ -83,6 +90,12 @@ def prepare_unary(formula: Formula, shape: Shape, dtype: DType) -> Callable[[Buf
     return lambda x: unary(formula, x).reshape(shape)
 
 
+def _with_scalar(formula: Formula, x: Buffer, side: int, number: Any) -> Buffer:
+    out, pack = empty(x.shape, x.dtype), pack_for(x.size, x)
+    _binary[x.dtype, pack, formula](x.size // pack, x, x, out, *_ONE_AXIS, side, number)
+    return out
+
+
 def prepare_binary(
     formula: Formula, a_shape: Shape, b_shape: Shape, dtype: DType
 ) -> Callable[[Buffer, Buffer], Buffer]:
@@ -104,8 +117,12 @@ def prepare_binary(
         return as_sizes(axes if pack == 1 else [(run // pack, 1, 1), *outer])
 
     def apply(a: Buffer, b: Buffer) -> Buffer:
+        if type(a) is Scalar:
+            return _with_scalar(formula, b, _LEFT, a.value)
+        if type(b) is Scalar:
+            return _with_scalar(formula, a, _RIGHT, b.value)
         out, pack = empty(shape, dtype), pack_for(run, a, b)
-        _binary[dtype, pack, formula](count // pack, a, b, out, *layout(pack))
+        _binary[dtype, pack, formula](count // pack, a, b, out, *layout(pack), _NEITHER, 0)
         return out
 
     return apply
@@ -119,9 +136,9 @@ def binary(formula: Formula, a: Buffer, b: Buffer) -> Buffer:
     return _recent_binary(formula, a.shape, b.shape, a.dtype)(a, b)
 
 
-def scalar(value: Any, dtype: DType) -> Buffer:
-    """A number as an operand of `binary`."""
-    return full((), dtype, np.array(value, dtype)[()])  # a launch, since a transfer would wait for the device
+def scalar(value: Any, dtype: DType) -> Scalar:
+    """A number as one operand of `binary`."""
+    return Scalar(value, dtype)
 
 
 def select(flags: Buffer, a: Buffer, b: Buffer) -> Buffer:

@@ -1,17 +1,37 @@
-"""A real GPU, through CuPy: its memory pool, its module loader, and the default stream."""
+"""A real GPU: CuPy's memory pool and module loader, and launches on the default stream."""
 
+import ctypes
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import cupy
+import numpy as np
 
+from nbtensor_ops.cuda.backend import load_driver
 from nbtensor_ops.cuda.buffer import Buffer, DType, byte_count
 from nbtensor_ops.cuda.cubins import ENTRY_NAME, cubin_of
-from nbtensor_ops.cuda.device import Device, HostArray, Launcher
-from nbtensor_ops.cuda.kernel import Variant
+from nbtensor_ops.cuda.device import Device, HostArray, Launcher, active
+from nbtensor_ops.cuda.kernel import SLOT, Variant
+from nbtensor_ops.kernel import INT64
 from nbtensor_ops.layout import Shape
 
 _BLOCKS_PER_PROCESSOR = 32
+_MOST_WORDS = 512  # the 4 KB of parameters that every GPU allows
+_PORTABLE_AND_MAPPED = 3
+
+
+class _ThreadState(threading.local):
+    """What a thread needs to launch on the current device. It is set up again in each thread that uses it."""
+
+    def __init__(self) -> None:
+        cupy.cuda.runtime.free(0)  # gives this thread the device's context, which the driver will ask for
+        self.slots = ctypes.create_string_buffer(SLOT * _MOST_WORDS)
+        first = ctypes.addressof(self.slots)
+        self.pointers = (ctypes.c_void_p * _MOST_WORDS)(*range(first, first + len(self.slots), SLOT))
+        pinned = cupy.cuda.PinnedMemory(SLOT, _PORTABLE_AND_MAPPED)
+        mail = np.frombuffer(memoryview(ctypes.c_int64.from_address(pinned.ptr)), INT64)
+        self.mailbox = Buffer(pinned, pinned.ptr, (1,), INT64), mail
 
 
 class Gpu(Device):
@@ -23,16 +43,25 @@ class Gpu(Device):
         device = cupy.cuda.Device(index)
         self.index, self.architecture = index, f"sm_{device.compute_capability}"
         self.max_blocks = _BLOCKS_PER_PROCESSOR * device.attributes["MultiProcessorCount"]
+        with device:
+            self._thread = _ThreadState()
+        self._functions: list[Any] = []  # each keeps its module loaded
 
     def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        # The caller may have chosen another device or stream for its own use of CuPy or PyTorch.
+        if cupy.cuda.runtime.getDevice() == self.index and not cupy.cuda.get_current_stream(self.index).ptr:
+            previous, active.device = active.device, self  # as in Device.run, without one more call
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                active.device = previous
+        # The caller has chosen another device or stream for its own use of CuPy or PyTorch.
         with cupy.cuda.Device(self.index), cupy.cuda.Stream.null:
             return super().run(function, *arguments, **keywords)
 
     def allocate(self, shape: Shape, dtype: DType) -> Buffer:
         out = Buffer(None, 0, shape, dtype)
-        out.owner = cupy.cuda.alloc(byte_count(out))
-        out.address = out.owner.ptr
+        out.owner = memory = cupy.cuda.alloc(out.size * dtype.itemsize)
+        out.address = memory.ptr
         return out
 
     def view(self, x: Buffer) -> Any:
@@ -50,11 +79,26 @@ class Gpu(Device):
         values: HostArray = self.view(x).get()
         return values
 
+    def mailbox(self) -> tuple[Buffer, HostArray]:
+        box, mail = self._thread.mailbox
+        mail[0] = 0
+        return box, mail
+
     def load(self, variant: Variant) -> Launcher:
         module = cupy.cuda.Module()
         module.load(cubin_of(variant, self.architecture))
         function = module.get_function(ENTRY_NAME)
-        return lambda blocks, threads, arguments: function((blocks,), (threads,), variant.marshal(arguments))
+        # Straight through the driver: CuPy's launcher spends longer on the arguments than the launch takes.
+        launch_kernel, pack, thread = load_driver().cuLaunchKernel, variant.packer(), self._thread
+        handle = ctypes.c_void_p(function.ptr)
+        self._functions.append(function)
+
+        def launch(blocks: int, threads: int, *arguments: Any) -> None:
+            pack(thread.slots, *arguments)
+            if status := launch_kernel(handle, blocks, 1, 1, threads, 1, 1, 0, None, thread.pointers, None):
+                raise cupy.cuda.driver.CUDADriverError(status)
+
+        return launch
 
     def synchronize(self) -> None:
         cupy.cuda.Stream.null.synchronize()

@@ -5,13 +5,19 @@ from typing import NamedTuple
 import numpy as np
 
 from nbtensor_ops.cuda.buffer import Buffer
-from nbtensor_ops.cuda.indexing import gather_rows, search
-from nbtensor_ops.cuda.kernel import index_kernel
-from nbtensor_ops.cuda.language import Ids, IdsOut, own_tasks
-from nbtensor_ops.cuda.library import last_of, stable_order, sums_before
-from nbtensor_ops.cuda.memory import arange, cast, empty
-from nbtensor_ops.cuda.patterns import entry_rows
+from nbtensor_ops.cuda.device import current
+from nbtensor_ops.cuda.indexing import gather_rows, put_rows, search
+from nbtensor_ops.cuda.kernel import DTYPES, index_kernel, kernel
+from nbtensor_ops.cuda.language import Flat, FlatOut, Ids, IdsOut, fold, lane_in, own_tasks, scan, strided, team_tasks
+from nbtensor_ops.cuda.library import stable_order
+from nbtensor_ops.cuda.memory import arange, cast, empty, reported_by
+from nbtensor_ops.cuda.patterns import entry_rows, row_of
+from nbtensor_ops.formulas import add
 from nbtensor_ops.kernel import INT64
+from nbtensor_ops.language import inline
+
+_TILES_PER_LANE = 4
+_INT32 = np.dtype("int32")
 
 
 class Runs(NamedTuple):
@@ -20,57 +26,89 @@ class Runs(NamedTuple):
     distinct: Buffer
     starts: Buffer
     order: Buffer
-    # For each place in `order`, and after the last, how many runs start before it.
-    before: Buffer
+    # The run of each place in `order`.
+    numbers: Buffer
 
 
 def _order(ids: Buffer, limit: int) -> Buffer:
     # A radix sort takes time in proportion to the size of its keys.
-    return stable_order(cast(ids, np.dtype("int32")) if limit <= 2**31 else ids)
+    return stable_order(cast(ids, _INT32) if limit <= 2**31 else ids)
+
+
+@inline
+def _starts_run(ids: Ids, order: Ids, count: int, i: int) -> int:
+    return 1 if i < count and (i == 0 or ids[order[i]] != ids[order[i - 1]]) else 0
 
 
 @index_kernel
-def _flag_starts(tasks: int, ids: Ids, order: Ids, flags: IdsOut) -> None:
-    for i in own_tasks(tasks):
-        flags[i] = 1 if i == 0 or ids[order[i]] != ids[order[i - 1]] else 0
+def _count_runs(tasks: int, lanes: int, ids: Ids, order: Ids, count: int, length: int, counts: IdsOut) -> None:
+    for tile in team_tasks(tasks, lanes):
+        found = 0
+        for i in strided(tile * length + lane_in(lanes), tile * length + length, lanes):
+            found += _starts_run(ids, order, count, i)
+        found = fold(add, found, lanes)
+        if lane_in(lanes) == 0:
+            counts[tile] = found
 
 
 @index_kernel
-def _list_runs(tasks: int, ids: Ids, order: Ids, before: Ids, distinct: IdsOut, starts: IdsOut) -> None:
-    for i in own_tasks(tasks):
-        if i == tasks - 1:
-            starts[before[i]] = i
-        elif before[i + 1] > before[i]:
-            distinct[before[i]], starts[before[i]] = ids[order[i]], i
+def _list_runs(
+    tasks: int, lanes: int, ids: Ids, order: Ids, count: int, length: int, counts: Ids,
+    distinct: IdsOut, starts: IdsOut, numbers: IdsOut, total: IdsOut,
+) -> None:  # fmt: skip
+    for tile in team_tasks(tasks, lanes):
+        earlier = 0
+        for other in strided(lane_in(lanes), tile, lanes):
+            earlier += counts[other]
+        earlier = fold(add, earlier, lanes)
+        for i in strided(tile * length + lane_in(lanes), tile * length + length, lanes):
+            is_start = _starts_run(ids, order, count, i)
+            before, found = scan(is_start, lanes)
+            run = earlier + before
+            if is_start:
+                distinct[run], starts[run] = ids[order[i]], i
+            if i < count:
+                numbers[i] = run + is_start - 1
+            elif i == count:
+                starts[run], total[0] = count, run
+            earlier += found
 
 
 def runs_of(ids: Buffer, limit: int) -> Runs:
     """Group int64 ids that are in range(limit)."""
-    ids = ids.reshape(ids.size)
-    order, flags = _order(ids, limit), empty(ids.shape, INT64)
-    _flag_starts(ids.size, ids, order, flags)
-    before = sums_before(flags)
-    count = last_of(before)
-    distinct, starts = empty((count,), INT64), empty((count + 1,), INT64)
-    _list_runs(ids.size + 1, ids, order, before, distinct, starts)
-    return Runs(distinct, starts, order, before)
-
-
-@index_kernel
-def _number_slots(tasks: int, order: Ids, before: Ids, slots: IdsOut) -> None:
-    for i in own_tasks(tasks):
-        slots[order[i]] = before[i + 1] - 1
+    count, lanes = ids.size, current().block
+    order = _order(ids.reshape(count), limit)
+    # The tiles cover one place more than there are ids, and are few, since each adds up the counts of those before it.
+    length = lanes * (count // (lanes * lanes * _TILES_PER_LANE) + 1)
+    counts = empty((count // length + 1,), INT64)
+    distinct, starts, numbers = empty((count,), INT64), empty((count + 1,), INT64), empty((count,), INT64)
+    tiles = (counts.size, lanes, ids, order, count, length, counts)
+    _count_runs(*tiles)
+    total = reported_by(lambda box: _list_runs(*tiles, distinct, starts, numbers, box))
+    return Runs(distinct[:total], starts[: total + 1], order, numbers)
 
 
 def group(ids: Buffer, limit: int) -> tuple[Buffer, Buffer]:
     """The distinct `ids` (int64, in range(limit)) in order, and the slot of each id among them."""
     runs, slots = runs_of(ids, limit), empty((ids.size,), INT64)
-    _number_slots(ids.size, runs.order, runs.before, slots)
+    put_rows(slots, runs.order, runs.numbers)
     return runs.distinct, slots
+
+
+@kernel(DTYPES)
+def _entries_in_order(
+    tasks: int, order: Ids, indptr: Ids, row_count: int, values: Flat, rows: IdsOut, moved: FlatOut
+) -> None:
+    for i in own_tasks(tasks):
+        rows[i], moved[i] = row_of(indptr, row_count, order[i]), values[order[i]]
 
 
 def entries_in_order(order: Buffer, indptr: Buffer, values: Buffer) -> tuple[Buffer, Buffer]:
     """The rows and values of the entries `order`. Without `indptr` each is a row; without `values` none has one."""
+    if indptr.size and values.size:
+        rows, moved = empty(order.shape, INT64), empty(order.shape, values.dtype)
+        _entries_in_order[values.dtype](order.size, order, indptr, len(indptr) - 1, values, rows, moved)
+        return rows, moved
     rows = gather_rows(entry_rows(indptr, len(order)), order) if indptr.size else order
     return rows, gather_rows(values, order) if values.size else empty((0,), values.dtype)
 

@@ -23,7 +23,7 @@ from nbtensor_ops.cuda.language import (
     team_tasks,
 )
 from nbtensor_ops.cuda.library import last_of, sums_before
-from nbtensor_ops.cuda.memory import WORDS, as_words, cast, empty, row_width, zeros
+from nbtensor_ops.cuda.memory import WORDS, as_words, cast, empty, reported_by, row_width, zeros
 from nbtensor_ops.cuda.reductions import arg_extreme
 from nbtensor_ops.formulas import maximum
 from nbtensor_ops.kernel import FLOAT32, FLOAT64, INT64
@@ -31,7 +31,7 @@ from nbtensor_ops.language import Constant
 from nbtensor_ops.layout import Shape, around
 
 _CLIP, _WRAP, _PYTHON, _ABSENT = map(ID_MODES.index, ("clip", "wrap", "python", "absent"))
-_ID_DTYPES = (FLOAT32, FLOAT64, np.dtype("int32"), INT64)
+_ID_DTYPES = (INT64, FLOAT32, FLOAT64, np.dtype("int32"))
 _FAR = 2**62
 _BAD = -2
 
@@ -62,10 +62,9 @@ def _resolve_ids(
         out[i] = position
 
 
-def _resolve(ids: Buffer, limit: int, mode: str, any_bad: Buffer | None) -> Buffer:
+def _resolve(ids: Buffer, limit: int, mode: str, out: Buffer, any_bad: Buffer | None) -> Buffer:
     if ids.dtype not in _ID_DTYPES:
         ids = cast(ids, FLOAT32 if ids.dtype.kind == "f" else INT64)
-    out = empty(ids.shape, INT64)
     report = (0, out) if any_bad is None else (1, any_bad)
     _resolve_ids[ids.dtype, ids.dtype.kind == "f"](ids.size, ids, limit, ID_MODES.index(mode), out, *report)
     return out
@@ -73,7 +72,7 @@ def _resolve(ids: Buffer, limit: int, mode: str, any_bad: Buffer | None) -> Buff
 
 def resolve_known_ids(ids: Buffer, limit: int, mode: str) -> tuple[Buffer, int | None]:
     """`resolve_ids` for ids that have passed it already. It does not wait; an id that has gone bad since gives 0."""
-    return _resolve(ids, limit, mode, None), None
+    return _resolve(ids, limit, mode, empty(ids.shape, INT64), None), None
 
 
 def resolve_ids(ids: Buffer, limit: int, mode: str) -> tuple[Buffer, int | None]:
@@ -83,9 +82,9 @@ def resolve_ids(ids: Buffer, limit: int, mode: str) -> tuple[Buffer, int | None]
     """
     if not ids.size or (ids.dtype.kind != "f" and (mode == "absent" or (limit and mode in ("clip", "wrap")))):
         return resolve_known_ids(ids, limit, mode)
-    any_bad = zeros((1,), INT64)
-    out = _resolve(ids, limit, mode, any_bad)
-    return out, last_of(arg_extreme(out.reshape(out.size), 0, False)) if last_of(any_bad) else None
+    out = empty(ids.shape, INT64)
+    any_bad = reported_by(lambda box: _resolve(ids, limit, mode, out, box))
+    return out, last_of(arg_extreme(out.reshape(out.size), 0, False)) if any_bad else None
 
 
 @kernel(WORDS)

@@ -1,11 +1,25 @@
-"""What comes from CuPy: GEMM, sorting and running sums."""
+"""What comes from CuPy (GEMM, sorting and running sums), and the products that its GEMM serves badly."""
 
 from nbtensor_ops.cuda.buffer import Buffer
 from nbtensor_ops.cuda.device import current
-from nbtensor_ops.cuda.kernel import DTYPES, kernel
-from nbtensor_ops.cuda.language import Flat, FlatOut, Sizes, element, own_tasks, split
+from nbtensor_ops.cuda.kernel import DTYPES, FLOATS, kernel, pack_for, packed, team_for
+from nbtensor_ops.cuda.language import (
+    Flat,
+    FlatOut,
+    Packs,
+    Sizes,
+    element,
+    fold,
+    lane_in,
+    own_tasks,
+    split,
+    strided,
+    team_tasks,
+)
 from nbtensor_ops.cuda.memory import empty, fill, zeros
+from nbtensor_ops.formulas import add
 from nbtensor_ops.kernel import INT64
+from nbtensor_ops.maths import fma
 
 
 @kernel([dtype for dtype in DTYPES if dtype.kind != "f"])
@@ -22,6 +36,19 @@ def _integer_matmul(
         out[i] = total
 
 
+@kernel(packed(FLOATS))
+def _row_dots(tasks: int, lanes: int, a: Packs, b: Packs, width: int, out: FlatOut) -> None:
+    for row in team_tasks(tasks, lanes):
+        total = element(out, 0)
+        for at in strided(row * width + lane_in(lanes), row * width + width, lanes):
+            left, right = a[at], b[at]
+            for k in range(len(left)):
+                total = fma(left[k], right[k], total)
+        total = fold(add, total, lanes)
+        if lane_in(lanes) == 0:
+            out[row] = total
+
+
 def matmul(a: Buffer, b: Buffer, transpose_a: bool = False, transpose_b: bool = False) -> Buffer:
     """The product of two matrices, or of two equally long stacks of them."""
     (rows, terms), columns = a.shape[-2:][:: -1 if transpose_a else 1], b.shape[-2 if transpose_b else -1]
@@ -29,7 +56,10 @@ def matmul(a: Buffer, b: Buffer, transpose_a: bool = False, transpose_b: bool = 
     if not a.size or not b.size:
         return zeros(shape, a.dtype)
     out = empty(shape, a.dtype)
-    if a.dtype.kind == "f":
+    if a.dtype.kind == "f" and rows == columns == 1 and out.size > 1:  # a GEMM for each would leave the device idle
+        pack = pack_for(terms, a, b)
+        _row_dots[a.dtype, pack](out.size, team_for(terms // pack), a, b, terms // pack, out)
+    elif a.dtype.kind == "f":
         left, right = (
             device.view(x).swapaxes(-1, -2) if flips else device.view(x)
             for x, flips in ((a, transpose_a), (b, transpose_b))

@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from nbtensor_ops.cpu import memory as host
-from nbtensor_ops.cuda.buffer import Buffer, DType, byte_count, flat_view
-from nbtensor_ops.cuda.device import HostArray, current
+from nbtensor_ops.cuda.buffer import Buffer, DType, Scalar, byte_count, flat_view
+from nbtensor_ops.cuda.device import HostArray, active, current
 from nbtensor_ops.cuda.kernel import DTYPES, index_kernel, kernel
 from nbtensor_ops.cuda.language import (
     AXES,
@@ -37,13 +37,22 @@ WORDS = list(_WORDS.values())
 def as_words(run: int, *buffers: Buffer) -> tuple[tuple[DType, int], int, list[Buffer]]:
     """For buffers that move in runs of `run` elements: the widest word's key, the words in a run, and views."""
     run *= buffers[0].dtype.itemsize
-    size = math.gcd(16, run, *(x.address for x in buffers))
+    size = math.gcd(16, run, *[x.address for x in buffers])
     return _WORDS[size], run // size, [flat_view(x, _WORDS[size][0]) for x in buffers]
 
 
 def synchronize() -> None:
     """Wait for the kernels launched so far."""
     current().synchronize()
+
+
+def reported_by(launch: Callable[[Buffer], Any]) -> int:
+    """Wait for the number that `launch` has a kernel write to the buffer it is given, which starts as 0."""
+    device = current()
+    box, mail = device.mailbox()
+    launch(box)
+    device.synchronize()
+    return int(mail[0])
 
 
 def empty_pool() -> None:
@@ -53,7 +62,10 @@ def empty_pool() -> None:
 
 def empty(shape: Shape, dtype: DType) -> Buffer:
     """An aligned buffer with arbitrary contents."""
-    return current().allocate(tuple(map(int, shape)), np.dtype(dtype))
+    for size in shape:
+        if type(size) is not int:
+            return empty(tuple(map(int, shape)), dtype)
+    return active.device.allocate(tuple(shape), dtype if isinstance(dtype, np.dtype) else np.dtype(dtype))
 
 
 def zeros(shape: Shape, dtype: DType) -> Buffer:
@@ -132,6 +144,8 @@ def _cast(tasks: int, x: Flat, out: OtherOut) -> None:
 
 def cast(x: Buffer, dtype: DType) -> Buffer:
     """A new buffer with the contents of `x` in `dtype`. Fractions are cut off for integers."""
+    if type(x) is Scalar:
+        return Scalar(x.value, np.dtype(dtype))
     if x.dtype == dtype:
         return copy(x)
     out = empty(x.shape, dtype)

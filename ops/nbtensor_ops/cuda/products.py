@@ -114,13 +114,14 @@ def _sum_rows(
 def csr_dot(indptr: Buffer, indices: Buffer, values: Buffer, dense: Buffer) -> Buffer:
     """`csr @ dense`. The columns of a row need not be sorted or distinct. Empty `values` stand for ones."""
     rows, device, wide = len(indptr) - 1, current(), computed_as(dense.dtype)
-    pack, span = pack_for(row_width(dense), dense), device.span
-    width, terms = row_width(dense) // pack, (indices, values, values.size > 0, dense)
-    sums, long_sums = (empty((len(indices) // length, row_width(dense)), wide) for length in (span, span * span))
-    _sum_spans[dense.dtype, pack](len(sums) * width, indptr, rows, *terms, width, span, sums)
-    _sum_long_spans[wide, pack](len(long_sums) * width, indptr, rows, sums, width, span, long_sums)
+    columns, span = row_width(dense), device.span
+    pack, spans = pack_for(columns, dense), indices.size // span
+    width, terms = columns // pack, (indices, values, values.size > 0, dense)
+    sums, long_sums = empty((spans, columns), wide), empty((spans // span, columns), wide)
+    _sum_spans[dense.dtype, pack](spans * width, indptr, rows, *terms, width, span, sums)
+    _sum_long_spans[wide, pack](spans // span * width, indptr, rows, sums, width, span, long_sums)
     # Neighbouring threads take neighbouring columns, or neighbouring entries if there are no columns to share.
-    lanes = min(team_for(len(indices) // max(rows, 1)), device.warp) if width == 1 else 1
+    lanes = min(team_for(indices.size // max(rows, 1)), device.warp) if width == 1 else 1
     out = empty((rows, *dense.shape[1:]), dense.dtype)
     _sum_rows[dense.dtype, pack](rows * width, lanes, indptr, *terms, width, span, sums, long_sums, out)
     return out

@@ -9,16 +9,16 @@ import functools
 import operator
 import sys
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from nbtensor_ops.cuda.buffer import Buffer, DType, byte_count
 from nbtensor_ops.cuda.device import Device, HostArray, Launcher
-from nbtensor_ops.cuda.kernel import Parameter, Variant
+from nbtensor_ops.cuda.kernel import SLOT, Parameter, Variant
 from nbtensor_ops.cuda.language import AXES, computed_as, simulated
 from nbtensor_ops.cuda.toolkit import cuda
+from nbtensor_ops.kernel import INT64
 from nbtensor_ops.layout import Shape
 
 _ALIGNMENT = 16
@@ -157,13 +157,19 @@ class Simulator(Device):
     def download(self, x: Buffer) -> HostArray:
         return self.view(x).copy()
 
+    def mailbox(self) -> tuple[Buffer, HostArray]:
+        box = self.adopt(np.zeros(1, INT64))
+        return box, self.view(box)
+
     def load(self, variant: Variant) -> Launcher:
-        def launch(blocks: int, threads: int, arguments: Sequence[Any]) -> None:
+        pack, slots = variant.packer(), bytearray(SLOT * len(variant.words()))
+
+        def launch(blocks: int, threads: int, *arguments: Any) -> None:
             if not (0 < blocks <= self.max_blocks and 0 < threads <= self.block) or threads % self.warp:
                 raise KernelFault(f"{variant.name} was launched as {blocks} blocks of {threads} threads")
             if variant.has_teams and (threads % arguments[1] or self.warp < arguments[1] != threads):
                 raise KernelFault(f"{variant.name} has teams of {arguments[1]} in blocks of {threads} threads")
-            variant.marshal(arguments)  # raises for a number that its parameter cannot hold
+            pack(slots, *arguments)  # raises for a number that its parameter cannot hold
             grid = _Grid(threads)
             converted = [_as_argument(*pair, grid) for pair in zip(variant.parameters, arguments, strict=True)]
             with self._one_launch:
