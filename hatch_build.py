@@ -1,5 +1,6 @@
 """The build hook that compiles the launcher and the kernels into the package."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -17,6 +18,9 @@ class KernelBuildHook(BuildHookInterface):
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         """Build in the source tree, which serves wheels and editable installs alike."""
+        if version == "editable":  # installers write bytecode only for the files that they copy
+            for folder in ("nbtensor", "ops", "bench"):
+                compileall.compile_dir(Path(self.root, folder), quiet=1)
         command = [sys.executable, "-m", "nbtensor_ops.compiler.build"]
         environment = {**os.environ, "NBTENSOR_KERNELS": "portable", "NUMBA_BOUNDSCHECK": "0"}
         done = subprocess.run(command, cwd=Path(self.root, "ops"), env=environment, check=False)

@@ -75,12 +75,14 @@ class Array(Value):
 
 # The class of each storage type. `nbtensor.ndarray` fills it in.
 ARRAY_CLASSES: dict[str, type[Array]] = {}
+_new = object.__new__
 
 
 def wrap(data: Storage, spec: Spec, stamp: list[int] | None = None, entry: Entry | None = None) -> Tensor:
     """An array around `data`. Pass the `stamp` of any array that shares its memory."""
-    array = object.__new__(ARRAY_CLASSES[spec.stype])
-    array._data, array._spec, array._stamp, array._entry = data, spec, stamp or [0], entry
+    array = _new(ARRAY_CLASSES[spec.stype])
+    array._data, array._spec = data, spec
+    array._stamp, array._entry = stamp or [0], entry
     return array
 
 

@@ -38,8 +38,8 @@ def apply(op: Op, inputs: Sequence[Any], common: Keywords = None) -> Any:
     try:
         plan = SIMPLE_PLANS[(op.key, *[array._spec for array in inputs])]
     except (KeyError, AttributeError):
-        return _apply_in_general(op, inputs, common)
-    if common or mode.builder is not None:
+        plan = None  # going on from here would put a KeyError in the user's tracebacks
+    if plan is None or common or mode.builder is not None:
         return _apply_in_general(op, inputs, common)
     out = _new(plan.array_class)
     out._data = data = plan.run(*[array._data for array in inputs], *op.varying)
@@ -53,22 +53,25 @@ def apply(op: Op, inputs: Sequence[Any], common: Keywords = None) -> Any:
     return out
 
 
-# apply1 and apply2 are `apply` unrolled, which halves the cost of a small operator.
+# apply1 and apply2 are `apply` and `Node.__init__` unrolled, which halves the cost of a small operator.
 def apply1(op: Op, x: Any, common: Keywords = None) -> Any:
     """`apply` for one input."""
     mode = local.mode
     try:
         plan = SIMPLE_PLANS[op.key, x._spec]
     except (KeyError, AttributeError):
-        return _apply_in_general(op, (x,), common)
-    if common or mode.builder is not None:
+        plan = None
+    if plan is None or common or mode.builder is not None:
         return _apply_in_general(op, (x,), common)
     out = _new(plan.array_class)
-    out._data = data = plan.run(x._data, *op.varying) if op.varying else plan.run(x._data)
+    run = plan.run
+    out._data = data = run(x._data, *op.varying) if op.varying else run(x._data)
     out._spec, out._stamp, out._entry = plan.spec, [0], None
     if mode.recording and x._entry:
-        node = Node(op, (x._entry,))
-        node.plan, node.values, node.results, node.stamps = plan, (x,), data, out._stamp
+        node = _new(Node)
+        node.op, node.inputs, node.time = op, (x._entry,), tick()
+        node.plan, node.values, node.cut_at = plan, (x,), 0
+        node.results, node.stamps = data, out._stamp
         out._entry = node, 0
     return out
 
@@ -79,15 +82,18 @@ def apply2(op: Op, a: Any, b: Any, common: Keywords = None) -> Any:
     try:
         plan = SIMPLE_PLANS[op.key, a._spec, b._spec]
     except (KeyError, AttributeError):
-        return _apply_in_general(op, (a, b), common)
-    if common or mode.builder is not None:
+        plan = None
+    if plan is None or common or mode.builder is not None:
         return _apply_in_general(op, (a, b), common)
     out = _new(plan.array_class)
-    out._data = data = plan.run(a._data, b._data)
+    run = plan.run  # calling a slot as a method would look it up the slow way
+    out._data = data = run(a._data, b._data)
     out._spec, out._stamp, out._entry = plan.spec, [0], None
     if mode.recording and (a._entry or b._entry):
-        node = Node(op, (a._entry, b._entry))
-        node.plan, node.values, node.results, node.stamps = plan, (a, b), data, out._stamp
+        node = _new(Node)
+        node.op, node.inputs, node.time = op, (a._entry, b._entry), tick()
+        node.plan, node.values, node.cut_at = plan, (a, b), 0
+        node.results, node.stamps = data, out._stamp
         out._entry = node, 0
     return out
 

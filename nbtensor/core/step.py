@@ -26,10 +26,11 @@ class Step:
     def result(self, index: int = 0) -> Tensor:
         """An output of the forward call."""
         node = self.node
-        spec, data, stamp = node.plan.outputs[index], node.results, node.stamps
+        plan, data, stamp = node.plan, node.results, node.stamps
+        spec = plan.outputs[index]
         if data is None:
             return hollow(spec, TRACED, (node, index))
-        if node.plan.is_multiple:
+        if plan.is_multiple:
             data, stamp = data[index], stamp[index]
         if stamp[0] > node.time or data is None:
             return hollow(spec, OVERWRITTEN, (node, index))

@@ -33,8 +33,7 @@ def _reachable(heads: Sequence[Entry], stops: Collection[Node]) -> list[Node]:
         if node in stops:
             continue
         for entry in node.inputs:
-            if entry is not None and entry[0] not in seen:
-                source = entry[0]
+            if entry is not None and (source := entry[0]) not in seen:
                 if not source.cut_at:
                     seen.add(source)
                     nodes.append(source)
@@ -86,13 +85,14 @@ def backpropagate(
     mode, nodes = local.mode, _reachable(heads, stops)
     needs = None if targets is None else _leading_to(targets, nodes)
     step = Step(_leaf_stype if targets is None else targets.get)
-    terms: dict[Entry, list[Tensor]] = {}
+    # A node stands for its own first output, which spares most lookups the hashing of a pair.
+    terms: dict[Node | Entry, list[Tensor]] = {}
     found: dict[Entry, Tensor] = {}
     for entry, head_grad in zip(heads, head_grads, strict=True):
-        terms.setdefault(entry, []).append(head_grad)
+        terms.setdefault(entry if entry[1] else entry[0], []).append(head_grad)
 
     def total(entry: Entry) -> Tensor | None:
-        parts = terms.pop(entry, None)
+        parts = terms.pop(entry if entry[1] else entry[0], None)
         if parts is None:
             return None
         summed = parts[0] if len(parts) == 1 else sum_of(parts)
@@ -105,29 +105,37 @@ def backpropagate(
     try:
         mode.shared, mode.step = {}, step
         for node in reversed(nodes):
-            if node.op is not None and node.plan.is_multiple:
+            op, entries = node.op, node.inputs
+            if op is not None and node.plan.is_multiple:
                 grad = [total((node, index)) for index in range(len(node.plan.outputs))]
                 if all(part is None for part in grad):
                     continue
-            elif (grad := total((node, 0))) is None or node.op is None:
+            elif op is not None and needs is None and node in terms:  # `total`, where it has nothing to note
+                parts = terms.pop(node)
+                grad = parts[0] if len(parts) == 1 else sum_of(parts)
+            elif (grad := total((node, 0))) is None or op is None:
                 continue
-            step.node, step.needs = node, node.inputs if needs is None else needs.get(node, ())
-            if not step.needs:
+            step.node = node
+            step.needs = needed = entries if needs is None else needs.get(node, ())
+            if not needed:
                 continue
             inputs, time = node.values, node.time
             for array in inputs:
                 if exact or array._stamp[0] > time or node.plan.is_fallback:
                     inputs = _inputs_as_recorded(node)
                     break
-            for part, entry, needed in zip(node.op.gradient(step, grad, *inputs), node.inputs, step.needs):  # noqa: B905
-                if needed and part is not None:
-                    parts = terms.get(entry)
-                    if parts is None:
-                        terms[entry] = [part]
-                    else:
+            position = -1
+            for part in op.gradient(step, grad, *inputs):
+                position += 1
+                if part is not None and needed[position]:
+                    entry = entries[position]
+                    key = entry if entry[1] else entry[0]
+                    if key not in terms:
+                        terms[key] = [part]
+                    elif len(parts := terms[key]) < _TERMS_PER_SUM - 1:
                         parts.append(part)
-                        if len(parts) == _TERMS_PER_SUM:
-                            terms[entry] = [sum_of(parts)]
+                    else:
+                        terms[key] = [sum_of([*parts, part])]
     finally:
         mode.shared, mode.step = outer
     return found, nodes if needs is None else [node for node in nodes if node in needs or node.op is None]
@@ -138,7 +146,8 @@ def free(nodes: Sequence[Node]) -> None:
     now = tick()
     for node in nodes:
         if node.op is not None:
-            node.cut_at, node.inputs, node.values = now, (), ()
+            node.cut_at = now
+            node.inputs = node.values = ()
             node.op = node.results = node.stamps = None
 
 

@@ -108,6 +108,8 @@ class Binary(Pointwise):
 
     def gradient(self, step: Step, grad: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor | None, Tensor | None]:
         left, right = self.slopes
+        if right is _unchanged and a._spec is b._spec:  # addition, the commonest node of all
+            return grad, grad
         for_a = left(step, grad, a, b) if left and step.needs[0] else None
         for_b = right(step, grad, a, b) if right and step.needs[1] else None
         if a._spec is b._spec:

@@ -38,7 +38,8 @@ class Unary(Pointwise):
         return x.with_values(evaluate(plan.backend, self.formula, x.values))
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        return [] if self.slope is None else [self.slope(grad, step.result() if self.from_output else x)]
+        slope = self.slope
+        return [] if slope is None else [slope(grad, step.result() if self.from_output else x)]
 
 
 def _unary(name: str, formula: Rule, slope: Rule | None, from_output: bool = False, keeps_zero: bool = True) -> Unary:

@@ -8,7 +8,7 @@ and reads that group's run of channels.
 import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nbtensor_ops.cpu.memory import Buffer, copy, row_width
 from nbtensor_ops.cpu.reductions import fold, reduce
@@ -19,7 +19,7 @@ from nbtensor_ops.language import Constant, Cube, CubeOut, Flat, IdRows, Ids, Nu
 from nbtensor_ops.launcher import empty, zeros
 from nbtensor_ops.layout import Shape
 from nbtensor_ops.maths import fma
-from nbtensor_ops.simd import lane, load, splat, store
+from nbtensor_ops.simd import lane, load, register_count, splat, store
 from nbtensor_ops.windows import Window
 
 # The register tiles: filters by two vectors of outputs, and for the weight gradient filters by taps.
@@ -33,22 +33,65 @@ Four = tuple[Number, Number, Number, Number]
 
 
 @inline
+def _has_room(x: Cube) -> bool:
+    """Whether the sums of a whole tile stay in registers. If not, it is computed in quarters."""
+    return register_count(x) >= 32
+
+
+@inline
 def _start(bias: Flat, row: int) -> Number:
     return splat(bias, bias[row]) if len(bias) else splat(bias, 0)
 
 
 @inline
-def _accumulate(factor: Number, a: Number, b: Number, sum_a: Number, sum_b: Number) -> tuple[Number, Number]:
-    return fma(factor, a, sum_a), fma(factor, b, sum_b)
+def _four_starts(bias: Flat, first: int, last: int) -> Four:
+    low = _start(bias, min(first, last)), _start(bias, min(first + 1, last))
+    return low + (_start(bias, min(first + 2, last)), _start(bias, min(first + 3, last)))  # noqa: RUF005
 
 
 @inline
-def _store_pair(
-    out: CubeOut, image: int, row: int, last: int, vectors: IdRows, left: int, right: int, a: Number, b: Number
-) -> None:
-    if row <= last:
-        store(out, (image, row, vectors[left, 1]), vectors[left, 2], a)
-        store(out, (image, row, vectors[right, 1]), vectors[right, 2], b)
+def _four_weights(weight: Rows, first: int, last: int, tap: int) -> Four:
+    low = weight[min(first, last), tap], weight[min(first + 1, last), tap]
+    return low + (weight[min(first + 2, last), tap], weight[min(first + 3, last), tap])  # noqa: RUF005
+
+
+@inline
+def _add_products(factor: Number, values: Four, sums: Four) -> Four:
+    return (
+        fma(factor, values[0], sums[0]),
+        fma(factor, values[1], sums[1]),
+        fma(factor, values[2], sums[2]),
+        fma(factor, values[3], sums[3]),
+    )
+
+
+@inline
+def _store_four(out: CubeOut, image: int, first: int, last: int, vectors: IdRows, vector: int, sums: Four) -> None:
+    for k in range(4):
+        if first + k <= last:
+            store(out, (image, first + k, vectors[vector, 1]), vectors[vector, 2], sums[k])
+
+
+@inline
+def _convolve_tile(inputs: Any, origin: int, image: int, first: int, last: int, left: int, right: int) -> None:
+    """The filters from `first` at two vectors of outputs, or without room, four of them at the left one."""
+    x, weight, bias, offsets, vectors, out = inputs
+    at_a, count_a = origin + vectors[left, 0], vectors[left, 2]
+    at_b, count_b = origin + vectors[right, 0], vectors[right, 2]
+    a_low = b_low = _four_starts(bias, first, last)
+    a_high = b_high = _four_starts(bias, first + 4, last)
+    for tap in range(len(offsets)):
+        a, low = load(x, at_a + offsets[tap], count_a), _four_weights(weight, first, last, tap)
+        a_low = _add_products(a, low, a_low)
+        if _has_room(x):
+            b, high = load(x, at_b + offsets[tap], count_b), _four_weights(weight, first + 4, last, tap)
+            b_low = _add_products(b, low, b_low)
+            a_high, b_high = _add_products(a, high, a_high), _add_products(b, high, b_high)
+    _store_four(out, image, first, last, vectors, left, a_low)
+    if _has_room(x):
+        _store_four(out, image, first, last, vectors, right, b_low)
+        _store_four(out, image, first + 4, last, vectors, left, a_high)
+        _store_four(out, image, first + 4, last, vectors, right, b_high)
 
 
 @kernel()
@@ -58,6 +101,7 @@ def _convolve_tiles(
     """A tile that overhangs repeats its last filter or vector."""
     filters, channels = len(weight) // groups, x.shape[1] // groups
     tiles, pairs = (filters + _TILE_FILTERS - 1) // _TILE_FILTERS, (len(vectors) + 1) // 2
+    inputs = x, weight, bias, offsets, vectors, out
     for task in range(lo, hi):
         rest, tile = divmod(task, tiles)
         rest, pair = divmod(rest, pairs)
@@ -65,34 +109,9 @@ def _convolve_tiles(
         first, last = group * filters + tile * _TILE_FILTERS, group * filters + filters - 1
         left, right = 2 * pair, min(2 * pair + 1, len(vectors) - 1)
         origin = rest * channels * x.shape[2]
-        at_a, count_a = origin + vectors[left, 0], vectors[left, 2]
-        at_b, count_b = origin + vectors[right, 0], vectors[right, 2]
-        a0 = b0 = _start(bias, min(first + 0, last))
-        a1 = b1 = _start(bias, min(first + 1, last))
-        a2 = b2 = _start(bias, min(first + 2, last))
-        a3 = b3 = _start(bias, min(first + 3, last))
-        a4 = b4 = _start(bias, min(first + 4, last))
-        a5 = b5 = _start(bias, min(first + 5, last))
-        a6 = b6 = _start(bias, min(first + 6, last))
-        a7 = b7 = _start(bias, min(first + 7, last))
-        for tap in range(len(offsets)):
-            a, b = load(x, at_a + offsets[tap], count_a), load(x, at_b + offsets[tap], count_b)
-            a0, b0 = _accumulate(weight[min(first + 0, last), tap], a, b, a0, b0)
-            a1, b1 = _accumulate(weight[min(first + 1, last), tap], a, b, a1, b1)
-            a2, b2 = _accumulate(weight[min(first + 2, last), tap], a, b, a2, b2)
-            a3, b3 = _accumulate(weight[min(first + 3, last), tap], a, b, a3, b3)
-            a4, b4 = _accumulate(weight[min(first + 4, last), tap], a, b, a4, b4)
-            a5, b5 = _accumulate(weight[min(first + 5, last), tap], a, b, a5, b5)
-            a6, b6 = _accumulate(weight[min(first + 6, last), tap], a, b, a6, b6)
-            a7, b7 = _accumulate(weight[min(first + 7, last), tap], a, b, a7, b7)
-        _store_pair(out, image, first + 0, last, vectors, left, right, a0, b0)
-        _store_pair(out, image, first + 1, last, vectors, left, right, a1, b1)
-        _store_pair(out, image, first + 2, last, vectors, left, right, a2, b2)
-        _store_pair(out, image, first + 3, last, vectors, left, right, a3, b3)
-        _store_pair(out, image, first + 4, last, vectors, left, right, a4, b4)
-        _store_pair(out, image, first + 5, last, vectors, left, right, a5, b5)
-        _store_pair(out, image, first + 6, last, vectors, left, right, a6, b6)
-        _store_pair(out, image, first + 7, last, vectors, left, right, a7, b7)
+        for vector in range(left, left + 1 if _has_room(x) else right + 1):
+            for row in range(first, min(first + _TILE_FILTERS, last + 1), _TILE_FILTERS if _has_room(x) else 4):
+                _convolve_tile(inputs, origin, image, row, last, vector, right)
 
 
 @kernel()
@@ -110,9 +129,10 @@ def _convolve_planes(
             at_b, count_b = origin + vectors[right, 0], vectors[right, 2]
             sum_a = sum_b = _start(bias, row)
             for tap in range(len(offsets)):
-                a, b = load(x, at_a + offsets[tap], count_a), load(x, at_b + offsets[tap], count_b)
-                sum_a, sum_b = _accumulate(weight[row, tap], a, b, sum_a, sum_b)
-            _store_pair(out, image, row, row, vectors, left, right, sum_a, sum_b)
+                sum_a = fma(weight[row, tap], load(x, at_a + offsets[tap], count_a), sum_a)
+                sum_b = fma(weight[row, tap], load(x, at_b + offsets[tap], count_b), sum_b)
+            store(out, (image, row, vectors[left, 1]), count_a, sum_a)
+            store(out, (image, row, vectors[right, 1]), count_b, sum_b)
 
 
 def convolve(x: Buffer, weight: Buffer, bias: Buffer | None, window: Window, groups: int, out_size: Shape) -> Buffer:
@@ -187,23 +207,44 @@ def convolve_transposed(
 
 
 @inline
-def _add_products(factor: Number, values: Four, sums: Four) -> Four:
-    return (
-        fma(factor, values[0], sums[0]),
-        fma(factor, values[1], sums[1]),
-        fma(factor, values[2], sums[2]),
-        fma(factor, values[3], sums[3]),
-    )
+def _store_sums(out: CubeOut, block: int, row: int, last: int, tap: int, width: int, sums: Four) -> None:
+    for k in range(4):
+        if row <= last and k < width and tap + k < out.shape[2]:
+            out[block, row, tap + k] = lane(fold(add, sums[k]), 0)
 
 
 @inline
-def _store_sums(out: CubeOut, block: int, row: int, last: int, tap: int, sums: Four) -> None:
-    if row <= last:
-        end = out.shape[2] - 1
-        out[block, row, min(tap + 3, end)] = lane(fold(add, sums[3]), 0)
-        out[block, row, min(tap + 2, end)] = lane(fold(add, sums[2]), 0)
-        out[block, row, min(tap + 1, end)] = lane(fold(add, sums[1]), 0)
-        out[block, row, tap] = lane(fold(add, sums[0]), 0)
+def _correlate_tile(inputs: Any, block: int, group: int, first: int, tap: int, height: int, width: int) -> None:
+    """One block's sums for `height` filters from `first` and `width` taps from `tap`."""
+    x, y, offsets, vectors, groups, out = inputs
+    last, end = (group + 1) * (y.shape[1] // groups) - 1, len(offsets) - 1
+    tap0, tap1 = offsets[tap], offsets[min(tap + 1, end)]
+    tap2, tap3 = offsets[min(tap + 2, end)], offsets[min(tap + 3, end)]
+    total, zero = len(x) * len(vectors), splat(x, 0)
+    sums0 = sums1 = sums2 = sums3 = (zero, zero, zero, zero)
+    start, stop = block * total // len(out), (block + 1) * total // len(out)
+    for image in range(start // len(vectors), (stop - 1) // len(vectors) + 1):
+        origin, before = (image * groups + group) * (x.shape[1] // groups) * x.shape[2], image * len(vectors)
+        for vector in range(max(start - before, 0), min(stop - before, len(vectors))):
+            at, target, count = origin + vectors[vector, 0], vectors[vector, 1], vectors[vector, 2]
+            values = (
+                load(x, at + tap0, count),
+                load(x, at + tap1, count),
+                load(x, at + tap2, count) if width > 2 else zero,
+                load(x, at + tap3, count) if width > 2 else zero,
+            )
+            sums0 = _add_products(load(y, (image, first, target), count), values, sums0)
+            if height > 1:
+                sums1 = _add_products(load(y, (image, min(first + 1, last), target), count), values, sums1)
+            if height > 2:
+                sums2 = _add_products(load(y, (image, min(first + 2, last), target), count), values, sums2)
+                sums3 = _add_products(load(y, (image, min(first + 3, last), target), count), values, sums3)
+    _store_sums(out, block, first, last, tap, width, sums0)
+    if height > 1:
+        _store_sums(out, block, first + 1, last, tap, width, sums1)
+    if height > 2:
+        _store_sums(out, block, first + 2, last, tap, width, sums2)
+        _store_sums(out, block, first + 3, last, tap, width, sums3)
 
 
 @kernel([(dtype, height) for dtype in FLOATS for height in (1, _TILE_SIDE)])
@@ -211,38 +252,19 @@ def _correlate_blocks(
     lo: int, hi: int, x: Cube, y: Cube, offsets: Ids, vectors: IdRows, groups: int, out: CubeOut, height: Constant
 ) -> None:
     """`out[block]` is the weight gradient from one share of the batch's vectors. Tiles have `height` filters."""
-    filters, channels, end = y.shape[1] // groups, x.shape[1] // groups, len(offsets) - 1
-    across, down = end // _TILE_SIDE + 1, (filters + height - 1) // height
-    total, zero = len(x) * len(vectors), splat(x, 0)
+    filters, inputs = y.shape[1] // groups, (x, y, offsets, vectors, groups, out)
+    across, down = (len(offsets) - 1) // _TILE_SIDE + 1, (filters + height - 1) // height
     for task in range(lo, hi):
         rest, column = divmod(task, across)
         rest, tile = divmod(rest, down)
         block, group = divmod(rest, groups)
-        first, last, tap = group * filters + tile * height, group * filters + filters - 1, column * _TILE_SIDE
-        tap0, tap1 = offsets[tap], offsets[min(tap + 1, end)]
-        tap2, tap3 = offsets[min(tap + 2, end)], offsets[min(tap + 3, end)]
-        sums0 = sums1 = sums2 = sums3 = (zero, zero, zero, zero)
-        start, stop = block * total // len(out), (block + 1) * total // len(out)
-        for image in range(start // len(vectors), (stop - 1) // len(vectors) + 1):
-            origin, before = (image * groups + group) * channels * x.shape[2], image * len(vectors)
-            for vector in range(max(start - before, 0), min(stop - before, len(vectors))):
-                at, target, count = origin + vectors[vector, 0], vectors[vector, 1], vectors[vector, 2]
-                values = (
-                    load(x, at + tap0, count),
-                    load(x, at + tap1, count),
-                    load(x, at + tap2, count),
-                    load(x, at + tap3, count),
-                )
-                sums0 = _add_products(load(y, (image, first, target), count), values, sums0)
-                if height > 1:
-                    sums1 = _add_products(load(y, (image, min(first + 1, last), target), count), values, sums1)
-                    sums2 = _add_products(load(y, (image, min(first + 2, last), target), count), values, sums2)
-                    sums3 = _add_products(load(y, (image, min(first + 3, last), target), count), values, sums3)
-        _store_sums(out, block, first, last, tap, sums0)
-        if height > 1:
-            _store_sums(out, block, first + 1, last, tap, sums1)
-            _store_sums(out, block, first + 2, last, tap, sums2)
-            _store_sums(out, block, first + 3, last, tap, sums3)
+        first, first_tap = group * filters + tile * height, column * _TILE_SIDE
+        if height == 1 or _has_room(x):
+            _correlate_tile(inputs, block, group, first, first_tap, height, _TILE_SIDE)
+            continue
+        for tap in range(first_tap, min(first_tap + _TILE_SIDE, len(offsets)), 2):
+            for row in range(first, min(first + height, (group + 1) * filters), 2):
+                _correlate_tile(inputs, block, group, row, tap, 2, 2)
 
 
 def convolve_weight_gradient(x: Buffer, y: Buffer, window: Window, groups: int) -> Buffer:

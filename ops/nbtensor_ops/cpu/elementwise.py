@@ -123,9 +123,11 @@ def add_all(terms: Sequence[Buffer]) -> Buffer:
     total = terms[0]
     if len(terms) == 1:
         return copy(total)
-    out, add_up = empty(total.shape, total.dtype), _add_up[total.dtype]
-    for start in range(1, len(terms), 3):
-        more = terms[start : start + 3]
-        add_up(out.size, _GRAIN, total, more[0], more[len(more) // 2], more[-1], len(more) + 1, out)
-        total = out
+    dtype, size, at, last = total.dtype, total.size, 1, len(terms) - 1
+    out, add_up = empty(total.shape, dtype), _add_up[dtype]
+    while at + 2 <= last:
+        add_up(size, _GRAIN, total, terms[at], terms[at + 1], terms[at + 2], 4, out)
+        total, at = out, at + 3
+    if at <= last:
+        add_up(size, _GRAIN, total, terms[at], terms[last], terms[last], last - at + 2, out)
     return out
