@@ -9,7 +9,7 @@ from typing import Any
 from nbtensor.core.arguments import as_int
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.files import FilePath
-from nbtensor.model import BatchEndParam, save_checkpoint
+from nbtensor.model import BatchEndParam, only_saves, save_checkpoint
 
 __all__ = [
     "LogValidationMetricsCallback", "ProgressBar", "Speedometer", "do_checkpoint", "log_train_metric",
@@ -31,7 +31,7 @@ def do_checkpoint(prefix: FilePath, period: int = 1) -> Callable[..., None]:
         if (iter_no + 1) % period == 0:
             save_checkpoint(prefix, iter_no + 1, sym, arg, aux)
 
-    return save
+    return only_saves(save)
 
 
 def module_checkpoint(
@@ -44,7 +44,7 @@ def module_checkpoint(
         if (iter_no + 1) % period == 0:
             mod.save_checkpoint(prefix, iter_no + 1, save_optimizer_states=save_optimizer_states)
 
-    return save
+    return only_saves(save)
 
 
 def log_train_metric(period: int, auto_reset: bool = False) -> Callable[[BatchEndParam], None]:

@@ -3,7 +3,7 @@
 import importlib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from nbtensor import ndarray as nd
@@ -11,6 +11,7 @@ from nbtensor import symbol as sym
 from nbtensor.core.arguments import as_int
 from nbtensor.core.errors import FormatError, WrongType
 from nbtensor.core.files import FilePath, atomic_write
+from nbtensor.ndarray.files import read_file
 
 __all__ = ["BatchEndParam", "FeedForward", "load_checkpoint", "load_params", "save_checkpoint"]  # noqa: F822
 
@@ -26,6 +27,12 @@ class BatchEndParam(NamedTuple):
     locals: Any
 
 
+def only_saves(callback: Callable[..., None]) -> Callable[..., None]:
+    """Mark an epoch-end callback that neither keeps nor changes its arrays, so that `fit` need not copy them."""
+    vars(callback)["_only_saves"] = True
+    return callback
+
+
 def checkpoint_file(prefix: FilePath, epoch: int, extension: str) -> str:
     """The name of one of an epoch's files."""
     return f"{os.fspath(prefix)}-{as_int(epoch, 'epoch'):04d}.{extension}"
@@ -37,9 +44,9 @@ def write_params(path: FilePath, arg_params: Mapping[str, Any], aux_params: Mapp
     nd.save(path, {f"{kind}:{name}": value for kind, group in groups.items() for name, value in group.items()})
 
 
-def read_params(path: FilePath) -> tuple[Params, Params]:
-    """The arguments and auxiliary states that `write_params` saved."""
-    saved = nd.load(path) or {}
+def read_params(path: FilePath, is_for_refill: bool = False) -> tuple[Params, Params]:
+    """The arguments and auxiliary states that `write_params` saved. For a refill, large ones stay in the file."""
+    saved = read_file(path, is_for_refill) or {}
     if not isinstance(saved, dict):
         raise FormatError(f"{os.fspath(path)}: the file holds a list of arrays, not named parameters")
     groups: dict[str, Params] = {"arg": {}, "aux": {}}

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor import ndarray as nd
 from nbtensor.core.arguments import as_choice
 from nbtensor.core.array import Array, Tensor
 from nbtensor.core.errors import FormatError, InvalidArgument, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.gluon.initial_values import Contexts, as_contexts
 from nbtensor.gluon.parameter import Parameter
+from nbtensor.ndarray.file_rows import file_source_of
+from nbtensor.ndarray.files import read_file
+from nbtensor.ndarray.streamed import row_spans
 
 _MAX_NAMES_SHOWN = 8
 # In an exported graph, the variables for arrays that forward used but that are not parameters.
@@ -24,8 +26,8 @@ class ParameterMismatch(InvalidArgument, AssertionError):
 
 
 def read_named(filename: FilePath) -> dict[str, Tensor]:
-    """The arrays in a parameter file."""
-    values = nd.load(filename)
+    """The arrays in a parameter file, checked. Large ones are read only as they are written to their parameters."""
+    values = read_file(filename, is_for_refill=True)
     if not isinstance(values, dict) and values:
         raise FormatError(f"{filename} holds a list of arrays without names, so it is not a parameter file")
     return dict(values)
@@ -124,4 +126,7 @@ def _check(parameter: Parameter, name: str, value: Any, cast_dtype: bool) -> Non
 
 
 def _are_equal(a: Tensor, b: Tensor) -> bool:
+    first, second = file_source_of(a), file_source_of(b)
+    if first is not None and second is not None and a.shape == b.shape:
+        return all(np.array_equal(first.block(*at), second.block(*at), equal_nan=True) for at in row_spans(a.shape))
     return np.array_equal(np.asarray(a), np.asarray(b), equal_nan=True)

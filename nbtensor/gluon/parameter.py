@@ -19,7 +19,7 @@ from nbtensor.core.spec import DENSE, ROW_SPARSE, STYPES, spec_of
 from nbtensor.engine.gradients import GRAD_REQS
 from nbtensor.gluon.changes import changes
 from nbtensor.gluon.initial_values import Contexts, as_contexts, as_initializer, initial_value, real_arrays
-from nbtensor.gluon.stored_values import stored_as, write_values
+from nbtensor.gluon.stored_values import placed_as, stored_as, write_values
 from nbtensor.ndarray.constructors import array as new_array
 from nbtensor.ndarray.streamed import fixed_table, source_of
 from nbtensor.operators.creation import zeros_of
@@ -206,7 +206,7 @@ class Parameter:
         arrays: dict[Context, Tensor] = {}
         with real_arrays():
             for ctx in contexts:
-                placed = value.astype(self._dtype, copy=False).as_in_context(ctx)
+                placed = placed_as(value, self._dtype, ctx)
                 arrays[ctx] = stored_as(placed, self._stype, is_disposable or placed is not value)
                 self._attach(arrays[ctx], None)
         had_arrays, self._shape, self._arrays, self._deferred = bool(self._arrays), value.shape, arrays, None
@@ -245,8 +245,8 @@ class Parameter:
             if any(map(source_of, self._arrays.values())):  # there is no memory to write to
                 self._install(value, list(self._arrays), is_disposable)
                 return
-            for ctx, array in self._arrays.items():
-                write_values(array, value.astype(self._dtype, copy=False).as_in_context(ctx))
+            for array in self._arrays.values():
+                write_values(array, value)
 
     def cast(self, dtype: DTypeLike) -> None:
         """Convert the values and the gradient to `dtype`."""

@@ -1,6 +1,7 @@
 """The Trainer, which applies an optimizer to parameters."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from nbtensor.core.files import FilePath
 from nbtensor.core.modes import Scope
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.kvstore.arguments import total
+from nbtensor.optimizer import archive
 from nbtensor.optimizer.updater import layout_of
 
 __all__ = ["Trainer"]
@@ -188,11 +190,16 @@ class Trainer:
 
     def load_states(self, fname: FilePath) -> None:
         """Restore what `save_states` wrote for the same parameters and kind of optimizer. A failure changes nothing."""
-        layouts: dict[Any, Any] = {
-            index: layout_of(param) if param._has_shape else None for index, param in self._params.items()
-        }
+        layouts = self._layouts()
         if self._store is None:
             self._updater._load(fname, layouts)
         else:
             self._store.adopt_new()
             self._store._load_states(fname, layouts)
+
+    def _check_states(self, fname: FilePath) -> None:
+        """Raise what `load_states` would, without loading."""
+        self._updater._check_snapshot(archive.read_file(fname), os.fspath(fname), self._layouts())
+
+    def _layouts(self) -> dict[Any, Any]:
+        return {index: layout_of(param) if param._has_shape else None for index, param in self._params.items()}

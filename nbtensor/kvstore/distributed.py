@@ -177,10 +177,11 @@ class DistributedStore(KVStore):
         def read() -> Any:
             snapshot = archive.read_file(fname)
             updater._check_snapshot(snapshot, name, weights)
-            states = snapshot["states"]
-            for key, table in self._tables().items():
-                if key in states:
-                    states[key], snapshot["layouts"][key] = self._own_state(table, states[key]), layout_of(table.shard)
             return snapshot
 
-        updater._restore(self._world.together("loading the optimizer's state", read), name)
+        snapshot = self._world.together("loading the optimizer's state", read)
+        states = updater.states = snapshot["states"]  # the old shards make room for the new
+        for key, table in self._tables().items():
+            if key in states:
+                states[key], snapshot["layouts"][key] = self._own_state(table, states[key]), layout_of(table.shard)
+        updater._restore(snapshot, name)

@@ -117,13 +117,21 @@ class BaseModule:
         """Copy in new values. With `allow_missing`, parameters that are not given keep theirs."""
         self.init_params(None, arg_params or {}, aux_params or {}, allow_missing, force_init, allow_extra)
 
+    def _own_params(self) -> tuple[Params, Params]:
+        """`get_params`, with the module's own arrays where that spares a copy."""
+        return self.get_params()
+
+    def _params_to_save(self) -> tuple[Params, Params]:
+        is_overridden = not type(self).get_params.__module__.startswith("nbtensor.")
+        return self.get_params() if is_overridden else self._own_params()
+
     def save_params(self, fname: FilePath) -> None:
         """Write the parameters to a `.params` file."""
-        write_params(fname, *self.get_params())
+        write_params(fname, *self._params_to_save())
 
     def load_params(self, fname: FilePath) -> None:
         """Read the parameters from a `.params` file: all of them, or on an error none."""
-        self.set_params(*read_params(fname))
+        self.set_params(*read_params(fname, is_for_refill=True))
 
     # ---- loops
 
@@ -204,6 +212,12 @@ class BaseModule:
         merged = [nd.concatenate(parts, always_copy=False) for parts in zip(*batches, strict=True)]
         return merged[0] if len(merged) == 1 and not always_output_list else merged
 
+    def _call_at_epoch_end(self, callbacks: Any, epoch: int) -> None:
+        needs_copies = not all(getattr(callback, "_only_saves", False) is True for callback in callbacks)
+        arg_params, aux_params = self.get_params() if needs_copies else self._params_to_save()
+        for callback in callbacks:
+            callback(epoch, self.symbol, arg_params, aux_params)
+
     def fit(
         self,
         train_data: Any,
@@ -270,9 +284,7 @@ class BaseModule:
 
             self._synchronize()
             if epoch_end_callback:
-                arg_params, aux_params = self.get_params()
-                for callback in _listed(epoch_end_callback):
-                    callback(epoch, self.symbol, arg_params, aux_params)
+                self._call_at_epoch_end(_listed(epoch_end_callback), epoch)
             if eval_data is not None:
                 scores = self.score(
                     eval_data,

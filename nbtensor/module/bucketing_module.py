@@ -195,9 +195,12 @@ class BucketingModule(Trainable):
 
     def get_params(self) -> tuple[model.Params, model.Params]:
         """Copies of the parameters of all buckets, with the values that wait for a bucket not yet met."""
-        groups = super().get_params()
+        return super().get_params()
+
+    def _collect_params(self, take: Callable[[Any], Any]) -> tuple[model.Params, model.Params]:
+        groups = super()._collect_params(take)
         for name, (value, is_aux) in self._parameters.waiting.items() if self.binded else ():
-            groups[is_aux][name] = value.copy()
+            groups[is_aux][name] = take(value)
         return groups
 
     def save_checkpoint(
@@ -227,8 +230,8 @@ class BucketingModule(Trainable):
         symbols = {key: sym.load(f"{os.fspath(prefix)}-{key}-symbol.json") for key in keys}
         arg_params, aux_params = model.load_params(prefix, epoch)
         module = BucketingModule.load_dict(symbols, sym_gen, default_bucket_key, arg_params, aux_params, **kwargs)
-        if load_optimizer_states:
-            module._preload(arg_params, aux_params, model.checkpoint_file(prefix, epoch, "states"))
+        states_file = model.checkpoint_file(prefix, epoch, "states") if load_optimizer_states else None
+        module._preload(arg_params, aux_params, states_file, is_disposable=True)
         return module
 
     @staticmethod

@@ -61,9 +61,8 @@ class Module(Trainable):
         """A Module, made with `kwargs`, that takes a checkpoint's values in `bind` and `init_optimizer`."""
         symbol, arg_params, aux_params = model.load_checkpoint(prefix, epoch)
         module = Module(symbol, **kwargs)
-        module._preload(
-            arg_params, aux_params, model.checkpoint_file(prefix, epoch, "states") if load_optimizer_states else None
-        )
+        states_file = model.checkpoint_file(prefix, epoch, "states") if load_optimizer_states else None
+        module._preload(arg_params, aux_params, states_file, is_disposable=True)
         return module
 
     def save_checkpoint(
@@ -72,7 +71,7 @@ class Module(Trainable):
         """Write `PREFIX-symbol.json` and `PREFIX-EPOCH.params`, and if asked `PREFIX-EPOCH.states`."""
         if save_optimizer_states:
             self._require("saving optimizer states", optimizer=True)
-        model.save_checkpoint(prefix, epoch, self._symbol, *self.get_params(), remove_amp_cast)
+        model.save_checkpoint(prefix, epoch, self._symbol, *self._params_to_save(), remove_amp_cast)
         if save_optimizer_states:
             self.save_optimizer_states(model.checkpoint_file(prefix, epoch, "states"))
 

@@ -14,7 +14,8 @@ from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec, spec_of
 from nbtensor.initializer import InitDesc
 from nbtensor.initializer.deferred import drawn
 from nbtensor.module.inputs import as_array
-from nbtensor.ndarray.streamed import BLOCK_ELEMENTS, source_of, stream_into, streamed
+from nbtensor.ndarray.file_rows import file_source_of, source_to_read_now
+from nbtensor.ndarray.streamed import BLOCK_ELEMENTS, RowSource, source_of, stream_into, streamed
 from nbtensor.operators.creation import zeros_of
 
 
@@ -29,6 +30,17 @@ class Slot(NamedTuple):
 def placed(spec: Spec, ctx: Context) -> Spec:
     """`spec` on another context."""
     return spec_of(spec.shape, spec.dtype, spec.stype, ctx)
+
+
+def _refill(target: Tensor, source: RowSource) -> None:
+    """Give a dense or row_sparse array the rows of `source`, without holding the old and the new together."""
+    spec, held = target._spec, target._data
+    target._stamp[0] = tick()
+    if spec.stype == DENSE or (held.is_full and source.has_every_row):
+        source.write_to(storage.values_of(held), spec.ctx)
+    else:
+        storage.take_over(held, storage.zeros(backend_of(spec.ctx), spec.shape, spec.dtype, ROW_SPARSE))
+        storage.take_over(held, source.storage(spec))
 
 
 class Parameters:
@@ -61,11 +73,11 @@ class Parameters:
         return wrap(first._data, spec, first._stamp) if is_shared else zeros_of(spec)
 
     def add(self, slots: Mapping[str, Slot], arrays: Mapping[str, list[Tensor]], values: Mapping[str, Tensor]) -> None:
-        """Enter what `new_arrays` made, with any first values."""
+        """Enter what `new_arrays` made, with any first values, whose memory is kept."""
         for name in arrays:
             self.slots[name], self.arrays[name] = slots[name], arrays[name]
             self.waiting.pop(name, None)
-        self.write(values)
+        self.write(values, values.keys())
 
     def late_values(self, slots: Mapping[str, Slot]) -> dict[str, Tensor]:
         """Values for parameters that are first met after the module was initialized."""
@@ -82,9 +94,14 @@ class Parameters:
         """Set parameters to the arrays from `values_for`. The memory of the `adopted` ones is kept, to spare a copy."""
         for name, value in values.items():
             first, source = self.arrays[name][0], source_of(value)
-            if source is not None and source.is_fixed and not first._stamp[0]:  # it may yet go into a sharded store
+            may_be_sharded = source is not None and source.is_fixed and source_to_read_now(value) is None
+            if source is not None and may_be_sharded and not first._stamp[0]:
                 for array in self.arrays[name]:
                     stream_into(array, source)
+                continue
+            if source is not None and file_source_of(value) is not None:
+                _refill(first, source)
+                self.mirror(name)
                 continue
             if value._spec.ctx is not first.ctx:
                 value = value.as_in_context(first.ctx)
@@ -118,8 +135,20 @@ def snapshot(value: Tensor) -> Tensor:
     return value.copyto(cpu()) if source is None or value.size <= BLOCK_ELEMENTS else streamed(value._spec, source)
 
 
-def values_for(slots: Mapping[str, Slot], given: Mapping[str, Any], initializer: Any) -> dict[str, Tensor]:
-    """A checked array for each slot: from `given`, or else from `initializer` if there is one. Nothing is written."""
+def seen_from_cpu(value: Tensor) -> Tensor:
+    """Like `snapshot`, but on the same memory if the CPU can read that."""
+    if source_of(value) is not None or backend_of(value.ctx) is not backend_of(cpu()):
+        return snapshot(value)
+    return wrap(value._data, placed(value._spec, cpu()), value._stamp)
+
+
+def values_for(
+    slots: Mapping[str, Slot], given: Mapping[str, Any], initializer: Any, is_disposable: bool = False
+) -> dict[str, Tensor]:
+    """A checked array for each slot: from `given`, or else from `initializer` if there is one. Nothing is written.
+
+    Sparse arrays are copied, unless those `given` are disposable.
+    """
     if initializer is not None and not callable(initializer):
         raise WrongType(f"initializer must be an Initializer such as init.Xavier(), not {initializer!r}")
     values = {}
@@ -132,12 +161,15 @@ def values_for(slots: Mapping[str, Slot], given: Mapping[str, Any], initializer:
                 if value.shape != spec.shape:
                     raise InvalidArgument(f"the parameter {name!r} has shape {spec.shape}, but got {value.shape}")
                 source = source_of(value) if spec.stype == ROW_SPARSE and value.dtype == spec.dtype else None
+                if spec.stype in (DENSE, ROW_SPARSE):
+                    source = source_to_read_now(value) or source
                 if source is not None:
                     values[name] = streamed(spec, source)
                     continue
                 value = value.astype(spec.dtype, copy=False)
                 # Dense values are copied when they are written; sparse ones would be taken over.
-                values[name] = value if value.stype == spec.stype == DENSE else value.tostype(spec.stype)
+                is_usable = value.stype == spec.stype and (is_disposable or spec.stype == DENSE)
+                values[name] = value if is_usable else value.tostype(spec.stype)
             elif initializer is not None:
                 values[name] = drawn(initializer, InitDesc(name, slots[name].attributes), spec)
     return values

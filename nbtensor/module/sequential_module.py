@@ -85,8 +85,14 @@ class SequentialModule(BaseModule):
 
     def get_params(self) -> tuple[Params, Params]:
         """The parameters of all the modules."""
+        return self._joined_params(lambda module: module.get_params())
+
+    def _own_params(self) -> tuple[Params, Params]:
+        return self._joined_params(lambda module: module._params_to_save())
+
+    def _joined_params(self, params_of: Any) -> tuple[Params, Params]:
         self._require("get_params")
-        parts = [module.get_params() for module in self._modules]
+        parts = [params_of(module) for module in self._modules]
         arg_params, aux_params = ({k: v for part in parts for k, v in part[kind].items()} for kind in (0, 1))
         return arg_params, aux_params
 

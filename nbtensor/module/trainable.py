@@ -1,7 +1,7 @@
 """What Module and BucketingModule do alike, with their parameters and with the graph that is current."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nbtensor import kvstore as kv
@@ -15,7 +15,7 @@ from nbtensor.io import DataDesc
 from nbtensor.model import Params
 from nbtensor.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_PARAMS, BaseModule, Given, RowIds, warn
 from nbtensor.module.inputs import as_array, batch_axis
-from nbtensor.module.parameters import Slot, snapshot, values_for
+from nbtensor.module.parameters import Slot, seen_from_cpu, snapshot, values_for
 from nbtensor.module.updates import create_updates
 
 
@@ -58,12 +58,15 @@ class Trainable(BaseModule):
         self._arg_params: Given = None
         self._aux_params: Given = None
         self._states_file: FilePath | None = None
+        self._owns_loaded = False  # whether nobody else has those arrays, so that `bind` may keep their memory
 
-    def _preload(self, arg_params: Given, aux_params: Given, states_file: FilePath | None) -> None:
+    def _preload(
+        self, arg_params: Given, aux_params: Given, states_file: FilePath | None, is_disposable: bool = False
+    ) -> None:
         if states_file is not None:
             os.stat(states_file)
         self._arg_params, self._aux_params, self._states_file = arg_params, aux_params, states_file
-        self.params_initialized = True
+        self.params_initialized, self._owns_loaded = True, is_disposable
 
     # ---- names and shapes
 
@@ -115,6 +118,13 @@ class Trainable(BaseModule):
 
     def get_params(self) -> tuple[Params, Params]:
         """Copies, on the CPU, of the arguments that are parameters and of the auxiliary states."""
+        self._owns_loaded = False
+        return self._collect_params(snapshot)
+
+    def _own_params(self) -> tuple[Params, Params]:
+        return self._collect_params(seen_from_cpu)
+
+    def _collect_params(self, take: Callable[[Tensor], Tensor]) -> tuple[Params, Params]:
         if self.params_initialized and not self.binded:
             return dict(self._arg_params or {}), dict(self._aux_params or {})
         self._require("get_params")
@@ -122,17 +132,19 @@ class Trainable(BaseModule):
         groups: tuple[Params, Params] = {}, {}
         with Scope(False, None):
             for name, slot in self._slots.items():
-                groups[slot.is_aux][name] = snapshot(whole(name))
+                groups[slot.is_aux][name] = take(whole(name))
         return groups
 
     def _first_values(self, group: Any) -> dict[str, Tensor]:
-        """Values for the parameters that a group adds, if the module has been loaded or initialized."""
+        """Values for the parameters that a group adds, if the module has been loaded or initialized. Disposable."""
         slots = {name: group.slots[name] for name in group.new_arrays}
         if self.params_initialized and not self.binded:
             loaded = _merged(self._arg_params, self._aux_params)
             if missing := [name for name in slots if name not in loaded]:
                 raise InvalidArgument(f"the loaded parameters lack {missing}; are they in data_names or label_names?")
-            return values_for(slots, loaded, None)
+            values = values_for(slots, loaded, None, self._owns_loaded)
+            borrowed = () if self._owns_loaded else [name for name, x in values.items() if x is loaded[name]]
+            return values | {name: snapshot(values[name]) for name in borrowed}
         return self._parameters.late_values(slots) if self.params_initialized else {}
 
     def _extras(self, given: Mapping[str, Any]) -> list[str]:

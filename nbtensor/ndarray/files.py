@@ -1,5 +1,6 @@
 """MXNet's array container: `.params` files, and whatever `nd.save` wrote. docs/formats.md has the layout."""
 
+import functools
 import io
 import itertools
 import math
@@ -20,15 +21,8 @@ from nbtensor.core.storage import values_of
 from nbtensor.ndarray.canonical import as_indices, from_compressed, from_rows
 from nbtensor.ndarray.conversion import HostArray
 from nbtensor.ndarray.dense_array import NDArray
-from nbtensor.ndarray.streamed import (
-    FileRows,
-    is_worth_streaming,
-    row_number_blocks,
-    row_spans,
-    source_of,
-    streamed,
-    write_once,
-)
+from nbtensor.ndarray.file_rows import FileRows, HeldFile, is_worth_leaving, sparse_rows
+from nbtensor.ndarray.streamed import full_source_of, row_number_blocks, row_spans, streamed, write_once
 from nbtensor_ops import cpu as host
 
 _CONTAINER = 0x112
@@ -94,7 +88,7 @@ def _bytes_of(buffer: HostArray) -> Any:
 
 
 def _write_record(file: BinaryIO, array: NDArray, version: int) -> None:
-    source, backend = source_of(array), backend_of(array.ctx)
+    source, backend = full_source_of(array), backend_of(array.ctx)
     # The shape and the blocks of the values, then of each buffer of indices.
     parts: list[tuple[Shape, Iterable[HostArray]]]
     if source is None:
@@ -121,10 +115,15 @@ def load(fname: FilePath) -> Any:
     Arrays go to the GPU that they were saved from if this machine has it, else to the CPU.
     A damaged file raises an error that names it and the cause.
     """
+    return read_file(fname, is_for_refill=False)
+
+
+def read_file(fname: FilePath, is_for_refill: bool) -> Any:
+    """`load`. For a refill, the whole file is checked, but large arrays stay in it until they are written somewhere."""
     name = os.fsdecode(fname)
     with open(fname, "rb") as file:
         # A pipe has no size to check the file's claims against until it has been read.
-        return _Reader(file if file.seekable() else io.BytesIO(file.read()), name).container()
+        return _Reader(file if file.seekable() else io.BytesIO(file.read()), name, is_for_refill).container()
 
 
 def load_frombuffer(buf: bytes | bytearray | memoryview) -> Any:
@@ -137,8 +136,8 @@ def load_frombuffer(buf: bytes | bytearray | memoryview) -> Any:
 class _Reader:
     """Reads a container, and checks each size against the bytes that are left before it allocates."""
 
-    def __init__(self, file: Any, name: str) -> None:
-        self.file, self.name = file, name
+    def __init__(self, file: Any, name: str, is_for_refill: bool = False) -> None:
+        self.file, self.name, self.is_for_refill = file, name, is_for_refill
         self.left = file.seek(0, os.SEEK_END)
         self.place = "the header"
         file.seek(0)
@@ -251,19 +250,35 @@ class _Reader:
         # The oldest layout has no version, and starts with the rank.
         shape = self.shape(may_be_scalar=version == _V3) if version in (_V1, _V2, _V3) else self.shape(version, "I")
         ctx, code = self.context(), self.dtype_code()
-        if code != _BFLOAT16 and is_worth_streaming(self.file, shape, _DTYPES[code]):
-            return self.left_in_file(spec_of(shape, _DTYPES[code], DENSE, ctx))
+        if self.may_leave(shape, code, has_every_row=True):
+            return streamed(spec_of(shape, _DTYPES[code], DENSE, ctx), self.skipped(shape, _DTYPES[code]))
         return adopt(self.values(shape, code), cpu()).as_in_context(ctx)
 
-    def left_in_file(self, spec: Spec) -> NDArray:
-        """An array with every row, which is read when it is needed: the ranks of a job may each want only a part."""
-        source = FileRows(self.file, spec.shape, spec.dtype)
-        self.claim(spec.size * spec.dtype.itemsize)
-        self.file.seek(spec.size * spec.dtype.itemsize, os.SEEK_CUR)
-        for rows in row_number_blocks(spec.shape[0]) if spec.stype == ROW_SPARSE else ():
-            if not np.array_equal(self.elements(rows.shape, INT64), rows):
-                raise self.corrupt("the rows are out of order or out of range")
-        return streamed(spec, source)
+    def may_leave(self, shape: Shape, code: int, has_every_row: bool) -> bool:
+        if code == _BFLOAT16 or math.prod(shape) * _DTYPES[code].itemsize > self.left:
+            return False
+        return is_worth_leaving(self.file, shape, _DTYPES[code], self.is_for_refill, has_every_row)
+
+    @functools.cached_property
+    def held(self) -> HeldFile:
+        return HeldFile(self.file)
+
+    def skipped(self, shape: Shape, dtype: DType) -> FileRows:
+        rows, size = FileRows(self.held, self.file.tell(), shape, dtype), math.prod(shape) * dtype.itemsize
+        self.claim(size)
+        self.file.seek(size, os.SEEK_CUR)
+        return rows
+
+    def rows_left_in_file(self, spec: Spec, stored: Shape) -> NDArray | None:
+        """A row_sparse array; or None, with nothing read, if its rows have to be sorted or refused."""
+        position, left = self.file.tell(), self.left
+        values = self.skipped(stored + spec.shape[1:], spec.dtype)
+        source = sparse_rows(self.skipped(stored, INT64), values, spec.shape[0])
+        if source is not None:
+            return streamed(spec, source)
+        self.file.seek(position)
+        self.left = left
+        return None
 
     def index_header(self) -> tuple[Shape, DType]:
         code, shape = self.dtype_code(), self.shape()
@@ -276,9 +291,11 @@ class _Reader:
         shape, ctx, code = self.shape(), self.context(), self.dtype_code()
         headers = [self.index_header() for _ in _INDEX_FIELDS[stype]]
         stored = headers[-1][0]
-        has_every_row = stype == ROW_SPARSE and headers == [(shape[:1], INT64)]
-        if has_every_row and code != _BFLOAT16 and is_worth_streaming(self.file, shape, _DTYPES[code]):
-            return self.left_in_file(spec_of(shape, _DTYPES[code], stype, ctx))
+        has_plain_rows = stype == ROW_SPARSE and headers[0][1] == INT64
+        if has_plain_rows and self.may_leave(stored + shape[1:], code, stored == shape[:1]):
+            left = self.rows_left_in_file(spec_of(shape, _DTYPES[code], stype, ctx), stored)
+            if left is not None:
+                return left
         values = self.values(stored if stype == CSR else stored + shape[1:], code)
         buffers = [self.elements(*header) for header in headers]
         try:

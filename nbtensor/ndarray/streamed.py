@@ -1,22 +1,18 @@
-"""Arrays whose rows are read from a source on demand, so that the ranks of a job need never hold a whole table."""
+"""Arrays whose rows are read from a source on demand, so that a table need not be held whole, or twice."""
 
 import functools
 import math
-import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from nbtensor.core.arguments import INT64, DType, Shape
-from nbtensor.core.array import ARRAY_CLASSES, Array, Tensor, wrap
-from nbtensor.core.context import backend_of
-from nbtensor.core.errors import FormatError
+from nbtensor.core.array import ARRAY_CLASSES, Array, Tensor, adopt, wrap
+from nbtensor.core.context import Context, backend_of
 from nbtensor.core.files import FilePath
-from nbtensor.core.launch import launched_ranks
 from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec
-from nbtensor.core.storage import RowSparse, Storage
+from nbtensor.core.storage import Buffer, RowSparse, Storage
 from nbtensor.ndarray.conversion import HostArray
 
 BLOCK_ELEMENTS = 1 << 20
@@ -34,10 +30,30 @@ class RowSource:
 
     is_fixed = True  # whether it always gives the same values
     is_zero = False
+    has_every_row = True  # whether a row_sparse array of these rows stores them all
 
     def block(self, start: int, stop: int) -> HostArray:
         """The rows of one of the `row_spans`."""
         raise NotImplementedError
+
+    def converted_block(self, start: int, stop: int, dtype: DType, ctx: Context) -> Buffer:
+        """`block` as a buffer on `ctx`, cast as `astype` would."""
+        rows = self.block(start, stop)
+        buffer = backend_of(ctx).from_host(rows, rows.dtype)
+        return buffer if rows.dtype == dtype else adopt(buffer, ctx).astype(dtype)._data
+
+    def write_to(self, values: Buffer, ctx: Context, is_zeroed: bool = False) -> None:
+        """Overwrite a dense buffer on `ctx`, of any dtype, with every row."""
+        for start, stop in () if self.is_zero and is_zeroed else row_spans(values.shape):
+            backend_of(ctx).assign(values[start:stop], self.converted_block(start, stop, values.dtype, ctx))
+
+    def storage(self, spec: Spec) -> Storage:
+        """New dense or row_sparse storage with the rows."""
+        self.check_whole()
+        backend = backend_of(spec.ctx)
+        values = backend.zeros(spec.shape, spec.dtype)
+        self.write_to(values, spec.ctx, is_zeroed=True)
+        return values if spec.stype == DENSE else RowSparse(values, backend.arange(spec.shape[0]), spec.shape)
 
     def check_whole(self) -> None:
         """Raise if the array must not be put together in memory."""
@@ -45,27 +61,6 @@ class RowSource:
     def write_once(self, path: FilePath, write: Callable[[], None]) -> None:
         """Call `write`, unless another rank is about to write the same file."""
         write()
-
-
-class FileRows(RowSource):
-    """The rows at the current position of a file, which stays open, and so survives being replaced."""
-
-    def __init__(self, file: BinaryIO, shape: Shape, dtype: DType) -> None:
-        self._descriptor, self._offset, self._name = os.dup(file.fileno()), file.tell(), file.name
-        self._row_shape, self._dtype = shape[1:], dtype
-        weakref.finalize(self, os.close, self._descriptor)
-
-    def block(self, start: int, stop: int) -> HostArray:
-        rows = np.empty((stop - start, *self._row_shape), self._dtype)
-        if os.preadv(self._descriptor, [rows.data], self._offset + start * rows[0].nbytes) != rows.nbytes:
-            raise FormatError(f"{self._name} shrank while it was being read")
-        return rows
-
-
-def is_worth_streaming(file: Any, shape: Shape, dtype: DType) -> bool:
-    """Whether an array in `file` might be a table that the ranks of this job will share out."""
-    is_large = dtype.kind == "f" and math.prod(shape) > BLOCK_ELEMENTS >= math.prod(shape[1:])
-    return is_large and launched_ranks() > 1 and hasattr(file, "name")
 
 
 class _Streamed:
@@ -80,12 +75,7 @@ def _set_storage(array: Any, data: Storage) -> None:
 
 
 def _assemble(array: Any) -> Storage:
-    source, backend, dtype = _DATA_SLOT.__get__(array), backend_of(array.ctx), array._spec.dtype
-    source.check_whole()
-    values = backend.zeros(array.shape, dtype)
-    for start, stop in () if source.is_zero else row_spans(array.shape):
-        backend.assign(values[start:stop], backend.from_host(source.block(start, stop), dtype))
-    _set_storage(array, values if array.stype == DENSE else RowSparse(values, backend.arange(len(array)), array.shape))
+    _set_storage(array, _DATA_SLOT.__get__(array).storage(array._spec))
     return array._data
 
 
@@ -112,9 +102,24 @@ def source_of(array: Any) -> RowSource | None:
     return _DATA_SLOT.__get__(array) if isinstance(array, _Streamed) else None
 
 
+def full_source_of(array: Any) -> RowSource | None:
+    """`source_of`, if writing out every row of it gives the same array."""
+    source = source_of(array)
+    return source if source is not None and source.has_every_row else None
+
+
+def assemble_all(tree: Any) -> None:
+    """Make ordinary arrays of the streamed ones in nested lists, tuples and dicts."""
+    if isinstance(tree, _Streamed):
+        _assemble(tree)
+    elif isinstance(tree, list | tuple | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            assemble_all(item)
+
+
 def fixed_table(value: Tensor) -> Tensor | None:
     """A row_sparse copy of `value` that is streamed too, if its values can be read later."""
-    source = source_of(value)
+    source = full_source_of(value)
     return streamed(value._spec.stored_as(ROW_SPARSE), source) if source is not None and source.is_fixed else None
 
 

@@ -1,6 +1,7 @@
 """The file format of optimizer state: a tree of plain values and arrays, streamed, without pickle."""
 
 import collections
+import functools
 import json
 import math
 import os
@@ -17,16 +18,15 @@ from nbtensor.core.array import Array, Tensor, adopt
 from nbtensor.core.context import backend_of, cpu
 from nbtensor.core.errors import FormatError, MXNetError, WrongType
 from nbtensor.core.files import FilePath, atomic_write
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, spec_of
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, spec_of
 from nbtensor.ndarray.canonical import from_compressed
 from nbtensor.ndarray.conversion import HostArray
-from nbtensor.ndarray.streamed import FileRows, is_worth_streaming, row_number_blocks, row_spans, source_of, streamed
+from nbtensor.ndarray.file_rows import BLOCK_BYTES, FileRows, HeldFile, copy_used_pages, is_worth_leaving, sparse_rows
+from nbtensor.ndarray.streamed import full_source_of, row_number_blocks, row_spans, streamed
 
 _MAGIC, _VERSION = b"NBTSTATE", 1
 _PREFIX = struct.Struct("<8sIIQ")  # magic, version, the header's checksum and its length
 _CHECKSUM = struct.Struct("<I")
-_BLOCK_BYTES = 1 << 22
-_PAGE_BYTES = 1 << 12
 _BAD_ROWS = "the rows of one of its arrays are out of order or out of range"
 
 
@@ -60,7 +60,7 @@ def _encode(value: Any, buffers: list[Iterator[HostArray]]) -> Any:
         return {"numpy": _encode(adopt(np.array(value, order="C", copy=None), cpu()), buffers)}
     if not isinstance(value, Array):
         raise WrongType(f"cannot save optimizer state that holds a {type(value).__name__}")
-    source, stored = source_of(value), None
+    source, stored = full_source_of(value), None
     if source is not None:
         if value.stype == ROW_SPARSE:
             stored = value.shape[0]
@@ -103,7 +103,7 @@ class Reader:
         stream.seek(0)
 
     def read(self) -> Any:
-        """The whole tree, with its arrays on the CPU."""
+        """The whole tree, checked, with its arrays on the CPU. Large ones are still in the file: see `assemble_all`."""
         prefix = self._stream.read(_PREFIX.size)
         self._left -= len(prefix)
         try:
@@ -149,8 +149,8 @@ class Reader:
 
     def _checked_blocks(self, size: int) -> Iterator[tuple[int, HostArray]]:
         checksum = 0
-        for start in range(0, size, _BLOCK_BYTES):
-            block = self._stream.read(min(_BLOCK_BYTES, size - start))
+        for start in range(0, size, BLOCK_BYTES):
+            block = self._stream.read(min(BLOCK_BYTES, size - start))
             checksum = zlib.crc32(block, checksum)
             yield start, np.frombuffer(block, np.uint8)
         if self._stream.read(_CHECKSUM.size) != _CHECKSUM.pack(checksum):
@@ -161,39 +161,40 @@ class Reader:
         buffer = backend_of(cpu()).zeros(shape, dtype)
         target = buffer.reshape(buffer.size).view(np.uint8)
         for start, block in blocks:
-            whole = len(block) - len(block) % _PAGE_BYTES
-            pages = block[:whole].reshape(-1, _PAGE_BYTES)
-            used = pages.any(axis=1)  # state that was never touched takes no memory after loading either
-            target[start : start + whole].reshape(pages.shape)[used] = pages[used]
-            target[start + whole : start + len(block)] = block[whole:]
+            copy_used_pages(target[start : start + len(block)], block)
         return buffer
 
-    def _left_in_file(self, spec: Spec) -> Tensor:
-        """An array that has been checked, and is read again when it is needed."""
-        if spec.stype == ROW_SPARSE:
-            for start, block in self._blocks(spec.shape[0] * INT64.itemsize):
-                rows = block.view(INT64)
-                if not np.array_equal(rows, np.arange(len(rows)) + start // INT64.itemsize):
-                    raise ValueError(_BAD_ROWS)
-        source = FileRows(self._stream, spec.shape, spec.dtype)
-        collections.deque(self._blocks(spec.size * spec.dtype.itemsize), maxlen=0)
-        return streamed(spec, source)
+    @functools.cached_property
+    def _held(self) -> HeldFile:
+        return HeldFile(self._stream)
+
+    def _skipped(self, shape: Shape, dtype: DType) -> FileRows:
+        """A buffer that has been checked, and is read again when it is needed."""
+        rows = FileRows(self._held, self._stream.tell(), shape, dtype)
+        collections.deque(self._blocks(math.prod(shape) * dtype.itemsize), maxlen=0)
+        return rows
 
     def _array(self, stype: str, dtype_name: str, sizes: list[int], stored: int) -> Tensor:
         shape, dtype = as_shape(sizes), as_dtype(dtype_name)
-        is_whole = stype == DENSE or (stype == ROW_SPARSE and shape[:1] == (stored,))
-        if is_whole and is_worth_streaming(self._stream, shape, dtype):
-            return self._left_in_file(spec_of(shape, dtype, stype, cpu()))
         if stype == DENSE:
+            if is_worth_leaving(self._stream, shape, dtype, True, True):
+                return streamed(spec_of(shape, dtype, stype, cpu()), self._skipped(shape, dtype))
             return adopt(self._buffer(shape, dtype), cpu())
         if not shape or stype not in (CSR, ROW_SPARSE):
             raise ValueError(f"it holds a {stype} array of shape {shape}")
         entries = as_shape(stored)
+        if len(entries) != 1:
+            raise ValueError(f"one of its arrays has {stored} entries")
         if stype == CSR:
             indptr, indices = self._buffer((shape[0] + 1,), INT64), self._buffer(entries, INT64)
             return from_compressed(self._buffer(entries, dtype), indices, indptr, shape, cpu(), dtype)
-        rows = self._buffer(entries, INT64)
-        values = self._buffer((*entries, *shape[1:]), dtype)
+        values_shape = entries + shape[1:]
+        if is_worth_leaving(self._stream, values_shape, dtype, True, entries == shape[:1]):
+            source = sparse_rows(self._skipped(entries, INT64), self._skipped(values_shape, dtype), shape[0])
+            if source is None:
+                raise ValueError(_BAD_ROWS)
+            return streamed(spec_of(shape, dtype, stype, cpu()), source)
+        rows, values = self._buffer(entries, INT64), self._buffer(values_shape, dtype)
         if len(rows) and not (rows[0] >= 0 and rows[-1] < shape[0] and (rows[1:] > rows[:-1]).all()):
             raise ValueError(_BAD_ROWS)
         return adopt(storage.RowSparse(values, rows, shape), cpu())

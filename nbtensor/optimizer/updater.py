@@ -15,6 +15,7 @@ from nbtensor.core.errors import FormatError, InvalidArgument, MXNetError, Wrong
 from nbtensor.core.files import FilePath
 from nbtensor.core.modes import Scope, local
 from nbtensor.core.spec import Spec, spec_of
+from nbtensor.ndarray.streamed import assemble_all
 from nbtensor.optimizer import archive
 from nbtensor.optimizer.base import Index, Optimizer, check_pair
 
@@ -178,6 +179,7 @@ class Updater:
         vars(optimizer).update(snapshot["progress"])
         optimizer._index_update_count, optimizer.num_update = snapshot["counts"], snapshot["num_update"]
         self.states, self._layouts, self._checked = snapshot["states"], snapshot["layouts"], {}
+        assemble_all(snapshot)  # only now, so that the old state has made room
 
 
 def get_updater(optimizer: Optimizer) -> Updater:

@@ -109,6 +109,7 @@ class CheckpointHandler(Counting):
             estimator.trainer.load_states(str(self._path(name, ".states")))
             estimator._run.restore(state)
 
+        estimator.trainer._check_states(self._path(name, ".states"))  # before the weights change
         reload()
         estimator._run.reload = reload
         estimator.logger.info("Resuming from %s", self._path(name, ".params"))
