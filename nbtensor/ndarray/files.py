@@ -21,11 +21,11 @@ from nbtensor.core.storage import values_of
 from nbtensor.ndarray.canonical import as_indices, from_compressed, from_rows
 from nbtensor.ndarray.conversion import HostArray
 from nbtensor.ndarray.dense_array import NDArray
+from nbtensor.ndarray.file_kinds import ARRAYS_START, known_kind
 from nbtensor.ndarray.file_rows import FileRows, HeldFile, is_worth_leaving, sparse_rows
 from nbtensor.ndarray.streamed import full_source_of, row_number_blocks, row_spans, streamed, write_once
 from nbtensor_ops import cpu as host
 
-_CONTAINER = 0x112
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 
 # The position of each is its code in a file.
@@ -35,15 +35,6 @@ _BFLOAT16 = len(_DTYPES)
 
 _INDEX_FIELDS = {DENSE: (), ROW_SPARSE: ("indices",), CSR: ("indptr", "indices")}
 _SMALLEST_RECORD = 20
-_OTHER_FORMATS = {
-    b"\x1f\x8b": "compressed with gzip",
-    b"PK": "a zip archive, such as .npz or a PyTorch file",
-    b"\x93NUMPY": "a NumPy .npy file",
-    b"\x80": "a pickle, which is never read because it can run code",
-    b"{": "JSON, perhaps a symbol",
-    b"<": "a web page, perhaps from a failed download",
-    b"version ": "a Git LFS pointer",
-}
 
 
 def save(fname: FilePath, data: NDArray | Sequence[NDArray] | Mapping[str, NDArray]) -> None:
@@ -58,7 +49,7 @@ def save(fname: FilePath, data: NDArray | Sequence[NDArray] | Mapping[str, NDArr
 def _write_container(fname: FilePath, names: list[bytes], arrays: list[NDArray]) -> None:
     version = _V3 if any(array.ndim == 0 for array in arrays) else _V2  # V2 cannot hold a scalar
     with atomic_write(fname) as file:
-        file.write(struct.pack("<3Q", _CONTAINER, 0, len(arrays)))
+        file.write(ARRAYS_START + struct.pack("<2Q", 0, len(arrays)))
         for array in arrays:
             _write_record(file, array, version if array.stype == DENSE else _V2)
         file.write(struct.pack("<Q", len(names)))
@@ -167,9 +158,8 @@ class _Reader:
 
     def container(self) -> Any:
         start = bytes(self.raw(min(8, self.left)))
-        if start != struct.pack("<Q", _CONTAINER):
-            known = [kind for prefix, kind in _OTHER_FORMATS.items() if start.startswith(prefix)]
-            cause = f"it looks like {known[0]}" if known else f"it starts with {start!r}" if start else "it is empty"
+        if start != ARRAYS_START:
+            cause = known_kind(start) or f"it starts with {start!r}"
             raise FormatError(f"{self.name} is not in MXNet's array format: {cause}")
         _, count = self.numbers("2Q")
         if count * _SMALLEST_RECORD > self.left:

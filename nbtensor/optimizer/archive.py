@@ -21,10 +21,11 @@ from nbtensor.core.files import FilePath, atomic_write
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, spec_of
 from nbtensor.ndarray.canonical import from_compressed
 from nbtensor.ndarray.conversion import HostArray
+from nbtensor.ndarray.file_kinds import STATES_START, known_kind
 from nbtensor.ndarray.file_rows import BLOCK_BYTES, FileRows, HeldFile, copy_used_pages, is_worth_leaving, sparse_rows
 from nbtensor.ndarray.streamed import full_source_of, row_number_blocks, row_spans, streamed
 
-_MAGIC, _VERSION = b"NBTSTATE", 1
+_VERSION = 1
 _PREFIX = struct.Struct("<8sIIQ")  # magic, version, the header's checksum and its length
 _CHECKSUM = struct.Struct("<I")
 _BAD_ROWS = "the rows of one of its arrays are out of order or out of range"
@@ -78,7 +79,7 @@ def write_tree(stream: BinaryIO, tree: Any) -> None:
     """Write numbers, strings and arrays, nested in lists, tuples and dicts."""
     buffers: list[Iterator[HostArray]] = []
     header = json.dumps(_encode(tree, buffers)).encode()
-    stream.write(_PREFIX.pack(_MAGIC, _VERSION, zlib.crc32(header), len(header)) + header)
+    stream.write(_PREFIX.pack(STATES_START, _VERSION, zlib.crc32(header), len(header)) + header)
     for blocks in buffers:
         checksum = 0
         for values in blocks:
@@ -109,8 +110,10 @@ class Reader:
         try:
             if prefix.startswith((b"\x80", b"(d")):
                 raise ValueError("it is a pickle, like MXNet's .states files, and loading a pickle can run any code")
-            if not prefix.startswith(_MAGIC) or len(prefix) < _PREFIX.size:
-                raise ValueError("it does not start as a file of optimizer state does")
+            if not prefix.startswith(STATES_START):
+                raise ValueError(known_kind(prefix) or "it does not start as a file of optimizer state does")
+            if len(prefix) < _PREFIX.size:
+                raise ValueError("it is cut short")
             _, version, checksum, length = _PREFIX.unpack(prefix)
             if version != _VERSION:
                 raise ValueError(f"it has format version {version}, and this nbtensor reads version {_VERSION}")

@@ -10,6 +10,7 @@ from nbtensor.core.errors import FormatError, MXNetError, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.core.op import BUILDERS, Op, PartialShape
 from nbtensor.core.spec import DENSE
+from nbtensor.ndarray.file_kinds import known_kind
 from nbtensor.symbol import attributes
 from nbtensor.symbol.attributes import BARE_KEYS, describes_node, from_text, keyword_defaults, stored_keys
 from nbtensor.symbol.building import SymbolMaker
@@ -156,6 +157,15 @@ def _version(graph: dict[str, Any]) -> int:
     return stated[1]
 
 
+def _why_not_json(text: str | bytes, error: ValueError) -> str:
+    if not text.strip():
+        return "it is empty"
+    kind = None
+    if isinstance(text, bytes) and text[:1] not in b"{\xef\xfe\xff":  # JSON may start with a byte-order mark
+        kind = known_kind(text[:8])
+    return f"it is not valid JSON: {kind or error}"
+
+
 def _graph(text: str | bytes) -> Symbol:
     if len(text) > MAX_BYTES:
         raise FormatError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
@@ -164,7 +174,7 @@ def _graph(text: str | bytes) -> Symbol:
     except RecursionError:
         raise FormatError("the JSON is nested too deeply") from None
     except ValueError as error:
-        raise FormatError(f"it is not valid JSON: {error}" if text.strip() else "it is empty") from None
+        raise FormatError(_why_not_json(text, error)) from None
     if type(graph) is not dict:
         raise FormatError("the JSON must be an object with 'nodes' and 'heads'")
     nodes: list[SymbolNode] = []

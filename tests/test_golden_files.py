@@ -1,0 +1,101 @@
+"""The files of every release load whole, and training goes on from them as NumPy says it should."""
+
+import pickle
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import golden_files as runs
+import nbtensor as mx
+from golden_files import IDS, MATRIX, TABLE
+from nbtensor import gluon, nd, sym
+
+
+@pytest.fixture(params=sorted(Path(__file__).with_name("golden").glob("[0-9]*")), ids=lambda path: path.name)
+def folder(request):
+    return request.param
+
+
+def check_arrays(arrays):
+    assert list(arrays) == runs.DTYPES + runs.STYPES
+    for dtype in runs.DTYPES:
+        assert_array_equal(arrays[dtype].asnumpy(), MATRIX.astype(dtype), strict=True)
+    for stype in runs.STYPES:
+        assert arrays[stype].stype == stype
+        assert_array_equal(arrays[stype].asnumpy(), MATRIX.astype("f"), strict=True)
+    assert arrays["csr"].indices.asnumpy().tolist() == [1, 0, 2]
+    assert arrays["row_sparse"].indices.asnumpy().tolist() == [0, 2]
+
+
+def check_graph(graph):
+    assert graph.list_arguments() == ["data", "table_weight"] and graph.list_outputs() == ["loss_output"]
+    assert graph.attr_dict()["table_weight"]["__lr_mult__"] == "0.5"
+    assert graph.infer_storage_type()[0] == ["default", "row_sparse"]
+    (out,) = graph.eval(data=nd.array([4, 1]), table_weight=nd.array(TABLE).tostype("row_sparse"))
+    assert_allclose(out.asnumpy(), 2 * (TABLE[[4, 1]] ** 2).sum(1))
+
+
+def test_arrays(folder):
+    check_arrays(nd.load(folder / "arrays.params"))
+    scalar, empty = nd.load(folder / "list.params")
+    assert scalar.asnumpy().tolist() == 5 and empty.shape == (0, 2)
+
+
+def test_a_symbol(folder):
+    check_graph(sym.load(folder / "module-symbol.json"))
+
+
+def test_pickles(folder):
+    objects = pickle.loads((folder / "objects.pickle").read_bytes())
+    check_arrays(objects["arrays"])
+    check_graph(objects["symbol"])
+    assert objects["contexts"] == [mx.cpu(1), mx.gpu(2)]
+
+
+@pytest.mark.parametrize("name", ["trainer", "sharded"])
+def test_a_trainer_goes_on(folder, name):
+    net = gluon.contrib.nn.SparseEmbedding(*TABLE.shape)
+    net.load_parameters(folder / f"{name}.params")
+    trainer = gluon.Trainer(net.collect_params(), "adam")  # the settings and the schedule come from the file
+    trainer.load_states(folder / f"{name}.states")
+    runs.train(net, trainer, IDS[2:])
+    weight, mean, variance = TABLE.copy(), 0 * TABLE, 0 * TABLE
+    for step, ids in enumerate(IDS, 1):
+        grad = 2 * weight[ids]
+        mean[ids], variance[ids] = 0.8 * mean[ids] + 0.2 * grad, 0.999 * variance[ids] + 0.001 * grad**2
+        rate = 0.5**step * np.sqrt(1 - 0.999**step) / (1 - 0.8**step)
+        weight[ids] -= rate * mean[ids] / (np.sqrt(variance[ids]) + 1e-8)
+    assert_allclose(net.weight.data().asnumpy(), weight, atol=1e-4)
+
+
+def test_a_module_goes_on(folder):
+    module = mx.mod.Module.load(folder / "module", 2, load_optimizer_states=True, label_names=None)
+    runs.train_module(module, IDS[2:])
+    weight, history = TABLE.copy(), 0 * TABLE
+    for ids in IDS:
+        grad = 2 * weight[ids]
+        history[ids] += grad**2
+        weight[ids] -= 0.25 * grad / np.sqrt(history[ids] + 1e-7)
+    assert_allclose(module.get_params()[0]["table_weight"].asnumpy(), weight, atol=1e-5)
+
+
+def test_an_estimator_goes_on_in_the_middle_of_an_epoch(folder, tmp_path):
+    def draws():
+        return nd.random.uniform().asscalar(), np.random.rand(), random.random()
+
+    runs.seed(runs.SEED + 1)
+    loop = runs.fit(shutil.copytree(folder / "estimator", tmp_path / "copy"), 9)
+    resumed = draws()
+    runs.seed(runs.SEED)
+    assert resumed == draws()
+    weight, momentum, losses = np.ones(2), np.zeros(2), []
+    for row in np.tile(TABLE, (2, 1))[:9]:
+        losses.append((row @ weight) ** 2 / 2)
+        momentum = 0.5 * momentum - 0.1 * (row @ weight) * row
+        weight += momentum
+    assert_allclose(loop.net.weight.data().asnumpy()[0], weight, atol=1e-6)
+    assert loop.train_metrics[0].get()[1] == pytest.approx(np.mean(losses[5:]), 1e-5)
