@@ -117,6 +117,21 @@ def test_a_subclass_decides_what_is_saved(tmp_path):
     assert (nd.load(tmp_path / "p")["arg:weight"].asnumpy() == 2).all()
 
 
+def test_a_sequence_of_modules_takes_all_or_nothing(tmp_path):
+    last = sym.FullyConnected(sym.var("data"), sym.var("last_weight"), num_hidden=1, no_bias=True)
+    chain = mx.mod.SequentialModule().add(mx.mod.Module(lookup("default"), label_names=None))
+    bound(chain.add(mx.mod.Module(last, label_names=None), auto_wiring=True)).init_params(mx.init.One())
+    saved, values = table("dense")
+    nd.save(tmp_path / "p", {"arg:weight": saved, "arg:last_weight": nd.zeros((1, 5))})
+    with pytest.raises(mx.MXNetError, match="last_weight"):
+        chain.load_params(tmp_path / "p")
+    assert (chain.get_params()[0]["weight"].asnumpy() == 1).all()
+    nd.save(tmp_path / "p", {"arg:weight": saved, "arg:last_weight": nd.zeros((1, 4))})
+    chain.load_params(tmp_path / "p")
+    chain.save_params(tmp_path / "q")
+    assert_array_equal(nd.load(tmp_path / "q")["arg:weight"].asnumpy(), values)
+
+
 def with_last_rows(content, *rows):
     """A file of the arrays `a` and `b`, with other numbers for the last rows of `b`."""
     end = len(content) - 26

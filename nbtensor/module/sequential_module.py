@@ -8,6 +8,7 @@ from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.io import DataBatch, DataDesc
 from nbtensor.model import Params
 from nbtensor.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_PARAMS, BaseModule, Given, warn
+from nbtensor.module.trainable import Trainable
 
 
 class SequentialModule(BaseModule):
@@ -113,7 +114,12 @@ class SequentialModule(BaseModule):
             raise InvalidArgument(f"several modules have the parameters {repeated}")
         if not allow_extra and (extras := sorted({*(arg_params or ()), *(aux_params or ())} - set(names))):
             warn(f"no module has the parameters {extras}, so they are skipped; allow_extra=True says that is meant")
-        before = [(module, module.get_params()) for module in self._modules if module.params_initialized]
+        before = []
+        for module in self._modules:
+            if initializer is None and force_init and all(isinstance(each, Trainable) for each in self._modules):
+                module._checked_values(None, arg_params, aux_params, allow_missing)  # spares a copy to go back to
+            elif module.params_initialized:
+                before.append((module, module.get_params()))
         try:
             for module in self._modules:
                 if force_init or not module.params_initialized:

@@ -170,14 +170,8 @@ class Trainable(BaseModule):
         """
         if self._keeps_params(force_init):
             return
-        given, slots = _merged(arg_params, aux_params), self._slots
-        drawn = [name for name in slots if (arg_params, aux_params)[slots[name].is_aux] is None and name not in given]
-        if drawn and initializer is None and not allow_missing:
-            raise InvalidArgument(f"the parameters {drawn} are missing, and there is no initializer")
-        missing = [name for name in slots if name not in given and name not in drawn]
-        if missing and not allow_missing:
-            raise InvalidArgument(f"the parameters {missing} are missing; allow_missing=True does without them")
-        values = values_for(slots, given, initializer)
+        given = _merged(arg_params, aux_params)
+        values = self._checked_values(initializer, arg_params, aux_params, allow_missing)
         self._take_extras(self._extras(given), arg_params, aux_params, allow_extra)
         if self._updates is None:
             self._parameters.write(values, () if self.params_initialized else values.keys() - given.keys())
@@ -186,6 +180,19 @@ class Trainable(BaseModule):
         if initializer is not None:
             self._parameters.initializer = initializer
         self.params_initialized = True
+
+    def _checked_values(
+        self, initializer: Any, arg_params: Given, aux_params: Given, allow_missing: bool
+    ) -> dict[str, Tensor]:
+        """What `init_params` is to write."""
+        given, slots = _merged(arg_params, aux_params), self._slots
+        drawn = [name for name in slots if (arg_params, aux_params)[slots[name].is_aux] is None and name not in given]
+        if drawn and initializer is None and not allow_missing:
+            raise InvalidArgument(f"the parameters {drawn} are missing, and there is no initializer")
+        missing = [name for name in slots if name not in given and name not in drawn]
+        if missing and not allow_missing:
+            raise InvalidArgument(f"the parameters {missing} are missing; allow_missing=True does without them")
+        return values_for(slots, given, initializer)
 
     def set_params(
         self,

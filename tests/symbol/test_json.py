@@ -171,3 +171,10 @@ def test_an_operator_without_a_saved_form_leaves_the_old_file(tmp_path):
     with pytest.raises(mx.MXNetError, match="_relu_slope"):
         relu_slope(sym.var("a"), sym.var("b")).save(tmp_path / "net.json")
     assert (tmp_path / "net.json").read_text() == "old"
+
+
+@pytest.mark.parametrize("name", ["topk", "sort", "argsort"])
+def test_an_axis_of_none_is_not_saved_as_the_default(name):
+    graph, values = getattr(sym, name)(sym.var("x"), axis=None), nd.array([[3, 1], [0, 2]])
+    (result,) = sym.load_json(graph.tojson()).eval(x=values)
+    assert result.asnumpy().tolist() == {"topk": [0], "sort": [0, 1, 2, 3], "argsort": [2, 1, 3, 0]}[name]
