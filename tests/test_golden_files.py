@@ -99,3 +99,16 @@ def test_an_estimator_goes_on_in_the_middle_of_an_epoch(folder, tmp_path):
         weight += momentum
     assert_allclose(loop.net.weight.data().asnumpy()[0], weight, atol=1e-6)
     assert loop.train_metrics[0].get()[1] == pytest.approx(np.mean(losses[5:]), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["arrays.params", "trainer.states"])
+def test_a_binary_file_that_was_handled_as_text_is_refused(folder, tmp_path, name):
+    good = (folder / name).read_bytes()
+    text, path = good.decode("latin-1"), tmp_path / name
+    copies = {good + b"\n", good + b"\r\n", good.replace(b"\n", b"\r\n"), good.replace(b"\0", b" ")}
+    copies |= {text.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16")}
+    load = nd.load if name.endswith("params") else runs.adam(runs.table()).load_states
+    for content in copies - {good}:
+        path.write_bytes(content)
+        with pytest.raises(mx.MXNetError, match=name):
+            load(path)

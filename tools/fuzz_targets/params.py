@@ -6,12 +6,15 @@ import struct
 from pathlib import Path
 from random import Random
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 from fuzz_targets.common import expect, mutated
 from nbtensor import nd
 from nbtensor.core.errors import FormatError
+from nbtensor.ndarray import file_rows
+from nbtensor.ndarray.files import read_file
 
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _DTYPES = dict(enumerate(["f4", "f8", "f2", "u1", "i4", "i1", "i8", "?", "i2", "u2", "u4", "u8", "u2"]))
@@ -125,6 +128,12 @@ def _compare(array: Any, shape: Any, values: Any, places: dict[Any, list[Any]] |
         np.testing.assert_allclose(value, total, rtol=0 if len(places[place]) == 1 else 1e-2)
 
 
+def _load_as_if_large(path: Path) -> Any:
+    """Take the route of tables, which are checked, left in the file, and read later."""
+    with mock.patch.object(file_rows, "_LARGEST_READ_AT_ONCE", 0):
+        return read_file(path, is_for_refill=True)
+
+
 def run_case(random: Random, path: Path) -> str:
     """Write, read and compare one file."""
     count = random.randint(0, 3)
@@ -142,7 +151,7 @@ def run_case(random: Random, path: Path) -> str:
     except (AssertionError, struct.error, LookupError, ValueError, OverflowError):
         wanted = None
     try:
-        loaded = nd.load(path)
+        loaded = nd.load(path) if random.random() < 0.5 else _load_as_if_large(path)
     except FormatError as error:
         expect(wanted is None and str(path) in str(error), "a good file was refused, or the file is not named")
         return "refused"
