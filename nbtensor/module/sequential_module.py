@@ -8,6 +8,7 @@ from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.io import DataBatch, DataDesc
 from nbtensor.model import Params
 from nbtensor.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_PARAMS, BaseModule, Given, warn
+from nbtensor.module.trainable import Trainable
 
 
 class SequentialModule(BaseModule):
@@ -85,8 +86,14 @@ class SequentialModule(BaseModule):
 
     def get_params(self) -> tuple[Params, Params]:
         """The parameters of all the modules."""
+        return self._joined_params(lambda module: module.get_params())
+
+    def _own_params(self) -> tuple[Params, Params]:
+        return self._joined_params(lambda module: module._params_to_save())
+
+    def _joined_params(self, params_of: Any) -> tuple[Params, Params]:
         self._require("get_params")
-        parts = [module.get_params() for module in self._modules]
+        parts = [params_of(module) for module in self._modules]
         arg_params, aux_params = ({k: v for part in parts for k, v in part[kind].items()} for kind in (0, 1))
         return arg_params, aux_params
 
@@ -107,7 +114,12 @@ class SequentialModule(BaseModule):
             raise InvalidArgument(f"several modules have the parameters {repeated}")
         if not allow_extra and (extras := sorted({*(arg_params or ()), *(aux_params or ())} - set(names))):
             warn(f"no module has the parameters {extras}, so they are skipped; allow_extra=True says that is meant")
-        before = [(module, module.get_params()) for module in self._modules if module.params_initialized]
+        before = []
+        for module in self._modules:
+            if initializer is None and force_init and all(isinstance(each, Trainable) for each in self._modules):
+                module._checked_values(None, arg_params, aux_params, allow_missing)  # spares a copy to go back to
+            elif module.params_initialized:
+                before.append((module, module.get_params()))
         try:
             for module in self._modules:
                 if force_init or not module.params_initialized:
