@@ -106,6 +106,8 @@ def _make_plan(op: Op, specs: Sequence[Spec]) -> Plan:
     outputs = [spec_of(shape, dtype, stype, ctx) for (shape, dtype), stype in zip(metas, stypes, strict=True)]
     plan = Plan(specs, outputs, isinstance(inferred, list))
     plan.kernel_name, plan.aliases = entry.function.__name__, op.aliases(*specs)
+    if entry.prepares and plan.spec.stype == DENSE and plan.spec.size >= 2**63:
+        raise InvalidArgument(f"a dense result of shape {plan.shape} has more elements than can be addressed")
     plan.run = entry.function(op, plan, *specs) if entry.prepares else functools.partial(entry.function, op, plan)
     if ctx.device_type == "gpu" and plan.kernel_name.endswith("on_host"):
         plan.run = _reporting(f"{op.name} has no CUDA kernel for these inputs and is computed on the host", plan.run)

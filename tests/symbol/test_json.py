@@ -178,3 +178,9 @@ def test_an_axis_of_none_is_not_saved_as_the_default(name):
     graph, values = getattr(sym, name)(sym.var("x"), axis=None), nd.array([[3, 1], [0, 2]])
     (result,) = sym.load_json(graph.tojson()).eval(x=values)
     assert result.asnumpy().tolist() == {"topk": [0], "sort": [0, 1, 2, 3], "argsort": [2, 1, 3, 0]}[name]
+
+
+def test_a_graph_whose_arrays_could_not_be_addressed_is_refused():
+    graph = sym.load_json(sym.broadcast_add(sym.var("a"), sym.var("b")).tojson())
+    with pytest.raises(mx.MXNetError, match="more elements than can be addressed"):
+        graph.infer_storage_type(a="default", b="default", shapes={"a": (2**40, 1), "b": (1, 2**40)})
