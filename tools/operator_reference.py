@@ -62,6 +62,7 @@ SAMPLES: dict[str, tuple[list[tuple[int, ...]], dict[str, Any]]] = {
     "Cast": ([MATRIX], {"dtype": "float64"}),
     "broadcast_to": ([MATRIX], {"shape": MATRIX}),
     "flip": ([MATRIX], {"axis": 0}),
+    "contrib.rand_zipfian": ([(2,)], {"num_sampled": 2, "range_max": 3}),
     "take": ([MATRIX, (2,)], {}),
     "sparse.retain": ([MATRIX, (1,)], {}),
     "contrib.group_adagrad_update": ([MATRIX, MATRIX, (2, 1)], {}),
@@ -92,7 +93,7 @@ def public_functions() -> dict[Callable[..., Any], list[str]]:
 
 def is_plain(function: Callable[..., Any]) -> bool:
     """Whether the definitions alone show that a function has only dense kernels, none of them on the host."""
-    entries = [(op.__module__, entry) for op in Op.__subclasses__() for entry in op.kernels]
+    entries = [(op.__module__, entry) for op in OPERATORS.values() for entry in op.kernels]
     on_host = {module for module, entry in entries if entry.function.__name__.endswith("on_host")}
     ops = [OPERATORS[name] for name, builder in BUILDERS.items() if builder is function and name in OPERATORS]
     return bool(ops) and not any(
@@ -134,7 +135,7 @@ def probe(function: Callable[..., Any], name: str) -> tuple[str, str]:
         key = ",".join(SHORT[stype] for stype in stypes)
         on_host[key] = kernels.found
         if set(stypes) - {DENSE}:
-            rules.setdefault(SHORT[(result[0] if isinstance(result, list) else result).stype], []).append(key)
+            rules.setdefault(SHORT[(result[0] if isinstance(result, list | tuple) else result).stype], []).append(key)
     if not on_host:
         raise SystemExit(f"cannot call {name}; add it to SAMPLES in {Path(__file__).name}")
     exceptions = " ".join(f"({key})" for key, found in on_host.items() if found)

@@ -35,42 +35,33 @@ _TABLE = {
     "kvstore": "KVStoreBase KVStoreServer base kvstore_server",
     "metric": "Caffe Torch",
     "module": "PythonLossModule PythonModule python_module",
-    "ndarray": "CachedOp imdecode moveaxis onehot_encode",
+    "ndarray": "CachedOp imdecode onehot_encode",
     "ndarray symbol": """
         BilinearSampler Correlation GridGenerator IdentityAttachKLSparseReg ROIPooling SpatialTransformer all_finite
-        amp_cast amp_multicast batch_take col2im crop cumsum diag erfinv fill_element_0index ftml_update gamma
-        gammaln histogram im2col image khatri_rao lamb_update_phase1 lamb_update_phase2 linalg_det
-        linalg_extractdiag linalg_extracttrian linalg_gelqf linalg_gemm linalg_inverse linalg_makediag
-        linalg_maketrian linalg_potrf linalg_potri linalg_slogdet linalg_sumlogdiag linalg_syrk linalg_trmm
-        linalg_trsm linspace mp_lamb_update_phase1 mp_lamb_update_phase2 mp_nag_mom_update mp_sgd_mom_update
-        mp_sgd_update multi_all_finite multi_lars multi_mp_sgd_mom_update multi_mp_sgd_update multi_sgd_mom_update
-        multi_sgd_update multi_sum_sq nanprod nansum np npx numpy numpy_extension
+        amp_cast amp_multicast col2im fill_element_0index ftml_update histogram im2col image lamb_update_phase1
+        lamb_update_phase2 linalg_det linalg_extracttrian linalg_gelqf linalg_inverse linalg_maketrian linalg_potrf
+        linalg_potri linalg_slogdet linalg_trmm linalg_trsm mp_lamb_update_phase1 mp_lamb_update_phase2
+        mp_nag_mom_update mp_sgd_mom_update mp_sgd_update multi_all_finite multi_lars multi_mp_sgd_mom_update
+        multi_mp_sgd_update multi_sgd_mom_update multi_sgd_update multi_sum_sq np npx numpy numpy_extension
         preloaded_multi_mp_sgd_mom_update preloaded_multi_mp_sgd_update preloaded_multi_sgd_mom_update
         preloaded_multi_sgd_update random_pdf_dirichlet random_pdf_exponential random_pdf_gamma
         random_pdf_generalized_negative_binomial random_pdf_negative_binomial random_pdf_normal random_pdf_poisson
-        random_pdf_uniform ravel_multi_index reset_arrays signsgd_update signum_update softmin unravel_index
+        random_pdf_uniform ravel_multi_index reset_arrays signsgd_update signum_update unravel_index
     """,
-    "ndarray.contrib": """
-        isfinite isinf isnan multi_adamw_update multi_lamb_update multi_mp_adamw_update multi_mp_lamb_update
-    """,
+    "ndarray.contrib": "multi_adamw_update multi_lamb_update multi_mp_adamw_update multi_mp_lamb_update",
     "ndarray.contrib symbol.contrib": """
         BatchNormWithReLU DeformableConvolution DeformablePSROIPooling ModulatedDeformableConvolution
         MultiBoxDetection MultiBoxPrior MultiBoxTarget MultiProposal PSROIPooling Proposal ROIAlign RROIAlign
-        SyncBatchNorm adamw_update allclose arange_like bipartite_matching boolean_mask box_decode box_encode
-        box_iou box_nms box_non_maximum_suppression calibrate_entropy cond count_sketch dequantize dgl_adjacency
-        dgl_csr_neighbor_non_uniform_sample dgl_csr_neighbor_uniform_sample dgl_graph_compact dgl_subgraph
-        div_sqrt_dim edge_id fft foreach gradientmultiplier hawkesll ifft index_array index_copy
-        interleaved_matmul_encdec_qk interleaved_matmul_encdec_valatt interleaved_matmul_selfatt_qk
-        interleaved_matmul_selfatt_valatt mp_adamw_update quadratic quantize quantize_asym quantize_v2 quantized_act
-        quantized_batch_norm quantized_concat quantized_conv quantized_elemwise_add quantized_elemwise_mul
-        quantized_embedding quantized_flatten quantized_fully_connected quantized_pooling quantized_rnn rand_zipfian
-        requantize round_ste sign_ste while_loop
+        SyncBatchNorm adamw_update allclose bipartite_matching box_decode box_encode box_iou box_nms
+        box_non_maximum_suppression calibrate_entropy count_sketch dequantize dgl_adjacency
+        dgl_csr_neighbor_non_uniform_sample dgl_csr_neighbor_uniform_sample dgl_graph_compact dgl_subgraph edge_id fft
+        hawkesll ifft index_array interleaved_matmul_encdec_qk interleaved_matmul_encdec_valatt
+        interleaved_matmul_selfatt_qk interleaved_matmul_selfatt_valatt mp_adamw_update quadratic quantize
+        quantize_asym quantize_v2 quantized_act quantized_batch_norm quantized_concat quantized_conv
+        quantized_elemwise_add quantized_elemwise_mul quantized_embedding quantized_flatten quantized_fully_connected
+        quantized_pooling quantized_rnn requantize
     """,
-    "ndarray.linalg symbol.linalg": """
-        det extractdiag extracttrian gelqf gemm inverse makediag maketrian potrf potri slogdet sumlogdiag syevd syrk
-        trmm trsm
-    """,
-    "ndarray.sparse symbol.sparse": "gamma gammaln",
+    "ndarray.linalg symbol.linalg": "det extracttrian gelqf inverse maketrian potrf potri slogdet syevd trmm trsm",
     "operator": """
         NDArrayOp NumpyOp OperatorArguments PythonOp get_all_registered_operators get_operator_arguments
     """,
@@ -78,6 +69,7 @@ _TABLE = {
     "profiler": "set_kvstore_handle",
     "rnn": "BaseConvRNNCell ConvGRUCell ConvLSTMCell ConvRNNCell rnn_unroll",
     "runtime": "Feature Features feature_list",
+    "symbol.contrib": "boolean_mask cond foreach while_loop",
     "test_utils": """
         DummyIter assert_almost_equal_ignore_nan assert_almost_equal_with_err assert_exception assign_each
         assign_each2 checkShapes check_consistency check_gluon_hybridize_consistency check_speed chi_square_check

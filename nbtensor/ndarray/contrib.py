@@ -1,7 +1,12 @@
 """`nd.contrib`."""
 
 from nbtensor.core.missing import explain_missing
+from nbtensor.ndarray.control_flow import boolean_mask, cond, foreach, while_loop
+from nbtensor.operators.api import contrib as _operators
 from nbtensor.operators.api.contrib import *  # noqa: F403
-from nbtensor.operators.api.contrib import __all__ as __all__
+from nbtensor.operators.nonfinite import isfinite, isinf, isnan
+
+__all__ = ["boolean_mask", "cond", "foreach", "isfinite", "isinf", "isnan", "while_loop"]
+__all__ += _operators.__all__
 
 explain_missing(__name__)

@@ -16,12 +16,15 @@ from nbtensor.core.arguments import (
     as_bool,
     as_choice,
     as_dtype,
+    as_float,
     as_int,
     as_number,
+    as_optional_int,
     as_shape,
     fit_number,
+    resolve_axis,
 )
-from nbtensor.core.array import T, Tensor
+from nbtensor.core.array import Array, T, Tensor
 from nbtensor.core.context import Context, as_context
 from nbtensor.core.dispatch import apply, apply1
 from nbtensor.core.errors import InvalidArgument
@@ -168,6 +171,81 @@ def arange(
         repeat=int(repeat),
     )
     return apply(op, (), common)
+
+
+class _Linspace(Source):
+    name = "_linspace"
+    unsaved = ("ctx", "shape")
+    start: float
+    stop: float
+    num: int
+    endpoint: bool
+
+    @kernel()
+    def dense(self, plan: Plan) -> Buffer:
+        return plan.backend.from_host(np.linspace(self.start, self.stop, self.num, self.endpoint), self.dtype)
+
+
+@builds("_linspace")
+def linspace(
+    start: float,
+    stop: float,
+    num: int,
+    endpoint: bool = True,
+    ctx: Context | None = None,
+    dtype: DTypeLike = None,
+    **common: Unpack[Common],
+) -> Tensor:
+    """`num` evenly spaced numbers from `start` to `stop`, which counts only with `endpoint`; by default float32."""
+    start, stop, dtype = as_float(start, "start"), as_float(stop, "stop"), as_dtype(dtype)
+    if not math.isfinite(stop - start):
+        raise InvalidArgument(f"linspace: cannot space numbers from {start} to {stop}")
+    shape, endpoint = as_shape(as_int(num, "num"), "num"), as_bool(endpoint, "endpoint")
+    for end in (start, stop if endpoint else stop - (stop - start) / max(num, 1)):
+        fit_number(end, dtype)
+    op = _Linspace(
+        shape=shape, dtype=dtype, ctx=as_context(ctx), start=start, stop=stop, num=shape[0], endpoint=endpoint
+    )
+    return apply(op, (), common)
+
+
+class _ArangeLike(Op):
+    name = "_contrib_arange_like"
+    start: float
+    step: float
+    repeat: int
+    axis: int | None
+
+    def infer(self, x: Spec) -> Meta:
+        shape = x.shape if self.axis is None else (x.shape[resolve_axis(self.axis, x.ndim)],)
+        for end in (self.start, self.start + self.step * (max(math.prod(shape) - 1, 0) // self.repeat)):
+            fit_number(end, x.dtype)
+        return shape, x.dtype
+
+    @kernel(ANY)
+    def dense(self, plan: Plan, x: Storage) -> Buffer:
+        numbers = self.start + self.step * (np.arange(plan.spec.size) // self.repeat)
+        return plan.backend.from_host(numbers.reshape(plan.shape), plan.dtype)
+
+
+@builds("_contrib_arange_like")
+def arange_like(
+    data: T = OMITTED,
+    start: float = 0,
+    step: float = 1,
+    repeat: int = 1,
+    ctx: Context | None = None,
+    axis: int | None = None,
+    **common: Unpack[Common],
+) -> T:
+    """Numbers from `start`, each `repeat` times, in the dtype of `data` and its shape, or the size of its `axis`."""
+    if as_int(repeat, "repeat") < 1:
+        raise InvalidArgument(f"arange_like: repeat must be at least 1, not {repeat}")
+    if ctx and isinstance(data, Array) and as_context(ctx) is not data.ctx:
+        raise InvalidArgument(f"arange_like: ctx is {ctx}, but the data is on {data.ctx}")
+    start, step = as_number(start, "start"), as_number(step, "step")
+    op = _ArangeLike(start=start, step=step, repeat=int(repeat), axis=as_optional_int(axis, "axis"))
+    return apply1(op, data, common)
 
 
 class _Eye(Source):

@@ -111,6 +111,24 @@ def pick(
     return apply2(op, data, index, common)
 
 
+class _BatchTake(Op):
+    name = "batch_take"
+    input_names = ("a", "indices")
+
+    def expand(self, x: Tensor, ids: Tensor) -> Tensor:
+        if x.ndim < 2 or ids.size != math.prod(x.shape[:-1]):
+            raise InvalidArgument(f"needs an index for each row of the shape {x.shape}, but got the shape {ids.shape}")
+        rows = view_as(x, (ids.size, x.shape[-1]))
+        picked = apply2(GatherAlong(axis=1, mode="clip", caller=self.name), rows, view_as(ids, (ids.size, 1)))
+        return view_as(picked, ids.shape)
+
+
+@builds()
+def batch_take(a: T = OMITTED, indices: T = OMITTED, **common: Unpack[Common]) -> T:
+    """`a[i, indices[i]]` for each row `i`. An index out of range is clipped."""
+    return apply2(_BatchTake(), a, indices, common)
+
+
 class _OneHot(Op):
     name = "one_hot"
     input_names = ("indices",)
@@ -257,6 +275,24 @@ class ReplaceRows(Op):
         winners = apply2(gather, apply(self, (full(table.shape[:1], -1, ids.ctx, INT64), ids, numbers)), ids)
         has_won = view_as((winners == numbers).astype(grad.dtype), ids.shape + (1,) * (table.ndim - 1))
         return [apply(self, (grad, ids, zeros_of(rows))), None, apply2(gather, grad, ids) * has_won]
+
+
+class _IndexCopy(Op):
+    name = "_contrib_index_copy"
+    input_names = ("old_tensor", "index_vector", "new_tensor")
+
+    def expand(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+        if not table.ndim or ids.ndim != 1:
+            raise InvalidArgument(f"needs rows and a vector of indices, but got the shapes {table.shape}, {ids.shape}")
+        return apply(ReplaceRows(caller="index_copy"), (table, ids, rows))
+
+
+@builds("_contrib_index_copy")
+def index_copy(
+    old_tensor: T = OMITTED, index_vector: T = OMITTED, new_tensor: T = OMITTED, **common: Unpack[Common]
+) -> T:
+    """A copy of `old_tensor` with `new_tensor[i]` in the row `index_vector[i]`. At a repeated index the last wins."""
+    return apply(_IndexCopy(), (old_tensor, index_vector, new_tensor), common)
 
 
 class _ScatterNd(Op):

@@ -184,6 +184,13 @@ class _LogSoftmax(_Softmax):
     logarithm = True
 
 
+class _Softmin(_Softmax):
+    name = "softmin"
+
+    def expand(self, x: Tensor, length: Tensor | None = None) -> Tensor:
+        return super().expand(-x, length)
+
+
 def _softmax(
     kind: type[_Softmax],
     inputs: tuple[T | None, ...],
@@ -217,6 +224,20 @@ def softmax(
     return _softmax(
         _Softmax, (data, length) if as_bool(use_length, "use_length") else (data,), axis, temperature, dtype, common
     )
+
+
+@builds()
+def softmin(
+    data: T = OMITTED,
+    axis: int = -1,
+    temperature: float | None = None,
+    dtype: DTypeLike = None,
+    use_length: bool = False,
+    **common: Unpack[Common],
+) -> T:
+    """The `softmax` of `-data`."""
+    as_choice(as_bool(use_length, "use_length"), "use_length", (False,))
+    return _softmax(_Softmin, (data,), axis, temperature, dtype, common)
 
 
 @builds()
@@ -282,3 +303,17 @@ def dropout(
         raise InvalidArgument(f"Dropout: p must be from 0 to 1, not {p}")
     op = _Dropout(p=float(p), mode=as_choice(mode, "mode", ("training", "always")), axes=as_ints(axes, "axes"))
     return apply1(op, data, common)
+
+
+class _DivSqrtDim(SameShape):
+    name = "_contrib_div_sqrt_dim"
+
+    def expand(self, x: Tensor) -> Tensor:
+        float_dtype(x._spec)
+        return x / math.sqrt(x.shape[resolve_axis(-1, x.ndim)])
+
+
+@builds("_contrib_div_sqrt_dim")
+def div_sqrt_dim(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """`data` over the square root of its last axis's size, as attention scales its scores."""
+    return apply1(_DivSqrtDim(), data, common)

@@ -15,9 +15,9 @@ from nbtensor.core.arguments import (
     resolve_axes,
     resolve_axis,
 )
-from nbtensor.core.array import T, Tensor
+from nbtensor.core.array import Array, T, Tensor
 from nbtensor.core.dispatch import apply1, apply2, view
-from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
@@ -292,3 +292,15 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
     order = [axis for axis in range(x.ndim) if axis != source]
     order.insert(destination, source)
     return x if source == destination else transpose(x, order)
+
+
+def moveaxis(tensor: Tensor, source: Axes, destination: Axes) -> Tensor:
+    """A copy with the axes `source` at the positions `destination`, and the others in their order."""
+    if not isinstance(tensor, Array):
+        raise WrongType(f"moveaxis needs an NDArray, not {type(tensor).__name__}")
+    sources = resolve_axes(as_ints(source, "source"), tensor.ndim)
+    destinations = resolve_axes(as_ints(destination, "destination"), tensor.ndim)
+    if len(sources) != len(destinations):
+        raise InvalidArgument(f"moveaxis: got {len(sources)} sources but {len(destinations)} destinations")
+    moved, others = dict(zip(destinations, sources, strict=True)), iter(sorted({*range(tensor.ndim)} - {*sources}))
+    return transpose(tensor, [moved[at] if at in moved else next(others) for at in range(tensor.ndim)])

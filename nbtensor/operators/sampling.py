@@ -100,6 +100,13 @@ def normal(
     return _draw("normal", (loc, scale), shape, dtype, ctx, common)
 
 
+def sample_normal(
+    mu: Parameter = 0, sigma: Parameter = 1, shape: Sizes = None, dtype: DTypeLike = None, **common: Unpack[Common]
+) -> Tensor:
+    """`normal`, with the mean `mu` and the standard deviation `sigma`."""
+    return normal(mu, sigma, shape, dtype, **common)
+
+
 @builds("_random_normal_like")
 def normal_like(data: T = OMITTED, loc: float = 0, scale: float = 1, **common: Unpack[Common]) -> T:
     """Draws in the shape and dtype of `data`. See `normal`."""

@@ -11,8 +11,8 @@ from nbtensor.symbol.nodes import Output, SymbolNode, touching
 
 # Inputs that hold positions or lend a shape. Their dtype has no bearing on the rest.
 _UNRELATED = {
-    "condition", "data_lengths", "ids", "index", "indices", "label_lengths", "length", "offsets", "sequence_length",
-    "shape_like",
+    "condition", "data_lengths", "ids", "index", "index_vector", "indices", "label_lengths", "length", "offsets",
+    "sequence_length", "shape_like",
 }  # fmt: skip
 _UNRELATED_AT = {
     **dict.fromkeys(("Embedding", "_contrib_SparseEmbedding", "_embedding_bag"), 0),

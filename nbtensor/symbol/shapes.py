@@ -98,6 +98,8 @@ class _Rules:
             return []  # even the rank depends on the unknown sizes
         if op.name in ("RNN", "CTCLoss"):
             return []  # a trial may unroll thousands of steps
+        if op.name in ("diag", "_linalg_extractdiag"):
+            return []  # the smaller of two sizes is the same in all trials, and still unknown
         trials = [trial for size in _STAND_INS if (trial := self._trial(op, inputs, size)) is not None]
         if len(trials) == len(_STAND_INS):
             size = self._solved_size(op, inputs, outputs, trials)

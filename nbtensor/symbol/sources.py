@@ -45,3 +45,16 @@ def arange(
 def eye(N: int, M: int = 0, k: int = 0, dtype: DTypeLike = None, **kwargs: Any) -> Symbol:
     """An `N` by `M` (by default `N`) matrix with ones on the diagonal `k` places above the main one."""
     return _make(creation.eye, "_eye", N, M, k, dtype=dtype, **kwargs)
+
+
+def linspace(
+    start: float,
+    stop: float,
+    num: int,
+    endpoint: bool = True,
+    name: str | None = None,
+    dtype: DTypeLike = None,
+    **kwargs: Any,
+) -> Symbol:
+    """`num` evenly spaced numbers from `start` to `stop`, which counts only with `endpoint`."""
+    return _make(creation.linspace, "_linspace", start, stop, num, endpoint, name=name, dtype=dtype, **kwargs)

@@ -89,3 +89,13 @@ CASES = [
     Case("gather_nd", lambda F, x, i: F.gather_nd(x, i), (CUBE, PAIRS), lambda x, i: x[tuple(i)]),
     Case("scatter_nd", lambda F, x, i: F.scatter_nd(x, i, CUBE), ((3, 4), PAIRS), scattered),
 ]
+
+CASES += [
+    Case("batch_take", lambda F, x, i: F.batch_take(x, i), ((4, 3), WILD), lambda x, i: x[np.arange(4), i.clip(0, 2)]),
+    Case(
+        "index_copy",
+        lambda F, *x: F.contrib.index_copy(*x),
+        ((4, 3), Fixed([2, 0, 2], "int32"), (3, 3)),
+        lambda old, i, new: np.stack([new[1], old[1], new[2], old[3]]),
+    ),
+]

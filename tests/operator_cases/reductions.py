@@ -99,3 +99,18 @@ CASES = [
         sparse={(C,): C, (R,): R},
     ),
 ]
+
+GAPS = Fixed([[0, np.nan, 0], [np.nan, np.nan, 0]])
+CASES += [
+    Case("nansum", lambda F, x, g: F.nansum(x + g, axis=0), ((2, 3), GAPS), lambda x, g: np.nansum(x + g, 0)),
+    Case("nanprod", lambda F, x, g: (x + g).nanprod(axis=1), ((2, 3), GAPS), lambda x, g: np.nanprod(x + g, 1)),
+    *(
+        Case(
+            f"cumsum_{axis}",
+            lambda F, x, axis=axis: F.cumsum(x, axis),
+            ((1, 3, 5),),
+            lambda x, axis=axis: x.cumsum(axis),
+        )
+        for axis in (None, 0, 1, -1)
+    ),
+]

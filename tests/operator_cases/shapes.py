@@ -103,3 +103,22 @@ CASES = [
         arrays_only=True,
     ),
 ]
+
+CASES += [
+    Case("linspace", lambda F: F.linspace(-1, 2, 4), (), lambda: np.array([-1, 0, 1, 2])),
+    Case("linspace_open", lambda F: F.linspace(0, 10, 4, False, dtype="int32"), (), lambda: np.array([0, 2, 5, 7])),
+    Case(
+        "arange_like",
+        lambda F, x: F.contrib.arange_like(x, 1, 0.5, repeat=2),
+        ((2, 3),),
+        lambda x: np.array([[1, 1, 1.5], [1.5, 2, 2]]),
+    ),
+    Case("arange_like_axis", lambda F, x: F.contrib.arange_like(x, axis=-1), ((2, 3),), lambda x: np.arange(3)),
+    Case(
+        "moveaxis",
+        lambda F, x: F.moveaxis(x, (0, 1), (-1, 0)),
+        ((2, 3, 4),),
+        lambda x: np.moveaxis(x, (0, 1), (-1, 0)),
+        arrays_only=True,
+    ),
+]

@@ -1,14 +1,20 @@
 """The operators that `nd.contrib` and `sym.contrib` both export."""
 
-from nbtensor.operators.resizing import adaptive_avg_pooling as AdaptiveAvgPooling2D
-from nbtensor.operators.resizing import bilinear_resize as BilinearResize2D
+from nbtensor.operators.candidates import rand_zipfian
+from nbtensor.operators.creation import arange_like
 from nbtensor.operators.ctc import ctc_loss
 from nbtensor.operators.ctc import ctc_loss as CTCLoss
+from nbtensor.operators.indexing import index_copy
+from nbtensor.operators.layers import div_sqrt_dim
+from nbtensor.operators.resizing import adaptive_avg_pooling as AdaptiveAvgPooling2D
+from nbtensor.operators.resizing import bilinear_resize as BilinearResize2D
 from nbtensor.operators.rows import getnnz
 from nbtensor.operators.rows import sparse_embedding as SparseEmbedding
+from nbtensor.operators.surrogates import gradientmultiplier, round_ste, sign_ste
 from nbtensor.operators.updates import group_adagrad_update
 
 __all__ = [
-    "AdaptiveAvgPooling2D", "BilinearResize2D", "SparseEmbedding", "getnnz", "group_adagrad_update",
-    "CTCLoss", "ctc_loss",
+    "AdaptiveAvgPooling2D", "BilinearResize2D", "CTCLoss", "SparseEmbedding", "arange_like", "ctc_loss",
+    "div_sqrt_dim", "getnnz", "gradientmultiplier", "group_adagrad_update", "index_copy", "rand_zipfian", "round_ste",
+    "sign_ste",
 ]  # fmt: skip
