@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import nbtensor as mx
-from nbtensor.core.missing import MISSING
+from nbtensor.core.missing import MISSING, MISSING_MEMBERS
 
 
 def run(program):
@@ -108,3 +108,18 @@ assert NDArray is mx.nd.ndarray.NDArray is mx.nd.NDArray
 assert (mx.io.io.DataBatch, mx.sym.op.relu, sym) == (mx.io.DataBatch, mx.sym.relu, mx.sym.contrib)
 assert isinstance(mx.nd.ones(1).asscalar(), numeric_types)
 """)
+
+
+@pytest.mark.parametrize(
+    "owner", [mx.gluon.Block, mx.gluon.HybridBlock, mx.nd.NDArray, mx.sym.Symbol, mx.executor.Executor]
+)
+def test_missing_members_say_so(owner):
+    for name in MISSING_MEMBERS[owner.__name__].split():
+        with pytest.raises(AttributeError, match=f"MXNet has {owner.__name__}.{name}, but"):
+            getattr(owner, name)
+
+
+def test_a_block_may_use_the_name_of_a_missing_member():
+    block = mx.gluon.Block()
+    block.load = mx.gluon.nn.Dense(1)
+    assert block.load.weight is block.collect_params()["load.weight"]

@@ -4,7 +4,7 @@ import opcode
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 # Each key lists namespaces below `nbtensor`, and its value lists what they all lack.
 _TABLE = {
@@ -93,6 +93,15 @@ MISSING = frozenset(
     for name in names.split()
 )
 
+# What each class lacks.
+MISSING_MEMBERS = {
+    "Block": "load register_op_hook save",
+    "Executor": "get_optimized_symbol set_monitor_callback",
+    "HybridBlock": "infer_type optimize_for",
+    "NDArray": "as_nd_ndarray as_np_ndarray handle slice_assign slice_assign_scalar writable",
+    "Symbol": "as_nd_ndarray as_np_ndarray get_backend_symbol gradient handle optimize_for",
+}
+
 # MXNet defines a package's names in these submodules, and programs import from them. Here each is the package itself.
 _FLATTENED = {
     "nbtensor.gluon.nn": ("conv_layers",),
@@ -134,6 +143,20 @@ def explain_missing(namespace: str) -> None:
         return own(name)
 
     members["__getattr__"] = look_up
+
+
+class _MissingMember:
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def __get__(self, instance: object, owner: type | None = None) -> NoReturn:
+        raise AttributeError(_message(self.path))
+
+
+def explain_missing_members(owner: type) -> None:
+    """Make a class explain the methods and attributes that it lacks. Subclasses and instances may still define them."""
+    for name in MISSING_MEMBERS[owner.__name__].split():
+        setattr(owner, name, _MissingMember(f"{owner.__name__}.{name}"))
 
 
 class _MissingModules:

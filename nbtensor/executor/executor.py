@@ -11,6 +11,7 @@ from nbtensor.core.array import Tensor, check_fits, overwrite
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import tick
+from nbtensor.core.missing import explain_missing_members
 from nbtensor.core.modes import Scope
 from nbtensor.core.observation import OBSERVER
 from nbtensor.core.spec import DENSE
@@ -223,3 +224,6 @@ class Executor:
     def debug_str(self) -> str:
         """The same as `explain`, under MXNet's name."""
         return self.explain()
+
+
+explain_missing_members(Executor)

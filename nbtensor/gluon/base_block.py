@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -12,12 +11,13 @@ from nbtensor.core.arguments import DTypeLike, as_dtype
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
 from nbtensor.core.files import FilePath
 from nbtensor.core.graph import tick
+from nbtensor.core.missing import explain_missing_members
 from nbtensor.core.modes import local
 from nbtensor.core.observation import OBSERVER
 from nbtensor.gluon.changes import changes
 from nbtensor.gluon.initial_values import Contexts
 from nbtensor.gluon.loading import load_values, read_named
-from nbtensor.gluon.naming import NameScope, new_scope
+from nbtensor.gluon.naming import NameScope, new_scope, selected
 from nbtensor.gluon.parameter import Parameter, symbolic_call
 from nbtensor.gluon.parameter_dict import CollectedParameters, ParameterDict, as_parameters, reconcile
 
@@ -216,13 +216,13 @@ class Block:
     def collect_params(self, select: str | None = None) -> ParameterDict:
         """A new dict of all parameters by attribute path, such as `encoder.0.weight`.
 
-        `select` is a regular expression for the start of the path. If no path matches, 1.x names are tried.
+        `select` is a regular expression for the start of the path. Each of its alternatives (`a|b`) that matches
+        no path is tried on the 1.x names.
         """
         found = {path + key: item for path, block in self._walk() for key, item in block.params.items()}
         if select is not None:
-            pattern = re.compile(select)
-            by_path = {key: item for key, item in found.items() if pattern.match(key)}
-            found = by_path or {key: item for key, item in found.items() if pattern.match(item.name)}
+            chosen = selected(select, {key: item.name for key, item in found.items()})
+            found = {key: item for key, item in found.items() if key in chosen}
         collected = CollectedParameters(self.params.prefix)
         dict.update(collected, found)
         return collected
@@ -361,3 +361,6 @@ class Block:
     ) -> None:
         """The older name of `load_parameters`."""
         self.load_parameters(filename, ctx, allow_missing, ignore_extra)
+
+
+explain_missing_members(Block)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbtensor.core.array import Tensor
@@ -24,13 +25,15 @@ _MAX_GRADIENT_PATTERNS = 8
 class BlockTrace(Trace):
     """The trace of one call of a block. Nodes are labelled with the path of the block that added them."""
 
-    def __init__(self, block: Any, layout: Layout, specs: Sequence[Spec], keeps_composites: bool = False) -> None:
+    def __init__(
+        self, block: Any, layout: Layout, specs: Sequence[Spec], keeps_composites: bool, run: Callable[..., Any]
+    ) -> None:
         super().__init__(keeps_composites)
         self.paths = {inner: path.removesuffix(".") for path, inner in reversed(list(block._walk()))}
         args, kwargs = as_arguments(layout, [self.variable(spec) for spec in specs])
         self.outputs: list[Tensor] = []
         with self.active():
-            self.output_layout = flatten(block._run(args, kwargs), self.outputs)
+            self.output_layout = flatten(run(block, args, kwargs), self.outputs)
 
     def run_block(self, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Trace the forward of a block inside the traced one."""
@@ -40,6 +43,21 @@ class BlockTrace(Trace):
             return block._forward_on_arrays(args, kwargs)
         finally:
             self.label = outer
+
+
+def trace_block(block: Any, layout: Layout, specs: Sequence[Spec], keeps_composites: bool = False) -> BlockTrace:
+    """The trace of a call on arrays or, if that fails, of the graph that the block builds from symbols.
+
+    MXNet hybridizes with symbols, so its programs may use what only they have, such as `F.Group` or `mx.sym.relu`.
+    """
+    try:
+        return BlockTrace(block, layout, specs, keeps_composites, type(block)._run)
+    except Exception:  # whatever user code raises when it is given arrays
+        from nbtensor.gluon.symbolic import run_through_symbols  # training on arrays does without symbols
+
+        with contextlib.suppress(Exception):  # if both fail, the error about arrays says more
+            return BlockTrace(block, layout, specs, keeps_composites, run_through_symbols)
+        raise
 
 
 class _Graph:
@@ -122,7 +140,7 @@ class GraphCache:
                 f"of them, but got an {error}"
             ) from None
         if graph is None:
-            graph = _Graph(BlockTrace(block, layout, specs))
+            graph = _Graph(trace_block(block, layout, specs))
             self._blocks = self._blocks | graph.trace.paths.keys()
             self._graphs = _with_entry(self._graphs, key, graph, _MAX_GRAPHS)
         return graph(inputs, mode.recording)

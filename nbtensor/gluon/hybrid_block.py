@@ -12,6 +12,7 @@ from nbtensor.core.array import Array
 from nbtensor.core.context import Context, current_context
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
+from nbtensor.core.missing import explain_missing_members
 from nbtensor.core.modes import local
 from nbtensor.gluon.base_block import Block
 from nbtensor.gluon.graph_cache import BlockTrace, GraphCache
@@ -165,3 +166,6 @@ class LastCall:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LastCall, ()  # a constant among the arguments may not be copyable
+
+
+explain_missing_members(HybridBlock)

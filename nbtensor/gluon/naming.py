@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -63,3 +64,30 @@ def new_scope(hint: str, prefix: str | None, shared: Mapping[str, Parameter] | N
 def named(F: Any) -> Any:
     """The keyword that gives a layer's symbol its 1.x name, such as `dense0_fwd`. Arrays run faster without."""
     return {} if F is nd else {"name": "fwd"}
+
+
+# A character class, an escaped character or any other: the units within which `|` and brackets mean nothing.
+_TOKEN = re.compile(r"\[\^?\]?(?:\\.|[^\]\\])*\]|\\.|.", re.DOTALL)
+
+
+def _alternatives(pattern: re.Pattern[str]) -> list[re.Pattern[str]]:
+    """The parts of a regular expression between the `|` outside its groups."""
+    parts, depth = [""], 0
+    for token in _TOKEN.findall(pattern.pattern):
+        depth += (token == "(") - (token == ")")
+        if token == "|" and not depth:
+            parts.append("")
+        else:
+            parts[-1] += token
+    try:
+        return [re.compile(part, pattern.flags) for part in parts]
+    except re.error:  # one refers to a group in another
+        return [pattern]
+
+
+def selected(select: str, names: Mapping[str, str]) -> set[str]:
+    """The paths that a regular expression selects, given the 1.x name for each. See `Block.collect_params`."""
+    chosen: set[str] = set()
+    for part in _alternatives(re.compile(select)):
+        chosen |= set(filter(part.match, names)) or {path for path, name in names.items() if part.match(name)}
+    return chosen

@@ -7,8 +7,9 @@ from typing import Any
 from nbtensor import name, symbol
 from nbtensor.core.modes import Scope, building
 from nbtensor.gluon.base_block import Block
-from nbtensor.gluon.nesting import Layout, as_arguments, flatten, values_in
+from nbtensor.gluon.nesting import Layout, as_arguments, flatten, unflatten, values_in
 from nbtensor.gluon.parameter import DeferredInitializationError, Parameter, symbolic_call
+from nbtensor.symbol.evaluation import evaluate
 
 
 @contextlib.contextmanager
@@ -28,12 +29,37 @@ def symbol_scope(block: Block) -> Iterator[None]:
         yield
 
 
-def run_on_symbols(block: Block, layout: Layout, inputs: Sequence[Any], names: Mapping[Parameter, str]) -> Any:
-    """The block's outputs as one symbol, in which each parameter is a variable with its name in `names`."""
+def _forward(block: Block, layout: Layout, inputs: Sequence[Any], names: Mapping[Parameter, str]) -> Any:
     args, kwargs = as_arguments(layout, list(inputs))
     variables = {parameter: parameter._new_var(key) for parameter, key in names.items()}
-    with building(None), Scope(False, False), _standing_in(variables), symbol_scope(block):
-        return symbol.Group(values_in(block.forward(*args, **kwargs)))
+    with building(None), _standing_in(variables), symbol_scope(block):
+        return block.forward(*args, **kwargs)
+
+
+def run_on_symbols(block: Block, layout: Layout, inputs: Sequence[Any], names: Mapping[Parameter, str]) -> Any:
+    """The block's outputs as one symbol, in which each parameter is a variable with its name in `names`."""
+    with Scope(False, False):
+        return symbol.Group(values_in(_forward(block, layout, inputs, names)))
+
+
+def run_through_symbols(block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of a call on arrays, found by running the block on symbols and applying their graph."""
+    names = {parameter: f"parameter {key}" for key, parameter in block.collect_params().items()}
+    if not all(parameter._has_shape for parameter in names):
+        infer_parameter_shapes(block, args, kwargs)
+    arrays: list[Any] = []
+    symbols: list[Any] = []
+    layout = flatten((args, kwargs), arrays)
+    inputs = {f"data{position}": x for position, x in enumerate(arrays)}
+    with building(None):
+        variables = [symbol.var(key) for key in inputs]
+    output_layout = flatten(_forward(block, layout, variables, names), symbols)
+    graph = symbol.Group(symbols)
+    used = set(graph.list_inputs())
+    inputs |= {key: parameter._on(None) for parameter, key in names.items() if key in used}
+    outputs = iter(evaluate(graph, inputs))
+    results = [next(outputs) if len(group) == 1 else [next(outputs) for _ in group] for group in symbols]
+    return unflatten(output_layout, iter(results))
 
 
 def infer_parameter_shapes(block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from nbtensor.core.graph import Entry, Node, ancestors
 from nbtensor.core.modes import Scope
 from nbtensor.core.spec import Spec, spec_of
 from nbtensor.gluon.base_block import Block
-from nbtensor.gluon.graph_cache import BlockTrace
+from nbtensor.gluon.graph_cache import trace_block
 from nbtensor.gluon.loading import CONSTANT_PREFIX
 from nbtensor.gluon.nesting import Layout
 from nbtensor.gluon.parameter import Parameter
@@ -61,7 +61,7 @@ class Traced:
     def __init__(self, block: Block, layout: Layout, specs: Sequence[Spec]) -> None:
         self.block, self.layout, self.specs = block, layout, specs
         with Scope(False, False):
-            self.trace = BlockTrace(block, layout, specs, keeps_composites=True)
+            self.trace = trace_block(block, layout, specs, keeps_composites=True)
         self.heads = [self.trace.entry_of(output) for output in self.trace.outputs]
         self.nodes = [node for node in ancestors(self.heads) if node.op is not None]
 

@@ -8,7 +8,6 @@ import numpy as np
 from nbtensor.core.arguments import DType, DTypeLike, Shape, ShapeLike, as_dtype, as_shape
 from nbtensor.core.context import Context, as_context, synchronize_all
 from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.core.modes import Scope
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 from nbtensor.ndarray.canonical import as_indices, from_compressed, from_coordinates, from_rows, from_scipy, is_scipy
 from nbtensor.ndarray.conversion import HostArray, as_host, default_dtype, from_numpy, is_pandas
@@ -22,12 +21,11 @@ def array(source_array: Any, ctx: Context | None = None, dtype: DTypeLike = None
     """A copy of nested lists, a NumPy or pandas object, an NDArray or a SciPy matrix, which gives CSR.
 
     As in MXNet the dtype defaults to float32, except that NDArrays and SciPy matrices keep theirs.
-    A warning says so if that default rounds an integer.
+    A warning says so if that default rounds an integer. A copy of an NDArray passes gradients, as `copy` does.
     """
     ctx = as_context(ctx)
     if isinstance(source_array, NDArray):
-        with Scope(False, None):
-            return source_array.astype(dtype or source_array.dtype).as_in_context(ctx)
+        return source_array.astype(dtype or source_array.dtype).as_in_context(ctx)
     if is_scipy(source_array):
         return from_scipy(source_array, ctx, None if dtype is None else as_dtype(dtype))
     values = np.atleast_1d(as_host(source_array))

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 from nbtensor.core import storage
 from nbtensor.core.alignment import add_into
-from nbtensor.core.arguments import DTypeLike, as_bool, as_choice, as_dtype, as_int, as_ints
+from nbtensor.core.arguments import Axes, DTypeLike, as_bool, as_choice, as_dtype, as_int, as_ints
 from nbtensor.core.array import ARRAY_CLASSES, Array, Hollow, alias, leaf_of
 from nbtensor.core.context import Context, as_context, backend_of
 from nbtensor.core.dispatch import apply1, apply2, view
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.graph import Leaf, tick
+from nbtensor.core.missing import explain_missing_members
 from nbtensor.core.modes import local
+from nbtensor.core.op import Common
 from nbtensor.core.spec import DENSE
 from nbtensor.engine.gradients import GRAD_REQS
 from nbtensor.engine.tape import backward
@@ -25,7 +27,7 @@ from nbtensor.operators import binary, casting
 from nbtensor.operators.binary import ADD, DIV, MUL, SUB, Binary
 from nbtensor.operators.creation import zeros_of
 from nbtensor.operators.methods import Methods, shape_argument
-from nbtensor.operators.reshaping import ExpandDims, Flatten, Reshape
+from nbtensor.operators.reshaping import ExpandDims, Flatten, Reshape, Squeeze
 from nbtensor.operators.scalar import combine
 
 
@@ -150,6 +152,13 @@ class NDArray(Array, Methods):
         """The array with a new axis of size 1: a copy, or with `inplace` a view."""
         return (view if inplace else apply1)(ExpandDims(axis=as_int(axis, "axis")), self)
 
+    def squeeze(self, axis: Axes = None, inplace: bool = False, **common: Unpack[Common]) -> Self:  # type: ignore[override]
+        """The array without the given axes of size 1, or all of them: a copy, or with `inplace` a view."""
+        if inplace and common:
+            raise InvalidArgument(f"squeeze takes either inplace or {min(common)}")
+        op = Squeeze(axis=as_ints(axis, "axis") or None)
+        return view(op, self) if inplace else apply1(op, self, common)
+
     @property
     def T(self) -> Any:
         """A copy with the axes reversed."""
@@ -227,3 +236,6 @@ class NDArray(Array, Methods):
 
 
 ARRAY_CLASSES[DENSE] = NDArray
+
+
+explain_missing_members(NDArray)

@@ -6,6 +6,7 @@ from typing import Any, Concatenate, ParamSpec, Self
 from nbtensor.core.array import Value
 from nbtensor.core.dispatch import apply1
 from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.op import OMITTED
 from nbtensor.operators import api, binary, unary
 from nbtensor.operators.scalar import combine
 
@@ -92,6 +93,10 @@ class Methods(Value):
     def __matmul__(self, other: Self) -> Self:
         return api.dot(self, other)
 
+    def broadcast_like(self, other: Self = OMITTED, *axes: Any, **keywords: Any) -> Self:
+        """See `broadcast_like`, whose `rhs` is `other` here."""
+        return api.broadcast_like(self, *([] if other is OMITTED else [other]), *axes, **keywords)
+
     abs = _method(api.abs)
     arccos = _method(api.arccos)
     arccosh = _method(api.arccosh)
@@ -104,7 +109,6 @@ class Methods(Value):
     argmin = _method(api.argmin)
     argsort = _method(api.argsort)
     broadcast_axes = _method(api.broadcast_axes)
-    broadcast_like = _method(api.broadcast_like)
     broadcast_to = _method(api.broadcast_to)
     cbrt = _method(api.cbrt)
     ceil = _method(api.ceil)

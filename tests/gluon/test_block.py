@@ -191,3 +191,19 @@ def test_data_parallel_gradients_add_up():
         outputs = [net(part) for part in gluon.utils.split_and_load(x, contexts)]
     mx.autograd.backward(outputs)
     assert_allclose([grad.asnumpy()[0] for grad in net.weight.list_grad()], [x[:2].sum(0), x[2:].sum(0)])
+
+
+@pytest.mark.parametrize(
+    ("select", "expected"),
+    [
+        (".*batchnorm.*gamma|.*weight", ["0.weight", "1.gamma"]),
+        ("0.(weight|bias)|m_batchnorm0_beta", ["0.weight", "0.bias", "1.beta"]),
+        (r"(?i)[|(0]\.BIAS|\(|.*NORM0_GAMMA", ["0.bias", "1.gamma"]),
+        (r"(x)|(0)\.\2?bias", ["0.bias"]),
+    ],
+)
+def test_each_alternative_of_a_pattern_falls_back_on_old_names(select, expected):
+    net = nn.HybridSequential(prefix="m_")
+    with net.name_scope():
+        net.add(nn.Dense(1), nn.BatchNorm())
+    assert list(net.collect_params(select)) == expected

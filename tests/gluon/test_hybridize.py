@@ -219,3 +219,34 @@ def test_a_tied_table_keeps_a_row_sparse_gradient():
         y.backward()
     assert_array_equal(table.weight.grad().indices, [4, 30])
     assert_array_equal(table.weight.grad().data, [[2, 2], [4, 4]])
+
+
+class Portable(gluon.HybridBlock):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.rnn, self.head = nn.BatchNorm(axis=2), gluon.rnn.GRU(3), nn.Dense(2)
+
+    def hybrid_forward(self, F, x):
+        y = self.head(F.relu(self.rnn(self.norm(x))))
+        return y + 1, [y**2, y]
+
+
+class SymbolsOnly(Portable):
+    def hybrid_forward(self, F, x):
+        y = self.head(mx.sym.relu(self.rnn(self.norm(x))))
+        return y + F.ones((0, 2)), F.Group([F.pow(y, 2), y])
+
+
+def test_a_forward_that_needs_symbols_trains_and_exports(tmp_path):
+    x, results = nd.array(np.random.default_rng(0).normal(size=(4, 2, 3))), []
+    for net in (Portable(), SymbolsOnly()):
+        net.initialize(mx.init.Constant(0.3))
+        net.hybridize(type(net) is SymbolsOnly)
+        with autograd.record():
+            first, (second, third) = net(x)
+        autograd.backward([first, second, third])
+        symbol_file, param_file = net.export(tmp_path / "net")
+        served = gluon.SymbolBlock.imports(symbol_file, "data", param_file)(x[:3])
+        results.append([first, second, net.norm.gamma.grad(), net.norm.running_mean.data(), *served])
+    for expected, found in zip(*results, strict=True):
+        assert_allclose(found.asnumpy(), expected.asnumpy(), rtol=1e-5, atol=1e-6)

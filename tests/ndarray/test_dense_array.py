@@ -209,3 +209,19 @@ def test_assigning_an_overlapping_view(target, source):
     x[target] = x[source]
     want[target] = want[source].copy()
     np.testing.assert_array_equal(x.asnumpy(), want)
+
+
+def test_methods_take_the_keywords_of_mxnet():
+    x = nd.zeros((2, 1))
+    x.squeeze(inplace=True)[0] = 5
+    x.squeeze(axis=1)[1] = 7
+    assert x.broadcast_like(other=nd.ones((2, 2))).asnumpy().tolist() == [[5, 5], [0, 0]]
+
+
+def test_a_copy_made_by_array_passes_gradients():
+    x = nd.array([3])
+    x.attach_grad()
+    with mx.autograd.record():
+        y = nd.array(x) * x
+    y.backward()
+    assert x.grad.asscalar() == 6
