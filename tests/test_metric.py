@@ -97,3 +97,9 @@ def test_a_bad_batch_is_refused_whole(kind, label, message):
     with pytest.raises((ValueError, IndexError), match=message):
         scored.update([nd.zeros(3), nd.array(label)], [nd.ones((3, 2))] * 2)
     assert scored.num_inst == 0
+
+
+def test_a_vector_and_a_row_are_paired_element_by_element():
+    error = metric.MSE()
+    error.update([nd.array([1, 2, 3])], [nd.array([[1, 2, 6]])])
+    assert error.get()[1] == 3

@@ -20,6 +20,7 @@ from nbtensor.executor.explanation import explain
 from nbtensor.executor.graphs import BoundGraph, Function
 from nbtensor.ndarray import NDArray, array
 from nbtensor.ndarray.canonical import is_scipy
+from nbtensor.ndarray.conversion import check_integers_fit, rounded_integer
 from nbtensor.operators.creation import ones_of, zeros_of
 from nbtensor.operators.pointwise import densely
 
@@ -36,6 +37,12 @@ class _Pass(NamedTuple):
 
 def _as_source(name: str, value: Any, target: NDArray) -> NDArray:
     """`value` as an array that can be copied into `target`."""
+    is_dense = isinstance(value, np.ndarray) or (isinstance(value, NDArray) and value.stype == DENSE)
+    if is_dense and np.dtype(value.dtype).kind in "iu" and value.dtype != target.dtype:
+        integers = value.asnumpy() if isinstance(value, NDArray) else value
+        check_integers_fit(integers, target._spec.dtype)
+        if (rounded := rounded_integer(integers, target._spec.dtype)) is not None:
+            raise InvalidArgument(f"{name!r} is bound as {target._spec.dtype}, which rounds {rounded}; see type_dict")
     if not isinstance(value, NDArray):
         if not isinstance(value, np.ndarray) and not is_scipy(value):
             raise WrongType(f"{name!r} must be an NDArray, a NumPy array or a SciPy matrix, not {type(value).__name__}")

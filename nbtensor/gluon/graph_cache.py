@@ -8,7 +8,7 @@ from typing import Any
 
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import current_context
-from nbtensor.core.errors import WrongType
+from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.graph import Leaf, tick
 from nbtensor.core.modes import Mode
 from nbtensor.core.spec import Spec
@@ -17,9 +17,14 @@ from nbtensor.engine.tracing import Trace
 from nbtensor.gluon.base_block import Block
 from nbtensor.gluon.changes import changes
 from nbtensor.gluon.nesting import Layout, as_arguments, flatten, unflatten
+from nbtensor.ndarray.control_flow import NeedsValues
 
 _MAX_GRAPHS = 64
 _MAX_GRADIENT_PATTERNS = 8
+
+
+class MisleadingShape(InvalidArgument):
+    """Shapes with which operators would compute something that cannot have been meant. Symbols would hide it."""
 
 
 class BlockTrace(Trace):
@@ -52,6 +57,8 @@ def trace_block(block: Any, layout: Layout, specs: Sequence[Spec], keeps_composi
     """
     try:
         return BlockTrace(block, layout, specs, keeps_composites, type(block)._run)
+    except MisleadingShape:
+        raise
     except Exception:  # whatever user code raises when it is given arrays
         from nbtensor.gluon.symbolic import run_through_symbols  # training on arrays does without symbols
 
@@ -140,7 +147,11 @@ class GraphCache:
                 f"of them, but got an {error}"
             ) from None
         if graph is None:
-            graph = _Graph(trace_block(block, layout, specs))
+            try:
+                graph = _Graph(trace_block(block, layout, specs))
+            except NeedsValues:
+                self._is_traceable = False
+                return block._forward_on_arrays(args, kwargs)
             self._blocks = self._blocks | graph.trace.paths.keys()
             self._graphs = _with_entry(self._graphs, key, graph, _MAX_GRAPHS)
         return graph(inputs, mode.recording)

@@ -7,8 +7,12 @@ import math
 from typing import Any
 
 from nbtensor.core.arguments import as_bool, as_choice, as_float, as_int
+from nbtensor.core.array import Array
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.gluon.block import HybridBlock
+from nbtensor.gluon.graph_cache import MisleadingShape
+from nbtensor.operators.broadcasting import broadcast_shape
+from nbtensor.operators.reshaping import view_as
 
 __all__ = [
     "CTCLoss", "CosineEmbeddingLoss", "HingeLoss", "HuberLoss", "KLDivLoss", "L1Loss", "L2Loss", "LogisticLoss",
@@ -21,20 +25,40 @@ _TINY = 1e-12
 
 # Losses in MXNet programs import these two helpers, so they keep its names and arguments.
 def _apply_weighting(F: Any, loss: Any, weight: float | None = None, sample_weight: Any = None) -> Any:
-    loss = loss if sample_weight is None else F.broadcast_mul(loss, sample_weight)
+    loss = loss if sample_weight is None else F.broadcast_mul(loss, _fitted_weight(sample_weight, loss))
     return loss if weight is None or weight == 1 else loss * weight
 
 
 def _reshape_like(F: Any, x: Any, y: Any) -> Any:
     shape = getattr(x, "shape", None)
-    return x if shape is not None and shape == y.shape else F.reshape_like(x, y)
+    if shape is not None:
+        if shape == y.shape:
+            return x
+        own, wanted = _long_axes(x), _long_axes(y)
+        if own != wanted and sorted(own) == sorted(wanted):
+            raise MisleadingShape(f"the shape {shape} has the axes of {y.shape} in another order; transpose it")
+    return F.reshape_like(x, y)
+
+
+def _long_axes(x: Any) -> list[int]:
+    return [size for size in x.shape if size != 1]
+
+
+def _fitted_weight(weight: Any, loss: Any) -> Any:
+    """A weight that does not stretch the loss, as a vector would stretch a column into a square."""
+    if not isinstance(weight, Array) or not isinstance(loss, Array):
+        return weight
+    if math.prod(broadcast_shape(weight.shape, loss.shape)) == loss.size:
+        return weight
+    if _long_axes(weight) == _long_axes(loss):
+        return view_as(weight, loss.shape)
+    raise MisleadingShape(f"a weight of shape {weight.shape} does not broadcast to a loss of shape {loss.shape}")
 
 
 def _logistic(F: Any, logit: Any, label: Any, pos_weight: Any = None) -> Any:
     """Cross-entropy from logits, in a form that is accurate for large ones and smooth at zero."""
     positive = F.Activation(-logit, act_type="softrelu") * label
-    positive = positive if pos_weight is None else F.broadcast_mul(positive, pos_weight)
-    return positive + F.Activation(logit, act_type="softrelu") * (1 - label)
+    return _apply_weighting(F, positive, None, pos_weight) + F.Activation(logit, act_type="softrelu") * (1 - label)
 
 
 class Loss(HybridBlock):

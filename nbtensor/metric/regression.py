@@ -20,7 +20,9 @@ from nbtensor.ndarray.conversion import HostArray, as_host
 
 
 def _errors(label: HostArray, pred: HostArray) -> HostArray:
-    """The differences. A vector counts as a column, which may be broadcast."""
+    """The differences. A vector counts as a column, which may be broadcast, unless the other is one row of its size."""
+    if {label.shape, pred.shape} == {(label.size,), (1, label.size)}:
+        label, pred = label.reshape(-1), pred.reshape(-1)
     columns = [array[:, None] if array.ndim == 1 else array for array in (label, pred)]
     try:
         return np.subtract(*columns, dtype=np.float64)

@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.core.arguments import FLOAT32, DType, as_dtype
+from nbtensor.core.arguments import FLOAT16, FLOAT32, DType, as_dtype
 from nbtensor.core.array import Array, Tensor, adopt
 from nbtensor.core.context import Context, backend_of
 from nbtensor.core.errors import InvalidArgument, WrongType, user_frame
 
 HostArray = np.ndarray[Any, np.dtype[Any]]
-
-_EXACT_IN_FLOAT32 = 2**24
 
 
 def is_pandas(source: Any) -> bool:
@@ -30,9 +28,11 @@ def _from_pandas(source: Any, what: str) -> HostArray:
 
 
 def as_host(source: Any, what: str = "the source") -> HostArray:
-    """`source` as a NumPy array of real numbers, copied only if need be."""
+    """`source` as a NumPy array of real numbers, copied only if need be. A missing or masked number is NaN."""
     if type(source) is not np.ndarray and not isinstance(source, Array) and is_pandas(source):
         source = _from_pandas(source, what)
+    elif type(source) is not np.ndarray and isinstance(source, np.ndarray) and np.ma.is_masked(source):
+        source = np.where(np.ma.getmask(source), np.nan, as_host(np.ma.getdata(source), what))
     try:
         values = np.asarray(source)
         if values.dtype.kind == "O" and not any(item is None or isinstance(item, str | bytes) for item in values.flat):
@@ -48,7 +48,16 @@ def from_numpy(values: HostArray, ctx: Context, dtype: DType | None = None) -> T
     """A dense copy of `values`. Pickles call this, so its name and arguments are a stored format."""
     dtype = dtype or as_dtype(values.dtype.newbyteorder("="))
     check_integers_fit(values, dtype)
+    if dtype == FLOAT16 != values.dtype:
+        _warn_of_overflow(values)
     return adopt(backend_of(ctx).from_host(values, dtype), ctx)
+
+
+def _warn_of_overflow(values: HostArray) -> None:
+    with np.errstate(over="ignore"):
+        lost = values[np.isinf(values.astype(FLOAT16)) & np.isfinite(values)]
+    if lost.size:
+        warnings.warn(f"the number {lost[0]} becomes infinite in float16", stacklevel=user_frame()[2])
 
 
 def check_integers_fit(values: HostArray, dtype: DType) -> None:
@@ -59,16 +68,22 @@ def check_integers_fit(values: HostArray, dtype: DType) -> None:
                 raise InvalidArgument(f"the number {extreme} does not fit in {dtype}")
 
 
+def rounded_integer(values: HostArray, dtype: DType) -> int | None:
+    """The first of some integers that a floating-point `dtype` would change, if there is one."""
+    if values.dtype.kind not in "iu" or dtype.kind != "f" or not values.size:
+        return None
+    if max(-int(values.min()), int(values.max())) <= 2 ** (np.finfo(dtype).nmant + 1):
+        return None
+    with np.errstate(invalid="ignore", over="ignore"):
+        rounded = values[values.astype(dtype).astype(values.dtype) != values]
+    return int(rounded[0]) if rounded.size else None
+
+
 def default_dtype(values: HostArray) -> DType:
     """float32, with a warning if it would round an integer in `values`."""
-    if values.dtype.kind in "iu" and values.size and max(-int(values.min()), int(values.max())) > _EXACT_IN_FLOAT32:
-        with np.errstate(invalid="ignore"):
-            rounded = values[values.astype(FLOAT32).astype(values.dtype) != values]
-        if rounded.size:
-            problem = (
-                f"the default dtype float32 rounds the integer {rounded[0]}; pass dtype='{values.dtype}' to keep it"
-            )
-            warnings.warn(problem, stacklevel=user_frame()[2])
+    if (rounded := rounded_integer(values, FLOAT32)) is not None:
+        problem = f"the default dtype float32 rounds the integer {rounded}; pass dtype='{values.dtype}' to keep it"
+        warnings.warn(problem, stacklevel=user_frame()[2])
     return FLOAT32
 
 

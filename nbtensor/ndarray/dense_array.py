@@ -152,7 +152,7 @@ class NDArray(Array, Methods):
         """The array with a new axis of size 1: a copy, or with `inplace` a view."""
         return (view if inplace else apply1)(ExpandDims(axis=as_int(axis, "axis")), self)
 
-    def squeeze(self, axis: Axes = None, inplace: bool = False, **common: Unpack[Common]) -> Self:  # type: ignore[override]
+    def squeeze(self, axis: Axes = None, inplace: bool = False, **common: Unpack[Common]) -> Self:
         """The array without the given axes of size 1, or all of them: a copy, or with `inplace` a view."""
         if inplace and common:
             raise InvalidArgument(f"squeeze takes either inplace or {min(common)}")

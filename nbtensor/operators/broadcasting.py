@@ -159,4 +159,6 @@ class _Repeat(Op):
 @builds()
 def repeat(data: T = OMITTED, repeats: int = OMITTED, axis: int | None = None, **common: Unpack[Common]) -> T:
     """Repeat each element along `axis`, or by default in the flattened array."""
-    return apply1(_Repeat(repeats=as_int(repeats, "repeats"), axis=as_optional_int(axis, "axis")), data, common)
+    if as_int(repeats, "repeats") < 0:
+        raise InvalidArgument(f"repeat: repeats must not be negative, but is {repeats}")
+    return apply1(_Repeat(repeats=int(repeats), axis=as_optional_int(axis, "axis")), data, common)

@@ -1,6 +1,7 @@
 """Operators that make arrays from nothing, or from the shape of another."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import ClassVar, Unpack
 
@@ -27,7 +28,7 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import Array, T, Tensor
 from nbtensor.core.context import Context, as_context
 from nbtensor.core.dispatch import apply, apply1
-from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.errors import InvalidArgument, user_frame
 from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec
@@ -140,6 +141,15 @@ class _Arange(Source):
         return plan.backend.from_host(numbers.repeat(self.repeat), self.dtype)
 
 
+def _warn_of_rounding(numbers: range) -> None:
+    # The largest are at the ends, and of two neighbours there at least one is rounded if any number is.
+    for number in (*numbers[:2], *numbers[-2:]):
+        if 2**24 < abs(number) < 2**63 and int(np.float32(number)) != number:
+            problem = f"the default dtype float32 rounds the integer {number}; pass dtype='int64' to keep it"
+            warnings.warn(problem, stacklevel=user_frame()[2])
+            return
+
+
 @builds("_arange")
 def arange(
     start: float,
@@ -158,7 +168,10 @@ def arange(
         raise InvalidArgument(f"arange: cannot count from {start} to {stop} in steps of {step}, {repeat} times each")
     if infer_range is not None and as_bool(infer_range, "infer_range"):
         raise InvalidArgument("arange: infer_range is not supported; give a stop")
-    count, dtype = max(0, math.ceil((stop - start) / step)), as_dtype(dtype)
+    count = max(0, math.ceil((stop - start) / step))
+    if dtype is None and start % 1 == step % 1 == 0:
+        _warn_of_rounding(range(int(start), int(start + step * count), int(step)))
+    dtype = as_dtype(dtype)
     for end in (start, start + step * (count - 1))[: 2 * count]:
         fit_number(end, dtype)
     op = _Arange(

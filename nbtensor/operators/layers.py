@@ -199,6 +199,8 @@ def _softmax(
     dtype: DTypeLike,
     common: Keywords,
 ) -> T:
+    if temperature == 0:
+        raise InvalidArgument(f"{kind.name}: temperature must not be 0")
     op = kind(
         axis=as_int(axis, "axis"),
         temperature=None if temperature is None else as_float(temperature, "temperature"),

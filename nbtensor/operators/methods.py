@@ -95,7 +95,8 @@ class Methods(Value):
 
     def broadcast_like(self, other: Self = OMITTED, *axes: Any, **keywords: Any) -> Self:
         """See `broadcast_like`, whose `rhs` is `other` here."""
-        return api.broadcast_like(self, *([] if other is OMITTED else [other]), *axes, **keywords)
+        rhs = keywords.pop("rhs", OMITTED) if other is OMITTED else other
+        return api.broadcast_like(self, rhs, *axes, **keywords)
 
     abs = _method(api.abs)
     arccos = _method(api.arccos)

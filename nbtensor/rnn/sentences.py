@@ -99,11 +99,21 @@ class BucketSentenceIter(DataIter):
             raise InvalidArgument(f"no sentence fits the buckets {sizes}")
         if too_long:
             logging.warning("left out %d sentences that are longer than the largest bucket", len(too_long))
+        exact = np.float64 if as_dtype(self.dtype).kind == "f" else np.int64
         for bucket, group in sorted(groups.items()):
-            tables.append(np.full((len(group), sizes[bucket]), self.invalid_label, as_dtype(self.dtype)))
-            for row, sentence in zip(tables[-1], group, strict=True):
+            table = np.full((len(group), sizes[bucket]), self.invalid_label, exact)
+            for row, sentence in zip(table, group, strict=True):
                 row[: len(sentence)] = sentence
+            tables.append(self._in_own_dtype(table))
         return tables
+
+    def _in_own_dtype(self, table: Any) -> Any:
+        with np.errstate(all="ignore"):
+            ids = table.astype(as_dtype(self.dtype))
+        changed = table[(ids != table) & (table == np.trunc(table))]
+        if changed.size:
+            raise InvalidArgument(f"{ids.dtype} cannot hold the id {changed[0]:.0f}; pass dtype='int64'")
+        return ids
 
     def _describe(self, length: int) -> list[list[DataDesc]]:
         shape = (self.batch_size, length) if self.layout == "NT" else (length, self.batch_size)

@@ -218,3 +218,11 @@ def test_misuse_is_refused_and_changes_nothing(action, cause):
     with pytest.raises(mx.MXNetError, match=cause):
         action(executor)
     assert values(executor.arg_dict["x"]) == [1, 2]
+
+
+@pytest.mark.parametrize("convert", [np.array, nd.array])
+def test_ids_that_the_bound_dtype_would_round_are_refused(convert):
+    executor = (X + 0).simple_bind(mx.cpu(), x=(1,))
+    assert executor.forward(x=convert([2**24], dtype="int64"))[0].asscalar() == 2**24
+    with pytest.raises(mx.MXNetError, match=r"'x'.*float32.*16777217"):
+        executor.forward(x=convert([2**24 + 1], dtype="int64"))

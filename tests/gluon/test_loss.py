@@ -94,3 +94,17 @@ def test_a_label_too_long_for_ctc_is_infinite_and_spares_the_others():
 def test_ctc_refuses_bad_labels_and_lengths(inputs, message):
     with pytest.raises(mx.MXNetError, match=message):
         loss.CTCLoss()(nd.zeros((1, 4, 3)), *map(nd.array, inputs))
+
+
+@pytest.mark.parametrize("hybridize", [False, True])
+def test_shapes_that_would_pair_the_wrong_numbers(hybridize):
+    squares, entropy = loss.L2Loss(), loss.SoftmaxCELoss()
+    squares.hybridize(hybridize), entropy.hybridize(hybridize)
+    pred, classes, weights = nd.array(P), nd.array([0, 1, 2, 3]), np.array([1, 0, 2, 3])
+    expected = -special.log_softmax(P, 1).diagonal() * weights
+    assert_allclose(entropy(pred, classes, nd.array(weights)).asnumpy(), expected, rtol=1e-5)
+    with pytest.raises(mx.MXNetError, match="does not broadcast"):
+        entropy(pred, classes, nd.ones(3))
+    with pytest.raises(mx.MXNetError, match="transpose"):
+        squares(pred, pred.T)
+    assert not squares(pred, pred.reshape(-1)).asnumpy().any()

@@ -55,3 +55,10 @@ def test_boolean_mask():
     assert nd.contrib.boolean_mask(x, nd.zeros(3)).shape == (0, 2)
     with pytest.raises(mx.MXNetError, match=r"shape \(3,\)"):
         nd.contrib.boolean_mask(x, nd.ones(2))
+
+
+def test_a_hybridized_block_branches_on_each_input():
+    net = gluon.nn.HybridSequential()
+    net.add(gluon.nn.HybridLambda(lambda F, x: F.contrib.cond(x.sum() > 0, lambda: x * 2, lambda: x * 3)))
+    net.hybridize()
+    assert [net(nd.array([x])).asscalar() for x in (1, -1, 2)] == [2, -3, 4]

@@ -39,6 +39,8 @@ def test_cumsum_is_exact_and_looks_only_backwards():
         (lambda: nd.khatri_rao(nd.ones((2, 2)), nd.ones((2, 1))), "equally many columns"),
         (lambda: nd.linspace(0, 300, 3, dtype="uint8"), "does not fit"),
         (lambda: nd.contrib.arange_like(nd.ones(300, dtype="uint8")), "does not fit"),
+        (lambda: nd.softmax(nd.ones(2), temperature=0), "temperature"),
+        (lambda: nd.repeat(nd.ones(2), -1), "repeats"),
         (lambda: nd.moveaxis(nd.ones((2, 3)), (0, 1), 0), "2 sources but 1"),
     ],
 )
@@ -64,3 +66,17 @@ def test_zipfian_draws_match_their_expected_counts(as_symbol):
 
 def test_sample_normal_takes_mu_and_sigma():
     assert nd.sample_normal(mu=nd.array([1, 2]), sigma=nd.zeros(2), shape=2).asnumpy().tolist() == [[1, 1], [2, 2]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_constructors_warn_when_they_change_a_number():
+    with pytest.warns(UserWarning, match="rounds the integer 16777217"):
+        nd.arange(2**24 - 5, 2**24 + 3)
+    with pytest.warns(UserWarning, match="70000 becomes infinite"):
+        nd.array([1, 70_000], dtype="float16")
+    assert nd.arange(0, 2**26, 2**24).size == 4
+    assert nd.array([np.inf], dtype="float16").asscalar() == np.inf
+
+
+def test_a_masked_element_is_nan():
+    np.testing.assert_array_equal(nd.array(np.ma.masked_array([1, 2], [False, True])).asnumpy(), [1, np.nan])

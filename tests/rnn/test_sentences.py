@@ -41,3 +41,10 @@ def test_default_buckets_are_the_lengths_that_fill_a_batch():
     assert rnn.BucketSentenceIter([[1], [1, 2], [3, 4], [1, 2, 3]], 2).buckets == [2]
     with pytest.raises(mx.MXNetError, match="needs buckets"):
         rnn.BucketSentenceIter([[1], [1, 2]], 2)
+
+
+@pytest.mark.parametrize(("dtype", "word"), [("float32", 2**24 + 1), ("float16", 2049), ("int8", 200)])
+def test_an_id_that_the_dtype_cannot_hold_is_refused(dtype, word):
+    with pytest.raises(mx.MXNetError, match=f"{dtype} cannot hold the id {word}"):
+        rnn.BucketSentenceIter([[1, word]], 1, dtype=dtype)
+    assert rnn.BucketSentenceIter([[1, word]], 1, dtype="int64").next().data[0].asnumpy().tolist() == [[1, word]]
