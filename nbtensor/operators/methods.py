@@ -6,6 +6,7 @@ from typing import Any, Concatenate, ParamSpec, Self
 from nbtensor.core.array import Value
 from nbtensor.core.dispatch import apply1
 from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.op import OMITTED
 from nbtensor.operators import api, binary, unary
 from nbtensor.operators.scalar import combine
 
@@ -92,6 +93,11 @@ class Methods(Value):
     def __matmul__(self, other: Self) -> Self:
         return api.dot(self, other)
 
+    def broadcast_like(self, other: Self = OMITTED, *axes: Any, **keywords: Any) -> Self:
+        """See `broadcast_like`, whose `rhs` is `other` here."""
+        rhs = keywords.pop("rhs", OMITTED) if other is OMITTED else other
+        return api.broadcast_like(self, rhs, *axes, **keywords)
+
     abs = _method(api.abs)
     arccos = _method(api.arccos)
     arccosh = _method(api.arccosh)
@@ -104,7 +110,6 @@ class Methods(Value):
     argmin = _method(api.argmin)
     argsort = _method(api.argsort)
     broadcast_axes = _method(api.broadcast_axes)
-    broadcast_like = _method(api.broadcast_like)
     broadcast_to = _method(api.broadcast_to)
     cbrt = _method(api.cbrt)
     ceil = _method(api.ceil)
@@ -113,6 +118,7 @@ class Methods(Value):
     cosh = _method(api.cosh)
     degrees = _method(api.degrees)
     depth_to_space = _method(api.depth_to_space)
+    diag = _method(api.diag)
     exp = _method(api.exp)
     expm1 = _method(api.expm1)
     fix = _method(api.fix)
@@ -126,6 +132,8 @@ class Methods(Value):
     max = _method(api.max)
     mean = _method(api.mean)
     min = _method(api.min)
+    nanprod = _method(api.nanprod)
+    nansum = _method(api.nansum)
     norm = _method(api.norm)
     one_hot = _method(api.one_hot)
     ones_like = _method(api.ones_like)
@@ -151,6 +159,7 @@ class Methods(Value):
     slice_axis = _method(api.slice_axis)
     slice_like = _method(api.slice_like)
     softmax = _method(api.softmax)
+    softmin = _method(api.softmin)
     softsign = _method(api.softsign)
     sort = _method(api.sort)
     space_to_depth = _method(api.space_to_depth)
