@@ -71,6 +71,19 @@ def test_training_imports_no_compiler(dtype):
 
 
 @needs_prebuilt
+def test_every_prebuilt_kernel_is_found_and_named_alike_under_either_launcher():
+    script = """
+    from nbtensor_ops.kernel import KERNELS, Variant
+    variants = [Variant(kernel.function, key) for kernel in KERNELS for key in kernel.prebuilt]
+    print(sorted(variant.symbol for variant in variants))
+    print([variant.symbol for variant in variants if variant.prebuilt_address() is None])
+    """
+    symbols, missing = run(script)
+    assert missing == "[]"
+    assert symbols == run(script, NBTENSOR_KERNELS="portable")[0]
+
+
+@needs_prebuilt
 @pytest.mark.parametrize("route", ["jit", "portable"])
 def test_the_jit_fallback_gives_the_same_bits(route, tmp_path):
     cache = {"NBTENSOR_CACHE_DIR": str(tmp_path)} if route == "jit" else {}
@@ -155,13 +168,17 @@ def test_interrupts_leave_the_flags_and_the_pool_usable(route):
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     weight = nd.ones((100, 64))
     weight.attach_grad()
+    def step(attempt):
+        nd.dot(matrix if attempt % 2 else nd.ones((1, 100)), weight).backward()
     assert is_right(1)
+    with autograd.record():  # Python discards an interrupt that lands in a finalizer, and loading a kernel runs some
+        step(0), step(1)
     for attempt in range(150):
         try:
             with autograd.record():
                 signal.setitimer(signal.ITIMER_REAL, 2e-5 * (attempt + 1))
                 while True:
-                    nd.dot(matrix if attempt % 2 else nd.ones((1, 100)), weight).backward()
+                    step(attempt)
         except KeyboardInterrupt:
             assert not autograd.is_recording() and not autograd.is_training()
     print(is_right(2))
