@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,11 @@ def median_ms(step: Callable[[int], Any], count: int = 60) -> float:
     return statistics.median(times[count:])
 
 
+def median_ratio(first: Callable[[], float], second: Callable[[], float]) -> float:
+    """The ratio of two timings, taken in turns so that a drift in the machine's speed cancels."""
+    return statistics.median(first() / second() for _ in range(7))
+
+
 def megabytes(field: str) -> float:
     """One of this process's memory figures."""
     lines = Path("/proc/self/status").read_text().splitlines()
@@ -86,28 +92,31 @@ def entries() -> str:
     """Products with ten times the rows, and so the entries, over the same columns."""
     data, lines = Data(1, "float32"), []
     for transposed in (False, True):
-        times = []
-        for rows in (20_000, 200_000):
+        timers = []
+        for rows in (200_000, 20_000):
             matrix, dense = (
                 nd.array(data.matrix(rows, 45_000, 32)),
                 nd.array(data.dense(rows if transposed else 45_000, 64)),
             )
-            times.append(median_ms(lambda _, a=matrix, b=dense, flag=transposed: nd.dot(a, b, flag), 15))
+            timers.append(partial(median_ms, lambda _, a=matrix, b=dense, flag=transposed: nd.dot(a, b, flag), 5))
         lines.append(
-            f"ten times the entries, {'csr_t_dot' if transposed else 'csr_dot'}: {times[1] / times[0]:.1f}x the time"
+            f"ten times the entries, {'csr_t_dot' if transposed else 'csr_dot'}: {median_ratio(*timers):.1f}x the time"
         )
     return "\n".join(lines)
 
 
 def threads() -> str:
     """Two benchmarks on one thread and on two."""
+
+    def timed(step: Callable[[int], Any], count: int) -> float:
+        mx.set_num_threads(count)
+        return median_ms(step, 16)
+
     lines = []
     for name in ("csr_dot", "embedding_bags"):
-        step, times = getattr(Steps(mx, BENCHMARKS[name].problem(Data(1, "float32")), "cpu"), name)(), []
-        for count in (1, 2):
-            mx.set_num_threads(count)
-            times.append(median_ms(step))
-        lines.append(f"two threads, {name}: {times[0] / times[1]:.2f}x as fast as one")
+        step = getattr(Steps(mx, BENCHMARKS[name].problem(Data(1, "float32")), "cpu"), name)()
+        gain = median_ratio(partial(timed, step, 1), partial(timed, step, 2))
+        lines.append(f"two threads, {name}: {gain:.2f}x as fast as one")
     return "\n".join(lines)
 
 

@@ -130,12 +130,16 @@ class Mean(Sum):
         return super().working_dtype(dtype) if dtype.kind == "f" else FLOAT64
 
     def finish(self, plan: Plan, total: Buffer) -> Buffer:
-        count = plan.backend.scalar(self.count(plan.inputs[0].shape), total.dtype)
-        return super().finish(plan, plan.backend.binary(formulas.divide, total, count))
+        count = self.count(plan.inputs[0].shape)
+        if count != 1:  # as in most losses, which average one value for each sample
+            total = plan.backend.binary(formulas.divide, total, plan.backend.scalar(count, total.dtype))
+        return super().finish(plan, total)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        count = self.count(x.shape) or 1
-        return super().gradient(step, grad * (1 / count) if x._spec.dtype == FLOAT16 else grad / count, x)
+        count = self.count(x.shape)
+        if count > 1:
+            grad = grad * (1 / count) if x._spec.dtype == FLOAT16 else grad / count
+        return super().gradient(step, grad, x)
 
 
 class _SquareSum(Sum):

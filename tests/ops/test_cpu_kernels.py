@@ -120,6 +120,30 @@ def test_sparse_products(width):
     np.testing.assert_array_equal(cpu.gather_rows(right, parts[1]), right[parts[1]])
 
 
+@pytest.mark.parametrize("width", WIDTHS[1:])
+def test_a_transposed_product_in_blocks_of_rows_gives_the_same_bits(width, monkeypatch):
+    rng = np.random.default_rng(width)
+    matrix, parts = skewed_matrix(rng, 3000, 90, 30_000)
+    dense = rng.normal(size=(3000, width)).astype("f")
+    rows, whole = cpu.csr_transposed_dot(*parts, 90, dense, {})
+    monkeypatch.setattr(cpu.products, "_BLOCK_BYTES", dense.nbytes // 7)
+    _, blocked = cpu.csr_transposed_dot(*parts, 90, dense, shared := {})
+    assert "transposed" not in shared  # the whole matrix was never transposed
+    assert blocked.tobytes() == whole.tobytes()
+    np.testing.assert_allclose(blocked, (matrix.T @ dense)[rows], atol=5e-3)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])
+@pytest.mark.parametrize("shift", [5, 100_003])
+def test_a_large_assignment_keeps_every_bit_with_or_without_overlap(dtype, shift, threads):
+    threads(3)
+    memory = np.random.default_rng(0).integers(0, 256, 2_400_000, "u1").view(dtype)
+    expected = memory.copy()
+    expected[shift : shift + 100_003] = memory[:100_003]
+    cpu.assign(memory[shift : shift + 100_003], memory[:100_003])
+    assert memory.tobytes() == expected.tobytes()
+
+
 def test_results_do_not_depend_on_the_thread_count(threads):
     rng = np.random.default_rng(4)
     _, parts = skewed_matrix(rng, 4000, 4000, 400_000)

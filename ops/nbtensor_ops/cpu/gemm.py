@@ -14,13 +14,14 @@ from nbtensor_ops.kernel import FLOAT32, grain_for, kernel
 from nbtensor_ops.language import Cube, CubeOut, Flat, FlatOut, Number, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.maths import fma
-from nbtensor_ops.simd import LANES, interleave, lane, load, register_count, splat, store
+from nbtensor_ops.simd import LANES, interleave, lane, load, prefetch, register_count, splat, store
 
 TILE_ROWS = 6
 PANEL = 4 * LANES
 # A panel of this depth stays in the second-level cache while the rows pass over it.
 _DEPTH = 512
-_ROWS_PER_TASK = 8 * TILE_ROWS
+_ROWS_PER_TASK = 16 * TILE_ROWS
+_STEPS_AHEAD = 8
 _PRODUCTS_PER_CHUNK = 1 << 19
 
 
@@ -71,6 +72,7 @@ def _tile(
     s0 = s1 = s2 = s3 = s4 = s5 = (zero, zero, zero, zero)
     for k in range(depth):
         row = _load_row(b, b_at + column + k * b_step, last, vectors)
+        prefetch(b, b_at + column + (k + _STEPS_AHEAD) * b_step)
         s0, s1 = _add_products(a[at], row, s0), _add_products(a[at + o1], row, s1)
         if height > 2:
             s2, s3 = _add_products(a[at + o2], row, s2), _add_products(a[at + o3], row, s3)

@@ -10,13 +10,14 @@ from nbtensor_ops.cpu.memory import Buffer, arange
 from nbtensor_ops.kernel import FLOATS, INT64, index_kernel, kernel
 from nbtensor_ops.language import Flat, FlatOut, IdRowsOut, Ids, IdsOut
 from nbtensor_ops.launcher import empty, get_num_threads, zeros
-from nbtensor_ops.simd import count_bits, lowest_bit
+from nbtensor_ops.simd import count_bits, lowest_bit, prefetch
 
 # A bitmap of the whole range beats sorting while it has at most this many words for each id.
 _BITMAP_WORDS_PER_ID = 3
 _RADIX_BITS = 11
 _IDS_PER_THREAD = 32768
 _UNROLLED_BITS = 4
+_ENTRIES_AHEAD = 16
 
 NO_IDS = np.empty(0, INT64)
 
@@ -106,6 +107,9 @@ def _move_by_slot(
         row = lower_bound(indptr, 0, len(indptr), start + 1) - 1
         while start < stop:
             for i in range(start, min(indptr[row + 1], stop)):
+                ahead = cursors[part, slots[min(i + _ENTRIES_AHEAD, stop - 1)]]
+                prefetch(sources, ahead)
+                prefetch(moved, ahead)
                 at = cursors[part, slots[i]]
                 cursors[part, slots[i]], sources[at], moved[at] = at + 1, row, values[i]
             start, row = indptr[row + 1], row + 1

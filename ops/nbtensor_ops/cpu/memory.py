@@ -1,4 +1,4 @@
-"""Allocation, copies and rearrangement. Pure data movement is left to NumPy."""
+"""Allocation, copies and rearrangement. Data movement is left to NumPy, unless threads can share it."""
 
 import math
 from collections.abc import Sequence
@@ -7,10 +7,15 @@ from typing import Any
 import numpy as np
 
 from nbtensor_ops import launcher
+from nbtensor_ops.kernel import FLOATS, kernel
+from nbtensor_ops.language import Flat, FlatOut
 from nbtensor_ops.layout import Shape
+from nbtensor_ops.simd import LANES, load, store
 
 Buffer = np.ndarray[Any, np.dtype[Any]]
 DType = np.dtype[Any]
+
+_COPY_GRAIN = 16384
 
 
 def synchronize() -> None:
@@ -74,9 +79,25 @@ def to_host(x: Buffer) -> Buffer:
     return x
 
 
+@kernel()
+def _copy(lo: int, hi: int, source: Flat, target: FlatOut) -> None:
+    for at in range(lo, hi, LANES):
+        store(target, at, hi - at, load(source, at, hi - at))
+
+
 def assign(target: Buffer, source: Buffer) -> None:
     """Overwrite `target` with `source`, which has its shape and dtype and may overlap it."""
-    target[...] = source
+    if (
+        target.size > 4 * _COPY_GRAIN
+        and target.dtype in FLOATS
+        and target.shape == source.shape
+        and target.flags.carray
+        and source.flags.carray
+        and not np.may_share_memory(target, source)
+    ):
+        _copy[target.dtype](target.size, _COPY_GRAIN, source, target)
+    else:
+        target[...] = source
 
 
 def transpose(x: Buffer, axes: Shape) -> Buffer:

@@ -18,6 +18,10 @@ from nbtensor_ops.simd import LANES, lane, load, prefetch, scalar, splat, store
 _ENTRIES_AHEAD = 16
 # A dense operand with fewer elements stays in the cache, where prefetching only costs.
 _CACHED_ELEMENTS = 160_000
+# A transposed product reads its dense operand at random, so it goes through blocks of rows that fit the cache.
+_BLOCK_BYTES = 4 << 20
+# Each block passes over the whole result, which pays only with this many entries for each row of it.
+_BLOCK_ENTRIES_PER_COLUMN = 8
 
 
 @inline
@@ -34,13 +38,15 @@ def row_at(indptr: Ids, work: int) -> int:
 
 
 @inline
-def _sum_strip(
-    start: int, stop: int, indices: Ids, values: Flat, dense: Rows, out: RowsOut, row: int, at: int, vectors: int
-) -> None:
+def _sum_strip(span: Any, indices: Ids, values: Flat, dense: Rows, out: RowsOut, at: int, vectors: int) -> None:
     """Fill up to four vectors of a row of `out`, from column `at`. Only the last may be partial."""
+    row, start, stop, accumulate = span
     last_at, last_entry = at + (vectors - 1) * LANES, len(indices) - 1
     last_count = out.shape[1] - last_at
     s0 = s1 = s2 = s3 = splat(out, 0)
+    if accumulate:
+        s0, s1 = load(out, (row, at), LANES * (vectors > 1)), load(out, (row, at + LANES), LANES * (vectors > 2))
+        s2, s3 = load(out, (row, at + 2 * LANES), LANES * (vectors > 3)), load(out, (row, last_at), last_count)
     for entry in range(start, stop):
         if dense.size > _CACHED_ELEMENTS:
             ahead = indices[min(entry + _ENTRIES_AHEAD, last_entry)]
@@ -65,20 +71,24 @@ def _sum_strip(
 
 
 @kernel()
-def _csr_dot(lo: int, hi: int, indptr: Ids, indices: Ids, values: Flat, dense: Rows, out: RowsOut) -> None:
+def _csr_dot(
+    lo: int, hi: int, indptr: Ids, indices: Ids, values: Flat, dense: Rows, out: RowsOut, accumulate: int
+) -> None:
     """Empty `values` stand for ones."""
     width = out.shape[1]
     for row in range(row_at(indptr, lo), row_at(indptr, hi)):
-        start, stop = indptr[row], indptr[row + 1]
+        span = row, indptr[row], indptr[row + 1], accumulate
+        if accumulate and indptr[row] == indptr[row + 1]:
+            continue
         for at in range(0, width, 4 * LANES):
             if width - at > 3 * LANES:
-                _sum_strip(start, stop, indices, values, dense, out, row, at, 4)
+                _sum_strip(span, indices, values, dense, out, at, 4)
             elif width - at > 2 * LANES:
-                _sum_strip(start, stop, indices, values, dense, out, row, at, 3)
+                _sum_strip(span, indices, values, dense, out, at, 3)
             elif width - at > LANES:
-                _sum_strip(start, stop, indices, values, dense, out, row, at, 2)
+                _sum_strip(span, indices, values, dense, out, at, 2)
             else:
-                _sum_strip(start, stop, indices, values, dense, out, row, at, 1)
+                _sum_strip(span, indices, values, dense, out, at, 1)
 
 
 @kernel()
@@ -93,12 +103,18 @@ def _csr_dot_vector(lo: int, hi: int, indptr: Ids, indices: Ids, values: Flat, d
         out[row] = total
 
 
+def _multiply_into(out: Buffer, matrix: tuple[Buffer, Buffer, Buffer], dense: Buffer, accumulate: bool) -> None:
+    grain = grain_for(row_width(dense) // 4 + 4)
+    _csr_dot[dense.dtype](len(out) + len(matrix[1]), grain, *matrix, dense, out, accumulate)
+
+
 def csr_dot(indptr: Buffer, indices: Buffer, values: Buffer, dense: Buffer) -> Buffer:
     """`csr @ dense`. The columns of a row need not be sorted or distinct."""
-    rows, width = len(indptr) - 1, row_width(dense)
-    out = empty((rows, *dense.shape[1:]), dense.dtype)
-    product = _csr_dot_vector if width == 1 else _csr_dot
-    product[dense.dtype](rows + len(indices), grain_for(width // 4 + 4), indptr, indices, values, dense, out)
+    out = empty((len(indptr) - 1, *dense.shape[1:]), dense.dtype)
+    if row_width(dense) == 1:
+        _csr_dot_vector[dense.dtype](len(out) + len(indices), grain_for(4), indptr, indices, values, dense, out)
+    else:
+        _multiply_into(out, (indptr, indices, values), dense, False)
     return out
 
 
@@ -108,6 +124,15 @@ def _scatter_vector(lo: int, hi: int, indptr: Ids, slots: Ids, values: Flat, den
         factor = dense[row]
         for entry in range(indptr[row], indptr[row + 1]):
             out[slots[entry]] = fma(values[entry], factor, out[slots[entry]])
+
+
+def _sum_blocks(indptr: Buffer, slots: Buffer, values: Buffer, dense: Buffer, blocks: int, out: Buffer) -> None:
+    """Each sum carries on from one block of rows to the next, so its bits do not depend on `blocks`."""
+    for block in range(blocks):
+        first, last = len(dense) * block // blocks, len(dense) * (block + 1) // blocks
+        start, stop = indptr[first], indptr[last]
+        transposed = order_by_slot(slots[start:stop], len(out), indptr[first : last + 1] - start, values[start:stop])
+        _multiply_into(out, transposed, dense[first:last], block > 0)
 
 
 def csr_transposed_dot(
@@ -123,6 +148,11 @@ def csr_transposed_dot(
     if row_width(dense) == 1 and dense.dtype != np.float16:
         out = zeros((len(distinct), *dense.shape[1:]), dense.dtype)
         _scatter_vector[dense.dtype](len(dense), 0, indptr, slots, values, dense, out)
+        return distinct, out
+    blocks = min(dense.nbytes // _BLOCK_BYTES, len(slots) // (_BLOCK_ENTRIES_PER_COLUMN * len(distinct) + 1))
+    if blocks > 1 and dense.dtype != np.float16:  # float16 would be rounded between blocks
+        out = empty((len(distinct), *dense.shape[1:]), dense.dtype)
+        _sum_blocks(indptr, slots, values, dense, blocks, out)
         return distinct, out
     if "transposed" not in shared:
         shared["transposed"] = order_by_slot(slots, len(distinct), indptr, values)
