@@ -168,9 +168,10 @@ def compare_reading(interpreters: dict[str, str]) -> None:
     with tempfile.NamedTemporaryFile("w") as file:
         file.write("\n".join(lines * 90) + "\n")
         file.flush()
-        for library, python in interpreters.items():
-            rates = [float(subprocess.check_output([python, "-c", READ_LIBSVM, library, file.name])) for _ in range(3)]
-            print(f"reading LibSVM, {library}: {max(rates):.0f} MB/s")
+        commands = [[python, "-c", READ_LIBSVM, library, file.name] for library, python in interpreters.items()]
+        rounds = [[float(subprocess.check_output(command)) for command in commands] for _ in range(7)]
+    for library, rate in zip(interpreters, np.median(rounds, axis=0), strict=True):
+        print(f"reading LibSVM, {library}: {rate:.0f} MB/s")
 
 
 def main() -> None:
