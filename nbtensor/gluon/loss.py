@@ -12,6 +12,7 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.gluon.block import HybridBlock
 from nbtensor.gluon.graph_cache import MisleadingShape
 from nbtensor.operators.broadcasting import broadcast_shape
+from nbtensor.operators.class_loss import class_loss
 from nbtensor.operators.reshaping import view_as
 
 __all__ = [
@@ -168,6 +169,9 @@ class SoftmaxCrossEntropyLoss(Loss):
 
     def hybrid_forward(self, F: Any, pred: Any, label: Any, sample_weight: Any = None) -> Any:
         """The loss of each sample. `label` holds class numbers, or without `sparse_label` distributions."""
+        is_usual = self._sparse_label and not self._from_logits and self._axis in (1, -1) and self._batch_axis == 0
+        if is_usual and sample_weight is None and (fused := class_loss(pred, label)) is not None:
+            return _apply_weighting(F, fused, self._weight)
         pred = pred if self._from_logits else F.log_softmax(pred, axis=self._axis)
         if self._sparse_label:
             likelihood = F.pick(pred, label, axis=self._axis, keepdims=True)

@@ -108,3 +108,19 @@ def test_shapes_that_would_pair_the_wrong_numbers(hybridize):
     with pytest.raises(mx.MXNetError, match="transpose"):
         squares(pred, pred.T)
     assert not squares(pred, pred.reshape(-1)).asnumpy().any()
+
+
+@pytest.mark.parametrize("hybridize", [False, True])
+def test_softmax_cross_entropy_has_the_same_two_derivatives_fused_and_traced(hybridize):
+    labels, weights = np.array([4, -1, 9, 2]), U[:, 0]
+    scores, entropy = nd.array(P, dtype="float64"), loss.SoftmaxCELoss(weight=2)
+    scores.attach_grad()
+    entropy.hybridize(hybridize)
+    with autograd.record():
+        values = entropy(scores, nd.array(labels))
+        (slope,) = autograd.grad(values, [scores], nd.array(weights, dtype="float64"), create_graph=True)
+    slope.backward(nd.array(Q, dtype="float64"))
+    p, clipped = np.exp(LOG_P), labels.clip(0, 4)
+    assert_allclose(values.asnumpy(), -2 * LOG_P[range(4), clipped])
+    assert_allclose(slope.asnumpy(), 2 * weights[:, None] * (p - np.eye(5)[clipped]))
+    assert_allclose(scores.grad.asnumpy(), 2 * weights[:, None] * p * (Q - (p * Q).sum(1, keepdims=True)))

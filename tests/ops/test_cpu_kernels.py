@@ -85,6 +85,7 @@ def test_a_long_float32_sum_stays_accurate():
         (5, 3, 33),
         (200, 9, 130),
         (8, 5, 64),
+        (401, 530, 1030),
         (3, 0, 2),
     ],
 )
@@ -152,7 +153,7 @@ def test_results_do_not_depend_on_the_thread_count(threads):
     def compute():
         products = cpu.csr_dot(*parts, dense), cpu.csr_transposed_dot(*parts, 4000, dense, {})[1]
         others = cpu.reduce(formulas.add, dense, (0, 1)), cpu.matmul(dense, dense, True), cpu.softmax(dense, 0, False)
-        return [result.tobytes() for result in (*products, *others)]
+        return [result.tobytes() for result in (*products, *others, cpu.matmul(dense[:50], dense[:260], False, True))]
 
     threads(1)
     expected = compute()

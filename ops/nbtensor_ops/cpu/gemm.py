@@ -3,16 +3,17 @@
 BLAS is as fast alone, but its threads keep spinning after a product and starve the kernels that follow.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from nbtensor_ops.cpu.memory import Buffer, cast
+from nbtensor_ops.cpu.memory import Buffer, DType, cast
 from nbtensor_ops.cpu.reductions import fold
 from nbtensor_ops.formulas import add
 from nbtensor_ops.kernel import FLOAT32, grain_for, kernel
 from nbtensor_ops.language import Cube, CubeOut, Flat, FlatOut, Number, inline
-from nbtensor_ops.launcher import empty
+from nbtensor_ops.launcher import empty, get_num_threads
 from nbtensor_ops.maths import fma
 from nbtensor_ops.simd import LANES, interleave, lane, load, prefetch, register_count, splat, store
 
@@ -22,6 +23,8 @@ PANEL = 4 * LANES
 _DEPTH = 512
 _ROWS_PER_TASK = 16 * TILE_ROWS
 _STEPS_AHEAD = 8
+# A left operand this small stays in the cache, so it can be read again for each narrow panel.
+_CACHED_ELEMENTS = 1 << 19
 _PRODUCTS_PER_CHUNK = 1 << 19
 
 
@@ -85,13 +88,18 @@ def _tile(
 
 
 @inline
+def _vectors_per_tile(buffer: Flat) -> int:
+    return max(1, min(4, register_count(buffer) // 8))
+
+
+@inline
 def multiply_tile(left: Any, right: Any, depth: int, target: Any, rows: int, columns: int) -> None:
     """A product of 1 to TILE_ROWS rows, computed in registers.
 
     `left` is `(a, start, row stride, depth stride)`, `right` is `(b, start, depth stride)` and `target`
     is `(out, start, row stride, accumulate)`. The columns of `b` and `out` are contiguous.
     """
-    widest = max(1, min(4, register_count(target[0]) // 8))
+    widest = _vectors_per_tile(target[0])
     for column in range(0, columns, widest * LANES):
         rest = columns - column
         if rest >= widest * LANES and rows <= 2:
@@ -137,23 +145,30 @@ def transpose_block(
             store(out, to + j * out_stride, rows, flipped[j])
 
 
-@kernel()
-def _pack(lo: int, hi: int, b: Cube, transposed: int, out: CubeOut) -> None:
+@inline
+def _pack_panel(panel: int, b: Cube, transposed: int, out: CubeOut) -> None:
     depth, columns = out.shape[1], b.shape[1] if transposed else b.shape[2]
     step = out.shape[2]
     panels = (columns + step - 1) // step
-    for task in range(lo, hi):
-        start, first, to = task // panels * depth * columns, task % panels * step, task * depth * step
-        width = min(step, columns - first)
-        if transposed:
+    start, first, to = panel // panels * depth * columns, panel % panels * step, panel * depth * step
+    width = min(step, columns - first)
+    if transposed:
+        for j in range(0, width, LANES):
+            for k in range(0, depth, LANES):
+                at = start + (first + j) * depth + k
+                for row in range(LANES):
+                    prefetch(b, at + row * depth + 3 * LANES)
+                transpose_block(b, at, depth, width - j, depth - k, out, to + k * step + j, step)
+    else:
+        for k in range(depth):
             for j in range(0, width, LANES):
-                for k in range(0, depth, LANES):
-                    at = start + (first + j) * depth + k
-                    transpose_block(b, at, depth, width - j, depth - k, out, to + k * step + j, step)
-        else:
-            for k in range(depth):
-                for j in range(0, width, LANES):
-                    store(out, (task, k, j), LANES, load(b, start + k * columns + first + j, width - j))
+                store(out, (panel, k, j), LANES, load(b, start + k * columns + first + j, width - j))
+
+
+@kernel()
+def _pack(lo: int, hi: int, b: Cube, transposed: int, out: CubeOut) -> None:
+    for panel in range(lo, hi):
+        _pack_panel(panel, b, transposed, out)
 
 
 def pack_panels(b: Buffer, transposed: bool, panel: int = PANEL) -> Buffer:
@@ -164,25 +179,54 @@ def pack_panels(b: Buffer, transposed: bool, panel: int = PANEL) -> Buffer:
     return out
 
 
-@kernel()
-def _multiply(lo: int, hi: int, a: Cube, transposed: int, b: Cube, is_packed: int, out: CubeOut) -> None:
+@inline
+def _multiply_block(panel: int, block: int, a: Cube, transposed: int, b: Cube, is_packed: int, out: CubeOut) -> None:
+    """One block of rows times one panel of columns."""
     rows, columns, depth, b_step = out.shape[1], out.shape[2], b.shape[1], b.shape[2]
     a_row, a_step = (1, a.shape[2]) if transposed else (depth, 1)
-    panels, blocks = (columns + PANEL - 1) // PANEL, (rows + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
+    panel_width = b_step if is_packed else PANEL
+    panels, blocks = (columns + panel_width - 1) // panel_width, (rows + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
     stretch = (depth - 1) // ((depth - 1) // _DEPTH + 1) + 1
+    matrix, column, first_row = panel // panels, panel % panels * panel_width, block * _ROWS_PER_TASK
+    b_at = panel * depth * b_step if is_packed else matrix * depth * b_step + column
+    a_at = matrix * rows * depth + first_row * a_row
+    if len(a) > len(out):  # packed, with a panel for each block of rows
+        a_at = (matrix * blocks + block) * depth * a_step
+    for k in range(0, depth, stretch):
+        for row in range(first_row, min(first_row + _ROWS_PER_TASK, rows), TILE_ROWS):
+            left = a, a_at + (row - first_row) * a_row + k * a_step, a_row, a_step
+            target = out, (matrix * rows + row) * columns + column, columns, k > 0
+            height, width = min(TILE_ROWS, rows - row), min(panel_width, columns - column)
+            multiply_tile(left, (b, b_at + k * b_step, b_step), min(stretch, depth - k), target, height, width)
+
+
+@kernel()
+def _multiply(lo: int, hi: int, a: Cube, transposed: int, b: Cube, is_packed: int, out: CubeOut) -> None:
+    blocks = (out.shape[1] + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
     for task in range(lo, hi):
-        panel, first_row = task // blocks, task % blocks * _ROWS_PER_TASK
-        matrix, column = panel // panels, panel % panels * PANEL
-        b_at = panel * depth * b_step if is_packed else matrix * depth * b_step + column
-        a_at = matrix * rows * depth + first_row * a_row
-        if len(a) > len(out):  # packed, with a panel for each block of rows
-            a_at = (matrix * blocks + task % blocks) * depth * a_step
-        for k in range(0, depth, stretch):
-            for row in range(first_row, min(first_row + _ROWS_PER_TASK, rows), TILE_ROWS):
-                left = a, a_at + (row - first_row) * a_row + k * a_step, a_row, a_step
-                target = out, (matrix * rows + row) * columns + column, columns, k > 0
-                height, width = min(TILE_ROWS, rows - row), min(PANEL, columns - column)
-                multiply_tile(left, (b, b_at + k * b_step, b_step), min(stretch, depth - k), target, height, width)
+        _multiply_block(task // blocks, task % blocks, a, transposed, b, is_packed, out)
+
+
+@kernel()
+def _pack_and_multiply(
+    lo: int, hi: int, a: Cube, a_transposed: int, b: Cube, b_transposed: int, panels: CubeOut, out: CubeOut
+) -> None:
+    """Uses each panel while it is still in the cache of the thread that packed it."""
+    for panel in range(lo, hi):
+        _pack_panel(panel, b, b_transposed, panels)
+        for block in range((out.shape[1] + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK):
+            _multiply_block(panel, block, a, a_transposed, panels, 1, out)
+
+
+@kernel()
+def _report_tile_width(lo: int, hi: int, sample: Flat) -> int:
+    return _vectors_per_tile(sample) * LANES
+
+
+@functools.cache
+def _tile_width(dtype: DType) -> int:
+    """The columns in a tile, which depend on the instruction set that the kernels were compiled for."""
+    return _report_tile_width[dtype](1, 0, empty((1,), dtype))
 
 
 @kernel()
@@ -214,6 +258,12 @@ def matmul(a: Buffer, b: Buffer, transpose_a: bool = False, transpose_b: bool = 
     packs = transpose_b or (columns > PANEL and rows > 2 * TILE_ROWS)
     if transpose_a and rows > 4 * _ROWS_PER_TASK and columns > 2 * PANEL:
         a = pack_panels(a, False, _ROWS_PER_TASK)  # long strides would map a column to few cache sets
+    width = _tile_width(dtype)
+    panels = len(out) * -(-columns // width)
+    if packs and rows * depth <= _CACHED_ELEMENTS and panels >= 4 * get_num_threads():
+        grain, packed = _PRODUCTS_PER_CHUNK // (rows * width * depth) + 1, empty((panels, depth, width), dtype)
+        _pack_and_multiply[dtype](panels, grain, a, transpose_a, b, transpose_b, packed, out)
+        return result
     tasks = len(out) * -(-columns // PANEL) * -(-rows // _ROWS_PER_TASK)
     grain = (
         _PRODUCTS_PER_CHUNK // (max(min(rows, _ROWS_PER_TASK), TILE_ROWS) * max(min(columns, PANEL), LANES) * depth) + 1
