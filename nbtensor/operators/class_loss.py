@@ -4,10 +4,11 @@ from typing import Any
 
 from nbtensor.core.array import Array, Tensor
 from nbtensor.core.dispatch import apply1, apply2
+from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import local
 from nbtensor.core.op import Meta, Op, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import DENSE, Spec
+from nbtensor.core.spec import DENSE, Spec, expect_shape, float_dtype
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer
 from nbtensor.operators.indexing import ScatterAlong
@@ -24,7 +25,10 @@ class _ClassLoss(Op):
     name = "_class_loss"
 
     def infer(self, scores: Spec, label: Spec) -> Meta:
-        return label.shape, scores.dtype
+        if scores.ndim != 2:
+            raise InvalidArgument(f"the scores must have the shape (samples, classes), not {scores.shape}")
+        expect_shape(label, scores.shape[:1], "the label")
+        return label.shape, float_dtype(scores)
 
     @kernel()
     def dense(self, plan: Plan, scores: Buffer, label: Buffer) -> Buffer:

@@ -1,6 +1,7 @@
 import numpy as np
 from scipy import special
 
+from nbtensor.gluon.loss import SoftmaxCELoss
 from operator_table import C, Case, D, Fixed, Floats, R
 
 ROWS, CUBE = (4, 3), (2, 3, 2)
@@ -118,6 +119,12 @@ CASES = [
         lambda F, x, y: F.softmax_cross_entropy(x, y),
         (ROWS, CLASSES),
         lambda x, y: -np.sum(special.log_softmax(x, 1) * one_hot(y)).reshape(1),
+    ),
+    Case(
+        "class_loss",
+        lambda F, x, y: SoftmaxCELoss()(x, y),
+        (ROWS, CLASSES),
+        lambda x, y: -np.sum(special.log_softmax(x, 1) * one_hot(y), 1),
     ),
     Case(
         "SoftmaxActivation",
