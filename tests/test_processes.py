@@ -111,6 +111,18 @@ def test_two_processes_fill_one_cache_and_a_damaged_entry_is_replaced(tmp_path):
     assert run(HALF_PRECISION, NBTENSOR_CACHE_DIR=str(tmp_path)) == ["108.75"]
 
 
+@pytest.mark.parametrize("target", targets.supported()[-2:])
+def test_float16_rounds_as_numpy_does_on_the_oldest_instruction_sets(target):
+    script = """
+    every = np.arange(2**16, dtype="u2").view("f2")
+    for other in (np.ones_like(every), np.full_like(every, 1.5), np.random.default_rng(0).permutation(every)):
+        product = nd.array(every, dtype="f2") * nd.array(other, dtype="f2")
+        print(np.array_equal(product.asnumpy(), every * other, equal_nan=True))
+    print(nd.ones(40, dtype="f2").exp().sum().asscalar())
+    """
+    assert run(script, NBTENSOR_MAX_TARGET=target) == ["True"] * 3 + ["108.75"]
+
+
 def test_no_folder_needs_to_be_writable(tmp_path):
     (tmp_path / "file").touch()
     nowhere = str(tmp_path / "file" / "below")
