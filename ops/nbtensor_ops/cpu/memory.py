@@ -90,7 +90,7 @@ def assign(target: Buffer, source: Buffer) -> None:
     if (
         target.size > 4 * _COPY_GRAIN
         and target.dtype in FLOATS
-        and target.shape == source.shape
+        and (target.shape, target.dtype) == (source.shape, source.dtype)
         and target.flags.carray
         and source.flags.carray
         and not np.may_share_memory(target, source)
