@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -40,3 +41,9 @@ def user_frame() -> tuple[str, int, int]:
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         frame, level = frame.f_back, level + 1
     return frame.f_code.co_filename, frame.f_lineno, level
+
+
+def warn_of_rounded_integer(number: int, exact_dtype: str) -> None:
+    """Say, at the user's line, that the default dtype changes `number`."""
+    problem = f"the default dtype float32 rounds the integer {number}; pass dtype='{exact_dtype}' to keep it"
+    warnings.warn(problem, stacklevel=user_frame()[2])

@@ -8,7 +8,7 @@ import numpy as np
 from nbtensor.core.arguments import FLOAT16, FLOAT32, DType, as_dtype
 from nbtensor.core.array import Array, Tensor, adopt
 from nbtensor.core.context import Context, backend_of
-from nbtensor.core.errors import InvalidArgument, WrongType, user_frame
+from nbtensor.core.errors import InvalidArgument, WrongType, user_frame, warn_of_rounded_integer
 
 HostArray = np.ndarray[Any, np.dtype[Any]]
 
@@ -82,8 +82,7 @@ def rounded_integer(values: HostArray, dtype: DType) -> int | None:
 def default_dtype(values: HostArray) -> DType:
     """float32, with a warning if it would round an integer in `values`."""
     if (rounded := rounded_integer(values, FLOAT32)) is not None:
-        problem = f"the default dtype float32 rounds the integer {rounded}; pass dtype='{values.dtype}' to keep it"
-        warnings.warn(problem, stacklevel=user_frame()[2])
+        warn_of_rounded_integer(rounded, str(values.dtype))
     return FLOAT32
 
 

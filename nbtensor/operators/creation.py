@@ -1,7 +1,6 @@
 """Operators that make arrays from nothing, or from the shape of another."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import ClassVar, Unpack
 
@@ -28,7 +27,7 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import Array, T, Tensor
 from nbtensor.core.context import Context, as_context
 from nbtensor.core.dispatch import apply, apply1
-from nbtensor.core.errors import InvalidArgument, user_frame
+from nbtensor.core.errors import InvalidArgument, warn_of_rounded_integer
 from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec
@@ -145,8 +144,7 @@ def _warn_of_rounding(numbers: range) -> None:
     # The largest are at the ends, and of two neighbours there at least one is rounded if any number is.
     for number in (*numbers[:2], *numbers[-2:]):
         if 2**24 < abs(number) < 2**63 and int(np.float32(number)) != number:
-            problem = f"the default dtype float32 rounds the integer {number}; pass dtype='int64' to keep it"
-            warnings.warn(problem, stacklevel=user_frame()[2])
+            warn_of_rounded_integer(number, "int64")
             return
 
 

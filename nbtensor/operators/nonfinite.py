@@ -3,13 +3,12 @@
 import math
 from typing import ClassVar, Unpack
 
-from nbtensor.core.arguments import Axes, Shape, as_bool, as_ints
+from nbtensor.core.arguments import Axes, Shape
 from nbtensor.core.array import T, Tensor
-from nbtensor.core.dispatch import Keywords, apply1
 from nbtensor.core.op import OMITTED, Common, Op, builds
 from nbtensor.operators.creation import full, zeros_like
 from nbtensor.operators.indexing import where
-from nbtensor.operators.reduce import prod, sum
+from nbtensor.operators.reduce import apply_reduction, prod, sum
 
 
 def isnan(data: Tensor) -> Tensor:
@@ -44,17 +43,12 @@ class _NanProd(_NanSum):
     neutral = 1
 
 
-def _reduce(kind: type[_NanSum], data: T, axis: Axes, keepdims: bool, exclude: bool, common: Keywords) -> T:
-    axes, keeps = as_ints(axis, "axis") or None, as_bool(keepdims, "keepdims")
-    return apply1(kind(axis=axes, keepdims=keeps, exclude=as_bool(exclude, "exclude")), data, common)
-
-
 @builds()
 def nansum(
     data: T = OMITTED, axis: Axes = None, keepdims: bool = False, exclude: bool = False, **common: Unpack[Common]
 ) -> T:
     """`sum`, with NaN taken as 0."""
-    return _reduce(_NanSum, data, axis, keepdims, exclude, common)
+    return apply_reduction(_NanSum, data, axis, keepdims, exclude, common)
 
 
 @builds()
@@ -62,4 +56,4 @@ def nanprod(
     data: T = OMITTED, axis: Axes = None, keepdims: bool = False, exclude: bool = False, **common: Unpack[Common]
 ) -> T:
     """`prod`, with NaN taken as 1."""
-    return _reduce(_NanProd, data, axis, keepdims, exclude, common)
+    return apply_reduction(_NanProd, data, axis, keepdims, exclude, common)

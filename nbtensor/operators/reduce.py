@@ -1,6 +1,7 @@
 """Reductions. Reducing everything gives shape (1,), as in MXNet."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Unpack
 
 from nbtensor.core.arguments import (
@@ -195,7 +196,10 @@ class _Min(_Extreme):
     formula = formulas.minimum
 
 
-def _reduce(kind: type[Reduction], data: Any, axis: Axes, keepdims: bool, exclude: bool, common: Keywords) -> Any:
+def apply_reduction(
+    kind: Callable[..., Op], data: Any, axis: Axes, keepdims: bool, exclude: bool, common: Keywords
+) -> Any:
+    """Check the arguments that reductions share, and apply the operator that `kind` makes of them."""
     axes = as_ints(axis, "axis") or None
     return apply1(
         kind(axis=axes, keepdims=as_bool(keepdims, "keepdims"), exclude=as_bool(exclude, "exclude")), data, common
@@ -207,7 +211,7 @@ def sum(
     data: T = OMITTED, axis: Axes = None, keepdims: bool = False, exclude: bool = False, **common: Unpack[Common]
 ) -> T:
     """The sum over `axis` (by default all), or with `exclude` over the other axes. Bools are counted in int64."""
-    return _reduce(Sum, data, axis, keepdims, exclude, common)
+    return apply_reduction(Sum, data, axis, keepdims, exclude, common)
 
 
 @builds()
@@ -215,7 +219,7 @@ def mean(
     data: T = OMITTED, axis: Axes = None, keepdims: bool = False, exclude: bool = False, **common: Unpack[Common]
 ) -> T:
     """The mean over `axis`. See `sum`."""
-    return _reduce(Mean, data, axis, keepdims, exclude, common)
+    return apply_reduction(Mean, data, axis, keepdims, exclude, common)
 
 
 @builds()
@@ -223,7 +227,7 @@ def prod(
     data: T = OMITTED, axis: Axes = None, keepdims: bool = False, exclude: bool = False, **common: Unpack[Common]
 ) -> T:
     """The product over `axis`. See `sum`."""
-    return _reduce(_Product, data, axis, keepdims, exclude, common)
+    return apply_reduction(_Product, data, axis, keepdims, exclude, common)
 
 
 @builds("max", "max_axis")
@@ -231,7 +235,7 @@ def max(
     data: T = OMITTED, axis: Axes = None, keepdims: bool = False, exclude: bool = False, **common: Unpack[Common]
 ) -> T:
     """The largest element over `axis`. At a tie each winner gets the whole gradient. See `sum`."""
-    return _reduce(_Max, data, axis, keepdims, exclude, common)
+    return apply_reduction(_Max, data, axis, keepdims, exclude, common)
 
 
 @builds("min", "min_axis")
@@ -239,7 +243,7 @@ def min(
     data: T = OMITTED, axis: Axes = None, keepdims: bool = False, exclude: bool = False, **common: Unpack[Common]
 ) -> T:
     """The smallest element over `axis`. See `max`."""
-    return _reduce(_Min, data, axis, keepdims, exclude, common)
+    return apply_reduction(_Min, data, axis, keepdims, exclude, common)
 
 
 @builds("_square_sum")
@@ -247,7 +251,7 @@ def square_sum(
     data: T = OMITTED, axis: Axes = None, keepdims: bool = False, exclude: bool = False, **common: Unpack[Common]
 ) -> T:
     """The sum of squares over `axis`. With `keepdims`, sums within rows keep row-sparse storage."""
-    return _reduce(_SquareSum, data, axis, keepdims, exclude, common)
+    return apply_reduction(_SquareSum, data, axis, keepdims, exclude, common)
 
 
 class _Norm(Op):

@@ -10,6 +10,7 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
+from nbtensor_ops.cpu.gemm import add_products
 from nbtensor_ops.cpu.memory import Buffer, copy, row_width
 from nbtensor_ops.cpu.reductions import fold, reduce
 from nbtensor_ops.cpu.sliding import sweep_of
@@ -56,16 +57,6 @@ def _four_weights(weight: Rows, first: int, last: int, tap: int) -> Four:
 
 
 @inline
-def _add_products(factor: Number, values: Four, sums: Four) -> Four:
-    return (
-        fma(factor, values[0], sums[0]),
-        fma(factor, values[1], sums[1]),
-        fma(factor, values[2], sums[2]),
-        fma(factor, values[3], sums[3]),
-    )
-
-
-@inline
 def _store_four(out: CubeOut, image: int, first: int, last: int, vectors: IdRows, vector: int, sums: Four) -> None:
     for k in range(4):
         if first + k <= last:
@@ -82,11 +73,11 @@ def _convolve_tile(inputs: Any, origin: int, image: int, first: int, last: int, 
     a_high = b_high = _four_starts(bias, first + 4, last)
     for tap in range(len(offsets)):
         a, low = load(x, at_a + offsets[tap], count_a), _four_weights(weight, first, last, tap)
-        a_low = _add_products(a, low, a_low)
+        a_low = add_products(a, low, a_low)
         if _has_room(x):
             b, high = load(x, at_b + offsets[tap], count_b), _four_weights(weight, first + 4, last, tap)
-            b_low = _add_products(b, low, b_low)
-            a_high, b_high = _add_products(a, high, a_high), _add_products(b, high, b_high)
+            b_low = add_products(b, low, b_low)
+            a_high, b_high = add_products(a, high, a_high), add_products(b, high, b_high)
     _store_four(out, image, first, last, vectors, left, a_low)
     if _has_room(x):
         _store_four(out, image, first, last, vectors, right, b_low)
@@ -233,12 +224,12 @@ def _correlate_tile(inputs: Any, block: int, group: int, first: int, tap: int, h
                 load(x, at + tap2, count) if width > 2 else zero,
                 load(x, at + tap3, count) if width > 2 else zero,
             )
-            sums0 = _add_products(load(y, (image, first, target), count), values, sums0)
+            sums0 = add_products(load(y, (image, first, target), count), values, sums0)
             if height > 1:
-                sums1 = _add_products(load(y, (image, min(first + 1, last), target), count), values, sums1)
+                sums1 = add_products(load(y, (image, min(first + 1, last), target), count), values, sums1)
             if height > 2:
-                sums2 = _add_products(load(y, (image, min(first + 2, last), target), count), values, sums2)
-                sums3 = _add_products(load(y, (image, min(first + 3, last), target), count), values, sums3)
+                sums2 = add_products(load(y, (image, min(first + 2, last), target), count), values, sums2)
+                sums3 = add_products(load(y, (image, min(first + 3, last), target), count), values, sums3)
     _store_sums(out, block, first, last, tap, width, sums0)
     if height > 1:
         _store_sums(out, block, first + 1, last, tap, width, sums1)

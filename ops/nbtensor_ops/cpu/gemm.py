@@ -29,7 +29,8 @@ _PRODUCTS_PER_CHUNK = 1 << 19
 
 
 @inline
-def _add_products(x: Number, b: Any, sums: Any) -> Any:
+def add_products(x: Number, b: Any, sums: Any) -> Any:
+    """Four sums, each plus `x` times its part of `b`."""
     return fma(x, b[0], sums[0]), fma(x, b[1], sums[1]), fma(x, b[2], sums[2]), fma(x, b[3], sums[3])
 
 
@@ -76,11 +77,11 @@ def _tile(
     for k in range(depth):
         row = _load_row(b, b_at + column + k * b_step, last, vectors)
         prefetch(b, b_at + column + (k + _STEPS_AHEAD) * b_step)
-        s0, s1 = _add_products(a[at], row, s0), _add_products(a[at + o1], row, s1)
+        s0, s1 = add_products(a[at], row, s0), add_products(a[at + o1], row, s1)
         if height > 2:
-            s2, s3 = _add_products(a[at + o2], row, s2), _add_products(a[at + o3], row, s3)
+            s2, s3 = add_products(a[at + o2], row, s2), add_products(a[at + o3], row, s3)
         if height > 4:
-            s4, s5 = _add_products(a[at + o4], row, s4), _add_products(a[at + o5], row, s5)
+            s4, s5 = add_products(a[at + o4], row, s4), add_products(a[at + o5], row, s5)
         at += a_step
     for i in range(rows):
         _store_row(out, out_at + column + i * out_row, last, vectors, s0, accumulate)
