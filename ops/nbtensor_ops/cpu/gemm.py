@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from nbtensor_ops.cpu.memory import Buffer, DType, cast
+from nbtensor_ops.cpu.packing import PANEL, pack_panel, pack_panels
 from nbtensor_ops.cpu.reductions import fold
+from nbtensor_ops.cpu.zero_skipping import multiply_nonzeros, pays_to_skip
 from nbtensor_ops.formulas import add
 from nbtensor_ops.kernel import FLOAT32, grain_for, kernel
 from nbtensor_ops.language import Cube, CubeOut, Flat, FlatOut, Number, inline
 from nbtensor_ops.launcher import empty, get_num_threads
 from nbtensor_ops.maths import fma
-from nbtensor_ops.simd import LANES, interleave, lane, load, prefetch, register_count, splat, store
+from nbtensor_ops.simd import LANES, lane, load, prefetch, register_count, splat, store
 
 TILE_ROWS = 6
-PANEL = 4 * LANES
 # A panel of this depth stays in the second-level cache while the rows pass over it.
 _DEPTH = 512
 _ROWS_PER_TASK = 16 * TILE_ROWS
@@ -120,64 +121,9 @@ def multiply_tile(left: Any, right: Any, depth: int, target: Any, rows: int, col
 
 
 @inline
-def _weave(v: Any) -> Any:
-    """One of the four identical rounds that transpose sixteen vectors."""
-    first = interleave(v[0], v[8]) + interleave(v[1], v[9]) + interleave(v[2], v[10]) + interleave(v[3], v[11])
-    return first + interleave(v[4], v[12]) + interleave(v[5], v[13]) + interleave(v[6], v[14]) + interleave(v[7], v[15])
-
-
-@inline
-def _four_rows(x: Flat, at: int, stride: int, rows: int, columns: int) -> Any:
-    first = load(x, at, columns if rows > 0 else 0), load(x, at + stride, columns if rows > 1 else 0)
-    second = load(x, at + 2 * stride, columns if rows > 2 else 0), load(x, at + 3 * stride, columns if rows > 3 else 0)
-    return first + second
-
-
-@inline
-def transpose_block(
-    x: Flat, at: int, stride: int, rows: int, columns: int, out: FlatOut, to: int, out_stride: int
-) -> None:
-    """Write the transpose of up to LANES rows and columns."""
-    block = _four_rows(x, at, stride, rows, columns) + _four_rows(x, at + 4 * stride, stride, rows - 4, columns)
-    whole = block + _four_rows(x, at + 8 * stride, stride, rows - 8, columns)
-    flipped = _weave(_weave(_weave(_weave(whole + _four_rows(x, at + 12 * stride, stride, rows - 12, columns)))))
-    for j in range(LANES):
-        if j < columns:
-            store(out, to + j * out_stride, rows, flipped[j])
-
-
-@inline
-def _pack_panel(panel: int, b: Cube, transposed: int, out: CubeOut) -> None:
-    depth, columns = out.shape[1], b.shape[1] if transposed else b.shape[2]
-    step = out.shape[2]
-    panels = (columns + step - 1) // step
-    start, first, to = panel // panels * depth * columns, panel % panels * step, panel * depth * step
-    width = min(step, columns - first)
-    if transposed:
-        for j in range(0, width, LANES):
-            for k in range(0, depth, LANES):
-                at = start + (first + j) * depth + k
-                for row in range(LANES):
-                    prefetch(b, at + row * depth + 3 * LANES)
-                transpose_block(b, at, depth, width - j, depth - k, out, to + k * step + j, step)
-    else:
-        for k in range(depth):
-            for j in range(0, width, LANES):
-                store(out, (panel, k, j), LANES, load(b, start + k * columns + first + j, width - j))
-
-
-@kernel()
-def _pack(lo: int, hi: int, b: Cube, transposed: int, out: CubeOut) -> None:
-    for panel in range(lo, hi):
-        _pack_panel(panel, b, transposed, out)
-
-
-def pack_panels(b: Buffer, transposed: bool, panel: int = PANEL) -> Buffer:
-    """A stack of matrices cut into panels of columns: `(stack * panels, depth, up to panel)`."""
-    depth, columns = (b.shape[2], b.shape[1]) if transposed else b.shape[1:]
-    out = empty((len(b) * -(-columns // panel), depth, min(panel, -(-columns // LANES) * LANES)), b.dtype)
-    _pack[b.dtype](len(out), grain_for(depth * out.shape[2]), b, transposed, out)
-    return out
+def _stretch(depth: int) -> int:
+    """How many terms are summed on their own before they join the total. Whole panels, up to `_DEPTH`."""
+    return ((depth - 1) // ((depth - 1) // _DEPTH + 1) // PANEL + 1) * PANEL
 
 
 @inline
@@ -187,7 +133,7 @@ def _multiply_block(panel: int, block: int, a: Cube, transposed: int, b: Cube, i
     a_row, a_step = (1, a.shape[2]) if transposed else (depth, 1)
     panel_width = b_step if is_packed else PANEL
     panels, blocks = (columns + panel_width - 1) // panel_width, (rows + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
-    stretch = (depth - 1) // ((depth - 1) // _DEPTH + 1) + 1
+    stretch = _stretch(depth)
     matrix, column, first_row = panel // panels, panel % panels * panel_width, block * _ROWS_PER_TASK
     b_at = panel * depth * b_step if is_packed else matrix * depth * b_step + column
     a_at = matrix * rows * depth + first_row * a_row
@@ -214,7 +160,7 @@ def _pack_and_multiply(
 ) -> None:
     """Uses each panel while it is still in the cache of the thread that packed it."""
     for panel in range(lo, hi):
-        _pack_panel(panel, b, b_transposed, panels)
+        pack_panel(panel, b, b_transposed, panels)
         for block in range((out.shape[1] + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK):
             _multiply_block(panel, block, a, a_transposed, panels, 1, out)
 
@@ -252,6 +198,9 @@ def matmul(a: Buffer, b: Buffer, transpose_a: bool = False, transpose_b: bool = 
     result = empty((*a.shape[:-2], rows, columns), dtype)
     if dtype.kind != "f" or not depth or not result.size:
         return np.matmul(a.mT if transpose_a else a, b.mT if transpose_b else b, out=result)
+    if a.ndim == 2 and pays_to_skip(a, rows, depth, columns):
+        multiply_nonzeros(a, transpose_a, b, transpose_b, _stretch(depth), result)
+        return result
     a, b, out = (a[None], b[None], result[None]) if a.ndim == 2 else (a, b, result)
     if (not transpose_a or rows == 1) and (transpose_b or columns == 1) and min(rows, columns) < 3:
         _dot_rows[dtype](out.size, grain_for(depth), a.reshape(-1, rows, depth), b.reshape(-1, columns, depth), out)
