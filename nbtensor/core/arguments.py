@@ -60,6 +60,8 @@ def as_number(value: Any, what: str) -> float:
 
 def as_bool(value: Any, what: str) -> bool:
     """A flag. MXNet programs also pass 0, 1 and their spellings as text."""
+    if type(value) is bool:
+        return value
     if isinstance(value, str):
         value = {"true": True, "false": False, "1": True, "0": False}.get(value.lower(), value)
     if not isinstance(value, int | np.integer | np.bool_):

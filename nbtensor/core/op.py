@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypedDict, TypeVar, dataclass_transform
@@ -182,3 +183,9 @@ class Op:
     def expand(self, *inputs: Any) -> Any:
         """The outputs of a composite, written with other operators."""
         raise NotImplementedError
+
+
+@functools.lru_cache(1024)
+def cached_op(kind: Callable[..., Op], /, **attributes: Any) -> Op:
+    """`kind(**attributes)`, for operators so small that making one would cost as much as running it."""
+    return kind(**attributes)

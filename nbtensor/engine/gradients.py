@@ -43,13 +43,13 @@ def _reachable(heads: Sequence[Entry], stops: Collection[Node]) -> list[Node]:
     return nodes
 
 
-def _leading_to(targets: Collection[Entry], nodes: Sequence[Node]) -> dict[Node, list[bool]]:
-    """For each node that depends on a target, which of its inputs do."""
-    needs: dict[Node, list[bool]] = {}
+def _leading_to(targets: Collection[Entry], nodes: Sequence[Node]) -> dict[Node, list[Entry | None]]:
+    """For each node that depends on a target, its inputs, with None for each that does not."""
+    needs: dict[Node, list[Entry | None]] = {}
     for node in nodes:
-        flags = [entry is not None and (entry in targets or entry[0] in needs) for entry in node.inputs]
-        if any(flags):
-            needs[node] = flags
+        entries = [entry if entry and (entry in targets or entry[0] in needs) else None for entry in node.inputs]
+        if any(entries):
+            needs[node] = entries
     return needs
 
 
@@ -105,30 +105,32 @@ def backpropagate(
     try:
         mode.shared, mode.step = {}, step
         for node in reversed(nodes):
-            op, entries = node.op, node.inputs
-            if op is not None and node.plan.is_multiple:
-                grad = [total((node, index)) for index in range(len(node.plan.outputs))]
+            op = node.op
+            if op is None:
+                total((node, 0))
+                continue
+            plan = node.plan
+            if plan.is_multiple:
+                grad = [total((node, index)) for index in range(len(plan.outputs))]
                 if all(part is None for part in grad):
                     continue
-            elif op is not None and needs is None and node in terms:  # `total`, where it has nothing to note
-                parts = terms.pop(node)
+            elif needs is None and (parts := terms.pop(node, None)):  # `total`, where it has nothing to note
                 grad = parts[0] if len(parts) == 1 else sum_of(parts)
-            elif (grad := total((node, 0))) is None or op is None:
+            elif (grad := total((node, 0))) is None:
                 continue
             step.node = node
-            step.needs = needed = entries if needs is None else needs.get(node, ())
-            if not needed:
+            step.needs = entries = node.inputs if needs is None else needs.get(node, ())
+            if not entries:
                 continue
-            inputs, time = node.values, node.time
+            inputs = _inputs_as_recorded(node) if exact or plan.is_fallback else node.values
             for array in inputs:
-                if exact or array._stamp[0] > time or node.plan.is_fallback:
+                if array._stamp[0] > node.time:
                     inputs = _inputs_as_recorded(node)
                     break
             position = -1
             for part in op.gradient(step, grad, *inputs):
                 position += 1
-                if part is not None and needed[position]:
-                    entry = entries[position]
+                if part is not None and (entry := entries[position]) is not None:
                     key = entry if entry[1] else entry[0]
                     if key not in terms:
                         terms[key] = [part]

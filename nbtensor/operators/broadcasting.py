@@ -7,7 +7,7 @@ from nbtensor.core.arguments import Axes, Shape, ShapeLike, as_int, as_ints, as_
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, Spec
 from nbtensor.core.step import Step
@@ -63,7 +63,7 @@ class Stretch(_Broadcasting):
 
 def stretch(x: Tensor, shape: Shape) -> Tensor:
     """`x` broadcast to exactly this shape; `x` itself if it has it."""
-    return x if x.shape == shape else apply1(Stretch(shape=shape), x)
+    return x if x.shape == shape else apply1(cached_op(Stretch, shape=shape), x)
 
 
 class _BroadcastTo(_Broadcasting):

@@ -6,7 +6,7 @@ from nbtensor.core.array import Array, Tensor
 from nbtensor.core.dispatch import apply1, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import local
-from nbtensor.core.op import Meta, Op, kernel
+from nbtensor.core.op import Meta, Op, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, Spec, expect_shape, float_dtype
 from nbtensor.core.step import Step
@@ -39,10 +39,8 @@ class _ClassLoss(Op):
 
     def gradient(self, step: Step, grad: Tensor, scores: Tensor, label: Tensor) -> list[Tensor]:
         samples, classes = scores.shape
-        column, scatter = (
-            view_as(densely(grad), (samples, 1)),
-            ScatterAlong(axis=1, mode="clip", caller="pick", size=classes),
-        )
+        column = view_as(densely(grad), (samples, 1))
+        scatter = cached_op(ScatterAlong, axis=1, mode="clip", caller="pick", size=classes)
         return [apply1(_SOFTMAX, scores) * column - apply2(scatter, column, view_as(label, (samples, 1)))]
 
 

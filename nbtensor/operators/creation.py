@@ -28,7 +28,7 @@ from nbtensor.core.array import Array, T, Tensor
 from nbtensor.core.context import Context, as_context
 from nbtensor.core.dispatch import apply, apply1
 from nbtensor.core.errors import InvalidArgument, warn_of_rounded_integer
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec
 from nbtensor.core.step import Step
@@ -118,7 +118,7 @@ def zeros_of(x: Tensor | Spec, stype: str | None = None) -> Tensor:
 def ones_of(x: Tensor) -> Tensor:
     """Dense ones with the shape and dtype of `x`, whose values it neither reads nor depends on."""
     spec = x._spec
-    return apply(_Full(shape=spec.shape, dtype=spec.dtype, ctx=spec.ctx, value=1), ())
+    return apply(cached_op(_Full, shape=spec.shape, dtype=spec.dtype, ctx=spec.ctx, value=1), ())
 
 
 def filled_gradients(step: Step, grads: Sequence[Tensor | None]) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Matrix products, dense and sparse."""
 
 import math
+from collections.abc import Callable
 from typing import Unpack
 
 from nbtensor.core.alignment import values_at
@@ -129,22 +130,26 @@ class Dot(Op):
         product = plan.backend.matmul(a.values, self._right(plan, b), False, self.transpose_b)
         return a.with_values(product.reshape((len(product), *plan.shape[1:])))
 
-    @kernel(ANY, ANY)
-    def gemm(self, plan: Plan, a: Storage, b: Storage) -> Buffer:
-        product = plan.backend.matmul(self._left(plan, a), self._right(plan, b), self.transpose_a, self.transpose_b)
-        return product.reshape(plan.shape)
+    @kernel(ANY, ANY, prepares=True)
+    def gemm(self, plan: Plan, a: Spec, b: Spec) -> Callable[[Storage, Storage], Buffer]:
+        matmul, flip_a, flip_b = plan.backend.matmul, self.transpose_a, self.transpose_b
+        if a.stype == b.stype == DENSE and a.ndim == b.ndim == 2:
+            return lambda a, b: matmul(a, b, flip_a, flip_b)
+        return lambda a, b: matmul(self._left(plan, a), self._right(plan, b), flip_a, flip_b).reshape(plan.shape)
 
     def gradient(self, step: Step, grad: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
         flip_a, flip_b = self.transpose_a, self.transpose_b
-        a_shape, b_shape = _as_matrix(a.shape, flip_a), _as_matrix(b.shape, not flip_b)
-        grad = view_as(grad, (a_shape[flip_a], b_shape[not flip_b]))
+        are_matrices = a._spec.ndim == b._spec.ndim == 2
+        if not are_matrices:
+            a_shape, b_shape = _as_matrix(a.shape, flip_a), _as_matrix(b.shape, not flip_b)
+            grad = view_as(grad, (a_shape[flip_a], b_shape[not flip_b]))
         grads: list[Tensor | None] = [None, None]
         if step.needs[0]:
-            right = view_as(b, b_shape)
+            right = b if are_matrices else view_as(b, b_shape)
             factors = (right, grad, flip_b, True) if flip_a else (grad, right, False, not flip_b)
             grads[0] = _operand_gradient(a, step.wants(0), *factors)
         if step.needs[1]:
-            left = view_as(a, a_shape)
+            left = a if are_matrices else view_as(a, a_shape)
             factors = (grad, left, True, flip_a) if flip_b else (left, grad, not flip_a, False)
             grads[1] = _operand_gradient(b, step.wants(1), *factors)
         return grads
@@ -164,7 +169,7 @@ class _DenseDot(Dot):
 def _operand_gradient(
     operand: Tensor, wanted: str, left: Tensor, right: Tensor, flip_left: bool, flip_right: bool
 ) -> Tensor:
-    if operand.stype == CSR == wanted:
+    if wanted == CSR == operand.stype:
         left, right = (
             densely(x) if x.stype == CSR or flips else x for x, flips in ((left, flip_left), (right, not flip_right))
         )

@@ -1,5 +1,6 @@
 """Reductions. Reducing everything gives shape (1,), as in MXNet."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Unpack
@@ -22,7 +23,7 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import Keywords, apply1
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
@@ -32,6 +33,13 @@ from nbtensor.operators.broadcasting import stretch
 from nbtensor.operators.pointwise import Rule, densely
 from nbtensor.operators.reshaping import view_as
 from nbtensor_ops import formulas
+
+
+@functools.lru_cache(256)
+def _reduced(op: "Reduction", shape: Shape) -> tuple[Shape, int]:
+    """`shape` with 1 for each reduced axis, and how many elements go into each result."""
+    axes = op.axes(len(shape))
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape)), math.prod(shape[a] for a in axes)
 
 
 class Reduction(Op):
@@ -49,8 +57,7 @@ class Reduction(Op):
 
     def kept_shape(self, shape: Shape) -> Shape:
         """`shape` with 1 for each reduced axis."""
-        axes = self.axes(len(shape))
-        return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+        return _reduced(self, shape)[0]
 
     def infer(self, x: Spec) -> Meta:
         axes = self.axes(x.ndim)
@@ -64,7 +71,7 @@ class Reduction(Op):
             return lambda x: backend.cast(backend.reduce(formula, backend.cast(x, INT64), axes), plan.dtype).reshape(
                 plan.shape
             )
-        return lambda x: backend.reduce(formula, x, axes).reshape(plan.shape)
+        return backend.prepare_reduce(formula, x.shape, x.dtype, axes, plan.shape)
 
 
 class Sum(Reduction):
@@ -91,8 +98,14 @@ class Sum(Reduction):
 
     @kernel(DENSE, prepares=True)
     def dense(self, plan: Plan, x: Spec) -> Any:
-        reduce, axes, shape = plan.backend.reduce, self.axes(x.ndim), plan.shape
-        return lambda x: self.finish(plan, reduce(formulas.add, self.terms(plan, x), axes)).reshape(shape)
+        backend, dtype, count = plan.backend, self.working_dtype(plan.dtype), _reduced(self, x.shape)[1]
+        add_up = backend.prepare_reduce(formulas.add, x.shape, dtype, self.axes(x.ndim), plan.shape)
+        if type(self) not in (Sum, Mean) or dtype != x.dtype:
+            return lambda x: self.finish(plan, add_up(self.terms(plan, x)))
+        if type(self) is Sum or count == 1:
+            return add_up
+        divide, divisor = backend.prepare_binary(formulas.divide, plan.shape, (), dtype), backend.scalar(count, dtype)
+        return lambda x: divide(add_up(x), divisor)
 
     @kernel(ANY)
     def stored_entries(self, plan: Plan, x: Storage) -> Buffer:
@@ -112,17 +125,16 @@ class Sum(Reduction):
         return self.finish(plan, total).reshape(plan.shape)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        return [stretch(view_as(densely(grad), self.kept_shape(x.shape)), x.shape)]
+        shape, grad = x._spec.shape, densely(grad)
+        if grad._spec.size != 1 or grad._spec.ndim > len(shape):  # a single number broadcasts as it is
+            grad = view_as(grad, self.kept_shape(shape))
+        return [stretch(grad, shape)]
 
 
 class Mean(Sum):
     """See `mean`."""
 
     name = "mean"
-
-    def count(self, shape: Shape) -> int:
-        """How many elements go into each mean."""
-        return math.prod(shape[axis] for axis in self.axes(len(shape)))
 
     def infer(self, x: Spec) -> Meta:
         return super().infer(x)[0], FLOAT32 if x.dtype.kind == "b" else x.dtype
@@ -131,13 +143,13 @@ class Mean(Sum):
         return super().working_dtype(dtype) if dtype.kind == "f" else FLOAT64
 
     def finish(self, plan: Plan, total: Buffer) -> Buffer:
-        count = self.count(plan.inputs[0].shape)
+        count = _reduced(self, plan.inputs[0].shape)[1]
         if count != 1:  # as in most losses, which average one value for each sample
             total = plan.backend.binary(formulas.divide, total, plan.backend.scalar(count, total.dtype))
         return super().finish(plan, total)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        count = self.count(x.shape)
+        count = _reduced(self, x._spec.shape)[1]
         if count > 1:
             grad = grad * (1 / count) if x._spec.dtype == FLOAT16 else grad / count
         return super().gradient(step, grad, x)
@@ -200,10 +212,9 @@ def apply_reduction(
     kind: Callable[..., Op], data: Any, axis: Axes, keepdims: bool, exclude: bool, common: Keywords
 ) -> Any:
     """Check the arguments that reductions share, and apply the operator that `kind` makes of them."""
-    axes = as_ints(axis, "axis") or None
-    return apply1(
-        kind(axis=axes, keepdims=as_bool(keepdims, "keepdims"), exclude=as_bool(exclude, "exclude")), data, common
-    )
+    axes = None if axis is None else as_ints(axis, "axis") or None
+    op = cached_op(kind, axis=axes, keepdims=as_bool(keepdims, "keepdims"), exclude=as_bool(exclude, "exclude"))
+    return apply1(op, data, common)
 
 
 @builds("sum", "sum_axis")

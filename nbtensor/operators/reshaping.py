@@ -18,7 +18,7 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import Array, T, Tensor
 from nbtensor.core.dispatch import apply1, apply2, view
 from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
@@ -77,7 +77,7 @@ class _ViewAs(Reshaping):
 
 def view_as(x: Tensor, shape: Sequence[int]) -> Tensor:
     """A view of `x` with exactly this shape, in which no number has a special meaning."""
-    return x if x.shape == shape else view(_ViewAs(shape=tuple(shape)), x)
+    return x if x.shape == shape else view(cached_op(_ViewAs, shape=tuple(shape)), x)
 
 
 def _decode(codes: Sequence[int], shape: Shape) -> list[int]:

@@ -137,6 +137,18 @@ class _UpdateInPlace(Update):
     def aliases(self, *inputs: Spec) -> bool:
         return True
 
+    def _is_one_launch(self, weight: Spec, grad: Spec, *states: Spec) -> bool:
+        is_direct = grad.stype == DENSE or (grad.stype == ROW_SPARSE and bool(self.lazy))
+        return is_direct and self.rule is not update_rules.row_adagrad and all(s.stype == DENSE for s in states)
+
+    @kernel(DENSE, ANY, ..., when=_is_one_launch)
+    def dense_step(self, plan: Plan, weight: Buffer, grad: Storage, *rest: Any) -> Buffer:
+        if type(grad) is not RowSparse:
+            plan.backend.update(self.rule, None, grad, weight, rest[:-1], rest[-1])
+        elif len(grad.indices):
+            plan.backend.update(self.rule, grad.indices, grad.values, weight, rest[:-1], rest[-1])
+        return weight
+
 
 def _update(
     name: str,

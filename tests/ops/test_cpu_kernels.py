@@ -157,16 +157,29 @@ def test_sparse_products(width):
 
 
 @pytest.mark.parametrize("width", WIDTHS[1:])
-def test_a_transposed_product_in_blocks_of_rows_gives_the_same_bits(width, monkeypatch):
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_every_route_of_a_transposed_product_gives_the_same_bits(width, dtype, monkeypatch):
     rng = np.random.default_rng(width)
-    matrix, parts = skewed_matrix(rng, 3000, 90, 30_000)
-    dense = rng.normal(size=(3000, width)).astype("f")
-    rows, whole = cpu.csr_transposed_dot(*parts, 90, dense, {})
-    monkeypatch.setattr(cpu.products, "_BLOCK_BYTES", dense.nbytes // 7)
-    _, blocked = cpu.csr_transposed_dot(*parts, 90, dense, shared := {})
-    assert "transposed" not in shared  # the whole matrix was never transposed
-    assert blocked.tobytes() == whole.tobytes()
-    np.testing.assert_allclose(blocked, (matrix.T @ dense)[rows], atol=5e-3)
+    matrix, (indptr, indices, values) = skewed_matrix(rng, 3000, 90, 30_000)
+    parts, dense = (indptr, 2 * indices + 1, values.astype(dtype)), rng.normal(size=(3000, width)).astype(dtype)
+    rows, sums = cpu.csr_transposed_dot(*parts, 200, dense, {})
+    np.testing.assert_array_equal(rows, np.unique(parts[1]))
+    np.testing.assert_allclose(sums, (matrix.T @ dense)[rows // 2], atol=5e-3)
+    for columns, blocks in itertools.product((200, 10**4, 10**12), (1, 7)):  # no grouping, a bitmap, a sort
+        monkeypatch.setattr(cpu.transposed_products, "_BLOCK_BYTES", dense.nbytes // blocks)
+        shared = {}
+        for _ in range(2):
+            got = cpu.csr_transposed_dot(*parts, columns, dense, shared)
+            assert [part.tobytes() for part in got] == [rows.tobytes(), sums.tobytes()]
+        assert ("groups" in shared, "transposed" in shared) == (columns > 200, blocks == 1)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_a_partial_vector_is_stored_whole_and_touches_nothing_after_it(dtype):
+    for width in range(1, 34):
+        table, row = np.zeros((3, width), dtype), np.arange(1, width + 1, dtype=dtype)[None]
+        cpu.put_rows(table, np.array([1]), row)
+        np.testing.assert_array_equal(table, row * [[0], [1], [0]])
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])

@@ -7,17 +7,18 @@ import numpy as np
 
 from nbtensor_ops.cpu.indexing import lower_bound
 from nbtensor_ops.cpu.memory import Buffer, arange
-from nbtensor_ops.kernel import FLOATS, INT64, index_kernel, kernel
-from nbtensor_ops.language import Flat, FlatOut, IdRowsOut, Ids, IdsOut
+from nbtensor_ops.kernel import FLOAT32, FLOATS, INT64, index_kernel, kernel
+from nbtensor_ops.language import Constant, Flat, FlatOut, IdRowsOut, Ids, IdsOut
 from nbtensor_ops.launcher import empty, get_num_threads, zeros
 from nbtensor_ops.simd import count_bits, lowest_bit, prefetch
 
 # A bitmap of the whole range beats sorting while it has at most this many words for each id.
 _BITMAP_WORDS_PER_ID = 3
 _RADIX_BITS = 11
+# With fewer, moving the ids between cores that share no cache costs more than a thread gains.
 _IDS_PER_THREAD = 32768
 _UNROLLED_BITS = 4
-_ENTRIES_AHEAD = 16
+_ENTRIES_AHEAD = 24
 
 NO_IDS = np.empty(0, INT64)
 
@@ -53,7 +54,7 @@ def _rank(lo: int, hi: int, ids: Ids, bitmap: Ids, before: Ids, slots: IdsOut) -
 
 
 @index_kernel
-def _count_digits(lo: int, hi: int, keys: Ids, shift: int, mask: int, counts: IdRowsOut) -> None:
+def _count_parts(lo: int, hi: int, keys: Ids, shift: int, mask: int, counts: IdRowsOut) -> None:
     for part in range(lo, hi):
         for digit in range(counts.shape[1]):
             counts[part, digit] = 0
@@ -92,10 +93,11 @@ def _number_runs(lo: int, hi: int, keys: Ids, order: Ids, distinct: IdsOut, slot
     return slot + 1
 
 
-@kernel((*FLOATS, INT64))
+@kernel([(FLOAT32, True), *((dtype, False) for dtype in (*FLOATS, INT64))])
 def _move_by_slot(
-    lo: int, hi: int, slots: Ids, indptr: Ids, values: Flat, cursors: IdRowsOut, sources: IdsOut, moved: FlatOut
-) -> None:
+    lo: int, hi: int, slots: Ids, indptr: Ids, values: Flat, cursors: IdRowsOut, sources: IdsOut, moved: FlatOut,
+    paired: Constant,
+) -> None:  # fmt: skip
     """Without `indptr`, each entry is a row of its own and has no value."""
     for part in range(lo, hi):
         start, stop = len(slots) * part // len(cursors), len(slots) * (part + 1) // len(cursors)
@@ -109,17 +111,19 @@ def _move_by_slot(
             for i in range(start, min(indptr[row + 1], stop)):
                 ahead = cursors[part, slots[min(i + _ENTRIES_AHEAD, stop - 1)]]
                 prefetch(sources, ahead)
-                prefetch(moved, ahead)
+                if not paired:
+                    prefetch(moved, ahead)
                 at = cursors[part, slots[i]]
-                cursors[part, slots[i]], sources[at], moved[at] = at + 1, row, values[i]
+                cursors[part, slots[i]], sources[at] = at + 1, row << 32 * paired
+                moved[at << paired] = values[i]
             start, row = indptr[row + 1], row + 1
 
 
-def _count(keys: Buffer, shift: int, mask: int, digits: int) -> tuple[Buffer, Buffer]:
+def count_digits(keys: Buffer, shift: int, mask: int, digits: int) -> tuple[Buffer, Buffer]:
     """The first half of a stable counting sort: each part's write cursors, and where each digit starts."""
     parts = max(1, min(get_num_threads(), keys.size // max(_IDS_PER_THREAD, 2 * digits)))
     cursors, starts = empty((parts, digits), INT64), zeros((digits + 1,), INT64)
-    _count_digits(parts, 1, keys, shift, mask, cursors)
+    _count_parts(parts, 1, keys, shift, mask, cursors)
     _counts_to_cursors(digits, 0, cursors, starts)
     return cursors, starts
 
@@ -131,7 +135,7 @@ def _sort(ids: Buffer, limit: int) -> tuple[Buffer, Buffer]:
     width = -(-bits // passes)
     keys, order = ids, arange(ids.size)
     for shift in range(0, bits, width):
-        cursors, _ = _count(keys, shift, (1 << width) - 1, 1 << width)
+        cursors, _ = count_digits(keys, shift, (1 << width) - 1, 1 << width)
         new_keys, new_order = empty((ids.size,), INT64), empty((ids.size,), INT64)
         _move_by_digit(len(cursors), 1, keys, order, shift, cursors, new_keys, new_order)
         keys, order = new_keys, new_order
@@ -152,9 +156,18 @@ def group(ids: Buffer, limit: int) -> tuple[Buffer, Buffer]:
     return distinct[:used], slots
 
 
+def move_by_slot(slots: Buffer, cursors: Buffer, indptr: Buffer, values: Buffer, paired: bool) -> tuple[Buffer, Buffer]:
+    """The second half of a counting sort of CSR entries by their `slots`: the row and the value of each.
+
+    If `paired`, the two results are views of the same words, each a row above a float32 value: one cache miss, not two.
+    """
+    sources = empty(slots.shape, INT64)
+    moved = sources.view(FLOAT32) if paired else empty(values.shape, values.dtype)
+    _move_by_slot[values.dtype, paired](len(cursors), 1, slots, indptr, values, cursors, sources, moved)
+    return sources, moved
+
+
 def order_by_slot(slots: Buffer, slot_count: int, indptr: Buffer, values: Buffer) -> tuple[Buffer, Buffer, Buffer]:
     """Transpose the CSR matrix whose columns are `slots`, giving its indptr, indices and values."""
-    cursors, starts = _count(slots, 0, -1, slot_count)
-    sources, moved = empty(slots.shape, INT64), empty(values.shape, values.dtype)
-    _move_by_slot[values.dtype](len(cursors), 1, slots, indptr, values, cursors, sources, moved)
-    return starts, sources, moved
+    cursors, starts = count_digits(slots, 0, -1, slot_count)
+    return starts, *move_by_slot(slots, cursors, indptr, values, False)

@@ -1,6 +1,5 @@
 """Cutting the factors of a dense product into contiguous panels."""
 
-
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.kernel import grain_for, kernel
 from nbtensor_ops.language import Cube, CubeOut, Flat, FlatOut, inline

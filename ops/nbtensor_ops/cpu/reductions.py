@@ -1,17 +1,19 @@
 """Reductions, softmax and ordering along axes."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from nbtensor_ops import formulas, maths
-from nbtensor_ops.cpu.memory import Buffer, cast, copy
+from nbtensor_ops.cpu.memory import Buffer, DType, cast, copy
 from nbtensor_ops.formulas import add, maximum
 from nbtensor_ops.kernel import FLOAT32, FLOATS, grain_for, kernel
-from nbtensor_ops.language import Constant, Cube, CubeOut, Flat, Formula, Number, inline
-from nbtensor_ops.launcher import empty
-from nbtensor_ops.layout import around, runs_of_axes
+from nbtensor_ops.language import Constant, Cube, CubeOut, Flat, FlatOut, Formula, Number, inline
+from nbtensor_ops.launcher import empty, producer
+from nbtensor_ops.layout import Shape, around, runs_of_axes
 from nbtensor_ops.maths import where
 from nbtensor_ops.simd import LANES, first_lanes, lane, load, rotate, splat, store
 
@@ -30,23 +32,24 @@ def fold(combine: Formula, vector: Number) -> Number:
 
 
 @kernel([(dtype, formula) for dtype in FLOATS for formula in _REDUCERS])
-def _reduce_blocks(lo: int, hi: int, x: Cube, neutral: Flat, block: int, out: CubeOut, combine: Formula) -> None:
-    length, inner, blocks = x.shape[1], x.shape[2], out.shape[1]
-    strips = (inner + LANES - 1) // LANES
+def _reduce_blocks(
+    lo: int, hi: int, x: Flat, neutral: Flat, length: int, inner: int, block: int, out: FlatOut, combine: Formula
+) -> None:
+    blocks, strips = max(1, (length + block - 1) // block), (inner + LANES - 1) // LANES
     start = splat(x, neutral[0])
     for task in range(lo, hi):
         outer, part, column = task, 0, 0
         if blocks * strips > 1:
             outer, part, column = task // (blocks * strips), task // strips % blocks, task % strips * LANES
-        total, stop = start, min(part * block + block, length)
+        total, stop, at = start, min(part * block + block, length), outer * length * inner + column
         if inner == 1:
             for i in range(part * block, stop, LANES):
-                total = combine(total, where(first_lanes(stop - i), load(x, (outer, i, 0), stop - i), start))
-            out[outer, part, 0] = lane(fold(combine, total), 0)
+                total = combine(total, where(first_lanes(stop - i), load(x, at + i, stop - i), start))
+            out[outer * blocks + part] = lane(fold(combine, total), 0)
         else:
             for i in range(part * block, stop):
-                total = combine(total, load(x, (outer, i, column), inner - column))
-            store(out, (outer, part, column), inner - column, total)
+                total = combine(total, load(x, at + i * inner, inner - column))
+            store(out, (outer * blocks + part) * inner + column, inner - column, total)
 
 
 def _neutral(formula: Formula, dtype: np.dtype[Any]) -> Buffer:
@@ -54,25 +57,45 @@ def _neutral(formula: Formula, dtype: np.dtype[Any]) -> Buffer:
     return np.array((0, 1, low, high)[_REDUCERS.index(formula)], dtype)
 
 
-def reduce(formula: Formula, x: Buffer, axes: tuple[int, ...]) -> Buffer:
-    """Combine the sorted `axes` of `x` with add, multiply, maximum or minimum, leaving them size 1."""
-    if x.dtype == np.float16:
-        return cast(reduce(formula, cast(x, FLOAT32), axes), x.dtype)
+def prepare_reduce(
+    formula: Formula, shape: Shape, dtype: DType, axes: tuple[int, ...], new_shape: Shape
+) -> Callable[[Buffer], Buffer]:
+    """`reduce` and a reshape, with the work that depends only on shapes done once."""
+    if dtype == np.float16:
+        widened = prepare_reduce(formula, shape, FLOAT32, axes, new_shape)
+        return lambda x: cast(widened(cast(x, FLOAT32)), dtype)
     if not axes:
-        return copy(x)
-    shape, neutral = x.shape, _neutral(formula, x.dtype)
+        return lambda x: copy(x).reshape(new_shape)
+    launch, neutral, passes = _reduce_blocks[dtype, formula], _neutral(formula, dtype), []
     for start, stop in runs_of_axes(shape, axes):
         outer, length, inner = around(shape, start, stop)
-        block = _VECTORS_PER_BLOCK * (LANES if inner == 1 else 1)
-        x, blocks = x.reshape(outer, length, inner), 0
+        block, blocks = _VECTORS_PER_BLOCK * (LANES if inner == 1 else 1), 0
         while blocks != 1:
             blocks = -(-length // block) or 1
-            out = empty((outer, blocks, inner), x.dtype)
-            grain = grain_for(min(length, block) * min(inner, LANES))
-            _reduce_blocks[x.dtype, formula](outer * blocks * -(-inner // LANES), grain, x, neutral, block, out)
-            x, length = out, blocks
+            tasks, grain = outer * blocks * -(-inner // LANES), grain_for(min(length, block) * min(inner, LANES))
+            passes.append(((launch, tasks, grain, (neutral, length, inner, block)), (outer, blocks, inner)))
+            length = blocks
         shape = (*shape[:start], *[1] * (stop - start), *shape[stop:])
-    return x.reshape(shape)
+    first_passes = [producer(*work, out_shape, dtype) for work, out_shape in passes[:-1]]
+    last_pass = producer(*passes[-1][0], new_shape, dtype)
+
+    def run(x: Buffer) -> Buffer:
+        for one_pass in first_passes:
+            x = one_pass(x)
+        return last_pass(x)
+
+    return run if first_passes else last_pass
+
+
+@functools.lru_cache(256)
+def _recent_reduce(formula: Formula, shape: Shape, dtype: DType, axes: tuple[int, ...]) -> Callable[[Buffer], Buffer]:
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    return prepare_reduce(formula, shape, dtype, axes, kept)
+
+
+def reduce(formula: Formula, x: Buffer, axes: tuple[int, ...]) -> Buffer:
+    """Combine the sorted `axes` of `x` with add, multiply, maximum or minimum, leaving them size 1."""
+    return _recent_reduce(formula, x.shape, x.dtype, axes)(x)
 
 
 @kernel([(dtype, logarithm) for dtype in FLOATS for logarithm in (False, True)])

@@ -1,6 +1,7 @@
 """Optimizer steps, each one pass over the weight, the gradient and the state."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from nbtensor_ops.cpu.grouping import NO_IDS
 from nbtensor_ops.cpu.indexing import prefetch_row
@@ -8,13 +9,33 @@ from nbtensor_ops.cpu.memory import Buffer, row_width
 from nbtensor_ops.cpu.reductions import fold
 from nbtensor_ops.formulas import add
 from nbtensor_ops.kernel import FLOATS, grain_for, kernel
-from nbtensor_ops.language import Constant, Flat, FlatOut, Formula, Ids, Real, Rows, RowsOut
+from nbtensor_ops.language import Constant, Flat, FlatOut, Formula, Ids, Real, Rows, RowsOut, inline
 from nbtensor_ops.maths import fma
-from nbtensor_ops.simd import LANES, lane, load, scalar, splat, store
+from nbtensor_ops.simd import LANES, lane, load, prefetch, scalar, splat, store
 from nbtensor_ops.update_rules import STATE_COUNTS, clipped, row_adagrad
 
 _DENSE_SPAN = 1024
 _ELEMENTS_AHEAD = 512
+_NUMBERS_AHEAD = 48
+
+
+@inline
+def _update_numbers(lo: int, hi: int, rows: Ids, grad: Flat, tables: Any, h: Any, rule: Formula, states: int) -> None:
+    weight, s0, s1, s2 = tables
+    for i in range(lo, hi):
+        at, ahead = rows[i], rows[min(i + _NUMBERS_AHEAD, len(rows) - 1)]
+        prefetch(weight, ahead)
+        new = rule(weight[at], grad[i], s0[at], s1[at], s2[at], h)
+        weight[at] = new[0]
+        if states > 0:
+            prefetch(s0, ahead)
+            s0[at] = new[1]
+        if states > 1:
+            prefetch(s1, ahead)
+            s1[at] = new[2]
+        if states > 2:
+            prefetch(s2, ahead)
+            s2[at] = new[3]
 
 
 @kernel([(dtype, rule, states) for dtype in FLOATS for rule, states in STATE_COUNTS.items()])
@@ -26,6 +47,9 @@ def _update(
     """Ranges over `rows`, or without any over fixed spans of the whole weight."""
     h = (lr, wd, rescale, clip, a, b, c, d)
     width = weight.shape[1] if len(rows) else _DENSE_SPAN
+    if width == 1:
+        _update_numbers(lo, hi, rows, grad, (weight, s0, s1, s2), h, rule, states)
+        return
     distance = 2 + _ELEMENTS_AHEAD // (width + LANES)
     for i in range(lo, hi):
         start, count = i * width, min(width, grad.size - i * width)
@@ -38,16 +62,6 @@ def _update(
                 prefetch_row(s1, ahead)
             if states > 2:
                 prefetch_row(s2, ahead)
-        if width == 1:
-            new = rule(weight[start], grad[i], s0[start], s1[start], s2[start], h)
-            weight[start] = new[0]
-            if states > 0:
-                s0[start] = new[1]
-            if states > 1:
-                s1[start] = new[2]
-            if states > 2:
-                s2[start] = new[3]
-            continue
         for j in range(0, count, LANES):
             at, n = start + j, count - j
             w, v0, v1, v2 = rule(

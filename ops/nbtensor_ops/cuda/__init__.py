@@ -42,6 +42,6 @@ from nbtensor_ops.cuda.patterns import entries_of_rows, entry_rows, locate_entri
 from nbtensor_ops.cuda.pooling import gather_chosen, max_pool, scatter_chosen
 from nbtensor_ops.cuda.products import csr_dot, csr_transposed_dot, sampled_dot, sum_by_position
 from nbtensor_ops.cuda.recurrent import recurrent_backward, recurrent_forward
-from nbtensor_ops.cuda.reductions import arg_extreme, argsort, reduce, softmax
+from nbtensor_ops.cuda.reductions import arg_extreme, argsort, prepare_reduce, reduce, softmax
 from nbtensor_ops.cuda.sampling import dropout_mask, sample
 from nbtensor_ops.cuda.updates import update, update_by_row

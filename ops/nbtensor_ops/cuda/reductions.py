@@ -1,11 +1,12 @@
 """Reductions, softmax and ordering along axes. Every sum has a fixed order."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from nbtensor_ops import maths
-from nbtensor_ops.cuda.buffer import Buffer
+from nbtensor_ops.cuda.buffer import Buffer, DType
 from nbtensor_ops.cuda.device import current
 from nbtensor_ops.cuda.elementwise import binary, is_narrow, scalar
 from nbtensor_ops.cuda.kernel import DTYPES, FLOATS, kernel, team_for
@@ -15,7 +16,7 @@ from nbtensor_ops.cuda.memory import cast, copy, empty, take_region
 from nbtensor_ops.formulas import add, maximum, minimum, multiply, subtract
 from nbtensor_ops.kernel import FLOAT32, INT64
 from nbtensor_ops.language import Constant, Formula
-from nbtensor_ops.layout import around, runs_of_axes
+from nbtensor_ops.layout import Shape, around, runs_of_axes
 
 _REDUCERS = (add, multiply, maximum, minimum)
 _WIDE = [dtype for dtype in DTYPES if not is_narrow(dtype)]
@@ -56,6 +57,13 @@ def reduce(formula: Formula, x: Buffer, axes: tuple[int, ...]) -> Buffer:
             x, length = out, spans
         shape = (*shape[:start], *[1] * (stop - start), *shape[stop:])
     return x.reshape(shape)
+
+
+def prepare_reduce(
+    formula: Formula, shape: Shape, dtype: DType, axes: tuple[int, ...], new_shape: Shape
+) -> Callable[[Buffer], Buffer]:
+    """`reduce` and a reshape."""
+    return lambda x: reduce(formula, x, axes).reshape(new_shape)
 
 
 @kernel([(dtype, logarithm) for dtype in FLOATS for logarithm in (False, True)])
