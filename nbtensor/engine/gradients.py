@@ -130,8 +130,8 @@ def backpropagate(
             position = -1
             for part in op.gradient(step, grad, *inputs):
                 position += 1
-                if part is not None and (entry := entries[position]) is not None:
-                    key = entry if entry[1] else entry[0]
+                if part is not None and (source := entries[position]) is not None:
+                    key = source if source[1] else source[0]
                     if key not in terms:
                         terms[key] = [part]
                     elif len(parts := terms[key]) < _TERMS_PER_SUM - 1:

@@ -98,8 +98,7 @@ class _ScatterScaledRows(Op):
     def scaled_sums_by_row(self, plan: Plan, scales: Buffer, rows: Buffer, ids: Buffer) -> RowSparse:
         backend, count, (limit, width) = plan.backend, ids.size, self.shape
         positions = positions_of(plan, ids, limit, self.mode, self.name, known=True).reshape(count)
-        one_per_row = backend.arange(count + 1), positions, scales.reshape(count), limit
-        distinct, sums = backend.csr_transposed_dot(*one_per_row, rows.reshape((count, width)), {})
+        distinct, sums = backend.sum_by_position(positions, limit, rows.reshape((count, width)), scales.reshape(count))
         return RowSparse(sums, distinct, self.shape)
 
 

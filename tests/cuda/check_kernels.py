@@ -177,6 +177,8 @@ def test_sums_by_position_under_skew(gpu, call, rng, dtype, width, offset):
     distinct, sums = call("sum_by_position", ids + offset, offset + 30, rows)
     same(distinct, np.unique(ids) + offset)
     same(sums, want[np.unique(ids)].astype(dtype))
+    signs = (ids % 2 * 2 - 1).astype(dtype)
+    same(call("sum_by_position", ids + offset, offset + 30, rows * signs[:, None], signs)[1], sums)
 
 
 def test_sums_repeat_to_the_bit(gpu, call, rng):

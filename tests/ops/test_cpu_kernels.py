@@ -141,6 +141,31 @@ def test_grouping(count, limit):
         np.testing.assert_array_equal(got, want)
 
 
+@pytest.mark.parametrize("count", [0, 1, 700, 8192, 8193])
+@pytest.mark.parametrize("limit", [1, 2000, 10**6, 2**50, 2**50 + 1])
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_sums_by_position_add_in_the_order_given(count, limit, is_scaled):
+    rng = np.random.default_rng(count)
+    ids, rows = rng.choice(rng.integers(0, limit, 300), count), rng.normal(size=(count, 5)).astype("f")
+    ids[::9], ids[1::7] = limit - 1, 0
+    scales = 2 ** rng.integers(0, 4, count).astype("f") if is_scaled else None  # products with these are exact
+    unique, slots = np.unique(ids, return_inverse=True)
+    expected = np.zeros((len(unique), 5), "f")
+    np.add.at(expected, slots, rows * scales[:, None] if is_scaled else rows)
+    distinct, sums = cpu.sum_by_position(ids, limit, rows, scales)
+    np.testing.assert_array_equal(distinct, unique)
+    np.testing.assert_array_equal(sums, expected)
+
+
+@pytest.mark.parametrize("bad", [-(2**63), -1, 5, 2**63 - 1])
+def test_an_integer_id_just_or_far_out_of_range_is_found(bad):
+    ids = np.arange(100) % 5
+    assert cpu.resolve_ids(ids, 5, "raise")[1] is None
+    ids[37] = bad
+    assert cpu.resolve_ids(ids, 5, "raise")[1] == 37
+    np.testing.assert_array_equal(cpu.resolve_ids(ids, 5, "clip")[0], ids.clip(0, 4))
+
+
 @pytest.mark.parametrize("width", WIDTHS)
 def test_sparse_products(width):
     rng = np.random.default_rng(width)

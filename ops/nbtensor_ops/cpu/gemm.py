@@ -181,7 +181,9 @@ def _dot_rows(lo: int, hi: int, a: Cube, b: Cube, out: CubeOut) -> None:
     """`a @ b.T` for a few rows on either side, where packing would cost more than the product."""
     rows, columns, depth = out.shape[1], out.shape[2], a.shape[2]
     for task in range(lo, hi):
-        matrix, i, j = task // (rows * columns), task % rows, task // rows % columns
+        matrix, i, j = task, 0, 0
+        if rows * columns > 1:  # the divisions would take longer than a short product
+            matrix, i, j = task // (rows * columns), task % rows, task // rows % columns
         even = odd = splat(out, 0)
         for k in range(0, depth, LANES):
             even, odd = odd, fma(load(a, (matrix, i, k), depth - k), load(b, (matrix, j, k), depth - k), even)

@@ -8,13 +8,14 @@ import numpy as np
 from nbtensor_ops.cpu.indexing import lower_bound
 from nbtensor_ops.cpu.memory import Buffer, arange
 from nbtensor_ops.kernel import FLOAT32, FLOATS, INT64, index_kernel, kernel
-from nbtensor_ops.language import Constant, Flat, FlatOut, IdRowsOut, Ids, IdsOut
+from nbtensor_ops.language import Constant, Flat, FlatOut, IdRowsOut, Ids, IdsOut, inline
 from nbtensor_ops.launcher import empty, get_num_threads, zeros
 from nbtensor_ops.simd import count_bits, lowest_bit, prefetch
 
 # A bitmap of the whole range beats sorting while it has at most this many words for each id.
 _BITMAP_WORDS_PER_ID = 3
 _RADIX_BITS = 11
+_TAG_BITS = 13
 # With fewer, moving the ids between cores that share no cache costs more than a thread gains.
 _IDS_PER_THREAD = 32768
 _UNROLLED_BITS = 4
@@ -171,3 +172,55 @@ def order_by_slot(slots: Buffer, slot_count: int, indptr: Buffer, values: Buffer
     """Transpose the CSR matrix whose columns are `slots`, giving its indptr, indices and values."""
     cursors, starts = count_digits(slots, 0, -1, slot_count)
     return starts, *move_by_slot(slots, cursors, indptr, values, False)
+
+
+@inline
+def _sort_tagged(tagged: IdRowsOut, bits: int, counts: IdsOut) -> int:
+    """Sort the first row by the `bits` above its tags, with the second as room, and return the row that has it."""
+    passes = (bits + _RADIX_BITS - 1) // _RADIX_BITS
+    width = (bits + passes - 1) // passes
+    for turn in range(passes):
+        source, shift, mask, total = turn % 2, _TAG_BITS + turn * width, (1 << width) - 1, 0
+        for digit in range(mask + 1):
+            counts[digit] = 0
+        for i in range(tagged.shape[1]):
+            counts[tagged[source, i] >> shift & mask] += 1
+        for digit in range(mask + 1):
+            counts[digit], total = total, total + counts[digit]
+        for i in range(tagged.shape[1]):
+            word = tagged[source, i]
+            at = counts[word >> shift & mask]
+            counts[word >> shift & mask], tagged[1 - source, at] = at + 1, word
+    return passes % 2
+
+
+@kernel((*FLOATS, INT64))
+def _order_few(
+    lo: int, hi: int, ids: Ids, bits: int, values: Flat, tagged: IdRowsOut, counts: IdsOut,
+    distinct: IdsOut, starts: IdsOut, sources: IdsOut, moved: FlatOut,
+) -> int:  # fmt: skip
+    for i in range(hi):
+        tagged[0, i] = ids[i] << _TAG_BITS | i
+    side, used, last = _sort_tagged(tagged, bits, counts), 0, -1
+    for i in range(hi):
+        key, source = tagged[side, i] >> _TAG_BITS, tagged[side, i] & ((1 << _TAG_BITS) - 1)
+        distinct[used], starts[used], sources[i] = key, i, source  # a repeat is overwritten by the next new id
+        used, last = used + (key != last), key
+        if len(values):
+            moved[i] = values[source]
+    starts[used] = hi
+    return used
+
+
+def order_by_id(ids: Buffer, limit: int, values: Buffer) -> tuple[Buffer, Buffer, Buffer, Buffer]:
+    """The distinct `ids`, then as a CSR matrix the places where each occurs, with the `values` there, if any."""
+    count, bits = len(ids), (limit - 1).bit_length() or 1
+    if not 0 < count <= 1 << _TAG_BITS or bits + _TAG_BITS > 63:
+        distinct, slots = group(ids, limit)
+        return distinct, *order_by_slot(slots, len(distinct), arange(count + 1) if len(values) else NO_IDS, values)
+    # For a few ids, one launch that sorts each with its place beats the six or more of the general route.
+    room = empty((2, count), INT64), empty((1 << _RADIX_BITS,), INT64)
+    distinct, starts, sources = empty((count,), INT64), empty((count + 1,), INT64), empty((count,), INT64)
+    moved = empty(values.shape, values.dtype)
+    used = _order_few[values.dtype](count, 0, ids, bits, values, *room, distinct, starts, sources, moved)
+    return distinct[:used], starts[: used + 1], sources, moved

@@ -18,6 +18,7 @@ ID_MODES = ("raise", "clip", "wrap", "python", "absent")
 _RAISE, _CLIP, _WRAP, _PYTHON, _ABSENT = range(len(ID_MODES))
 
 _ROWS_AHEAD = 8
+_ELEMENTS_AHEAD = 1536
 _MOVED = (*FLOATS, INT64)
 
 
@@ -28,8 +29,20 @@ def prefetch_row(table: Rows, row: int) -> None:
         prefetch(table, (row, column))
 
 
+@inline
+def _copy_if_in_range(lo: int, hi: int, ids: Flat, limit: int, out: IdsOut) -> bool:
+    """The usual case, in a loop without branches, which the compiler vectorises."""
+    signs = 0
+    for i in range(lo, hi):
+        out[i] = position = int(np.int64(ids[i]))
+        signs |= position | (limit - 1 - position)
+    return signs >= 0
+
+
 @kernel([(dtype, dtype.kind == "f") for dtype in (*_MOVED, np.dtype("int32"))])
 def _resolve_ids(lo: int, hi: int, ids: Flat, limit: int, mode: int, out: IdsOut, is_float: Constant) -> int:
+    if not is_float and _copy_if_in_range(lo, hi, ids, limit, out):
+        return 0
     for i in range(lo, hi):
         number = ids[i]
         if is_float and not maths.fabs(number) < 2.0**62:
@@ -74,10 +87,13 @@ def _gather_rows(lo: int, hi: int, table: Rows, positions: Ids, out: RowsOut) ->
             else:
                 out[i] = 0
         return
+    distance = 2 + _ELEMENTS_AHEAD // (width + LANES)
     for i in range(lo, hi):
-        prefetch_row(table, positions[min(i + _ROWS_AHEAD, hi - 1)])
-        row = positions[i]
+        row, ahead = positions[i], positions[min(i + distance, len(positions) - 1)]
+        if width % LANES:  # the row may end in one more cache line
+            prefetch(table, (ahead, width - 1))
         for j in range(0, width, LANES):
+            prefetch(table, (ahead, j))
             store(out, (i, j), width - j, load(table, (row, j), width - j) if row >= 0 else splat(out, 0))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor_ops.cpu.grouping import NO_IDS, count_digits, group, move_by_slot, order_by_slot
+from nbtensor_ops.cpu.grouping import count_digits, group, move_by_slot, order_by_id
 from nbtensor_ops.cpu.memory import Buffer, row_width
 from nbtensor_ops.cpu.products import csr_dot, multiply_into
 from nbtensor_ops.kernel import FLOAT32, kernel
@@ -95,7 +95,9 @@ def csr_transposed_dot(
     return distinct, out
 
 
-def sum_by_position(positions: Buffer, limit: int, rows: Buffer) -> tuple[Buffer, Buffer]:
-    """The distinct `positions` in order, and for each the sum of its `rows`."""
-    distinct, slots = group(positions, limit)
-    return distinct, csr_dot(*order_by_slot(slots, len(distinct), NO_IDS, empty((0,), rows.dtype)), rows)
+def sum_by_position(positions: Buffer, limit: int, rows: Buffer, scales: Buffer | None = None) -> tuple[Buffer, Buffer]:
+    """The distinct `positions` in order, and for each the sum of its `rows`, each times its one of any `scales`."""
+    distinct, starts, sources, moved = order_by_id(
+        positions, limit, empty((0,), rows.dtype) if scales is None else scales
+    )
+    return distinct, csr_dot(starts, sources, moved, rows)

@@ -15,26 +15,34 @@ from nbtensor_ops.simd import LANES, lane, load, prefetch, scalar, splat, store
 from nbtensor_ops.update_rules import STATE_COUNTS, clipped, row_adagrad
 
 _DENSE_SPAN = 1024
-_ELEMENTS_AHEAD = 512
+_ELEMENTS_AHEAD = 768
 _NUMBERS_AHEAD = 48
+
+
+@inline
+def _prefetch_tables(tables: Any, at: int, states: int) -> None:
+    prefetch(tables[0], at)
+    if states > 0:
+        prefetch(tables[1], at)
+    if states > 1:
+        prefetch(tables[2], at)
+    if states > 2:
+        prefetch(tables[3], at)
 
 
 @inline
 def _update_numbers(lo: int, hi: int, rows: Ids, grad: Flat, tables: Any, h: Any, rule: Formula, states: int) -> None:
     weight, s0, s1, s2 = tables
     for i in range(lo, hi):
-        at, ahead = rows[i], rows[min(i + _NUMBERS_AHEAD, len(rows) - 1)]
-        prefetch(weight, ahead)
+        _prefetch_tables(tables, rows[min(i + _NUMBERS_AHEAD, len(rows) - 1)], states)
+        at = rows[i]
         new = rule(weight[at], grad[i], s0[at], s1[at], s2[at], h)
         weight[at] = new[0]
         if states > 0:
-            prefetch(s0, ahead)
             s0[at] = new[1]
         if states > 1:
-            prefetch(s1, ahead)
             s1[at] = new[2]
         if states > 2:
-            prefetch(s2, ahead)
             s2[at] = new[3]
 
 
@@ -52,17 +60,14 @@ def _update(
         return
     distance = 2 + _ELEMENTS_AHEAD // (width + LANES)
     for i in range(lo, hi):
-        start, count = i * width, min(width, grad.size - i * width)
+        start, count, ahead = i * width, min(width, grad.size - i * width), i * width + _ELEMENTS_AHEAD
         if len(rows):
-            start, ahead = rows[i] * width, rows[min(i + distance, len(rows) - 1)]
-            prefetch_row(weight, ahead)
-            if states > 0:
-                prefetch_row(s0, ahead)
-            if states > 1:
-                prefetch_row(s1, ahead)
-            if states > 2:
-                prefetch_row(s2, ahead)
+            start, ahead = rows[i] * width, rows[min(i + distance, len(rows) - 1)] * width
+        if width % LANES:  # the row may end in one more cache line
+            _prefetch_tables((weight, s0, s1, s2), ahead + width - 1, states)
         for j in range(0, count, LANES):
+            # Spread among the arithmetic, prefetches do not queue for the memory.
+            _prefetch_tables((weight, s0, s1, s2), ahead + j, states)
             at, n = start + j, count - j
             w, v0, v1, v2 = rule(
                 load(weight, at, n), load(grad, i * width + j, n), load(s0, at, n), load(s1, at, n), load(s2, at, n), h

@@ -29,7 +29,7 @@ from nbtensor_ops.cuda.language import (
     strided,
     team_tasks,
 )
-from nbtensor_ops.cuda.memory import empty, row_width
+from nbtensor_ops.cuda.memory import arange, empty, row_width
 from nbtensor_ops.cuda.patterns import row_of
 from nbtensor_ops.formulas import add
 from nbtensor_ops.language import inline
@@ -141,8 +141,10 @@ def csr_transposed_dot(
     return distinct, csr_dot(*transposed, dense)  # type: ignore[call-arg]
 
 
-def sum_by_position(positions: Buffer, limit: int, rows: Buffer) -> tuple[Buffer, Buffer]:
-    """The distinct `positions` in order, and for each the sum of its `rows`."""
+def sum_by_position(positions: Buffer, limit: int, rows: Buffer, scales: Buffer | None = None) -> tuple[Buffer, Buffer]:
+    """The distinct `positions` in order, and for each the sum of its `rows`, each times its one of any `scales`."""
+    if scales is not None:
+        return csr_transposed_dot(arange(len(positions) + 1), positions, scales, limit, rows, {})
     runs = runs_of(positions, limit)
     return runs.distinct, csr_dot(runs.starts, runs.order, empty((0,), rows.dtype), rows)
 
