@@ -135,11 +135,11 @@ def leaf_of(array: Array) -> Leaf | None:
 
 def overwrite(target: Array, data: Storage, is_disposable: bool) -> None:
     """Make `data` the contents of `target`, whose spec it has. Disposable storage may be kept."""
-    backend = backend_of(target._spec.ctx)
-    if target._spec.stype == DENSE:
-        backend.assign(target._data, data)
+    spec = target._spec
+    if spec.stype == DENSE:
+        backend_of(spec.ctx).assign(target._data, data)
     else:
-        storage.take_over(target._data, data if is_disposable else storage.copy(backend, data))
+        storage.take_over(target._data, data if is_disposable else storage.copy(backend_of(spec.ctx), data))
     target._stamp[0] = tick()
 
 

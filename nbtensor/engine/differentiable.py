@@ -67,15 +67,23 @@ class Differentiable:
         """The outputs, given an array of the traced spec for each variable. Recorded like an operator."""
         outputs, slots = self.forward.call(inputs)
         if local.mode.recording:
-            record(_Call(function=self, slots=slots), self._plan, inputs, outputs)
+            record(_Call(self, slots), self._plan, inputs, outputs)
         return outputs
+
+
+def _has_been_written(call: Node) -> bool:
+    """Whether an input or an output of a recorded call has changed since."""
+    for array in call.values:
+        if array._stamp[0] > call.time:
+            return True
+    return max(call.stamps)[0] > call.time
 
 
 class _Call(Op):
     """One recorded call, holding the slots that its forward Program left."""
 
-    function: Differentiable
-    slots: list[Any]
+    def __init__(self, function: Differentiable, slots: list[Any]) -> None:
+        self.function, self.slots = function, slots  # it is never planned, so it needs no key
 
     def _values(self, step: Step, inputs: Sequence[Tensor]) -> dict[Entry, Tensor]:
         """The values that callers can reach, and so may have overwritten, and the views of any that they have."""
@@ -90,12 +98,20 @@ class _Call(Op):
         wanted = tuple([step.wants(position) if needed else None for position, needed in enumerate(step.needs)])
         if local.mode.recording:
             return self._recorded_gradient(step, grads, inputs, wanted)
-        backward = self.function.backward(tuple([None if grad is None else grad.stype for grad in grads]), wanted)
-        visible, slot_of = self._values(step, inputs), self.function.forward.slot_of
-        saved = [visible[entry]._data if entry in visible else self.slots[slot_of[entry]] for entry in backward.reads]
-        results, _ = backward.program.run([grad._data for grad in grads if grad is not None] + saved)
-        by_position = dict(zip(backward.positions, results, strict=True))
-        return [by_position.get(position) for position in range(len(inputs))]
+        stypes, arguments = [], []
+        for grad in grads:
+            stypes.append(None if grad is None else grad._spec.stype)
+            if grad is not None:
+                arguments.append(grad._data)
+        program, reads, positions = self.function.backward(tuple(stypes), wanted)
+        slot_of, slots = self.function.forward.slot_of, self.slots
+        visible = self._values(step, inputs) if _has_been_written(step.node) else {}
+        for entry in reads:
+            arguments.append(visible[entry]._data if entry in visible else slots[slot_of[entry]])
+        results, found = program.run(arguments)[0], [None] * len(inputs)
+        for position in positions[::-1]:
+            found[position] = results.pop()
+        return found
 
     def _recorded_gradient(
         self, step: Step, grads: list[Tensor | None], inputs: Sequence[Tensor], wanted: Wanted

@@ -68,7 +68,7 @@ def _inputs_as_recorded(node: Node) -> list[Tensor]:
 
 
 def _leaf_stype(entry: Entry) -> str | None:
-    return entry[0].grad.stype if isinstance(entry[0], Leaf) else None
+    return entry[0].grad._spec.stype if type(entry[0]) is Leaf else None
 
 
 def backpropagate(
@@ -111,8 +111,10 @@ def backpropagate(
                 continue
             plan = node.plan
             if plan.is_multiple:
-                grad = [total((node, index)) for index in range(len(plan.outputs))]
-                if all(part is None for part in grad):
+                count, grad = len(terms), []
+                for index in range(len(plan.outputs)):
+                    grad.append(total((node, index)))
+                if len(terms) == count:  # no output had a gradient
                     continue
             elif needs is None and (parts := terms.pop(node, None)):  # `total`, where it has nothing to note
                 grad = parts[0] if len(parts) == 1 else sum_of(parts)
@@ -182,13 +184,18 @@ def store_gradient(buffer: Array, grad: Tensor | None, grad_req: str, is_disposa
 
 def store_gradients(destinations: Sequence[tuple[Array, Tensor | None, str]], borrowed: Sequence[Array]) -> None:
     """`store_gradient` for each (buffer, gradient, grad_req). The `borrowed` arrays belong to the caller."""
-    buffers = {id(buffer._stamp) for buffer, _, _ in destinations}
-    taken = {id(array._stamp) for array in borrowed}
-    # A head gradient may itself be one of the buffers, and be passed on unchanged to another.
-    safe = [grad if grad is None or id(grad._stamp) not in buffers else grad.copy() for _, grad, _ in destinations]
-    for (buffer, _, grad_req), grad in zip(destinations, safe, strict=True):
-        store_gradient(
-            buffer, grad, grad_req, grad is not None and grad._entry is None and id(grad._stamp) not in taken
-        )
+    buffers, taken, safe = set(), set(), []
+    for buffer, _, _ in destinations:
+        buffers.add(id(buffer._stamp))
+    for array in borrowed:
+        taken.add(id(array._stamp))
+    for buffer, grad, grad_req in destinations:
+        is_disposable = False
         if grad is not None:
+            # A head gradient may itself be one of the buffers, and be passed on unchanged to another.
+            grad = grad.copy() if id(grad._stamp) in buffers else grad
+            is_disposable = grad._entry is None and id(grad._stamp) not in taken
             taken.add(id(grad._stamp))
+        safe.append((buffer, grad, grad_req, is_disposable))
+    for arguments in safe:
+        store_gradient(*arguments)
