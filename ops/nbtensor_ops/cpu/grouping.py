@@ -17,7 +17,7 @@ _BITMAP_WORDS_PER_ID = 3
 _RADIX_BITS = 11
 _TAG_BITS = 13
 # With fewer, moving the ids between cores that share no cache costs more than a thread gains.
-_IDS_PER_THREAD = 32768
+_IDS_PER_THREAD = 16384
 _UNROLLED_BITS = 4
 _ENTRIES_AHEAD = 24
 
@@ -66,10 +66,14 @@ def _count_parts(lo: int, hi: int, keys: Ids, shift: int, mask: int, counts: IdR
 @index_kernel
 def _counts_to_cursors(lo: int, hi: int, counts: IdRowsOut, starts: IdsOut) -> None:
     total = 0
-    for digit in range(lo, hi):
-        starts[digit] = total
-        for part in range(len(counts)):
-            counts[part, digit], total = total, total + counts[part, digit]
+    if len(counts) == 1:  # the inner loop below would double the time
+        for digit in range(lo, hi):
+            starts[digit], counts[digit], total = total, total, total + counts[digit]
+    else:
+        for digit in range(lo, hi):
+            starts[digit] = total
+            for part in range(len(counts)):
+                counts[part, digit], total = total, total + counts[part, digit]
     starts[hi] = total
 
 
@@ -122,9 +126,10 @@ def _move_by_slot(
 
 def count_digits(keys: Buffer, shift: int, mask: int, digits: int) -> tuple[Buffer, Buffer]:
     """The first half of a stable counting sort: each part's write cursors, and where each digit starts."""
-    parts = max(1, min(get_num_threads(), keys.size // max(_IDS_PER_THREAD, 2 * digits)))
-    cursors, starts = empty((parts, digits), INT64), zeros((digits + 1,), INT64)
+    parts = max(1, min(get_num_threads(), keys.size // max(_IDS_PER_THREAD, digits)))
+    cursors, starts = empty((parts, digits), INT64), empty((digits + 1,), INT64)
     _count_parts(parts, 1, keys, shift, mask, cursors)
+    starts[0] = 0  # with no digits, no kernel runs
     _counts_to_cursors(digits, 0, cursors, starts)
     return cursors, starts
 
@@ -151,7 +156,7 @@ def group(ids: Buffer, limit: int) -> tuple[Buffer, Buffer]:
         bitmap, before = zeros((words,), INT64), empty((words,), INT64)
         _mark(count, 0, ids, bitmap)
         used = _list_marked(words, 0, bitmap, before, distinct)
-        _rank(count, _IDS_PER_THREAD if count > 4 * _IDS_PER_THREAD else 0, ids, bitmap, before, slots)
+        _rank(count, _IDS_PER_THREAD if count > 8 * _IDS_PER_THREAD else 0, ids, bitmap, before, slots)
     else:
         used = _number_runs(count, 0, *_sort(ids, limit), distinct, slots)
     return distinct[:used], slots
