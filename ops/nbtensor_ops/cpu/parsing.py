@@ -14,6 +14,7 @@ from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.kernel import FLOAT64, INT64, index_kernel, kernel
 from nbtensor_ops.language import FlatOut, Ids, IdsOut, Rows, inline
 from nbtensor_ops.launcher import empty, zeros
+from nbtensor_ops.simd import LANES, count_bits, lane_bits, load
 
 BLANK = -1
 # A deferred line has this length, less the position where it starts.
@@ -34,10 +35,12 @@ class Lines(NamedTuple):
 @index_kernel
 def _count(lo: int, hi: int, text: Text, cuts: Ids, lines: IdsOut, colons: IdsOut) -> None:
     for piece in range(lo, hi):
-        both = 0  # one sum vectorises better than two, and a piece is far shorter than 2**32 bytes
-        for at in range(cuts[piece], cuts[piece + 1]):
-            both += (text[at] == _LINE_FEED) + ((text[at] == _COLON) << 32)
-        lines[piece + 1], colons[piece + 1] = both & (2**32 - 1), both >> 32
+        line_count, colon_count, stop = 0, 0, cuts[piece + 1]
+        for at in range(cuts[piece], stop, LANES):
+            some = load(text, at, stop - at)
+            line_count += count_bits(lane_bits(some == _LINE_FEED))
+            colon_count += count_bits(lane_bits(some == _COLON))
+        lines[piece + 1], colons[piece + 1] = line_count, colon_count
 
 
 def _survey(text: bytes) -> tuple[Buffer, Buffer, Buffer, Buffer]:
