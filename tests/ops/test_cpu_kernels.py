@@ -88,6 +88,7 @@ def test_a_long_float32_sum_stays_accurate():
         (8, 5, 64),
         (401, 530, 1030),
         (3, 0, 2),
+        (203, 701, 131),
     ],
 )
 def test_matmul(sizes, dtype):

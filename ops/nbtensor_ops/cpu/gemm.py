@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor_ops.cpu.memory import Buffer, DType, cast
-from nbtensor_ops.cpu.packing import PANEL, pack_panel, pack_panels
+from nbtensor_ops.cpu.packing import PANEL, pack_panel, pack_panels, transpose_stack
 from nbtensor_ops.cpu.reductions import fold
 from nbtensor_ops.cpu.zero_skipping import multiply_nonzeros, pays_to_skip
 from nbtensor_ops.formulas import add
@@ -26,6 +26,8 @@ _ROWS_PER_TASK = 16 * TILE_ROWS
 _STEPS_AHEAD = 8
 # A left operand this small stays in the cache, so it can be read again for each narrow panel.
 _CACHED_ELEMENTS = 1 << 19
+# From this size on, reading down the columns of a left operand misses the cache more than transposing it does.
+_STRIDED_ELEMENTS = 1 << 17
 _PRODUCTS_PER_CHUNK = 1 << 19
 
 
@@ -132,13 +134,10 @@ def _multiply_block(panel: int, block: int, a: Cube, transposed: int, b: Cube, i
     rows, columns, depth, b_step = out.shape[1], out.shape[2], b.shape[1], b.shape[2]
     a_row, a_step = (1, a.shape[2]) if transposed else (depth, 1)
     panel_width = b_step if is_packed else PANEL
-    panels, blocks = (columns + panel_width - 1) // panel_width, (rows + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
-    stretch = _stretch(depth)
+    panels, stretch = (columns + panel_width - 1) // panel_width, _stretch(depth)
     matrix, column, first_row = panel // panels, panel % panels * panel_width, block * _ROWS_PER_TASK
     b_at = panel * depth * b_step if is_packed else matrix * depth * b_step + column
     a_at = matrix * rows * depth + first_row * a_row
-    if len(a) > len(out):  # packed, with a panel for each block of rows
-        a_at = (matrix * blocks + block) * depth * a_step
     for k in range(0, depth, stretch):
         for row in range(first_row, min(first_row + _ROWS_PER_TASK, rows), TILE_ROWS):
             left = a, a_at + (row - first_row) * a_row + k * a_step, a_row, a_step
@@ -208,8 +207,8 @@ def matmul(a: Buffer, b: Buffer, transpose_a: bool = False, transpose_b: bool = 
         _dot_rows[dtype](out.size, grain_for(depth), a.reshape(-1, rows, depth), b.reshape(-1, columns, depth), out)
         return result
     packs = transpose_b or (columns > PANEL and rows > 2 * TILE_ROWS)
-    if transpose_a and rows > 4 * _ROWS_PER_TASK and columns > 2 * PANEL:
-        a = pack_panels(a, False, _ROWS_PER_TASK)  # long strides would map a column to few cache sets
+    if transpose_a and min(rows, columns) >= 2 * PANEL and rows * depth >= _STRIDED_ELEMENTS:
+        a, transpose_a = transpose_stack(a), False
     width = _tile_width(dtype)
     panels = len(out) * -(-columns // width)
     if packs and rows * depth <= _CACHED_ELEMENTS and panels >= 4 * get_num_threads():

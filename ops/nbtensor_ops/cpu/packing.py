@@ -54,9 +54,31 @@ def _pack(lo: int, hi: int, b: Cube, transposed: int, out: CubeOut) -> None:
         pack_panel(panel, b, transposed, out)
 
 
-def pack_panels(b: Buffer, transposed: bool, panel: int = PANEL) -> Buffer:
-    """A stack of matrices cut into panels of columns: `(stack * panels, depth, up to panel)`."""
+def pack_panels(b: Buffer, transposed: bool) -> Buffer:
+    """A stack of matrices cut into panels of columns: `(stack * panels, depth, up to PANEL)`."""
     depth, columns = (b.shape[2], b.shape[1]) if transposed else b.shape[1:]
-    out = empty((len(b) * -(-columns // panel), depth, min(panel, -(-columns // LANES) * LANES)), b.dtype)
+    out = empty((len(b) * -(-columns // PANEL), depth, min(PANEL, -(-columns // LANES) * LANES)), b.dtype)
     _pack[b.dtype](len(out), grain_for(depth * out.shape[2]), b, transposed, out)
+    return out
+
+
+@kernel()
+def _transpose(lo: int, hi: int, x: Cube, out: CubeOut) -> None:
+    """A task is a band of LANES rows of `out`."""
+    rows, columns = x.shape[1], x.shape[2]
+    bands = (columns + LANES - 1) // LANES
+    for task in range(lo, hi):
+        start, j = task // bands * rows * columns, task % bands * LANES
+        for i in range(0, rows, LANES):
+            at = start + i * columns + j
+            for row in range(LANES, 2 * LANES):
+                prefetch(x, at + row * columns)
+            transpose_block(x, at, columns, rows - i, columns - j, out, start + j * rows + i, rows)
+
+
+def transpose_stack(x: Buffer) -> Buffer:
+    """The transpose of each matrix in a stack."""
+    stack, rows, columns = x.shape
+    out = empty((stack, columns, rows), x.dtype)
+    _transpose[x.dtype](stack * -(-columns // LANES), grain_for(rows * LANES), x, out)
     return out

@@ -18,6 +18,8 @@ from nbtensor_ops.simd import LANES, count_bits, lane_bits, load, lowest_bit, pr
 _VECTORS = 6
 _ROWS_PER_TASK = 256
 _SAMPLES = 32
+# Bounds the extra memory, which is a copy of the left factor and up to one of the result.
+_MAX_ELEMENTS = 1 << 23
 # The tiled product is faster above this share of nonzeros.
 _MAX_DENSITY = 0.65
 
@@ -33,6 +35,8 @@ def _count_in_sample(lo: int, hi: int, a: Flat) -> int:
 def pays_to_skip(a: Buffer, rows: int, depth: int, columns: int) -> bool:
     """Whether a product is large enough, and its left factor `a` sparse enough. A wrong guess costs only time."""
     if a.dtype != FLOAT32 or rows < 2 * PANEL or depth < PANEL or columns < 2 * PANEL:
+        return False
+    if rows * (depth + columns) > _MAX_ELEMENTS:
         return False
     return _count_in_sample[FLOAT32](_SAMPLES, 0, a) < _MAX_DENSITY * _SAMPLES * LANES
 
