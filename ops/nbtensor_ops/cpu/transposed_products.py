@@ -3,23 +3,21 @@
 Every sum takes its terms in the order of the matrix's rows, so its bits do not depend on the route taken.
 """
 
-import functools
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from nbtensor_ops.cpu.grouping import count_digits, group, move_by_slot, order_by_id
+from nbtensor_ops.cpu.indexing import gather_rows
 from nbtensor_ops.cpu.memory import Buffer, row_width
 from nbtensor_ops.cpu.products import csr_dot, multiply_into
-from nbtensor_ops.kernel import FLOAT32, kernel
+from nbtensor_ops.kernel import FLOAT32, INT64, kernel
 from nbtensor_ops.language import Flat, FlatOut, Ids
 from nbtensor_ops.launcher import empty, zeros
 from nbtensor_ops.maths import fma
 
 # A transposed product reads its dense operand at random, so it goes through blocks of rows that fit the cache.
-_BLOCK_BYTES = 4 << 20
+_BLOCK_BYTES = 8 << 20
 # Each block passes over the whole result, which pays only with this many entries for each row of it.
 # With as many for each column, the columns need no grouping either.
 _ENTRIES_PER_COLUMN = 8
@@ -39,28 +37,24 @@ def _groups(indices: Buffer, columns: int, shared: dict[str, Any]) -> Any:
     return shared["groups"]
 
 
-def _without_empty_rows(indptrs: Sequence[Buffer]) -> tuple[Buffer, Sequence[Buffer]]:
-    """The rows in which any of several CSR matrices has entries, and each one's indptr over just those."""
-    total = functools.reduce(np.add, indptrs)
-    kept = np.flatnonzero(np.append(total[1:] != total[:-1], True))
-    return kept[:-1], [indptr[kept] for indptr in indptrs]
+def _rows_with_entries(indptr: Buffer) -> Buffer:
+    return np.flatnonzero(indptr[1:] != indptr[:-1])
 
 
 def _sum_blocks(
-    matrix: tuple[Buffer, ...], columns: int, dense: Buffer, distinct: Buffer | None, blocks: int, paired: bool
+    indptr: Buffer, slots: Buffer, values: Buffer, columns: int, dense: Buffer, blocks: int, paired: bool
 ) -> tuple[Buffer, Buffer]:
-    """Each sum carries on from one block of rows to the next."""
-    indptr, slots, values = matrix
-    cuts = [len(dense) * block // blocks for block in range(blocks + 1)]
-    spans = [slice(indptr[first], indptr[last]) for first, last in itertools.pairwise(cuts)]
-    cursors, starts = zip(*[count_digits(slots[span], 0, -1, columns) for span in spans], strict=True)
-    distinct, indptrs = _without_empty_rows(starts) if distinct is None else (distinct, starts)
-    out = empty((len(distinct), *dense.shape[1:]), dense.dtype)
-    for block, span in enumerate(spans):
-        first, last = cuts[block : block + 2]
-        entries = move_by_slot(slots[span], cursors[block], indptr[first : last + 1] - span.start, values[span], paired)
-        multiply_into(out, (indptrs[block], *entries), dense[first:last], block > 0, paired)
-    return distinct, out
+    """The slots that hold entries, and their sums, each of which carries on from one block of rows to the next."""
+    out, whole_indptr = empty((columns, *dense.shape[1:]), dense.dtype), zeros((columns + 1,), INT64)
+    for block in range(blocks):
+        first, last = len(dense) * block // blocks, len(dense) * (block + 1) // blocks
+        span = slice(indptr[first], indptr[last])
+        cursors, starts = count_digits(slots[span], 0, -1, columns)
+        entries = move_by_slot(slots[span], cursors, indptr[first : last + 1] - span.start, values[span], paired)
+        multiply_into(out, (starts, *entries), dense[first:last], block > 0, paired)
+        whole_indptr += starts
+    used = _rows_with_entries(whole_indptr)
+    return used, out if len(used) == columns else gather_rows(out, used)
 
 
 def csr_transposed_dot(
@@ -84,10 +78,12 @@ def csr_transposed_dot(
             columns = len(distinct)
         blocks = 0 if is_half else min(dense.nbytes // _BLOCK_BYTES, len(slots) // (_ENTRIES_PER_COLUMN * columns + 1))
         if blocks > 1:
-            return _sum_blocks((indptr, slots, values), columns, dense, distinct, blocks, paired)
+            used, out = _sum_blocks(indptr, slots, values, columns, dense, blocks, paired)
+            return used if distinct is None else distinct, out
         cursors, starts = count_digits(slots, 0, -1, columns)
         if distinct is None:
-            distinct, (starts,) = _without_empty_rows([starts])
+            distinct = _rows_with_entries(starts)
+            starts = np.append(starts[distinct], len(slots))
         shared["transposed"] = distinct, (starts, *move_by_slot(slots, cursors, indptr, values, paired))
     distinct, transposed = shared["transposed"]
     out = empty((len(distinct), *dense.shape[1:]), dense.dtype)
