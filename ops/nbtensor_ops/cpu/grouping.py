@@ -19,7 +19,7 @@ _TAG_BITS = 13
 # With fewer, moving the ids between cores that share no cache costs more than a thread gains.
 _IDS_PER_THREAD = 16384
 _UNROLLED_BITS = 4
-_ENTRIES_AHEAD = 24
+_ENTRIES_AHEAD = 48
 
 NO_IDS = np.empty(0, INT64)
 

@@ -13,6 +13,7 @@ from nbtensor_ops.maths import fma
 from nbtensor_ops.simd import LANES, lane, load, prefetch, scalar, splat, store
 
 _ENTRIES_AHEAD = 16
+_ROWS_AHEAD = 8
 # A dense operand with fewer elements stays in the cache, where prefetching only costs.
 _CACHED_ELEMENTS = 160_000
 
@@ -36,6 +37,8 @@ def _sum_strip(span: Any, indices: Ids, values: Flat, dense: Rows, out: RowsOut,
     row, start, stop, accumulate, paired = span
     last_at, last_entry = at + (vectors - 1) * LANES, len(indices) - 1
     last_count = out.shape[1] - last_at
+    for vector in range(vectors):
+        prefetch(out, (row + _ROWS_AHEAD, at + vector * LANES))
     s0 = s1 = s2 = s3 = splat(out, 0)
     if accumulate:
         s0, s1 = load(out, (row, at), LANES * (vectors > 1)), load(out, (row, at + LANES), LANES * (vectors > 2))
