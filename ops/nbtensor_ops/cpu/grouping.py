@@ -15,6 +15,7 @@ from nbtensor_ops.simd import count_bits, lowest_bit, prefetch
 # A bitmap of the whole range beats sorting while it has at most this many words for each id.
 _BITMAP_WORDS_PER_ID = 3
 _RADIX_BITS = 11
+# A batch small enough for its positions to fit in these bits is sorted with each id's position below it.
 _TAG_BITS = 13
 # With fewer, moving the ids between cores that share no cache costs more than a thread gains.
 _IDS_PER_THREAD = 16384
