@@ -103,9 +103,8 @@ def with_values(data: Storage, values: Buffer) -> Storage:
 
 def take_over(target: Sparse, source: Sparse) -> None:
     """Give `target` the buffers of `source`, so that every array on `target` sees them."""
-    target.values, target.indices, target.shape = source.values, source.indices, source.shape
-    if type(target) is Csr and type(source) is Csr:
-        target.indptr = source.indptr
+    for field in target.__slots__:
+        setattr(target, field, getattr(source, field))
 
 
 def zeros(backend: Backend, shape: Shape, dtype: DType, stype: str) -> Storage:

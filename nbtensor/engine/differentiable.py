@@ -108,9 +108,9 @@ class _Call(Op):
         visible = self._values(step, inputs) if _has_been_written(step.node) else {}
         for entry in reads:
             arguments.append(visible[entry]._data if entry in visible else slots[slot_of[entry]])
-        results, found = program.run(arguments)[0], [None] * len(inputs)
-        for position in positions[::-1]:
-            found[position] = results.pop()
+        found: list[Tensor | None] = [None] * len(inputs)
+        for position, result in zip(positions, program.run(arguments)[0], strict=True):
+            found[position] = result
         return found
 
     def _recorded_gradient(

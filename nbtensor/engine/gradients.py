@@ -111,10 +111,8 @@ def backpropagate(
                 continue
             plan = node.plan
             if plan.is_multiple:
-                count, grad = len(terms), []
-                for index in range(len(plan.outputs)):
-                    grad.append(total((node, index)))
-                if len(terms) == count:  # no output had a gradient
+                grad = [total((node, index)) for index in range(len(plan.outputs))]
+                if all(part is None for part in grad):
                     continue
             elif needs is None and (parts := terms.pop(node, None)):  # `total`, where it has nothing to note
                 grad = parts[0] if len(parts) == 1 else sum_of(parts)

@@ -6,7 +6,7 @@ from typing import Any
 from nbtensor.core.array import Array, Tensor, check_fits
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import Entry, Leaf
-from nbtensor.core.modes import local
+from nbtensor.core.modes import Scope, local
 from nbtensor.engine.gradients import ALREADY_FREED, backpropagate, free, store_gradients
 from nbtensor.operators.creation import ones_of
 
@@ -55,18 +55,13 @@ def backward(
     Each operator is differentiated in the mode that it ran in; `train_mode` is the flag that a
     custom `Function.backward` sees. The graph is freed unless `retain_graph` is set.
     """
-    mode = local.mode
-    if mode.builder is not None:
+    if local.mode.builder is not None:
         raise MXNetError("backward cannot run inside a hybridized forward; autograd.grad can")
-    outer = mode.recording, mode.training
-    try:
-        mode.recording, mode.training = False, bool(train_mode)
+    with Scope(False, bool(train_mode)):
         entries, grads = seeds(heads, head_grads)
         found, nodes = backpropagate(entries, grads)
         leaves = [node for node in nodes if type(node) is Leaf]
         store_gradients([(leaf.grad, found.get((leaf, 0)), leaf.grad_req) for leaf in leaves], grads)
-    finally:
-        mode.recording, mode.training = outer
     for leaf in leaves:
         leaf.is_fresh = True
     if not retain_graph:

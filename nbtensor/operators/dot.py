@@ -139,17 +139,15 @@ class Dot(Op):
 
     def gradient(self, step: Step, grad: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
         flip_a, flip_b = self.transpose_a, self.transpose_b
-        are_matrices = a._spec.ndim == b._spec.ndim == 2
-        if not are_matrices:
-            a_shape, b_shape = _as_matrix(a.shape, flip_a), _as_matrix(b.shape, not flip_b)
-            grad = view_as(grad, (a_shape[flip_a], b_shape[not flip_b]))
+        a_shape, b_shape = _as_matrix(a.shape, flip_a), _as_matrix(b.shape, not flip_b)
+        grad = view_as(grad, (a_shape[flip_a], b_shape[not flip_b]))
         grads: list[Tensor | None] = [None, None]
         if step.needs[0]:
-            right = b if are_matrices else view_as(b, b_shape)
+            right = view_as(b, b_shape)
             factors = (right, grad, flip_b, True) if flip_a else (grad, right, False, not flip_b)
             grads[0] = _operand_gradient(a, step.wants(0), *factors)
         if step.needs[1]:
-            left = a if are_matrices else view_as(a, a_shape)
+            left = view_as(a, a_shape)
             factors = (grad, left, True, flip_a) if flip_b else (left, grad, not flip_a, False)
             grads[1] = _operand_gradient(b, step.wants(1), *factors)
         return grads

@@ -98,14 +98,11 @@ class Sum(Reduction):
 
     @kernel(DENSE, prepares=True)
     def dense(self, plan: Plan, x: Spec) -> Any:
-        backend, dtype, count = plan.backend, self.working_dtype(plan.dtype), _reduced(self, x.shape)[1]
-        add_up = backend.prepare_reduce(formulas.add, x.shape, dtype, self.axes(x.ndim), plan.shape)
-        if type(self) not in (Sum, Mean) or dtype != x.dtype:
-            return lambda x: self.finish(plan, add_up(self.terms(plan, x)))
-        if type(self) is Sum or count == 1:
+        dtype = self.working_dtype(plan.dtype)
+        add_up = plan.backend.prepare_reduce(formulas.add, x.shape, dtype, self.axes(x.ndim), plan.shape)
+        if type(self) is Sum and dtype == x.dtype:  # `terms` and `finish` would change nothing
             return add_up
-        divide, divisor = backend.prepare_binary(formulas.divide, plan.shape, (), dtype), backend.scalar(count, dtype)
-        return lambda x: divide(add_up(x), divisor)
+        return lambda x: self.finish(plan, add_up(self.terms(plan, x)))
 
     @kernel(ANY)
     def stored_entries(self, plan: Plan, x: Storage) -> Buffer:

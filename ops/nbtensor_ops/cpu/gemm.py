@@ -137,10 +137,9 @@ def _multiply_block(panel: int, block: int, a: Cube, transposed: int, b: Cube, i
     panels, stretch = (columns + panel_width - 1) // panel_width, _stretch(depth)
     matrix, column, first_row = panel // panels, panel % panels * panel_width, block * _ROWS_PER_TASK
     b_at = panel * depth * b_step if is_packed else matrix * depth * b_step + column
-    a_at = matrix * rows * depth + first_row * a_row
     for k in range(0, depth, stretch):
         for row in range(first_row, min(first_row + _ROWS_PER_TASK, rows), TILE_ROWS):
-            left = a, a_at + (row - first_row) * a_row + k * a_step, a_row, a_step
+            left = a, matrix * rows * depth + row * a_row + k * a_step, a_row, a_step
             target = out, (matrix * rows + row) * columns + column, columns, k > 0
             height, width = min(TILE_ROWS, rows - row), min(panel_width, columns - column)
             multiply_tile(left, (b, b_at + k * b_step, b_step), min(stretch, depth - k), target, height, width)
