@@ -8,15 +8,15 @@ from nbtensor.core.array import Array, Hollow, Tensor, alias, check_fits, leaf_o
 from nbtensor.core.dispatch import record as record_call
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import Entry, Leaf
-from nbtensor.core.missing import explain_missing
 from nbtensor.core.modes import Scope, local
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan
 from nbtensor.core.step import Step
 from nbtensor.engine.gradients import GRAD_REQS, backpropagate, free
 from nbtensor.engine.tape import array_list, backward, seeds
+from nbtensor.missing import explain_missing
 from nbtensor.ndarray.dense_array import NDArray
-from nbtensor.operators.creation import filled_gradients, zeros_of
+from nbtensor.operators.shape.creation import filled_gradients, zeros_of
 
 __all__ = [
     "Function",

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nbtensor.core.errors import MXNetError
-from nbtensor.core.missing import explain_missing
+from nbtensor.missing import explain_missing
 
 __all__ = ["MXNetError", "integer_types", "mx_real_t", "numeric_types", "string_types"]
 

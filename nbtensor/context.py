@@ -1,7 +1,7 @@
 """Devices."""
 
 from nbtensor.core.context import Context, cpu, cpu_pinned, current_context, gpu, num_gpus
-from nbtensor.core.missing import explain_missing
+from nbtensor.missing import explain_missing
 
 __all__ = ["Context", "cpu", "cpu_pinned", "current_context", "gpu", "num_gpus"]
 

@@ -1,6 +1,6 @@
 """`nd.contrib` and `sym.contrib`, where older MXNet programs look for them."""
 
-from nbtensor.core.missing import explain_missing
+from nbtensor.missing import explain_missing
 from nbtensor.ndarray import contrib as ndarray
 from nbtensor.symbol import contrib as symbol
 

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from nbtensor.core.arguments import as_choice
 from nbtensor.core.context import Context
 from nbtensor.core.errors import WrongType
-from nbtensor.core.missing import explain_missing
 from nbtensor.core.spec import DENSE
+from nbtensor.missing import explain_missing
 from nbtensor.ndarray import NDArray
 from nbtensor.operators.custom import PROPERTIES
 

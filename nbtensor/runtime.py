@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from nbtensor.core.missing import explain_missing
+from nbtensor.missing import explain_missing
 from nbtensor_ops import kernel, launcher, targets
 from nbtensor_ops.launcher import get_num_threads, set_num_threads
 

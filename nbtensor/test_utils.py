@@ -10,8 +10,8 @@ from nbtensor import ndarray as nd
 from nbtensor.core.arguments import DTypeLike, ShapeLike, as_choice, as_shape
 from nbtensor.core.context import Context, current_context, num_gpus
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.missing import explain_missing
 from nbtensor.core.spec import CSR, DENSE, STYPES
+from nbtensor.missing import explain_missing
 from nbtensor.symbol import Symbol
 from nbtensor.symbol.evaluation import evaluate
 

@@ -1,6 +1,6 @@
 """The table of operator cases, which the imperative, symbolic, hybridized and CUDA tests all run.
 
-Each file in `operator_cases/` defines `CASES`, a list of `Case`. Every registered operator must be
+Each file under `operator_cases/` defines `CASES`, a list of `Case`. Every registered operator must be
 reached by some case, forwards or in a gradient.
 """
 
@@ -129,8 +129,11 @@ def as_list(result):
 @functools.cache
 def all_cases():
     """Every case, in a fixed order."""
-    names = sorted(path.stem for path in Path(__file__).with_name("operator_cases").glob("*.py"))
-    return [case for name in names for case in importlib.import_module(f"operator_cases.{name}").CASES]
+    tests = Path(__file__).parent
+    names = sorted(
+        ".".join(path.relative_to(tests).with_suffix("").parts) for path in tests.glob("operator_cases/**/*.py")
+    )
+    return [case for name in names for case in importlib.import_module(name).CASES]
 
 
 def sparse_variants():

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import nbtensor as mx
-from nbtensor.core.missing import MISSING, MISSING_MEMBERS
+from nbtensor.missing import MISSING, MISSING_MEMBERS
 
 
 def run(program):

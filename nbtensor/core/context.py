@@ -86,7 +86,7 @@ def current_context() -> Context:
 
 def num_gpus() -> int:
     """How many GPUs nbtensor can use."""
-    from nbtensor_ops.cuda.backend import survey  # a CPU program never loads the CUDA kernels
+    from nbtensor_ops.cuda.runtime.backend import survey  # a CPU program never loads the CUDA kernels
 
     return survey()[0]
 
@@ -104,7 +104,7 @@ _gpu_backends: dict[Context, Backend] = {}
 
 
 def _open_gpu(ctx: Context) -> Backend:
-    from nbtensor_ops.cuda import backend
+    from nbtensor_ops.cuda.runtime import backend
 
     count, reason = backend.survey()
     if ctx.device_id >= count:

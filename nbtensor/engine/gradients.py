@@ -12,7 +12,7 @@ from nbtensor.core.graph import Entry, Leaf, Node, creation_time, tick
 from nbtensor.core.modes import local
 from nbtensor.core.spec import DENSE
 from nbtensor.core.step import Step
-from nbtensor.operators.binary import sum_of
+from nbtensor.operators.elementwise.binary import sum_of
 
 GRAD_REQS = ("write", "add", "null")
 

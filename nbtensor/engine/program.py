@@ -13,7 +13,7 @@ from nbtensor.core.graph import Entry, Node, ancestors, tick
 from nbtensor.core.modes import local
 from nbtensor.core.observation import OBSERVER
 from nbtensor.core.storage import Storage
-from nbtensor.engine.fusion import fuse
+from nbtensor.engine.fusion.rewriting import fuse
 from nbtensor.engine.tracing import Trace
 
 

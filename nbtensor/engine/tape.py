@@ -8,7 +8,7 @@ from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import Entry, Leaf
 from nbtensor.core.modes import Scope, local
 from nbtensor.engine.gradients import ALREADY_FREED, backpropagate, free, store_gradients
-from nbtensor.operators.creation import ones_of
+from nbtensor.operators.shape.creation import ones_of
 
 
 def array_list(arrays: Any, what: str) -> list[Tensor]:

@@ -13,7 +13,7 @@ from nbtensor.engine.gradients import GRAD_REQS
 from nbtensor.executor.executor import Executor
 from nbtensor.executor.graphs import BoundGraph
 from nbtensor.ndarray import NDArray
-from nbtensor.operators.creation import zeros_of
+from nbtensor.operators.shape.creation import zeros_of
 from nbtensor.symbol.inference import by_name, input_specs
 from nbtensor.symbol.symbol import GradReq, Symbol
 

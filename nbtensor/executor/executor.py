@@ -11,18 +11,18 @@ from nbtensor.core.array import Tensor, check_fits, overwrite
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import tick
-from nbtensor.core.missing import explain_missing_members
 from nbtensor.core.modes import Scope
 from nbtensor.core.observation import OBSERVER
 from nbtensor.core.spec import DENSE
 from nbtensor.engine.gradients import store_gradients
 from nbtensor.executor.explanation import explain
 from nbtensor.executor.graphs import BoundGraph, Function
+from nbtensor.missing import explain_missing_members
 from nbtensor.ndarray import NDArray, array
 from nbtensor.ndarray.canonical import is_scipy
 from nbtensor.ndarray.conversion import check_integers_fit, rounded_integer
-from nbtensor.operators.creation import ones_of, zeros_of
-from nbtensor.operators.pointwise import densely
+from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.shape.creation import ones_of, zeros_of
 
 _UNRECORDED = Scope(False, None)
 

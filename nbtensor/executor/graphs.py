@@ -10,9 +10,9 @@ from nbtensor.core.op import Op
 from nbtensor.core.spec import CSR, DENSE, Spec
 from nbtensor.engine.differentiable import Backward, Differentiable, Wanted
 from nbtensor.engine.tracing import Trace
-from nbtensor.operators.binary import Binary
-from nbtensor.operators.dot import Dot
-from nbtensor.operators.rows import Embedding
+from nbtensor.operators.elementwise.binary import Binary
+from nbtensor.operators.linalg.dot import Dot
+from nbtensor.operators.lookup.rows import Embedding
 from nbtensor.symbol.evaluation import trace_symbol
 from nbtensor.symbol.nodes import SymbolNode
 from nbtensor.symbol.symbol import Symbol

@@ -11,15 +11,15 @@ from nbtensor.core.arguments import DTypeLike, as_dtype
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
 from nbtensor.core.files import FilePath
 from nbtensor.core.graph import tick
-from nbtensor.core.missing import explain_missing_members
 from nbtensor.core.modes import local
 from nbtensor.core.observation import OBSERVER
-from nbtensor.gluon.changes import changes
 from nbtensor.gluon.initial_values import Contexts
 from nbtensor.gluon.loading import load_values, read_named
-from nbtensor.gluon.naming import NameScope, new_scope, selected
 from nbtensor.gluon.parameter import Parameter, symbolic_call
 from nbtensor.gluon.parameter_dict import CollectedParameters, ParameterDict, as_parameters, reconcile
+from nbtensor.gluon.tracing.changes import changes
+from nbtensor.gluon.v1.naming import NameScope, new_scope, selected
+from nbtensor.missing import explain_missing_members
 
 _PLAIN_VALUES = (bool, int, float, str, type(None))
 

@@ -10,8 +10,8 @@ from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import Scope
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, spec_of
-from nbtensor.gluon.changes import changes
 from nbtensor.gluon.parameter import Parameter
+from nbtensor.gluon.tracing.changes import changes
 from nbtensor.initializer.filling import Recipe
 from nbtensor.kvstore.arguments import Key
 from nbtensor.kvstore.distributed import DistributedStore

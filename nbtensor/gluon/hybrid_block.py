@@ -12,12 +12,12 @@ from nbtensor.core.array import Array
 from nbtensor.core.context import Context, current_context
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
-from nbtensor.core.missing import explain_missing_members
 from nbtensor.core.modes import local
 from nbtensor.gluon.base_block import Block
-from nbtensor.gluon.graph_cache import BlockTrace, GraphCache
 from nbtensor.gluon.nesting import flatten, values_in
 from nbtensor.gluon.parameter import DeferredInitializationError, Parameter, symbolic_call
+from nbtensor.gluon.tracing.graph_cache import BlockTrace, GraphCache
+from nbtensor.missing import explain_missing_members
 
 _TUNING_HINTS = ("static_alloc", "static_shape", "inline_limit", "forward_bulk_size", "backward_bulk_size", "clear")
 
@@ -80,7 +80,7 @@ class HybridBlock(Block):
         return result
 
     def _on_symbols(self, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Any]) -> Any:
-        from nbtensor.gluon.symbolic import symbol_scope  # training on arrays does without symbols
+        from nbtensor.gluon.v1.symbolic import symbol_scope  # training on arrays does without symbols
 
         if any(isinstance(value, Array) for value in inputs):
             raise WrongType(f"{type(self).__name__} takes either NDArrays or Symbols, but got both")
@@ -139,7 +139,7 @@ class HybridBlock(Block):
 
     def infer_shape(self, *args: Any, **kwargs: Any) -> None:
         """Complete the parameters' shapes for these inputs. By default, by running the block on symbols."""
-        from nbtensor.gluon.symbolic import infer_parameter_shapes
+        from nbtensor.gluon.v1.symbolic import infer_parameter_shapes
 
         infer_parameter_shapes(self, args, kwargs)
 
@@ -149,7 +149,7 @@ class HybridBlock(Block):
         Returns both file names. The inputs are called `data`, or `data0`, `data1`... if there are
         several. No graph has automatic casts, so `remove_amp_cast` has nothing to remove.
         """
-        from nbtensor.gluon.export import export
+        from nbtensor.gluon.tracing.export import export
 
         if self._last_call.signature is None:
             raise MXNetError(f"export needs to know the inputs; call this {type(self).__name__} on a batch first")

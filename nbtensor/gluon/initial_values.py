@@ -9,7 +9,7 @@ from nbtensor.core.context import Context, as_context, backend_of
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.modes import Scope, building
 from nbtensor.core.spec import Spec
-from nbtensor.operators.creation import zeros
+from nbtensor.operators.shape.creation import zeros
 
 Contexts = Context | Sequence[Context] | None
 

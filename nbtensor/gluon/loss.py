@@ -10,10 +10,10 @@ from nbtensor.core.arguments import as_bool, as_choice, as_float, as_int
 from nbtensor.core.array import Array
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.gluon.block import HybridBlock
-from nbtensor.gluon.graph_cache import MisleadingShape
-from nbtensor.operators.broadcasting import broadcast_shape
-from nbtensor.operators.class_loss import class_loss
-from nbtensor.operators.reshaping import view_as
+from nbtensor.gluon.tracing.graph_cache import MisleadingShape
+from nbtensor.operators.nn.class_loss import class_loss
+from nbtensor.operators.shape.broadcasting import broadcast_shape
+from nbtensor.operators.shape.reshaping import view_as
 
 __all__ = [
     "CTCLoss", "CosineEmbeddingLoss", "HingeLoss", "HuberLoss", "KLDivLoss", "L1Loss", "L2Loss", "LogisticLoss",

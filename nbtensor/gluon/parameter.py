@@ -17,13 +17,13 @@ from nbtensor.core.graph import Leaf
 from nbtensor.core.modes import Scope, local
 from nbtensor.core.spec import DENSE, ROW_SPARSE, STYPES, spec_of
 from nbtensor.engine.gradients import GRAD_REQS
-from nbtensor.gluon.changes import changes
 from nbtensor.gluon.initial_values import Contexts, as_contexts, as_initializer, initial_value, real_arrays
 from nbtensor.gluon.stored_values import placed_as, stored_as, write_values
+from nbtensor.gluon.tracing.changes import changes
 from nbtensor.ndarray.constructors import array as new_array
 from nbtensor.ndarray.streamed import fixed_table, source_of
-from nbtensor.operators.creation import zeros_of
-from nbtensor.operators.rows import retain
+from nbtensor.operators.lookup.rows import retain
+from nbtensor.operators.shape.creation import zeros_of
 
 __all__ = ["DeferredInitializationError", "Parameter"]
 

@@ -17,7 +17,7 @@ from nbtensor.gluon.loading import CONSTANT_PREFIX
 from nbtensor.gluon.nesting import values_in
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.parameter_dict import as_parameters
-from nbtensor.operators.creation import zeros
+from nbtensor.operators.shape.creation import zeros
 
 
 def _symbols_in(nest: Any, what: str) -> list[Any]:

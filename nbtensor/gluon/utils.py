@@ -16,9 +16,9 @@ from nbtensor.core.array import Tensor, check_writable
 from nbtensor.core.context import Context, as_context
 from nbtensor.core.errors import FormatError, InvalidArgument, WrongType, user_frame
 from nbtensor.core.files import FilePath, atomic_write
-from nbtensor.core.missing import explain_missing
 from nbtensor.core.modes import Scope
 from nbtensor.engine.tape import array_list
+from nbtensor.missing import explain_missing
 
 __all__ = ["check_sha1", "clip_global_norm", "download", "split_and_load", "split_data"]
 

@@ -9,7 +9,7 @@ from nbtensor.initializer.base import InitDesc, Mixed, create
 from nbtensor.initializer.filling import Recipe
 from nbtensor.initializer.standard import Constant, MSRAPrelu, Normal, One, Uniform, Xavier, Zero
 from nbtensor.ndarray.streamed import streamed
-from nbtensor.operators.creation import zeros_of
+from nbtensor.operators.shape.creation import zeros_of
 
 # Any other initializer may need to see the array.
 _BLOCKWISE = (Zero, One, Constant, Uniform, Normal, Xavier, MSRAPrelu)

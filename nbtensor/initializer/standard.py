@@ -12,7 +12,7 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.initializer.base import InitDesc, Initializer, _not_negative, _registry, create, register
 from nbtensor.initializer.filling import draw_normal, draw_uniform, fill_with
 from nbtensor.ndarray.conversion import as_host
-from nbtensor.operators.recurrent import architecture_of
+from nbtensor.operators.sequence.recurrent import architecture_of
 
 
 @register

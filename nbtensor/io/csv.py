@@ -16,7 +16,7 @@ from nbtensor.io.lines import as_number, quoted, read_deferred, with_rows
 from nbtensor.io.streaming import Block, FileIter, check_hints, is_given, paired
 from nbtensor.io.text import BadLine, TextFile, decoded, files_at
 from nbtensor.ndarray.conversion import HostArray
-from nbtensor_ops.cpu.parsing import parse_csv
+from nbtensor_ops.cpu.text.parsing import parse_csv
 
 MAX_HEADINGS = 100
 

@@ -16,7 +16,7 @@ from nbtensor.io.batches import as_count
 from nbtensor.io.lines import as_number, quoted, read_deferred, with_rows
 from nbtensor.io.streaming import Block, FileIter, check_hints, dealt, is_given, paired
 from nbtensor.io.text import BadLine, TextFile, files_at, part_of
-from nbtensor_ops.cpu.parsing import parse_libsvm
+from nbtensor_ops.cpu.text.parsing import parse_libsvm
 
 _INDEX = re.compile(r"[0-9]{1,100}")
 

@@ -9,7 +9,7 @@ import numpy as np
 from nbtensor.core.arguments import DType
 from nbtensor.io.text import BadLine, decoded
 from nbtensor.ndarray.conversion import HostArray
-from nbtensor_ops.cpu.parsing import DEFERRED
+from nbtensor_ops.cpu.text.parsing import DEFERRED
 
 _NUMBER = re.compile(r"(?ai)[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)")
 # The typographic minus, and the full-width forms that East Asian keyboards type.

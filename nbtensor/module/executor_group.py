@@ -12,7 +12,7 @@ from nbtensor.executor.graphs import BoundGraph
 from nbtensor.io import DataDesc
 from nbtensor.module.inputs import as_array, batch_axis, batch_size, converted, divide, join, part_of
 from nbtensor.module.parameters import Buffers, Parameters, Slot, placed
-from nbtensor.operators.creation import zeros_of
+from nbtensor.operators.shape.creation import zeros_of
 from nbtensor.symbol.inference import input_specs
 
 

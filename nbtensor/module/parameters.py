@@ -16,7 +16,7 @@ from nbtensor.initializer.deferred import drawn
 from nbtensor.module.inputs import as_array
 from nbtensor.ndarray.file_rows import file_source_of, source_to_read_now
 from nbtensor.ndarray.streamed import BLOCK_ELEMENTS, RowSource, source_of, stream_into, streamed
-from nbtensor.operators.creation import zeros_of
+from nbtensor.operators.shape.creation import zeros_of
 
 
 class Slot(NamedTuple):

@@ -14,7 +14,7 @@ from nbtensor.kvstore.arguments import total
 from nbtensor.module.base_module import warn
 from nbtensor.module.parameters import Parameters
 from nbtensor.ndarray.streamed import RowSource, stream_into
-from nbtensor.operators.creation import zeros_of
+from nbtensor.operators.shape.creation import zeros_of
 from nbtensor.optimizer.updater import layout_of
 
 

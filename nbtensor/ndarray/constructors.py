@@ -13,8 +13,8 @@ from nbtensor.ndarray.canonical import as_indices, from_compressed, from_coordin
 from nbtensor.ndarray.conversion import HostArray, as_host, default_dtype, from_numpy, is_pandas
 from nbtensor.ndarray.dense_array import NDArray
 from nbtensor.ndarray.sparse_arrays import CSRNDArray, RowSparseNDArray
-from nbtensor.operators import creation
-from nbtensor.operators.joining import concat
+from nbtensor.operators.shape import creation
+from nbtensor.operators.shape.joining import concat
 
 
 def array(source_array: Any, ctx: Context | None = None, dtype: DTypeLike = None) -> NDArray:

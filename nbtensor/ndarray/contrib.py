@@ -1,10 +1,10 @@
 """`nd.contrib`."""
 
-from nbtensor.core.missing import explain_missing
+from nbtensor.missing import explain_missing
 from nbtensor.ndarray.control_flow import boolean_mask, cond, foreach, while_loop
 from nbtensor.operators.api import contrib as _operators
 from nbtensor.operators.api.contrib import *  # noqa: F403
-from nbtensor.operators.nonfinite import isfinite, isinf, isnan
+from nbtensor.operators.elementwise.nonfinite import isfinite, isinf, isnan
 
 __all__ = ["boolean_mask", "cond", "foreach", "isfinite", "isinf", "isnan", "while_loop"]
 __all__ += _operators.__all__

@@ -7,8 +7,8 @@ from nbtensor.core.arguments import as_int, resolve_axis
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.modes import local
 from nbtensor.ndarray.dense_array import NDArray
-from nbtensor.operators.creation import zeros_of
-from nbtensor.operators.joining import split, stack
+from nbtensor.operators.shape.creation import zeros_of
+from nbtensor.operators.shape.joining import split, stack
 
 
 class NeedsValues(MXNetError):

@@ -15,20 +15,20 @@ from nbtensor.core.context import Context, as_context, backend_of
 from nbtensor.core.dispatch import apply1, apply2, view
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.graph import Leaf, tick
-from nbtensor.core.missing import explain_missing_members
 from nbtensor.core.modes import local
 from nbtensor.core.op import Common
 from nbtensor.core.spec import DENSE
 from nbtensor.engine.gradients import GRAD_REQS
 from nbtensor.engine.tape import backward
+from nbtensor.missing import explain_missing_members
 from nbtensor.ndarray import interchange, subscripts
 from nbtensor.ndarray.conversion import from_numpy
-from nbtensor.operators import binary, casting
-from nbtensor.operators.binary import ADD, DIV, MUL, SUB, Binary
-from nbtensor.operators.creation import zeros_of
+from nbtensor.operators.elementwise import binary, casting
+from nbtensor.operators.elementwise.binary import ADD, DIV, MUL, SUB, Binary
+from nbtensor.operators.elementwise.scalar import combine
 from nbtensor.operators.methods import Methods, shape_argument
-from nbtensor.operators.reshaping import ExpandDims, Flatten, Reshape, Squeeze
-from nbtensor.operators.scalar import combine
+from nbtensor.operators.shape.creation import zeros_of
+from nbtensor.operators.shape.reshaping import ExpandDims, Flatten, Reshape, Squeeze
 
 
 class NDArray(Array, Methods):

@@ -49,7 +49,7 @@ def cuda_array_interface(array: Array) -> dict[str, Any]:
     """The description of a dense GPU array. Others have no such attribute, which is how libraries tell."""
     if array.ctx.device_type != "gpu" or array.stype != DENSE:
         raise AttributeError(f"a {array.stype} array on {array.ctx} has no __cuda_array_interface__")
-    from nbtensor_ops.cuda.sharing import describe  # a CPU program never loads the CUDA kernels
+    from nbtensor_ops.cuda.runtime.sharing import describe  # a CPU program never loads the CUDA kernels
 
     return describe(array._data)
 
@@ -126,7 +126,7 @@ def _from_host_producer(source: Any) -> Tensor:
 
 
 def _from_interface(source: Any, index: int | None = None) -> Tensor:
-    from nbtensor_ops.cuda.sharing import borrow  # a CPU program never loads the CUDA kernels
+    from nbtensor_ops.cuda.runtime.sharing import borrow  # a CPU program never loads the CUDA kernels
 
     interface = source.__cuda_array_interface__
     as_dtype(interface["typestr"])

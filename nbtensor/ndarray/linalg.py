@@ -1,6 +1,6 @@
 """`nd.linalg`."""
 
-from nbtensor.core.missing import explain_missing
+from nbtensor.missing import explain_missing
 from nbtensor.operators.api.linalg import *  # noqa: F403
 from nbtensor.operators.api.linalg import __all__ as __all__
 

@@ -2,7 +2,7 @@
 
 from nbtensor.core.errors import StorageFallbackError, StorageFallbackWarning
 from nbtensor.core.fallback import is_strict, set_strict, strict_mode
-from nbtensor.core.missing import explain_missing
+from nbtensor.missing import explain_missing
 from nbtensor.ndarray.constructors import csr_matrix, row_sparse_array
 from nbtensor.ndarray.constructors import sparse_array as array
 from nbtensor.ndarray.constructors import sparse_zeros as zeros

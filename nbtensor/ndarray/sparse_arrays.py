@@ -15,7 +15,7 @@ from nbtensor.core.storage import Buffer
 from nbtensor.ndarray.canonical import from_compressed, from_rows
 from nbtensor.ndarray.conversion import HostArray
 from nbtensor.ndarray.dense_array import NDArray
-from nbtensor.operators.rows import retain
+from nbtensor.operators.lookup.rows import retain
 
 
 class BaseSparseNDArray(NDArray):

@@ -18,14 +18,14 @@ from nbtensor.core.plan import plan_for
 from nbtensor.core.spec import CSR, DENSE, spec_of
 from nbtensor.ndarray.canonical import from_scipy, is_scipy
 from nbtensor.ndarray.conversion import as_host, from_numpy, like
-from nbtensor.operators.broadcasting import broadcast_shape, stretch
-from nbtensor.operators.indexing import ReplaceRows, gather_nd
-from nbtensor.operators.joining import stack
-from nbtensor.operators.pointwise import densely
-from nbtensor.operators.reshaping import ExpandDims, Squeeze, view_as
-from nbtensor.operators.rows import GatherRows
-from nbtensor.operators.scalar import NUMBER_TYPES
-from nbtensor.operators.slicing import ReplaceRegion, Slice
+from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.elementwise.scalar import NUMBER_TYPES
+from nbtensor.operators.lookup.indexing import ReplaceRows, gather_nd
+from nbtensor.operators.lookup.rows import GatherRows
+from nbtensor.operators.shape.broadcasting import broadcast_shape, stretch
+from nbtensor.operators.shape.joining import stack
+from nbtensor.operators.shape.reshaping import ExpandDims, Squeeze, view_as
+from nbtensor.operators.shape.slicing import ReplaceRegion, Slice
 
 _ALL = slice(None)
 _ROWS = GatherRows(mode="python", caller="indexing")

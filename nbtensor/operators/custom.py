@@ -19,7 +19,7 @@ from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, STYPES, Spec
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Storage
-from nbtensor.operators.creation import zeros_of
+from nbtensor.operators.shape.creation import zeros_of
 
 # What `operator.register` has been given, by `op_type`.
 PROPERTIES: dict[str, Callable[..., Any]] = {}

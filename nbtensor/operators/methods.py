@@ -7,8 +7,9 @@ from nbtensor.core.array import Value
 from nbtensor.core.dispatch import apply1
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED
-from nbtensor.operators import api, binary, unary
-from nbtensor.operators.scalar import combine
+from nbtensor.operators import api
+from nbtensor.operators.elementwise import binary, unary
+from nbtensor.operators.elementwise.scalar import combine
 
 Rest = ParamSpec("Rest")
 

@@ -20,8 +20,8 @@ from nbtensor.core.op import ANY, BUILDERS, OMITTED, OPERATORS, SPARSE, Common, 
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape, float_dtype
 from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, values_of
-from nbtensor.operators.pointwise import Rule
-from nbtensor.operators.slicing import shifted
+from nbtensor.operators.elementwise.pointwise import Rule
+from nbtensor.operators.shape.slicing import shifted
 from nbtensor_ops import update_rules
 
 # A step over all rows makes a row-sparse gradient dense this many elements at a time.

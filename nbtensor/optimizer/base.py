@@ -11,7 +11,7 @@ from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import tick
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
-from nbtensor.operators.creation import zeros
+from nbtensor.operators.shape.creation import zeros
 
 # What a weight is known by: its position or its name.
 Index = int | str

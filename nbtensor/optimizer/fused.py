@@ -12,7 +12,7 @@ from nbtensor.core.graph import tick
 from nbtensor.core.modes import local
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan, plan_for
-from nbtensor.operators.pointwise import Rule
+from nbtensor.operators.elementwise.pointwise import Rule
 from nbtensor.operators.updates import _UpdateInPlace
 from nbtensor.optimizer.base import Index, LazyOptimizer, at_least_zero, check_pair, decay_rate, register, zero_state
 from nbtensor_ops import update_rules

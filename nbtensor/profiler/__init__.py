@@ -1,6 +1,6 @@
 """`profiler`: the time of each operator and the memory of each array. It costs nothing until it is started."""
 
-from nbtensor.core.missing import explain_missing
+from nbtensor.missing import explain_missing
 from nbtensor.profiler.annotations import Counter, Domain, Event, Frame, Marker, Task
 from nbtensor.profiler.control import (
     dump,

@@ -8,9 +8,9 @@ from nbtensor import ndarray as nd
 from nbtensor import symbol as sym
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.operators import cells
-from nbtensor.operators.recurrent import GATE_NAMES, architecture_of
-from nbtensor.operators.unrolling import (
+from nbtensor.operators.sequence import cells
+from nbtensor.operators.sequence.recurrent import GATE_NAMES, architecture_of
+from nbtensor.operators.sequence.unrolling import (
     States,
     Timeline,
     Unrolled,

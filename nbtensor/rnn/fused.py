@@ -9,8 +9,8 @@ from nbtensor import ndarray as nd
 from nbtensor import symbol as sym
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument, MXNetError
-from nbtensor.operators.recurrent import architecture_of
-from nbtensor.operators.unrolling import States, Timeline, Unrolled, as_rate, checked_states
+from nbtensor.operators.sequence.recurrent import architecture_of
+from nbtensor.operators.sequence.unrolling import States, Timeline, Unrolled, as_rate, checked_states
 from nbtensor.rnn.cells import BaseRNNCell, DropoutCell, GRUCell, LSTMCell, RNNCell, RNNParams, Weights, take_weight
 from nbtensor.rnn.wrappers import BidirectionalCell, SequentialRNNCell
 

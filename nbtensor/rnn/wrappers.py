@@ -6,8 +6,8 @@ from typing import Any
 from nbtensor import symbol as sym
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import MXNetError, WrongType
-from nbtensor.operators.cells import zoneout
-from nbtensor.operators.unrolling import (
+from nbtensor.operators.sequence.cells import zoneout
+from nbtensor.operators.sequence.unrolling import (
     States,
     Timeline,
     Unrolled,

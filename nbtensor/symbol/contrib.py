@@ -1,6 +1,6 @@
 """`sym.contrib`."""
 
-from nbtensor.core.missing import explain_missing
+from nbtensor.missing import explain_missing
 from nbtensor.operators.api import contrib as _operators
 from nbtensor.operators.api.contrib import *  # noqa: F403
 from nbtensor.operators.api.contrib import __all__ as __all__

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from nbtensor.core.arguments import FLOAT16, FLOAT32, INT64, DType
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.operators.rows import Embedding
+from nbtensor.operators.lookup.rows import Embedding
 from nbtensor.symbol.attributes import declared_dtype
 from nbtensor.symbol.nodes import Output, SymbolNode, touching
 

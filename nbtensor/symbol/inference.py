@@ -12,7 +12,7 @@ from nbtensor.core.errors import InvalidArgument, MXNetError, user_frame
 from nbtensor.core.op import PartialShape
 from nbtensor.core.spec import DENSE, STYPES, Spec, spec_of
 from nbtensor.engine.tracing import output_specs
-from nbtensor.operators.creation import Source
+from nbtensor.operators.shape.creation import Source
 from nbtensor.symbol.attributes import declared_stype, partial_shape
 from nbtensor.symbol.dtypes import infer_dtypes
 from nbtensor.symbol.nodes import Output, SymbolNode

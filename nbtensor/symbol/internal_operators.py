@@ -6,10 +6,10 @@ from nbtensor.core.arguments import ShapeLike, as_items, as_optional_int, as_sha
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.op import Common, Op, builds
-from nbtensor.operators.broadcasting import Stretch
-from nbtensor.operators.indexing import ReplaceRows
-from nbtensor.operators.reshaping import _ViewAs
-from nbtensor.operators.slicing import Bounds, Region, ReplaceRegion, Slice
+from nbtensor.operators.lookup.indexing import ReplaceRows
+from nbtensor.operators.shape.broadcasting import Stretch
+from nbtensor.operators.shape.reshaping import _ViewAs
+from nbtensor.operators.shape.slicing import Bounds, Region, ReplaceRegion, Slice
 
 
 def _bounds(region: Region) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """`sym.linalg`."""
 
-from nbtensor.core.missing import explain_missing
+from nbtensor.missing import explain_missing
 from nbtensor.operators.api import linalg as _operators
 from nbtensor.operators.api.linalg import *  # noqa: F403
 from nbtensor.operators.api.linalg import __all__ as __all__

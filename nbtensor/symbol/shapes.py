@@ -13,10 +13,10 @@ from nbtensor.core.op import Op, PartialShape
 from nbtensor.core.plan import named_error
 from nbtensor.core.spec import CSR, DENSE, spec_of
 from nbtensor.engine.tracing import output_specs
-from nbtensor.operators.creation import Source
-from nbtensor.operators.pointwise import unify
-from nbtensor.operators.reshaping import Squeeze
-from nbtensor.operators.rows import Embedding
+from nbtensor.operators.elementwise.pointwise import unify
+from nbtensor.operators.lookup.rows import Embedding
+from nbtensor.operators.shape.creation import Source
+from nbtensor.operators.shape.reshaping import Squeeze
 from nbtensor.symbol.attributes import declared_shape
 from nbtensor.symbol.nodes import Output, SymbolNode, touching
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nbtensor.core.arguments import DTypeLike, ShapeLike
-from nbtensor.operators import creation
+from nbtensor.operators.shape import creation
 from nbtensor.symbol.attributes import partial_shape
 from nbtensor.symbol.building import SymbolMaker
 from nbtensor.symbol.symbol import Symbol

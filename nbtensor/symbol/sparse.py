@@ -1,6 +1,6 @@
 """`sym.sparse`."""
 
-from nbtensor.core.missing import explain_missing
+from nbtensor.missing import explain_missing
 from nbtensor.operators.api import sparse as _operators
 from nbtensor.operators.api.sparse import *  # noqa: F403
 from nbtensor.operators.api.sparse import __all__ as __all__

@@ -10,7 +10,7 @@ from nbtensor.core.arguments import DTypeLike
 from nbtensor.core.context import Context, as_context
 from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType
 from nbtensor.core.files import FilePath, atomic_write
-from nbtensor.core.missing import explain_missing_members
+from nbtensor.missing import explain_missing_members
 from nbtensor.operators import api
 from nbtensor.operators.methods import Methods, shape_argument
 from nbtensor.symbol import inference

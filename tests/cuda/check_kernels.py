@@ -7,9 +7,9 @@ import pytest
 from scipy import sparse, special
 
 from nbtensor_ops import cpu, formulas, random_bits, update_rules
-from nbtensor_ops.cuda import convolution
 from nbtensor_ops.cuda.elementwise import BINARY, UNARY
 from nbtensor_ops.cuda.kernel import DTYPES, FLOATS
+from nbtensor_ops.cuda.vision import convolution
 from nbtensor_ops.windows import Window
 
 F32, F64, I64 = map(np.dtype, ("f4", "f8", "i8"))

@@ -9,9 +9,9 @@ import pytest
 import nbtensor as mx
 from nbtensor import autograd, gluon, nd
 from nbtensor.core.errors import StorageFallbackError, StorageFallbackWarning
-from nbtensor.operators.bags import embedding_bag
+from nbtensor.operators.lookup.bags import embedding_bag
 from nbtensor_ops import cuda
-from nbtensor_ops.cuda.backend import Backend
+from nbtensor_ops.cuda.runtime.backend import Backend
 
 pytestmark = pytest.mark.usefixtures("gpu")
 

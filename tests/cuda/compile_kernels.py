@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
-from nbtensor_ops.cuda.compiler import assemble, ptx_of
+from nbtensor_ops.cuda.compiler.ptx import assemble, ptx_of
 from nbtensor_ops.cuda.kernel import KERNELS, Variant
 from nbtensor_ops.cuda.language import Flat, FlatOut, own_tasks
 

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from nbtensor_ops.cuda import memory, simulator
+from nbtensor_ops.cuda import memory
 from nbtensor_ops.cuda.kernel import Variant
 from nbtensor_ops.cuda.language import Ids, IdsOut, PacksOut, element, shuffle, thread_index
+from nbtensor_ops.cuda.runtime import simulator
 
 INT64, FLOAT32 = np.dtype("int64"), np.dtype("float32")
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from nbtensor_ops import cpu, cuda
-from nbtensor_ops.cuda import backend
-from nbtensor_ops.cuda.buffer import Buffer
+from nbtensor_ops.cuda.runtime import backend
+from nbtensor_ops.cuda.runtime.buffer import Buffer
 
 
 def signatures(package):

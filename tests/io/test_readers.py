@@ -12,7 +12,7 @@ from scipy import sparse
 import nbtensor as mx
 from nbtensor.core.errors import FormatError
 from nbtensor.io import CSVIter, LibSVMIter, text
-from nbtensor_ops.cpu.parsing import parse_csv, parse_libsvm
+from nbtensor_ops.cpu.text.parsing import parse_csv, parse_libsvm
 
 TABLE = [[-1, 1.5, 0, 2000], [1, 0, -3, 0], [2, 0, 0, 0]]
 LIBSVM = "-1 0:1.5 2:2000\n1 1:-3\n2\n"

@@ -12,7 +12,7 @@ from nbtensor.core.dispatch import apply
 from nbtensor.core.errors import FormatError
 from nbtensor.core.op import BUILDERS
 from nbtensor.engine.tracing import Trace
-from nbtensor.operators.binary import relu_slope
+from nbtensor.operators.elementwise.binary import relu_slope
 from nbtensor.symbol import reading
 
 

@@ -6,11 +6,11 @@ from typing import Any
 from nbtensor import ndarray as nd
 from nbtensor.core.arguments import DTypeLike, as_int, as_items
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.missing import explain_missing
 from nbtensor.core.spec import ROW_SPARSE
 from nbtensor.gluon.block import HybridBlock
 from nbtensor.gluon.nn.basic_layers import Table, positive_size
 from nbtensor.gluon.nn.containers import HybridSequential, Sequential
+from nbtensor.missing import explain_missing
 
 __all__ = [
     "Concurrent", "HybridConcurrent", "Identity", "PixelShuffle1D", "PixelShuffle2D", "PixelShuffle3D",

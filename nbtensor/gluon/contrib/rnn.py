@@ -5,13 +5,13 @@ from typing import Any
 from nbtensor import ndarray as nd
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import WrongType
-from nbtensor.core.missing import explain_missing
 from nbtensor.gluon.rnn.base_cell import RecurrentCell
 from nbtensor.gluon.rnn.cells import GatedCell, Shared
 from nbtensor.gluon.rnn.wrappers import BidirectionalCell, Modifying
-from nbtensor.operators import cells
-from nbtensor.operators.recurrent import architecture_of
-from nbtensor.operators.unrolling import States, Timeline, Unrolled, as_rate
+from nbtensor.missing import explain_missing
+from nbtensor.operators.sequence import cells
+from nbtensor.operators.sequence.recurrent import architecture_of
+from nbtensor.operators.sequence.unrolling import States, Timeline, Unrolled, as_rate
 
 __all__ = ["LSTMPCell", "VariationalDropoutCell"]
 

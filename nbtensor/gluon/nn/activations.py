@@ -6,8 +6,8 @@ from nbtensor.core.arguments import as_choice, as_float, as_int
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.gluon.block import HybridBlock
 from nbtensor.gluon.initial_values import as_initializer
-from nbtensor.gluon.naming import named
 from nbtensor.gluon.parameter import Parameter
+from nbtensor.gluon.v1.naming import named
 
 
 class Activation(HybridBlock):

@@ -7,10 +7,10 @@ from nbtensor.core.arguments import Axes, DTypeLike, as_bool, as_choice, as_floa
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.spec import DENSE, ROW_SPARSE
 from nbtensor.gluon.block import HybridBlock
-from nbtensor.gluon.naming import named
 from nbtensor.gluon.nn.activations import Activation
 from nbtensor.gluon.parameter import Parameter
-from nbtensor.operators.bags import embedding_bag
+from nbtensor.gluon.v1.naming import named
+from nbtensor.operators.lookup.bags import embedding_bag
 
 
 def positive_size(value: int, what: str) -> int:

@@ -5,10 +5,10 @@ from typing import Any
 from nbtensor.core.arguments import Shape, ShapeLike, as_bool, as_choice, as_int, as_ints
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.gluon.block import HybridBlock
-from nbtensor.gluon.naming import named
 from nbtensor.gluon.nn.activations import Activation
 from nbtensor.gluon.parameter import Parameter
-from nbtensor.operators.sliding import LAYOUTS, as_count, per_axis
+from nbtensor.gluon.v1.naming import named
+from nbtensor.operators.vision.sliding import LAYOUTS, as_count, per_axis
 
 
 def for_each_axis(value: ShapeLike, what: str, rank: int, least: int) -> Shape:

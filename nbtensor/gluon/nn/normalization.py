@@ -5,9 +5,9 @@ from typing import Any
 
 from nbtensor.core.arguments import FLOAT16, FLOAT32, DTypeLike, as_bool, as_dtype, as_float, as_int, resolve_axis
 from nbtensor.gluon.block import HybridBlock
-from nbtensor.gluon.naming import named
 from nbtensor.gluon.parameter import Parameter
-from nbtensor.operators.sliding import as_count
+from nbtensor.gluon.v1.naming import named
+from nbtensor.operators.vision.sliding import as_count
 
 
 def _vector(name: str, length: int, init: Any, is_learned: bool, differentiable: bool = True) -> Parameter:

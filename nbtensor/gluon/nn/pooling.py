@@ -5,9 +5,9 @@ from typing import Any
 from nbtensor.core.arguments import ShapeLike, as_bool, as_choice, as_ints
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.gluon.block import HybridBlock
-from nbtensor.gluon.naming import named
 from nbtensor.gluon.nn.convolution import for_each_axis
-from nbtensor.operators.sliding import LAYOUTS
+from nbtensor.gluon.v1.naming import named
+from nbtensor.operators.vision.sliding import LAYOUTS
 
 
 class _Pooling(HybridBlock):

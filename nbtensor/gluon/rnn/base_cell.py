@@ -9,7 +9,7 @@ from nbtensor.core.array import Array, Tensor, Value
 from nbtensor.core.modes import local
 from nbtensor.gluon.block import Block, HybridBlock
 from nbtensor.gluon.parameter import Parameter
-from nbtensor.operators.unrolling import States, Timeline, Unrolled, make_state, step_by_step, timeline_of
+from nbtensor.operators.sequence.unrolling import States, Timeline, Unrolled, make_state, step_by_step, timeline_of
 
 
 def zeros_for_batch(x: Tensor, batch_axis: int, shape: tuple[int, ...], **_: Any) -> Tensor:

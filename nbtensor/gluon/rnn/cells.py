@@ -10,9 +10,9 @@ from nbtensor.core.array import Tensor
 from nbtensor.core.errors import WrongType
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.rnn.base_cell import HybridRecurrentCell
-from nbtensor.operators import cells
-from nbtensor.operators.recurrent import Architecture, architecture_of
-from nbtensor.operators.unrolling import States, Timeline, Unrolled, as_rate, checked_states, unroll_stateless
+from nbtensor.operators.sequence import cells
+from nbtensor.operators.sequence.recurrent import Architecture, architecture_of
+from nbtensor.operators.sequence.unrolling import States, Timeline, Unrolled, as_rate, checked_states, unroll_stateless
 
 Shared = Mapping[str, Parameter] | None
 

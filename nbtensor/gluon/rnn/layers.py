@@ -15,9 +15,9 @@ from nbtensor.core.spec import DENSE
 from nbtensor.gluon.block import HybridBlock
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.rnn.base_cell import zeros_for_batch
-from nbtensor.operators import recurrent
-from nbtensor.operators.recurrent import Architecture, architecture_of
-from nbtensor.operators.unrolling import States, as_rate, checked_states, make_state
+from nbtensor.operators.sequence import recurrent
+from nbtensor.operators.sequence.recurrent import Architecture, architecture_of
+from nbtensor.operators.sequence.unrolling import States, as_rate, checked_states, make_state
 
 
 class _Layer(HybridBlock):

@@ -7,8 +7,8 @@ from nbtensor import ndarray as nd
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import MXNetError, WrongType
 from nbtensor.gluon.rnn.base_cell import HybridRecurrentCell, RecurrentCell
-from nbtensor.operators.cells import zoneout
-from nbtensor.operators.unrolling import (
+from nbtensor.operators.sequence.cells import zoneout
+from nbtensor.operators.sequence.unrolling import (
     States,
     Timeline,
     Unrolled,

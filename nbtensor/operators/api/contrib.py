@@ -1,17 +1,17 @@
 """The operators that `nd.contrib` and `sym.contrib` both export."""
 
-from nbtensor.operators.candidates import rand_zipfian
-from nbtensor.operators.creation import arange_like
-from nbtensor.operators.ctc import ctc_loss
-from nbtensor.operators.ctc import ctc_loss as CTCLoss
-from nbtensor.operators.indexing import index_copy
-from nbtensor.operators.layers import div_sqrt_dim
-from nbtensor.operators.resizing import adaptive_avg_pooling as AdaptiveAvgPooling2D
-from nbtensor.operators.resizing import bilinear_resize as BilinearResize2D
-from nbtensor.operators.rows import getnnz
-from nbtensor.operators.rows import sparse_embedding as SparseEmbedding
-from nbtensor.operators.surrogates import gradientmultiplier, round_ste, sign_ste
+from nbtensor.operators.elementwise.surrogates import gradientmultiplier, round_ste, sign_ste
+from nbtensor.operators.lookup.indexing import index_copy
+from nbtensor.operators.lookup.rows import getnnz
+from nbtensor.operators.lookup.rows import sparse_embedding as SparseEmbedding
+from nbtensor.operators.nn.layers import div_sqrt_dim
+from nbtensor.operators.random.candidates import rand_zipfian
+from nbtensor.operators.sequence.ctc import ctc_loss
+from nbtensor.operators.sequence.ctc import ctc_loss as CTCLoss
+from nbtensor.operators.shape.creation import arange_like
 from nbtensor.operators.updates import group_adagrad_update
+from nbtensor.operators.vision.resizing import adaptive_avg_pooling as AdaptiveAvgPooling2D
+from nbtensor.operators.vision.resizing import bilinear_resize as BilinearResize2D
 
 __all__ = [
     "AdaptiveAvgPooling2D", "BilinearResize2D", "CTCLoss", "SparseEmbedding", "arange_like", "ctc_loss",

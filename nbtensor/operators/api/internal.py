@@ -1,8 +1,8 @@
 """The operators that `nd._internal` and `sym._internal` both export."""
 
 from nbtensor.core.op import BUILDERS
-from nbtensor.operators.recurrent import rnn_param_concat as _rnn_param_concat
-from nbtensor.operators.reduce import square_sum as _square_sum
+from nbtensor.operators.reductions.reduce import square_sum as _square_sum
+from nbtensor.operators.sequence.recurrent import rnn_param_concat as _rnn_param_concat
 
 # The names under which graphs save these operators.
 _div_scalar = BUILDERS["_div_scalar"]

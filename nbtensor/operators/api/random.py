@@ -1,7 +1,7 @@
 """The operators that `nd.random` and `sym.random` both export."""
 
-from nbtensor.operators.choices import multinomial, shuffle
-from nbtensor.operators.sampling import (
+from nbtensor.operators.random.choices import multinomial, shuffle
+from nbtensor.operators.random.sampling import (
     exponential,
     exponential_like,
     gamma,

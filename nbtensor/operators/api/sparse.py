@@ -76,7 +76,7 @@ from nbtensor.operators.api import (
     where,
     zeros_like,
 )
-from nbtensor.operators.rows import retain
+from nbtensor.operators.lookup.rows import retain
 from nbtensor.operators.updates import adagrad_update
 
 __all__ = [

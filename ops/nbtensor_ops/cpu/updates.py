@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nbtensor_ops.cpu.grouping import NO_IDS
-from nbtensor_ops.cpu.indexing import prefetch_row
+from nbtensor_ops.cpu.lookup.grouping import NO_IDS
+from nbtensor_ops.cpu.lookup.indexing import prefetch_row
 from nbtensor_ops.cpu.memory import Buffer, row_width
 from nbtensor_ops.cpu.reductions import fold
 from nbtensor_ops.formulas import add

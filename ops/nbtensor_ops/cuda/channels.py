@@ -1,12 +1,12 @@
 """The passes that normalisations are made of. Layouts are those of `cpu.channels`."""
 
-from nbtensor_ops.cuda.buffer import Buffer
-from nbtensor_ops.cuda.device import current
 from nbtensor_ops.cuda.elementwise import binary, scalar
 from nbtensor_ops.cuda.kernel import kernel, team_for
 from nbtensor_ops.cuda.language import Flat, FlatOut, element, fold, lane_in, own_tasks, split, strided, team_tasks
 from nbtensor_ops.cuda.memory import empty
 from nbtensor_ops.cuda.reductions import reduce
+from nbtensor_ops.cuda.runtime.buffer import Buffer
+from nbtensor_ops.cuda.runtime.device import current
 from nbtensor_ops.formulas import add, divide
 from nbtensor_ops.kernel import FLOATS
 from nbtensor_ops.maths import fma

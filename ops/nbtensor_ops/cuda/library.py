@@ -1,7 +1,5 @@
 """What comes from CuPy (GEMM, sorting and running sums), and the products that its GEMM serves badly."""
 
-from nbtensor_ops.cuda.buffer import Buffer
-from nbtensor_ops.cuda.device import current
 from nbtensor_ops.cuda.kernel import DTYPES, FLOATS, kernel, pack_for, packed, team_for
 from nbtensor_ops.cuda.language import (
     Flat,
@@ -17,6 +15,8 @@ from nbtensor_ops.cuda.language import (
     team_tasks,
 )
 from nbtensor_ops.cuda.memory import empty, fill, zeros
+from nbtensor_ops.cuda.runtime.buffer import Buffer
+from nbtensor_ops.cuda.runtime.device import current
 from nbtensor_ops.formulas import add
 from nbtensor_ops.kernel import INT64
 from nbtensor_ops.maths import fma

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 
 from nbtensor_ops.cpu import memory as host
-from nbtensor_ops.cuda.buffer import Buffer, DType, Scalar, byte_count, flat_view
-from nbtensor_ops.cuda.device import HostArray, active, current
 from nbtensor_ops.cuda.kernel import DTYPES, index_kernel, kernel
 from nbtensor_ops.cuda.language import (
     AXES,
@@ -25,6 +23,8 @@ from nbtensor_ops.cuda.language import (
     own_tasks,
     split,
 )  # fmt: skip
+from nbtensor_ops.cuda.runtime.buffer import Buffer, DType, Scalar, byte_count, flat_view
+from nbtensor_ops.cuda.runtime.device import HostArray, active, current
 from nbtensor_ops.kernel import INT64
 from nbtensor_ops.language import inline
 from nbtensor_ops.layout import Shape

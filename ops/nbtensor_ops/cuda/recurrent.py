@@ -4,12 +4,12 @@ from typing import Any
 
 from nbtensor_ops import cell_formulas, maths
 from nbtensor_ops.cell_formulas import GRU, LSTM, MODES, RELU
-from nbtensor_ops.cuda.buffer import Buffer
 from nbtensor_ops.cuda.elementwise import add_all
 from nbtensor_ops.cuda.kernel import kernel
 from nbtensor_ops.cuda.language import Flat, FlatOut, Ids, element, own_tasks, split, strided
 from nbtensor_ops.cuda.library import matmul
 from nbtensor_ops.cuda.memory import copy, empty, zeros
+from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.formulas import relu, relu_slope, tanh_slope
 from nbtensor_ops.kernel import FLOATS
 from nbtensor_ops.language import Constant, Number, inline

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from nbtensor_ops.cuda.buffer import Buffer
 from nbtensor_ops.cuda.kernel import FLOATS, kernel, pack_for, packed, team_for
 from nbtensor_ops.cuda.language import (
     FlatOut,
@@ -21,6 +20,7 @@ from nbtensor_ops.cuda.language import (
     team_tasks,
 )
 from nbtensor_ops.cuda.memory import empty, row_width
+from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.formulas import add
 from nbtensor_ops.kernel import INT64
 from nbtensor_ops.language import Constant, Formula

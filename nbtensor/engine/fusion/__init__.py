@@ -1,0 +1,1 @@
+"""Running chains of a Program's operators as single kernels."""

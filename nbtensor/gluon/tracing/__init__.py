@@ -1,0 +1,1 @@
+"""Turning a block's forward into a graph, for `hybridize` and `export`."""

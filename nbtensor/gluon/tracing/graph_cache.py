@@ -1,0 +1,157 @@
+"""The graphs of a hybridized block: one trace for each kind of call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbtensor.core.array import Tensor
+from nbtensor.core.context import current_context
+from nbtensor.core.errors import InvalidArgument, WrongType
+from nbtensor.core.graph import Leaf, tick
+from nbtensor.core.modes import Mode
+from nbtensor.core.spec import Spec
+from nbtensor.engine.differentiable import Differentiable, Wanted
+from nbtensor.engine.tracing import Trace
+from nbtensor.gluon.base_block import Block
+from nbtensor.gluon.nesting import Layout, as_arguments, flatten, unflatten
+from nbtensor.gluon.tracing.changes import changes
+from nbtensor.ndarray.control_flow import NeedsValues
+
+_MAX_GRAPHS = 64
+_MAX_GRADIENT_PATTERNS = 8
+
+
+class MisleadingShape(InvalidArgument):
+    """Shapes with which operators would compute something that cannot have been meant. Symbols would hide it."""
+
+
+class BlockTrace(Trace):
+    """The trace of one call of a block. Nodes are labelled with the path of the block that added them."""
+
+    def __init__(
+        self, block: Any, layout: Layout, specs: Sequence[Spec], keeps_composites: bool, run: Callable[..., Any]
+    ) -> None:
+        super().__init__(keeps_composites)
+        self.paths = {inner: path.removesuffix(".") for path, inner in reversed(list(block._walk()))}
+        args, kwargs = as_arguments(layout, [self.variable(spec) for spec in specs])
+        self.outputs: list[Tensor] = []
+        with self.active():
+            self.output_layout = flatten(run(block, args, kwargs), self.outputs)
+
+    def run_block(self, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Trace the forward of a block inside the traced one."""
+        outer = self.label
+        self.label = self.paths.setdefault(block, outer)
+        try:
+            return block._forward_on_arrays(args, kwargs)
+        finally:
+            self.label = outer
+
+
+def trace_block(block: Any, layout: Layout, specs: Sequence[Spec], keeps_composites: bool = False) -> BlockTrace:
+    """The trace of a call on arrays or, if that fails, of the graph that the block builds from symbols.
+
+    MXNet hybridizes with symbols, so its programs may use what only they have, such as `F.Group` or `mx.sym.relu`.
+    """
+    try:
+        return BlockTrace(block, layout, specs, keeps_composites, type(block)._run)
+    except MisleadingShape:
+        raise
+    except Exception:  # whatever user code raises when it is given arrays
+        from nbtensor.gluon.v1.symbolic import run_through_symbols  # training on arrays does without symbols
+
+        with contextlib.suppress(Exception):  # if both fail, the error about arrays says more
+            return BlockTrace(block, layout, specs, keeps_composites, run_through_symbols)
+        raise
+
+
+class _Graph:
+    def __init__(self, trace: BlockTrace) -> None:
+        self.trace, self.layout = trace, trace.output_layout
+        for output in trace.outputs:
+            trace.entry_of(output)  # one that no operator made, such as a parameter, is captured here
+        self.captured = list(trace.captured.values())
+        self.functions: dict[Wanted | None, Differentiable] = {}
+
+    def __call__(self, inputs: list[Tensor], is_recording: bool) -> Any:
+        inputs += self.captured
+        # Read at each call, so that `grad_req` and `attach_grad` never leave a graph out of date.
+        wanted = tuple([x._entry and _gradient_stype(x) for x in inputs]) if is_recording else None
+        function = self.functions.get(wanted)
+        if function is None:
+            if not self.trace.outputs:
+                return unflatten(self.layout, iter(()))
+            function = Differentiable(self.trace, self.trace.outputs, wanted)
+            self.functions = _with_entry(self.functions, wanted, function, _MAX_GRADIENT_PATTERNS)
+        outputs = function(inputs)
+        return outputs[0] if self.layout is None else unflatten(self.layout, iter(outputs))
+
+
+def _gradient_stype(array: Tensor) -> str:
+    node = array._entry[0]
+    return (node.grad if type(node) is Leaf else array)._spec.stype
+
+
+def _with_entry(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> dict[Any, Any]:
+    """A new dict, less the oldest entry if full, so that other threads can go on reading the old one."""
+    return dict([*list(cache.items())[1 - limit :], (key, value)])
+
+
+class GraphCache:
+    """Runs a block through its traced graphs, and drops them when a block or parameter in them changes."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[Any, _Graph] = {}
+        self._blocks: set[Block] = set()
+        self._started_at = self._checked_at = -1
+        self._is_traceable = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GraphCache, ()  # a copy of a block has other arrays
+
+    def _check(self, block: Block) -> None:
+        latest, since = changes.latest, self._started_at
+        if changes.arrays_replaced_at > since or any(inner._changed_at > since for inner in self._blocks):
+            started_at, blocks = tick(), {inner for _, inner in block._walk()}
+            # Hooks and plain Blocks expect real values at every call. Their siblings still use graphs.
+            self._is_traceable = all(
+                hasattr(inner, "_forward_on_arrays") and not (inner._forward_hooks or inner._forward_pre_hooks)
+                for inner in blocks - {block}
+            )
+            self._graphs, self._blocks, self._started_at = {}, blocks, started_at
+        self._checked_at = latest
+
+    def run(
+        self,
+        block: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        layout: Layout,
+        specs: list[Spec],
+        inputs: list[Tensor],
+        mode: Mode,
+    ) -> Any:
+        """The result of calling `block`. `layout` is None if the arguments are just the arrays `inputs`."""
+        if self._checked_at != changes.latest:
+            self._check(block)
+        if not self._is_traceable:
+            return block._forward_on_arrays(args, kwargs)
+        key = layout, mode.training, mode.recording, current_context(), *specs
+        try:
+            graph = self._graphs.get(key)
+        except TypeError as error:
+            raise WrongType(
+                f"a hybridized {type(block).__name__} takes NDArrays, hashable constants, and lists and dicts "
+                f"of them, but got an {error}"
+            ) from None
+        if graph is None:
+            try:
+                graph = _Graph(trace_block(block, layout, specs))
+            except NeedsValues:
+                self._is_traceable = False
+                return block._forward_on_arrays(args, kwargs)
+            self._blocks = self._blocks | graph.trace.paths.keys()
+            self._graphs = _with_entry(self._graphs, key, graph, _MAX_GRAPHS)
+        return graph(inputs, mode.recording)

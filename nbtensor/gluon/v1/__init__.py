@@ -1,0 +1,1 @@
+"""What blocks keep of MXNet 1.x: prefixed names, and running on symbols."""

@@ -1,0 +1,266 @@
+"""Elementwise operators on two arrays: their kernels, storage rules and gradients."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+from nbtensor.core.alignment import add_into, sum_row_sparse, union, values_at
+from nbtensor.core.array import Tensor
+from nbtensor.core.dispatch import apply, apply2
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.op import ANY, BUILDERS, OPERATORS, SPARSE, Common, Meta, PartialShape, kernel
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_dtype, common_shape
+from nbtensor.core.step import Step
+from nbtensor.core.storage import Buffer, RowSparse, Sparse, Storage, as_dense, read_rows
+from nbtensor.operators.elementwise.pointwise import (
+    Pointwise,
+    Rule,
+    SameShape,
+    check_dtype,
+    densely,
+    evaluate,
+    needs_floats,
+)
+from nbtensor.operators.shape.broadcasting import broadcast_shape, unbroadcast
+from nbtensor_ops import formulas
+
+
+def _covers(a: Spec, b: Spec) -> bool:
+    return broadcast_shape(a.shape, b.shape) == a.shape
+
+
+def _on_union(op: Binary, a: Spec, b: Spec) -> bool:
+    return "both" in op.zero_if and a.shape == b.shape
+
+
+def _on_left(op: Binary, a: Spec, b: Spec) -> bool:
+    if op.formula is formulas.divide and (
+        b.stype != DENSE or not op.broadcasts or (a.stype, a.shape) == (ROW_SPARSE, b.shape)
+    ):
+        return False  # as in MXNet, these give 0 / 0 where neither stores an entry
+    return "left" in op.zero_if and _covers(a, b)
+
+
+def _scales_rows(op: Binary, a: Spec, b: Spec) -> bool:
+    return op.formula is formulas.multiply and a.ndim == b.ndim and a.shape[0] == b.shape[0] and b.stype != CSR
+
+
+def _on_right(op: Binary, a: Spec, b: Spec) -> bool:
+    return "right" in op.zero_if and _covers(b, a)
+
+
+def _dense_by_nature(op: Binary, a: Spec, b: Spec) -> bool:
+    return op.formula in (formulas.add, formulas.subtract, formulas.divide, formulas.tanh_slope)
+
+
+class Binary(Pointwise):
+    """`slopes` give each input's gradient from `(step, grad, a, b)`, before any summing over broadcast axes.
+
+    `zero_if` says when the result is surely 0: when the `left` or the `right` operand is, or `both`.
+    """
+
+    input_names = ("lhs", "rhs")
+    formula: Rule
+    slopes: tuple[Rule | None, Rule | None]
+    zero_if: tuple[str, ...]
+    broadcasts: bool
+
+    @functools.cached_property
+    def strict(self) -> Binary:
+        """The same operator for inputs of one shape, which is what Python's operators mean on symbols."""
+        short = self.name.removeprefix("broadcast_")
+        return self.replace(
+            name=("elemwise_" if short in ("add", "sub", "mul", "div") else "_") + short, broadcasts=False
+        )
+
+    def infer(self, a: Spec, b: Spec) -> Meta:
+        shape = broadcast_shape(a.shape, b.shape) if self.broadcasts else common_shape((a, b))
+        return shape, check_dtype(self.formula, common_dtype((a, b)))
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        if not self.broadcasts:
+            super().complete(inputs, outputs)
+
+    @kernel(DENSE, DENSE, prepares=True)
+    def dense(self, plan: Plan, a: Spec, b: Spec) -> Callable[..., Buffer]:
+        if needs_floats(self.formula, a.dtype):
+            return functools.partial(evaluate, plan.backend, self.formula)
+        return plan.backend.prepare_binary(self.formula, a.shape, b.shape, a.dtype)
+
+    def _on_pattern(self, plan: Plan, pattern: Sparse, a: Storage, b: Storage) -> Sparse:
+        operands = [values_at(plan.backend, operand, pattern) for operand in (a, b)]
+        return pattern.with_values(evaluate(plan.backend, self.formula, *operands))
+
+    @kernel(SPARSE, SPARSE, gives=SPARSE, when=_on_union)
+    def union_of_entries(self, plan: Plan, a: Sparse, b: Sparse) -> Sparse:
+        return self._on_pattern(plan, union(plan.backend, a, b), a, b)
+
+    @kernel(SPARSE, ANY, gives=SPARSE, when=_on_left)
+    def left_entries(self, plan: Plan, a: Sparse, b: Storage) -> Sparse:
+        return self._on_pattern(plan, a, a, b)
+
+    @kernel(ROW_SPARSE, ANY, gives=ROW_SPARSE, when=_scales_rows)
+    def left_rows(self, plan: Plan, a: RowSparse, b: Storage) -> RowSparse:
+        return a.with_values(evaluate(plan.backend, self.formula, a.values, read_rows(plan.backend, b, a.indices)))
+
+    @kernel(ANY, SPARSE, gives=SPARSE, when=_on_right)
+    def right_entries(self, plan: Plan, a: Storage, b: Sparse) -> Sparse:
+        return self._on_pattern(plan, b, a, b)
+
+    @kernel(ANY, ANY, when=_dense_by_nature)
+    def dense_result(self, plan: Plan, a: Storage, b: Storage) -> Buffer:
+        return evaluate(plan.backend, self.formula, as_dense(plan.backend, a), as_dense(plan.backend, b))
+
+    def gradient(self, step: Step, grad: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        left, right = self.slopes
+        if right is _unchanged and a._spec is b._spec:  # addition, the commonest node of all
+            return grad, grad
+        for_a = left(step, grad, a, b) if left and step.needs[0] else None
+        for_b = right(step, grad, a, b) if right and step.needs[1] else None
+        if a._spec is b._spec:
+            return for_a, for_b
+        return (
+            None if for_a is None else unbroadcast(for_a, a.shape),
+            None if for_b is None else unbroadcast(for_b, b.shape),
+        )
+
+
+def _binary(name: str, formula: Rule, left: Rule | None = None, right: Rule | None = None, zero_if: str = "") -> Binary:
+    op = Binary(name=name, formula=formula, slopes=(left, right), zero_if=tuple(zero_if.split()), broadcasts=True)
+    OPERATORS[name] = Binary
+    if name.startswith("broadcast_"):
+        OPERATORS[op.strict.name] = Binary
+
+        def build(lhs: Any = None, rhs: Any = None, **common: Unpack[Common]) -> Any:
+            return apply2(op.strict, lhs, rhs, common)
+
+        BUILDERS[op.strict.name] = BUILDERS[op.strict.name.title()] = build
+    return op
+
+
+def masked(x: Tensor, flags: Tensor) -> Tensor:
+    """`x` where `flags` is not zero, else 0, even if `x` is infinite there."""
+    return apply2(_MASKED, x, flags)
+
+
+def _unchanged(step: Step, g: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return g
+
+
+ADD = _binary("broadcast_add", formulas.add, _unchanged, _unchanged, "both")
+SUB = _binary("broadcast_sub", formulas.subtract, _unchanged, lambda s, g, a, b: -g, "both")
+MUL: Binary = _binary(
+    "broadcast_mul",
+    formulas.multiply,
+    lambda s, g, a, b: apply2(MUL, g, b),
+    lambda s, g, a, b: apply2(MUL, g, a),
+    "both left right",
+)
+DIV = _binary(
+    "broadcast_div", formulas.divide, lambda s, g, a, b: g / b, lambda s, g, a, b: -(g * s.result()) / b, "left"
+)
+MOD = _binary("broadcast_mod", formulas.modulo, _unchanged, lambda s, g, a, b: -masked(g * (a / b).floor(), b))
+POWER = _binary(
+    "broadcast_power",
+    formulas.power,
+    lambda s, g, a, b: g * b * a ** (b - (b != 0)),
+    lambda s, g, a, b: g * s.result() * (a + (a == 0)).log(),
+)
+HYPOT = _binary(
+    "broadcast_hypot", formulas.hypot, lambda s, g, a, b: g * a / s.result(), lambda s, g, a, b: g * b / s.result()
+)
+MAXIMUM = _binary(
+    "broadcast_maximum",
+    formulas.maximum,
+    lambda s, g, a, b: masked(g, densely(a) >= densely(b)),
+    lambda s, g, a, b: masked(g, a < b),
+    "both",
+)
+MINIMUM = _binary(
+    "broadcast_minimum",
+    formulas.minimum,
+    lambda s, g, a, b: masked(g, densely(a) <= densely(b)),
+    lambda s, g, a, b: masked(g, a > b),
+    "both",
+)
+EQUAL = _binary("broadcast_equal", formulas.equal)
+NOT_EQUAL = _binary("broadcast_not_equal", formulas.not_equal, zero_if="both")
+GREATER = _binary("broadcast_greater", formulas.greater, zero_if="both")
+GREATER_EQUAL = _binary("broadcast_greater_equal", formulas.greater_equal)
+LESSER = _binary("broadcast_lesser", formulas.lesser, zero_if="both")
+LESSER_EQUAL = _binary("broadcast_lesser_equal", formulas.lesser_equal)
+LOGICAL_AND = _binary("broadcast_logical_and", formulas.logical_and, zero_if="left right")
+LOGICAL_OR = _binary("broadcast_logical_or", formulas.logical_or, zero_if="both")
+LOGICAL_XOR = _binary("broadcast_logical_xor", formulas.logical_xor, zero_if="both")
+_MASKED = _binary("_masked", formulas.masked, lambda s, g, x, flags: masked(g, flags), None, "left right")
+
+
+def slope_operator(formula: Rule, second: Rule | None, zero_if: str = "left") -> Callable[[Tensor, Tensor], Tensor]:
+    """The fused gradient of a unary operator. `second(head * grad, value)` is its own gradient for the value."""
+    op: Binary = _binary(
+        f"_{formula.__name__}",
+        formula,
+        lambda s, head, grad, value: apply2(op, head, value),
+        second and (lambda s, head, grad, value: second(head * grad, value)),
+        zero_if,
+    )
+    return functools.partial(apply2, op)
+
+
+square_slope = slope_operator(formulas.square_slope, lambda g, x: 2 * g, "left right")
+relu_slope = slope_operator(formulas.relu_slope, None, "left right")
+sigmoid_slope = slope_operator(formulas.sigmoid_slope, lambda g, y: g * (1 - 2 * y))
+tanh_slope = slope_operator(formulas.tanh_slope, lambda g, y: -2 * g * y)
+softrelu_slope = slope_operator(formulas.softrelu_slope, lambda g, x: sigmoid_slope(g, x.sigmoid()))
+
+
+class AddN(SameShape):
+    """The sum of any number of arrays."""
+
+    name = "add_n"
+    input_names = ()
+    num_args: int
+
+    def infer(self, *terms: Spec) -> Meta:
+        return common_shape(terms), check_dtype(formulas.add, common_dtype(terms))
+
+    @kernel()
+    def dense(self, plan: Plan, *terms: Buffer) -> Buffer:
+        return plan.backend.add_all(terms)
+
+    @kernel(ROW_SPARSE, ..., gives=ROW_SPARSE)
+    def union_of_rows(self, plan: Plan, *terms: RowSparse) -> RowSparse:
+        return sum_row_sparse(plan.backend, terms)
+
+    @kernel(CSR, ..., gives=CSR)
+    def union_of_entries(self, plan: Plan, *terms: Sparse) -> Sparse:
+        pattern = functools.reduce(functools.partial(union, plan.backend), terms)
+        return pattern.with_values(plan.backend.add_all([values_at(plan.backend, term, pattern) for term in terms]))
+
+    @kernel(ANY, ...)
+    def dense_result(self, plan: Plan, *terms: Storage) -> Buffer:
+        total = plan.backend.zeros(plan.shape, plan.dtype)
+        for term in terms:
+            add_into(plan.backend, total, term)
+        return total
+
+    def gradient(self, step: Step, grad: Tensor, *terms: Tensor) -> list[Tensor]:
+        return [grad] * len(terms)
+
+
+def count_inputs(name: str, inputs: Sequence[Any], num_args: int | None) -> int:
+    """The number of inputs of an operator that takes any number, checked against `num_args`."""
+    if not inputs or num_args not in (None, len(inputs)):
+        raise InvalidArgument(f"{name}: needs {num_args or 'one or more'} inputs, but got {len(inputs)}")
+    return len(inputs)
+
+
+_SUM = AddN(num_args=0)
+
+
+def sum_of(terms: Sequence[Tensor]) -> Tensor:
+    """`add_n` for the gradient pass."""
+    return apply(_SUM, terms)

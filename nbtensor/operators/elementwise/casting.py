@@ -1,0 +1,124 @@
+"""Operators that keep an array's values, and change its dtype, storage, device or history."""
+
+from typing import Unpack
+
+from nbtensor.core import storage
+from nbtensor.core.arguments import DType, DTypeLike, as_choice, as_dtype
+from nbtensor.core.array import T, Tensor
+from nbtensor.core.context import Context, backend_of
+from nbtensor.core.dispatch import apply1
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.op import ANY, OMITTED, SPARSE, Common, Meta, builds, kernel
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec
+from nbtensor.core.step import Step
+from nbtensor.core.storage import Storage, values_of, with_values
+from nbtensor.operators.elementwise.pointwise import SameShape
+
+
+class Identity(SameShape):
+    """See `identity`. Operators that only change the gradient derive from it."""
+
+    name = "_copy"
+
+    def infer(self, x: Spec) -> Meta:
+        return x.shape, x.dtype
+
+    def aliases(self, x: Spec) -> bool:
+        return True
+
+    @kernel(DENSE)
+    @kernel(SPARSE, gives=SPARSE)
+    def unchanged(self, plan: Plan, x: Storage) -> Storage:
+        return x
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+        return [grad]
+
+
+@builds("_copy", "identity", "_CrossDeviceCopy")
+def identity(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """A copy."""
+    return apply1(Identity(), data, common)
+
+
+class BlockGrad(Identity):
+    """See `stop_gradient`."""
+
+    name = "BlockGrad"
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+        return []
+
+
+@builds("BlockGrad", "stop_gradient")
+def stop_gradient(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """A copy through which no gradient flows."""
+    return apply1(BlockGrad(), data, common)
+
+
+class _Cast(SameShape):
+    name = "Cast"
+    dtype: DType
+
+    def infer(self, x: Spec) -> Meta:
+        return x.shape, self.dtype
+
+    @kernel(DENSE)
+    @kernel(SPARSE, gives=SPARSE)
+    def stored_entries(self, plan: Plan, x: Storage) -> Storage:
+        return with_values(x, plan.backend.cast(values_of(x), self.dtype))
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+        return [cast(grad, x.dtype)]
+
+
+@builds("Cast", "cast", "amp_cast")
+def cast(data: T = OMITTED, dtype: DTypeLike = OMITTED, **common: Unpack[Common]) -> T:
+    """A copy in another dtype, with the same storage type. Fractions are cut off for integers."""
+    if dtype is None:
+        raise InvalidArgument("cast: needs a dtype")
+    return apply1(_Cast(dtype=as_dtype(dtype)), data, common)
+
+
+class _CastStorage(SameShape):
+    name = "cast_storage"
+    stype: str
+
+    def infer(self, x: Spec) -> Meta:
+        return x.shape, x.dtype
+
+    @kernel(ANY, when=lambda op, x: op.stype == DENSE)
+    @kernel(ANY, gives=CSR, when=lambda op, x: op.stype == CSR)
+    @kernel(ANY, gives=ROW_SPARSE)
+    def converted(self, plan: Plan, x: Storage) -> Storage:
+        return storage.convert(plan.backend, x, self.stype)
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+        # Dense code before the cast gets a dense gradient; a leaf may keep a sparse one.
+        is_dense = grad.stype != DENSE and step.node.inputs[0][0].op is not None and x.stype == DENSE
+        return [cast_storage(grad, DENSE) if is_dense else grad]
+
+
+@builds()
+def cast_storage(data: T = OMITTED, stype: str = OMITTED, **common: Unpack[Common]) -> T:
+    """A copy in another storage type. A change of type drops zeros (`csr`) or rows of zeros (`row_sparse`)."""
+    return apply1(_CastStorage(stype=as_choice(stype, "stype", STYPES)), data, common)
+
+
+class CopyTo(SameShape):
+    """A copy on another context."""
+
+    name = "_copyto"
+    ctx: Context
+
+    def infer(self, x: Spec) -> Meta:
+        return x.shape, x.dtype
+
+    @kernel(DENSE)
+    @kernel(SPARSE, gives=SPARSE)
+    def moved(self, plan: Plan, x: Storage) -> Storage:
+        return storage.move(backend_of(plan.inputs[0].ctx), plan.backend, x)
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+        return [grad.as_in_context(x.ctx)]

@@ -1,0 +1,82 @@
+"""Special functions, which SciPy computes on the host."""
+
+import math
+from typing import Any, Unpack
+
+import numpy as np
+
+from nbtensor.core.array import T, Tensor
+from nbtensor.core.dispatch import apply1
+from nbtensor.core.op import OMITTED, Common, Meta, builds, kernel
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import Spec, float_dtype
+from nbtensor.core.step import Step
+from nbtensor.core.storage import Buffer
+from nbtensor.operators.elementwise.pointwise import SameShape
+
+
+class _Special(SameShape):
+    def formula(self, special: Any, x: Any) -> Any:
+        """The values at `x`, given `scipy.special`."""
+        return getattr(special, self.name)(x)
+
+    def infer(self, x: Spec) -> Meta:
+        return x.shape, float_dtype(x)
+
+    @kernel()
+    def on_host(self, plan: Plan, x: Buffer) -> Buffer:
+        from scipy import special
+
+        with np.errstate(over="ignore"):  # too large for the dtype is infinite, as in other operators
+            values = np.asarray(self.formula(special, plan.backend.to_host(x).astype("float64")), plan.dtype)
+        return plan.backend.from_host(values, plan.dtype)
+
+
+class _Polygamma(_Special):
+    name = "_polygamma"
+    order: int
+
+    def formula(self, special: Any, x: Any) -> Any:
+        return special.polygamma(self.order, x)
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+        return [grad * apply1(_Polygamma(order=self.order + 1), x)]
+
+
+class _Gamma(_Special):
+    name = "gamma"
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+        return [grad * step.result() * apply1(_Polygamma(order=0), x)]
+
+
+@builds()
+def gamma(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The gamma function of each element."""
+    return apply1(_Gamma(), data, common)
+
+
+class _LogGamma(_Special):
+    name = "gammaln"
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+        return [grad * apply1(_Polygamma(order=0), x)]
+
+
+@builds()
+def gammaln(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The logarithm of the gamma function's magnitude."""
+    return apply1(_LogGamma(), data, common)
+
+
+class _InverseErf(_Special):
+    name = "erfinv"
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+        return [grad * step.result().square().exp() * (math.sqrt(math.pi) / 2)]
+
+
+@builds()
+def erfinv(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The inverse of `erf`."""
+    return apply1(_InverseErf(), data, common)

@@ -1,0 +1,332 @@
+"""Elementwise functions of one array. Those that map 0 to 0 keep sparse storage."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Unpack
+
+from nbtensor.core.array import T, Tensor
+from nbtensor.core.dispatch import apply1
+from nbtensor.core.op import OMITTED, OPERATORS, SPARSE, Common, Meta, builds, kernel
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import DENSE, Spec
+from nbtensor.core.step import Step
+from nbtensor.core.storage import Sparse
+from nbtensor.operators.elementwise.binary import relu_slope, sigmoid_slope, softrelu_slope, square_slope, tanh_slope
+from nbtensor.operators.elementwise.pointwise import Pointwise, Rule, check_dtype, densely, evaluate, needs_floats
+from nbtensor_ops import formulas
+
+
+class Unary(Pointwise):
+    """`slope` takes the output's gradient and the input, or with `from_output` the output."""
+
+    formula: Rule
+    slope: Rule | None
+    from_output: bool
+    keeps_zero: bool
+
+    def infer(self, x: Spec) -> Meta:
+        return x.shape, check_dtype(self.formula, x.dtype)
+
+    @kernel(DENSE, prepares=True)
+    def dense(self, plan: Plan, x: Spec) -> Callable[..., Any]:
+        if needs_floats(self.formula, x.dtype):
+            return lambda values: evaluate(plan.backend, self.formula, values)
+        return plan.backend.prepare_unary(self.formula, x.shape, x.dtype)
+
+    @kernel(SPARSE, gives=SPARSE, when=lambda op, x: op.keeps_zero)
+    def stored_entries(self, plan: Plan, x: Sparse) -> Sparse:
+        return x.with_values(evaluate(plan.backend, self.formula, x.values))
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+        slope = self.slope
+        return [] if slope is None else [slope(grad, step.result() if self.from_output else x)]
+
+
+def _unary(name: str, formula: Rule, slope: Rule | None, from_output: bool = False, keeps_zero: bool = True) -> Unary:
+    OPERATORS[name] = Unary
+    return Unary(name=name, formula=formula, slope=slope, from_output=from_output, keeps_zero=keeps_zero)
+
+
+ABS = _unary("abs", formulas.absolute, lambda g, x: g * x.sign())
+SIGN = _unary("sign", formulas.sign, None)
+NEGATIVE = _unary("negative", formulas.negative, lambda g, x: -g)
+SQUARE = _unary("square", formulas.square, square_slope)
+RELU = _unary("relu", formulas.relu, relu_slope, from_output=True)
+ROUND = _unary("round", formulas.round_half_away, None)
+RINT = _unary("rint", formulas.round_half_down, None)
+FLOOR = _unary("floor", formulas.floor, None)
+CEIL = _unary("ceil", formulas.ceil, None)
+TRUNC = _unary("trunc", formulas.trunc, None)
+FIX = _unary("fix", formulas.trunc, None)
+LOGICAL_NOT = _unary("logical_not", formulas.logical_not, None, keeps_zero=False)
+RECIPROCAL = _unary("reciprocal", formulas.reciprocal, lambda g, y: -(g * y * y), from_output=True, keeps_zero=False)
+SQRT = _unary("sqrt", formulas.sqrt, lambda g, y: g / (2 * densely(y)), from_output=True)
+RSQRT = _unary("rsqrt", formulas.rsqrt, lambda g, y: -0.5 * g * y * y * y, from_output=True, keeps_zero=False)
+CBRT = _unary("cbrt", formulas.cbrt, lambda g, y: g / (3 * densely(y).square()), from_output=True)
+RCBRT = _unary("rcbrt", formulas.rcbrt, lambda g, y: g * y.square().square() / -3, from_output=True, keeps_zero=False)
+EXP = _unary("exp", formulas.exp, lambda g, y: g * y, from_output=True, keeps_zero=False)
+EXPM1 = _unary("expm1", formulas.expm1, lambda g, y: g * (y + 1), from_output=True)
+LOG = _unary("log", formulas.log, lambda g, x: g / x, keeps_zero=False)
+LOG1P = _unary("log1p", formulas.log1p, lambda g, x: g / (x + 1))
+LOG2 = _unary("log2", formulas.log2, lambda g, x: g / (x * math.log(2)), keeps_zero=False)
+LOG10 = _unary("log10", formulas.log10, lambda g, x: g / (x * math.log(10)), keeps_zero=False)
+SIGMOID = _unary("sigmoid", formulas.sigmoid, sigmoid_slope, from_output=True, keeps_zero=False)
+SOFTSIGN = _unary("softsign", formulas.softsign, lambda g, x: g / (x.abs() + 1).square())
+ERF = _unary("erf", formulas.erf, lambda g, x: g * (-densely(x).square()).exp() * (2 / math.sqrt(math.pi)))
+DEGREES = _unary("degrees", formulas.degrees, lambda g, x: g.degrees())
+RADIANS = _unary("radians", formulas.radians, lambda g, x: g.radians())
+SIN = _unary("sin", formulas.sin, lambda g, x: g * densely(x).cos())
+COS = _unary("cos", formulas.cos, lambda g, x: -(g * x.sin()), keeps_zero=False)
+TAN = _unary("tan", formulas.tan, lambda g, y: g * (y.square() + 1), from_output=True)
+ARCSIN = _unary("arcsin", formulas.asin, lambda g, x: g * (1 - densely(x).square()).rsqrt())
+ARCCOS = _unary("arccos", formulas.acos, lambda g, x: -g * (1 - x.square()).rsqrt(), keeps_zero=False)
+ARCTAN = _unary("arctan", formulas.atan, lambda g, x: g / (x.square() + 1))
+SINH = _unary("sinh", formulas.sinh, lambda g, x: g * densely(x).cosh())
+COSH = _unary("cosh", formulas.cosh, lambda g, x: g * x.sinh(), keeps_zero=False)
+TANH = _unary("tanh", formulas.tanh, tanh_slope, from_output=True)
+ARCSINH = _unary("arcsinh", formulas.asinh, lambda g, x: g * (x.square() + 1).rsqrt())
+ARCCOSH = _unary("arccosh", formulas.acosh, lambda g, x: g * (x.square() - 1).rsqrt(), keeps_zero=False)
+ARCTANH = _unary("arctanh", formulas.atanh, lambda g, x: g / (1 - densely(x).square()))
+SOFTRELU = Unary(
+    name="Activation", formula=formulas.softrelu, slope=softrelu_slope, from_output=False, keeps_zero=False
+)
+
+
+@builds()
+def abs(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The absolute value."""
+    return apply1(ABS, data, common)
+
+
+@builds()
+def sign(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """-1, 0 or 1, by the sign."""
+    return apply1(SIGN, data, common)
+
+
+@builds()
+def negative(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The negation."""
+    return apply1(NEGATIVE, data, common)
+
+
+@builds()
+def square(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The square."""
+    return apply1(SQUARE, data, common)
+
+
+@builds()
+def relu(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """`max(x, 0)`. Its gradient at 0 is 0."""
+    return apply1(RELU, data, common)
+
+
+@builds()
+def round(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The nearest integer; halves go away from zero."""
+    return apply1(ROUND, data, common)
+
+
+@builds()
+def rint(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The nearest integer; halves go down."""
+    return apply1(RINT, data, common)
+
+
+@builds()
+def floor(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The largest integer that is not above the number."""
+    return apply1(FLOOR, data, common)
+
+
+@builds()
+def ceil(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The smallest integer that is not below the number."""
+    return apply1(CEIL, data, common)
+
+
+@builds()
+def trunc(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The number without its fraction."""
+    return apply1(TRUNC, data, common)
+
+
+@builds()
+def fix(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The same as `trunc`."""
+    return apply1(FIX, data, common)
+
+
+@builds()
+def logical_not(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """1 for zero, else 0."""
+    return apply1(LOGICAL_NOT, data, common)
+
+
+@builds()
+def reciprocal(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """`1 / x`."""
+    return apply1(RECIPROCAL, data, common)
+
+
+@builds()
+def sqrt(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The square root."""
+    return apply1(SQRT, data, common)
+
+
+@builds()
+def rsqrt(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """`1 / sqrt(x)`."""
+    return apply1(RSQRT, data, common)
+
+
+@builds()
+def cbrt(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The cube root."""
+    return apply1(CBRT, data, common)
+
+
+@builds()
+def rcbrt(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """`1 / cbrt(x)`."""
+    return apply1(RCBRT, data, common)
+
+
+@builds()
+def exp(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The exponential."""
+    return apply1(EXP, data, common)
+
+
+@builds()
+def expm1(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """`exp(x) - 1`, accurate near 0."""
+    return apply1(EXPM1, data, common)
+
+
+@builds()
+def log(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The natural logarithm."""
+    return apply1(LOG, data, common)
+
+
+@builds()
+def log1p(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """`log(1 + x)`, accurate near 0."""
+    return apply1(LOG1P, data, common)
+
+
+@builds()
+def log2(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The logarithm to base 2."""
+    return apply1(LOG2, data, common)
+
+
+@builds()
+def log10(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The logarithm to base 10."""
+    return apply1(LOG10, data, common)
+
+
+@builds()
+def sigmoid(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """`1 / (1 + exp(-x))`."""
+    return apply1(SIGMOID, data, common)
+
+
+@builds()
+def softsign(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """`x / (1 + abs(x))`."""
+    return apply1(SOFTSIGN, data, common)
+
+
+@builds()
+def erf(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The error function."""
+    return apply1(ERF, data, common)
+
+
+@builds()
+def degrees(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """Radians as degrees."""
+    return apply1(DEGREES, data, common)
+
+
+@builds()
+def radians(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """Degrees as radians."""
+    return apply1(RADIANS, data, common)
+
+
+@builds()
+def sin(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The sine."""
+    return apply1(SIN, data, common)
+
+
+@builds()
+def cos(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The cosine."""
+    return apply1(COS, data, common)
+
+
+@builds()
+def tan(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The tangent."""
+    return apply1(TAN, data, common)
+
+
+@builds()
+def arcsin(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The inverse sine."""
+    return apply1(ARCSIN, data, common)
+
+
+@builds()
+def arccos(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The inverse cosine."""
+    return apply1(ARCCOS, data, common)
+
+
+@builds()
+def arctan(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The inverse tangent."""
+    return apply1(ARCTAN, data, common)
+
+
+@builds()
+def sinh(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The hyperbolic sine."""
+    return apply1(SINH, data, common)
+
+
+@builds()
+def cosh(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The hyperbolic cosine."""
+    return apply1(COSH, data, common)
+
+
+@builds()
+def tanh(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The hyperbolic tangent."""
+    return apply1(TANH, data, common)
+
+
+@builds()
+def arcsinh(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The inverse hyperbolic sine."""
+    return apply1(ARCSINH, data, common)
+
+
+@builds()
+def arccosh(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The inverse hyperbolic cosine."""
+    return apply1(ARCCOSH, data, common)
+
+
+@builds()
+def arctanh(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The inverse hyperbolic tangent."""
+    return apply1(ARCTANH, data, common)

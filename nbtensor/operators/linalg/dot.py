@@ -1,0 +1,333 @@
+"""Matrix products, dense and sparse."""
+
+import math
+from collections.abc import Callable
+from typing import Unpack
+
+from nbtensor.core.alignment import values_at
+from nbtensor.core.arguments import FLOAT16, FLOAT32, INT64, Shape, as_bool, as_choice, as_float, as_int, resolve_axis
+from nbtensor.core.array import T, Tensor
+from nbtensor.core.context import Backend
+from nbtensor.core.dispatch import apply, apply2
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.modes import shared_work
+from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec, common_dtype
+from nbtensor.core.step import Step
+from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, as_dense, convert, read_rows, to_dense, values_of
+from nbtensor.operators.elementwise.pointwise import check_dtype, densely
+from nbtensor.operators.shape.reshaping import move_axis, view_as
+from nbtensor_ops import formulas
+
+
+def _rows_for(backend: Backend, matrix: Csr, table: Storage) -> tuple[Buffer, Buffer]:
+    """The columns of `matrix` as positions in a dense buffer that holds those rows of `table`."""
+    if type(table) is not RowSparse or table.is_full:
+        return matrix.indices, values_of(table)
+    rows, slots = backend.group(matrix.indices, matrix.shape[1])
+    return slots, read_rows(backend, table, rows)
+
+
+def _times(backend: Backend, matrix: Csr, table: Storage) -> Buffer:
+    indices, dense = _rows_for(backend, matrix, table)
+    return backend.csr_dot(matrix.indptr, indices, matrix.values, dense)
+
+
+def _transposed_times(backend: Backend, matrix: Csr, dense: Buffer) -> RowSparse:
+    columns = matrix.shape[1]
+    rows, sums = backend.csr_transposed_dot(
+        matrix.indptr, matrix.indices, matrix.values, columns, dense, shared_work(matrix)
+    )
+    return RowSparse(sums, rows, (columns, *dense.shape[1:]))
+
+
+def _as_matrix(shape: Shape, joins_first: bool) -> Shape:
+    """`shape` with all axes merged but the one that a product sums over."""
+    return (shape[0], math.prod(shape[1:])) if joins_first else (math.prod(shape[:-1]), shape[-1])
+
+
+def _flipped(backend: Backend, matrix: Buffer) -> Buffer:
+    return backend.transpose(matrix, (1, 0))
+
+
+class Dot(Op):
+    """See `dot`."""
+
+    name = "dot"
+    input_names = ("lhs", "rhs")
+    transpose_a: bool
+    transpose_b: bool
+
+    def infer(self, a: Spec, b: Spec) -> Meta:
+        if not a.ndim or not b.ndim or a.shape[0 if self.transpose_a else -1] != b.shape[-1 if self.transpose_b else 0]:
+            flags = f"transpose_a={self.transpose_a}, transpose_b={self.transpose_b}"
+            raise InvalidArgument(f"the shapes {a.shape} and {b.shape} do not line up with {flags}")
+        left, right = (
+            a.shape[1:] if self.transpose_a else a.shape[:-1],
+            b.shape[:-1] if self.transpose_b else b.shape[1:],
+        )
+        return left + right or (1,), check_dtype(formulas.add, common_dtype((a, b)))
+
+    def _left(self, plan: Plan, a: Storage) -> Buffer:
+        return as_dense(plan.backend, a).reshape(_as_matrix(a.shape, self.transpose_a))
+
+    def _right(self, plan: Plan, b: Storage) -> Buffer:
+        return as_dense(plan.backend, b).reshape(_as_matrix(b.shape, not self.transpose_b))
+
+    @kernel(CSR, CSR, gives=CSR)
+    def csr_times_csr_on_host(self, plan: Plan, a: Csr, b: Csr) -> Csr:
+        from scipy import sparse  # slow to import
+
+        backend, dtype = plan.backend, FLOAT32 if plan.dtype == FLOAT16 else plan.dtype
+        left, right = (
+            sparse.csr_array(tuple(map(backend.to_host, (backend.cast(x.values, dtype), x.indices, x.indptr))), x.shape)
+            for x in (a, b)
+        )
+        product = ((left.T if self.transpose_a else left) @ (right.T if self.transpose_b else right)).tocsr()
+        product.sum_duplicates()
+        indices, indptr = backend.from_host(product.indices, INT64), backend.from_host(product.indptr, INT64)
+        return Csr(backend.from_host(product.data, plan.dtype), indices, indptr, plan.shape)
+
+    @kernel(CSR, ANY, when=lambda op, a, b: not op.transpose_a)
+    def csr_times_dense(self, plan: Plan, a: Csr, b: Storage) -> Buffer:
+        if self.transpose_b:
+            return _times(plan.backend, a, _flipped(plan.backend, self._right(plan, b))).reshape(plan.shape)
+        return _times(plan.backend, a, b)
+
+    @kernel(CSR, ANY, gives=ROW_SPARSE)
+    def transposed_csr_times_dense(self, plan: Plan, a: Csr, b: Storage) -> RowSparse:
+        if self.transpose_b:
+            b = _flipped(plan.backend, self._right(plan, b)).reshape((a.shape[0], *plan.shape[1:]))
+        return _transposed_times(plan.backend, a, as_dense(plan.backend, b))
+
+    @kernel(ANY, CSR, gives=CSR, when=lambda op, a, b: a.ndim == 2 and not (op.transpose_a or op.transpose_b))
+    def columns_of_csr(self, plan: Plan, a: Storage, b: Csr) -> Csr:
+        backend = plan.backend
+        columns = _transposed_times(backend, b, _flipped(backend, self._left(plan, a)))
+        values = _flipped(backend, columns.values)
+        indptr = backend.binary(
+            formulas.multiply, backend.arange(len(values) + 1), backend.scalar(values.shape[1], INT64)
+        )
+        indices = backend.broadcast(columns.indices, values.shape)
+        return Csr(values.reshape(values.size), indices.reshape(values.size), indptr, plan.shape)
+
+    @kernel(DENSE, CSR, gives=CSR, when=lambda op, a, b: a.ndim == 2 and op.transpose_b and not op.transpose_a)
+    def rows_of_csr(self, plan: Plan, a: Buffer, b: Csr) -> Storage:
+        return convert(plan.backend, self.dense_times_csr(plan, a, b), CSR)
+
+    @kernel(ANY, CSR)
+    def dense_times_csr(self, plan: Plan, a: Storage, b: Csr) -> Buffer:
+        backend, left = plan.backend, self._left(plan, a)
+        left = left if self.transpose_a else _flipped(backend, left)
+        product = (
+            _times(backend, b, left) if self.transpose_b else to_dense(backend, _transposed_times(backend, b, left))
+        )
+        return _flipped(backend, product).reshape(plan.shape)
+
+    @kernel(ROW_SPARSE, ANY, gives=ROW_SPARSE, when=lambda op, a, b: a.ndim == 2 and not op.transpose_a)
+    def stored_rows_times_dense(self, plan: Plan, a: RowSparse, b: Storage) -> RowSparse:
+        product = plan.backend.matmul(a.values, self._right(plan, b), False, self.transpose_b)
+        return a.with_values(product.reshape((len(product), *plan.shape[1:])))
+
+    @kernel(ANY, ANY, prepares=True)
+    def gemm(self, plan: Plan, a: Spec, b: Spec) -> Callable[[Storage, Storage], Buffer]:
+        matmul, flip_a, flip_b = plan.backend.matmul, self.transpose_a, self.transpose_b
+        if a.stype == b.stype == DENSE and a.ndim == b.ndim == 2:
+            return lambda a, b: matmul(a, b, flip_a, flip_b)
+        return lambda a, b: matmul(self._left(plan, a), self._right(plan, b), flip_a, flip_b).reshape(plan.shape)
+
+    def gradient(self, step: Step, grad: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
+        flip_a, flip_b = self.transpose_a, self.transpose_b
+        a_shape, b_shape = _as_matrix(a.shape, flip_a), _as_matrix(b.shape, not flip_b)
+        grad = view_as(grad, (a_shape[flip_a], b_shape[not flip_b]))
+        grads: list[Tensor | None] = [None, None]
+        if step.needs[0]:
+            right = view_as(b, b_shape)
+            factors = (right, grad, flip_b, True) if flip_a else (grad, right, False, not flip_b)
+            grads[0] = _operand_gradient(a, step.wants(0), *factors)
+        if step.needs[1]:
+            left = view_as(a, a_shape)
+            factors = (grad, left, True, flip_a) if flip_b else (left, grad, not flip_a, False)
+            grads[1] = _operand_gradient(b, step.wants(1), *factors)
+        return grads
+
+
+_DOTS = {(a, b): Dot(transpose_a=a, transpose_b=b) for a in (False, True) for b in (False, True)}
+
+
+class _DenseDot(Dot):
+    """A product with a CSR factor on the right, for a gradient that would only be made dense again."""
+
+    @kernel(DENSE, CSR)
+    def kept_dense(self, plan: Plan, a: Buffer, b: Csr) -> Buffer:
+        return self.dense_times_csr(plan, a, b)
+
+
+def _operand_gradient(
+    operand: Tensor, wanted: str, left: Tensor, right: Tensor, flip_left: bool, flip_right: bool
+) -> Tensor:
+    if wanted == CSR == operand.stype:
+        left, right = (
+            densely(x) if x.stype == CSR or flips else x for x, flips in ((left, flip_left), (right, not flip_right))
+        )
+        return apply(_SampledDot(), (operand, left.T if flip_left else left, right if flip_right else right.T))
+    op = (
+        _DenseDot(transpose_a=flip_left, transpose_b=flip_right) if right.stype == CSR else _DOTS[flip_left, flip_right]
+    )
+    product = apply2(op, left, right)
+    return view_as(densely(product) if product.stype == CSR else product, operand.shape)
+
+
+class _SampledDot(Op):
+    """`a @ b.T`, only where a CSR matrix stores entries."""
+
+    name = "_sampled_dot"
+
+    def infer(self, pattern: Spec, a: Spec, b: Spec) -> Meta:
+        if (a.ndim, b.ndim) != (2, 2) or (*pattern.shape, a.shape[1]) != (a.shape[0], *b.shape):
+            raise InvalidArgument(f"the shapes {pattern.shape}, {a.shape} and {b.shape} do not line up")
+        return pattern.shape, common_dtype((a, b))
+
+    @kernel(CSR, ANY, ANY, gives=CSR)
+    def on_pattern(self, plan: Plan, pattern: Csr, a: Storage, b: Storage) -> Csr:
+        indices, rows = _rows_for(plan.backend, pattern, b)
+        return pattern.with_values(plan.backend.sampled_dot(pattern.indptr, indices, as_dense(plan.backend, a), rows))
+
+    def gradient(self, step: Step, grad: Tensor, pattern: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
+        grad = apply2(_Restrict(), grad, pattern)
+        return [
+            None,
+            dot(grad, b) if step.needs[1] else None,
+            dot(grad, a, transpose_a=True) if step.needs[2] else None,
+        ]
+
+
+class _Restrict(Op):
+    """An array's values where a CSR matrix stores entries."""
+
+    name = "_restrict"
+
+    def infer(self, x: Spec, pattern: Spec) -> Meta:
+        return pattern.shape, x.dtype
+
+    @kernel(ANY, CSR, gives=CSR)
+    def on_pattern(self, plan: Plan, x: Storage, pattern: Csr) -> Csr:
+        return pattern.with_values(plan.backend.broadcast(values_at(plan.backend, x, pattern), pattern.indices.shape))
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, pattern: Tensor) -> list[Tensor]:
+        return [apply2(self, grad, pattern)]
+
+
+class _StoredDot(Op):
+    name = "dot"
+    input_names = ("lhs", "rhs")
+    expands_sparse = True
+    transpose_a: bool
+    transpose_b: bool
+    forward_stype: str
+
+    def expand(self, a: Tensor, b: Tensor) -> Tensor:
+        product = dot(a, b, self.transpose_a, self.transpose_b)
+        return product if product.stype == self.forward_stype else product.tostype(self.forward_stype)
+
+
+@builds()
+def dot(
+    lhs: T = OMITTED,
+    rhs: T = OMITTED,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    forward_stype: str | None = None,
+    **common: Unpack[Common],
+) -> T:
+    """The product that joins the last axis of `lhs` (first, if transposed) to the first of `rhs` (last).
+
+    `dot(csr, w)` is dense and gives `w` a row-sparse gradient; `dot(csr, w, transpose_a=True)` is
+    row-sparse. A CSR operand gets its gradient on its own pattern. `forward_stype` picks the
+    result's storage type.
+    """
+    flip_a, flip_b = as_bool(transpose_a, "transpose_a"), as_bool(transpose_b, "transpose_b")
+    if forward_stype is None:
+        return apply2(_DOTS[flip_a, flip_b], lhs, rhs, common)
+    stype = as_choice(forward_stype, "forward_stype", STYPES)
+    return apply2(_StoredDot(transpose_a=flip_a, transpose_b=flip_b, forward_stype=stype), lhs, rhs, common)
+
+
+class _BatchDot(Op):
+    name = "batch_dot"
+    input_names = ("lhs", "rhs")
+    transpose_a: bool
+    transpose_b: bool
+
+    def infer(self, a: Spec, b: Spec) -> Meta:
+        left, right = a.shape[-2:][:: -1 if self.transpose_a else 1], b.shape[-2:][:: -1 if self.transpose_b else 1]
+        if min(a.ndim, b.ndim) < 2 or a.shape[:-2] != b.shape[:-2] or left[1] != right[0]:
+            flags = f"transpose_a={self.transpose_a}, transpose_b={self.transpose_b}"
+            raise InvalidArgument(f"the shapes {a.shape} and {b.shape} do not line up with {flags}")
+        return (*a.shape[:-2], left[0], right[1]), check_dtype(formulas.add, common_dtype((a, b)))
+
+    @kernel()
+    def gemm(self, plan: Plan, a: Buffer, b: Buffer) -> Buffer:
+        stacks = [x.reshape((math.prod(x.shape[:-2]), *x.shape[-2:])) for x in (a, b)]
+        return plan.backend.matmul(*stacks, self.transpose_a, self.transpose_b).reshape(plan.shape)
+
+    def gradient(self, step: Step, grad: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
+        flip_a, flip_b = self.transpose_a, self.transpose_b
+        for_a = (b, grad, flip_b, True) if flip_a else (grad, b, False, not flip_b)
+        for_b = (grad, a, True, flip_a) if flip_b else (a, grad, not flip_a, False)
+        return [
+            batch_dot(*factors) if needed else None for factors, needed in zip((for_a, for_b), step.needs, strict=True)
+        ]
+
+
+@builds()
+def batch_dot(
+    lhs: T = OMITTED,
+    rhs: T = OMITTED,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    forward_stype: str | None = None,
+    **common: Unpack[Common],
+) -> T:
+    """The matrix product over the last two axes, for each position on the others."""
+    as_choice(forward_stype, "forward_stype", (None, DENSE))
+    op = _BatchDot(transpose_a=as_bool(transpose_a, "transpose_a"), transpose_b=as_bool(transpose_b, "transpose_b"))
+    return apply2(op, lhs, rhs, common)
+
+
+class _Gemm2(Op):
+    name = "_linalg_gemm2"
+    input_names = ("A", "B")
+    transpose_a: bool
+    transpose_b: bool
+    alpha: float
+    axis: int
+
+    def expand(self, a: Tensor, b: Tensor) -> Tensor:
+        axis = resolve_axis(self.axis, a.ndim)
+        if a.ndim != b.ndim or axis == a.ndim - 1:
+            raise InvalidArgument(f"the shapes {a.shape} and {b.shape} hold no matrices with rows on axis {self.axis}")
+        a, b = (move_axis(x, axis, x.ndim - 2) for x in (a, b))
+        product = batch_dot(a, b, self.transpose_a, self.transpose_b)
+        return move_axis(product if self.alpha == 1 else product * self.alpha, a.ndim - 2, axis)
+
+
+@builds("_linalg_gemm2", "linalg_gemm2")
+def gemm2(
+    A: T = OMITTED,
+    B: T = OMITTED,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    alpha: float = 1.0,
+    axis: int = -2,
+    **common: Unpack[Common],
+) -> T:
+    """`alpha` times the products of matrices whose rows lie along `axis` and whose columns along the last."""
+    op = _Gemm2(
+        transpose_a=as_bool(transpose_a, "transpose_a"),
+        transpose_b=as_bool(transpose_b, "transpose_b"),
+        alpha=as_float(alpha, "alpha"),
+        axis=as_int(axis, "axis"),
+    )
+    return apply2(op, A, B, common)

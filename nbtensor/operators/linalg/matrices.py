@@ -1,0 +1,177 @@
+"""Diagonals of matrices, and products that are written with `gemm2`."""
+
+import functools
+import math
+from typing import Unpack
+
+from nbtensor.core.arguments import as_bool, as_float, as_int, resolve_axes
+from nbtensor.core.array import T, Tensor
+from nbtensor.core.dispatch import apply, apply1
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.op import OMITTED, Common, Op, builds
+from nbtensor.core.spec import expect_shape
+from nbtensor.operators.elementwise.binary import count_inputs
+from nbtensor.operators.linalg.dot import gemm2
+from nbtensor.operators.shape.reshaping import transpose, view_as
+from nbtensor.operators.shape.slicing import Region, along, place, take_region
+
+
+def _diagonal_region(batch: tuple[int, ...], rows: int, columns: int, k: int) -> Region:
+    """Where diagonal `k` lies, once each matrix is flattened."""
+    count = min(rows + min(k, 0), columns - max(k, 0))
+    if count < 0 or (count == 0 and k):
+        raise InvalidArgument(f"a matrix of shape {(rows, columns)} has no diagonal {k}")
+    start = k if k > 0 else -k * columns
+    span = range(start, start + (count - 1) * (columns + 1) + 1, columns + 1) if count else range(0)
+    return along((*batch, rows * columns), len(batch), span)
+
+
+def _diagonals(x: Tensor, k: int) -> Tensor:
+    if x.ndim < 2:
+        raise InvalidArgument(f"needs matrices, but the shape is {x.shape}")
+    batch, (rows, columns) = x.shape[:-2], x.shape[-2:]
+    return take_region(view_as(x, (*batch, rows * columns)), _diagonal_region(batch, rows, columns, k))
+
+
+def _diagonal_matrices(x: Tensor, k: int) -> Tensor:
+    if not x.ndim:
+        raise InvalidArgument("the data needs at least one axis")
+    batch, size = x.shape[:-1], x.shape[-1] + abs(k)
+    return view_as(place(x, _diagonal_region(batch, size, size, k), (*batch, size * size)), (*batch, size, size))
+
+
+class _Diag(Op):
+    name = "diag"
+    k: int
+    axis1: int
+    axis2: int
+
+    def expand(self, x: Tensor) -> Tensor:
+        if x.ndim < 2:
+            return _diagonal_matrices(x, self.k)
+        pair = resolve_axes((self.axis1, self.axis2), x.ndim)
+        order = (*[axis for axis in range(x.ndim) if axis not in pair], *pair)
+        return _diagonals(x if order == tuple(range(x.ndim)) else transpose(x, order), self.k)
+
+
+@builds()
+def diag(data: T = OMITTED, k: int = 0, axis1: int = 0, axis2: int = 1, **common: Unpack[Common]) -> T:
+    """The diagonal `k` places above the main one, as a new last axis; or of a vector, the matrix with that diagonal."""
+    return apply1(_Diag(k=as_int(k, "k"), axis1=as_int(axis1, "axis1"), axis2=as_int(axis2, "axis2")), data, common)
+
+
+class _ExtractDiag(Op):
+    name = "_linalg_extractdiag"
+    input_names = ("A",)
+    offset: int
+
+    def expand(self, x: Tensor) -> Tensor:
+        return _diagonals(x, self.offset)
+
+
+@builds("_linalg_extractdiag", "linalg_extractdiag")
+def extractdiag(A: T = OMITTED, offset: int = 0, **common: Unpack[Common]) -> T:
+    """The diagonal `offset` places above the main one, of each matrix on the last two axes."""
+    return apply1(_ExtractDiag(offset=as_int(offset, "offset")), A, common)
+
+
+class _MakeDiag(Op):
+    name = "_linalg_makediag"
+    input_names = ("A",)
+    offset: int
+
+    def expand(self, x: Tensor) -> Tensor:
+        return _diagonal_matrices(x, self.offset)
+
+
+@builds("_linalg_makediag", "linalg_makediag")
+def makediag(A: T = OMITTED, offset: int = 0, **common: Unpack[Common]) -> T:
+    """A square matrix for each vector on the last axis, which becomes its diagonal `offset`."""
+    return apply1(_MakeDiag(offset=as_int(offset, "offset")), A, common)
+
+
+class _SumLogDiag(Op):
+    name = "_linalg_sumlogdiag"
+    input_names = ("A",)
+
+    def expand(self, x: Tensor) -> Tensor:
+        return _diagonals(x, 0).log().sum(-1)
+
+
+@builds("_linalg_sumlogdiag", "linalg_sumlogdiag")
+def sumlogdiag(A: T = OMITTED, **common: Unpack[Common]) -> T:
+    """The sum of the logarithms on each matrix's diagonal."""
+    return apply1(_SumLogDiag(), A, common)
+
+
+class _Gemm(Op):
+    name = "_linalg_gemm"
+    input_names = ("A", "B", "C")
+    transpose_a: bool
+    transpose_b: bool
+    alpha: float
+    beta: float
+    axis: int
+
+    def expand(self, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+        product = gemm2(a, b, self.transpose_a, self.transpose_b, self.alpha, self.axis)
+        expect_shape(c._spec, product.shape, "C")
+        return product + c * self.beta
+
+
+@builds("_linalg_gemm", "linalg_gemm")
+def gemm(
+    A: T = OMITTED,
+    B: T = OMITTED,
+    C: T = OMITTED,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    axis: int = -2,
+    **common: Unpack[Common],
+) -> T:
+    """`gemm2` of `A` and `B`, plus `beta * C`."""
+    op = _Gemm(
+        transpose_a=as_bool(transpose_a, "transpose_a"),
+        transpose_b=as_bool(transpose_b, "transpose_b"),
+        alpha=as_float(alpha, "alpha"),
+        beta=as_float(beta, "beta"),
+        axis=as_int(axis, "axis"),
+    )
+    return apply(op, (A, B, C), common)
+
+
+class _Syrk(Op):
+    name = "_linalg_syrk"
+    input_names = ("A",)
+    transpose: bool
+    alpha: float
+
+    def expand(self, x: Tensor) -> Tensor:
+        return gemm2(x, x, self.transpose, not self.transpose, self.alpha)
+
+
+@builds("_linalg_syrk", "linalg_syrk")
+def syrk(A: T = OMITTED, transpose: bool = False, alpha: float = 1.0, **common: Unpack[Common]) -> T:
+    """`alpha` times each matrix times its transpose, which with `transpose` comes first."""
+    return apply1(_Syrk(transpose=as_bool(transpose, "transpose"), alpha=as_float(alpha, "alpha")), A, common)
+
+
+class _KhatriRao(Op):
+    name = "khatri_rao"
+    input_names = ()
+    num_args: int
+
+    def expand(self, *parts: Tensor) -> Tensor:
+        shapes = [part.shape for part in parts]
+        if any(len(shape) != 2 or shape[1:] != shapes[0][1:] for shape in shapes):
+            raise InvalidArgument(f"needs matrices with equally many columns, but the shapes are {shapes}")
+        product = functools.reduce(lambda left, right: left.expand_dims(-2) * right, parts)
+        return view_as(product, (math.prod(shape[0] for shape in shapes), shapes[0][1]))
+
+
+@builds()
+def khatri_rao(*args: T, num_args: int | None = None, **common: Unpack[Common]) -> T:
+    """The Kronecker product of the matrices' columns, column by column."""
+    return apply(_KhatriRao(num_args=count_inputs("khatri_rao", args, num_args)), args, common)

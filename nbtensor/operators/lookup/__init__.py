@@ -1,0 +1,1 @@
+"""Operators that pick rows or elements by id."""

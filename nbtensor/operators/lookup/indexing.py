@@ -1,0 +1,312 @@
+"""Choosing single elements: by position along an axis, by coordinates, or by condition."""
+
+import math
+from typing import Unpack
+
+from nbtensor.core.arguments import (
+    INT64,
+    DType,
+    DTypeLike,
+    Shape,
+    ShapeLike,
+    as_bool,
+    as_choice,
+    as_dtype,
+    as_number,
+    as_optional_int,
+    as_shape,
+    resolve_axis,
+)
+from nbtensor.core.array import T, Tensor
+from nbtensor.core.dispatch import apply, apply1, apply2
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import DENSE, Spec, common_dtype, common_shape, expect_shape
+from nbtensor.core.step import Step
+from nbtensor.core.storage import Buffer, Storage, as_dense
+from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.lookup.rows import GatherRows, positions_of
+from nbtensor.operators.shape.creation import arange, full, zeros_of
+from nbtensor.operators.shape.reshaping import view_as
+from nbtensor_ops import formulas
+
+
+class GatherAlong(Op):
+    """Elements chosen along `axis`. The indices have the data's shape on the other axes."""
+
+    name = "_gather_along"
+    axis: int
+    mode: str
+    caller: str
+
+    def infer(self, x: Spec, ids: Spec) -> Meta:
+        expect_shape(
+            ids, (*x.shape[: self.axis], *ids.shape[self.axis :][:1], *x.shape[self.axis + 1 :]), "the indices"
+        )
+        return ids.shape, x.dtype
+
+    @kernel()
+    def dense(self, plan: Plan, x: Buffer, ids: Buffer) -> Buffer:
+        return plan.backend.gather_along(
+            x, positions_of(plan, ids, x.shape[self.axis], self.mode, self.caller), self.axis
+        )
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor]:
+        return [
+            apply2(ScatterAlong(axis=self.axis, mode=self.mode, caller=self.caller, size=x.shape[self.axis]), grad, ids)
+        ]
+
+
+class ScatterAlong(Op):
+    """Zeros with `size` on `axis`, and the values added at the indices along it."""
+
+    name = "_scatter_along"
+    axis: int
+    mode: str
+    caller: str
+    size: int
+
+    def infer(self, values: Spec, ids: Spec) -> Meta:
+        shape = common_shape((values, ids))
+        return (*shape[: self.axis], self.size, *shape[self.axis + 1 :]), values.dtype
+
+    @kernel()
+    def dense(self, plan: Plan, values: Buffer, ids: Buffer) -> Buffer:
+        positions = positions_of(plan, ids, self.size, self.mode, self.caller)
+        return plan.backend.scatter_along(values, positions, self.axis, plan.shape)
+
+    def gradient(self, step: Step, grad: Tensor, values: Tensor, ids: Tensor) -> list[Tensor]:
+        return [apply2(GatherAlong(axis=self.axis, mode=self.mode, caller=self.caller), grad, ids)]
+
+
+class _Pick(Op):
+    name = "pick"
+    input_names = ("data", "index")
+    axis: int | None
+    keepdims: bool
+    mode: str
+
+    def expand(self, x: Tensor, ids: Tensor) -> Tensor:
+        axis = resolve_axis(-1 if self.axis is None else self.axis, x.ndim)
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        if [size for size in ids.shape if size != 1] != [size for size in before + after if size != 1]:
+            raise InvalidArgument(f"the index must have shape {before + after}, not {ids.shape}")
+        picked = apply2(GatherAlong(axis=axis, mode=self.mode, caller=self.name), x, view_as(ids, (*before, 1, *after)))
+        return picked if self.keepdims else view_as(picked, before + after or (1,))
+
+
+@builds("pick", "choose_element_0index")
+def pick(
+    data: T = OMITTED,
+    index: T = OMITTED,
+    axis: int | None = -1,
+    keepdims: bool = False,
+    mode: str = "clip",
+    **common: Unpack[Common],
+) -> T:
+    """One element along `axis` for each position on the other axes. Out of range, `mode` is to `clip` or `wrap`."""
+    mode = as_choice(mode, "mode", ("clip", "wrap"))
+    op = _Pick(axis=as_optional_int(axis, "axis"), keepdims=as_bool(keepdims, "keepdims"), mode=mode)
+    return apply2(op, data, index, common)
+
+
+class _BatchTake(Op):
+    name = "batch_take"
+    input_names = ("a", "indices")
+
+    def expand(self, x: Tensor, ids: Tensor) -> Tensor:
+        if x.ndim < 2 or ids.size != math.prod(x.shape[:-1]):
+            raise InvalidArgument(f"needs an index for each row of the shape {x.shape}, but got the shape {ids.shape}")
+        rows = view_as(x, (ids.size, x.shape[-1]))
+        picked = apply2(GatherAlong(axis=1, mode="clip", caller=self.name), rows, view_as(ids, (ids.size, 1)))
+        return view_as(picked, ids.shape)
+
+
+@builds()
+def batch_take(a: T = OMITTED, indices: T = OMITTED, **common: Unpack[Common]) -> T:
+    """`a[i, indices[i]]` for each row `i`. An index out of range is clipped."""
+    return apply2(_BatchTake(), a, indices, common)
+
+
+class _OneHot(Op):
+    name = "one_hot"
+    input_names = ("indices",)
+    depth: int
+    on_value: float
+    off_value: float
+    dtype: DType
+
+    def expand(self, ids: Tensor) -> Tensor:
+        ids = view_as(ids, (*ids.shape, 1))
+        op = ScatterAlong(axis=ids.ndim - 1, mode="absent", caller=self.name, size=self.depth)
+        flags = apply2(op, full(ids.shape, 1, ids.ctx, self.dtype), ids)
+        if (self.on_value, self.off_value) == (1, 0):
+            return flags
+        return where(
+            flags, *[full(flags.shape, value, ids.ctx, self.dtype) for value in (self.on_value, self.off_value)]
+        )
+
+
+@builds()
+def one_hot(
+    indices: T = OMITTED,
+    depth: int = OMITTED,
+    on_value: float = 1.0,
+    off_value: float = 0.0,
+    dtype: DTypeLike = None,
+    **common: Unpack[Common],
+) -> T:
+    """A new last axis of size `depth`, holding `on_value` at each index. An index out of range turns nothing on."""
+    op = _OneHot(
+        depth=as_shape(depth, "depth")[0],
+        on_value=as_number(on_value, "on_value"),
+        off_value=as_number(off_value, "off_value"),
+        dtype=as_dtype(dtype),
+    )
+    return apply1(op, indices, common)
+
+
+class _Where(Op):
+    name = "where"
+    input_names = ("condition", "x", "y")
+
+    def infer(self, condition: Spec, x: Spec, y: Spec) -> Meta:
+        if condition.shape not in (common_shape((x, y)), x.shape[:1]):
+            raise InvalidArgument(f"the condition must have shape {x.shape} or {x.shape[:1]}, not {condition.shape}")
+        return x.shape, common_dtype((x, y))
+
+    @kernel(ANY, DENSE, DENSE)
+    def dense(self, plan: Plan, condition: Storage, x: Buffer, y: Buffer) -> Buffer:
+        backend, flags = plan.backend, as_dense(plan.backend, condition)
+        if flags.dtype != plan.dtype:
+            flags = backend.cast(backend.binary(formulas.not_equal, flags, backend.scalar(0, flags.dtype)), plan.dtype)
+        if flags.shape != x.shape:
+            flags = backend.broadcast(flags.reshape(flags.shape + (1,) * (x.ndim - 1)), x.shape)
+        return backend.select(flags, x, y)
+
+    def gradient(self, step: Step, grad: Tensor, condition: Tensor, x: Tensor, y: Tensor) -> list[Tensor | None]:
+        grad, nothing = densely(grad), zeros_of(grad, DENSE)
+        for_x = where(condition, grad, nothing) if step.needs[1] else None
+        return [None, for_x, where(condition, nothing, grad) if step.needs[2] else None]
+
+
+@builds()
+def where(condition: T = OMITTED, x: T = OMITTED, y: T = OMITTED, **common: Unpack[Common]) -> T:
+    """`x` where the condition is not zero, else `y`. The condition has their shape, or one flag for each row."""
+    return apply(_Where(), (condition, x, y), common)
+
+
+class FlatPositions(Op):
+    """The position in a flattened array of `shape` for each column of coordinates."""
+
+    name = "_flat_positions"
+    shape: Shape
+    caller: str
+
+    def infer(self, coordinates: Spec) -> Meta:
+        return coordinates.shape[1:] or (1,), INT64
+
+    @kernel()
+    def dense(self, plan: Plan, coordinates: Buffer) -> Buffer:
+        backend, total = plan.backend, plan.backend.zeros(plan.shape, INT64)
+        for axis, size in enumerate(self.shape):
+            along_axis = positions_of(
+                plan, coordinates[axis : axis + 1].reshape(plan.shape), size, "python", self.caller
+            )
+            total = backend.binary(
+                formulas.add, backend.binary(formulas.multiply, total, backend.scalar(size, INT64)), along_axis
+            )
+        return total
+
+
+def _rows_at(coordinates: Tensor, shape: Shape, caller: str) -> tuple[Tensor, Shape]:
+    """The rows that `coordinates` name once the leading axes of `shape` are merged, and that merged shape."""
+    count = coordinates.shape[0] if coordinates.ndim else 0
+    if not 1 <= count <= len(shape):
+        raise InvalidArgument(f"indices of shape {coordinates.shape} do not fit an array of shape {shape}")
+    rows = apply1(FlatPositions(shape=shape[:count], caller=caller), coordinates)
+    return rows, (math.prod(shape[:count]), *shape[count:])
+
+
+class _GatherNd(Op):
+    name = "gather_nd"
+    input_names = ("data", "indices")
+
+    def expand(self, x: Tensor, coordinates: Tensor) -> Tensor:
+        rows, merged = _rows_at(coordinates, x.shape, self.name)
+        return apply2(GatherRows(mode="raise", caller=self.name), view_as(x, merged), rows)
+
+
+@builds()
+def gather_nd(data: T = OMITTED, indices: T = OMITTED, **common: Unpack[Common]) -> T:
+    """`data[indices[0], indices[1], ...]`."""
+    return apply2(_GatherNd(), data, indices, common)
+
+
+class ReplaceRows(Op):
+    """A copy of a table with the rows at some ids replaced. Of several rows for one id, the last wins."""
+
+    name = "_replace_rows"
+    caller: str
+
+    def infer(self, table: Spec, ids: Spec, rows: Spec) -> Meta:
+        expect_shape(rows, ids.shape + table.shape[1:], "the values")
+        return table.shape, common_dtype((table, rows))
+
+    def write(self, plan: Plan, table: Buffer, ids: Buffer, rows: Buffer) -> None:
+        """Replace the rows in `table` itself."""
+        backend = plan.backend
+        positions = positions_of(plan, ids, len(table), "python", self.caller).reshape(ids.size)
+        distinct, slots = backend.group(positions, len(table))
+        starts, order, _ = backend.order_by_slot(slots, len(distinct), slots[:0], slots[:0])
+        last = backend.gather_rows(order, backend.binary(formulas.subtract, starts[1:], backend.scalar(1, INT64)))
+        backend.put_rows(table, distinct, backend.gather_rows(rows.reshape((ids.size, *table.shape[1:])), last))
+
+    @kernel()
+    def dense(self, plan: Plan, table: Buffer, ids: Buffer, rows: Buffer) -> Buffer:
+        out = plan.backend.copy(table)
+        self.write(plan, out, ids, rows)
+        return out
+
+    def gradient(self, step: Step, grad: Tensor, table: Tensor, ids: Tensor, rows: Tensor) -> list[Tensor | None]:
+        gather = GatherRows(mode="python", caller=self.caller)
+        numbers = view_as(arange(ids.size, ctx=ids.ctx, dtype=INT64), ids.shape)
+        winners = apply2(gather, apply(self, (full(table.shape[:1], -1, ids.ctx, INT64), ids, numbers)), ids)
+        has_won = view_as((winners == numbers).astype(grad.dtype), ids.shape + (1,) * (table.ndim - 1))
+        return [apply(self, (grad, ids, zeros_of(rows))), None, apply2(gather, grad, ids) * has_won]
+
+
+class _IndexCopy(Op):
+    name = "_contrib_index_copy"
+    input_names = ("old_tensor", "index_vector", "new_tensor")
+
+    def expand(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+        if not table.ndim or ids.ndim != 1:
+            raise InvalidArgument(f"needs rows and a vector of indices, but got the shapes {table.shape}, {ids.shape}")
+        return apply(ReplaceRows(caller="index_copy"), (table, ids, rows))
+
+
+@builds("_contrib_index_copy")
+def index_copy(
+    old_tensor: T = OMITTED, index_vector: T = OMITTED, new_tensor: T = OMITTED, **common: Unpack[Common]
+) -> T:
+    """A copy of `old_tensor` with `new_tensor[i]` in the row `index_vector[i]`. At a repeated index the last wins."""
+    return apply(_IndexCopy(), (old_tensor, index_vector, new_tensor), common)
+
+
+class _ScatterNd(Op):
+    name = "scatter_nd"
+    input_names = ("data", "indices")
+    shape: Shape
+
+    def expand(self, values: Tensor, coordinates: Tensor) -> Tensor:
+        rows, merged = _rows_at(coordinates, self.shape, self.name)
+        blank = full(merged, 0, values.ctx, values.dtype)
+        return view_as(apply(ReplaceRows(caller=self.name), (blank, rows, values)), self.shape)
+
+
+@builds()
+def scatter_nd(data: T = OMITTED, indices: T = OMITTED, shape: ShapeLike = OMITTED, **common: Unpack[Common]) -> T:
+    """Zeros of `shape` with `out[indices[0], indices[1], ...] = data`. At repeated indices the last value wins."""
+    return apply2(_ScatterNd(shape=as_shape(shape)), data, indices, common)

@@ -1,0 +1,258 @@
+"""Looking up rows by id, and the row-sparse gradients that come of it."""
+
+from typing import ClassVar, Unpack
+
+from nbtensor.core.arguments import (
+    FLOAT32,
+    INT64,
+    DType,
+    DTypeLike,
+    Shape,
+    as_bool,
+    as_choice,
+    as_dtype,
+    as_int,
+    as_optional_int,
+    resolve_axis,
+)
+from nbtensor.core.array import T, Tensor
+from nbtensor.core.dispatch import apply1, apply2
+from nbtensor.core.errors import InvalidArgument, OutOfRange
+from nbtensor.core.op import OMITTED, Common, Meta, Op, PartialShape, builds, kernel
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, expect_shape
+from nbtensor.core.step import Step
+from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, read_rows, to_dense
+from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.shape.reshaping import move_axis, transpose
+from nbtensor_ops import formulas
+
+
+def positions_of(plan: Plan, ids: Buffer, limit: int, mode: str, caller: str, known: bool = False) -> Buffer:
+    """Checked int64 positions for `ids`. Every index from a user passes through here.
+
+    Ids are `known` in a gradient, where the forward pass has checked them.
+    """
+    positions, bad = (plan.backend.resolve_known_ids if known else plan.backend.resolve_ids)(ids, limit, mode)
+    if bad is not None:
+        value = plan.backend.to_host(ids).flat[bad]
+        problem = "is NaN" if value != value else f"is {value}, which is out of range for an axis of size {limit}"
+        raise OutOfRange(f"{caller}: the index at position {bad} {problem}")
+    return positions
+
+
+class GatherRows(Op):
+    """`table[ids]`. `mode` says what an id out of range means; `caller` is named in errors."""
+
+    name = "_gather_rows"
+    mode: str
+    caller: str
+
+    def infer(self, table: Spec, ids: Spec) -> Meta:
+        if not table.ndim:
+            raise InvalidArgument("cannot index an array with no axes")
+        return ids.shape + table.shape[1:], table.dtype
+
+    @kernel(CSR, DENSE, gives=CSR, when=lambda op, table, ids: ids.ndim == 1)
+    def csr_rows(self, plan: Plan, table: Csr, ids: Buffer) -> Csr:
+        return table.take_rows(plan.backend, positions_of(plan, ids, table.shape[0], self.mode, self.caller))
+
+    @kernel(DENSE, DENSE)
+    @kernel(ROW_SPARSE, DENSE)
+    def gather(self, plan: Plan, table: Storage, ids: Buffer) -> Buffer:
+        return read_rows(plan.backend, table, positions_of(plan, ids, table.shape[0], self.mode, self.caller))
+
+    def gradient(self, step: Step, grad: Tensor, table: Tensor, ids: Tensor) -> list[Tensor]:
+        stype = ROW_SPARSE if step.wants(0) == ROW_SPARSE else DENSE
+        return [scatter_rows(grad, ids, table.shape, self.mode, stype)]
+
+
+class ScatterRows(Op):
+    """See `scatter_rows`."""
+
+    name = "_scatter_rows"
+    shape: Shape
+    mode: str
+    stype: str
+
+    def infer(self, rows: Spec, ids: Spec) -> Meta:
+        expect_shape(rows, ids.shape + self.shape[1:], "the rows")
+        return self.shape, rows.dtype
+
+    @kernel(DENSE, DENSE, gives=ROW_SPARSE, when=lambda op, rows, ids: op.stype == ROW_SPARSE)
+    def sums_by_row(self, plan: Plan, rows: Buffer, ids: Buffer) -> RowSparse:
+        positions = positions_of(plan, ids, self.shape[0], self.mode, self.name, known=True).reshape(ids.size)
+        distinct, sums = plan.backend.sum_by_position(
+            positions, self.shape[0], rows.reshape((ids.size, *self.shape[1:]))
+        )
+        return RowSparse(sums, distinct, self.shape)
+
+    @kernel()
+    def dense(self, plan: Plan, rows: Buffer, ids: Buffer) -> Buffer:
+        return to_dense(plan.backend, self.sums_by_row(plan, rows, ids))
+
+    def gradient(self, step: Step, grad: Tensor, rows: Tensor, ids: Tensor) -> list[Tensor]:
+        return [apply2(GatherRows(mode=self.mode, caller=self.name), grad, ids)]
+
+
+def scatter_rows(rows: Tensor, ids: Tensor, shape: Shape, mode: str, stype: str) -> Tensor:
+    """Zeros of `shape` with each of `rows` added at its id."""
+    return apply2(ScatterRows(shape=shape, mode=mode, stype=stype), densely(rows), ids)
+
+
+class Embedding(Op):
+    """See `embedding`."""
+
+    name = "Embedding"
+    input_names = ("data", "weight")
+    # The storage type of a weight variable that a symbol creates.
+    weight_stype: ClassVar[str] = DENSE
+    input_dim: int
+    output_dim: int
+    dtype: DType
+    sparse_grad: bool
+
+    def infer(self, ids: Spec, weight: Spec) -> Meta:
+        expect_shape(weight, (self.input_dim, self.output_dim), "the weight, by input_dim and output_dim,")
+        if self.dtype not in (FLOAT32, weight.dtype):
+            raise InvalidArgument(f"dtype is {self.dtype}, but the weight has dtype {weight.dtype}")
+        return (*ids.shape, self.output_dim), weight.dtype
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        inputs[1] = inputs[1] or (self.input_dim, self.output_dim)
+
+    def _mode(self, weight: Spec) -> str:
+        return "raise" if self.sparse_grad or weight.stype != DENSE else "clip"
+
+    @kernel(DENSE, DENSE)
+    @kernel(DENSE, ROW_SPARSE)
+    def gather(self, plan: Plan, ids: Buffer, weight: Storage) -> Buffer:
+        return read_rows(
+            plan.backend, weight, positions_of(plan, ids, self.input_dim, self._mode(plan.inputs[1]), self.name)
+        )
+
+    def gradient(self, step: Step, grad: Tensor, ids: Tensor, weight: Tensor) -> list[Tensor | None]:
+        if not step.needs[1]:
+            return []
+        stype = ROW_SPARSE if self.sparse_grad or step.wants(1) == ROW_SPARSE else DENSE
+        return [None, scatter_rows(grad, ids, weight.shape, self._mode(weight._spec), stype)]
+
+
+class _SparseEmbedding(Embedding):
+    name = "_contrib_SparseEmbedding"
+    unsaved = ("sparse_grad",)
+    weight_stype = ROW_SPARSE
+
+
+def _sizes(input_dim: int, output_dim: int, dtype: DTypeLike) -> dict[str, int | DType]:
+    sizes = {"input_dim": as_int(input_dim, "input_dim"), "output_dim": as_int(output_dim, "output_dim")}
+    return {**sizes, "dtype": as_dtype(dtype)}
+
+
+@builds("Embedding")
+def embedding(
+    data: T = OMITTED,
+    weight: T = OMITTED,
+    input_dim: int = OMITTED,
+    output_dim: int = OMITTED,
+    dtype: DTypeLike = None,
+    sparse_grad: bool = False,
+    **common: Unpack[Common],
+) -> T:
+    """The row of `weight` for each id in `data`.
+
+    With `sparse_grad` the weight's gradient is row-sparse. Ids out of range are an error then, and
+    with a row-sparse weight; otherwise they are clipped, since programs pad with -1.
+    """
+    op = Embedding(**_sizes(input_dim, output_dim, dtype), sparse_grad=as_bool(sparse_grad, "sparse_grad"))  # type: ignore[arg-type]
+    return apply2(op, data, weight, common)
+
+
+@builds("_contrib_SparseEmbedding")
+def sparse_embedding(
+    data: T = OMITTED,
+    weight: T = OMITTED,
+    input_dim: int = OMITTED,
+    output_dim: int = OMITTED,
+    dtype: DTypeLike = None,
+    sparse_grad: bool = True,
+    deterministic: bool = True,
+    **common: Unpack[Common],
+) -> T:
+    """`Embedding` whose gradient is always row-sparse and deterministic, as in MXNet whatever the flags say."""
+    op = _SparseEmbedding(**_sizes(input_dim, output_dim, dtype), sparse_grad=True)  # type: ignore[arg-type]
+    return apply2(op, data, weight, common)
+
+
+class _Take(Op):
+    name = "take"
+    input_names = ("a", "indices")
+    expands_sparse = True
+    axis: int
+    mode: str
+
+    def expand(self, x: Tensor, ids: Tensor) -> Tensor:
+        axis, rank = resolve_axis(self.axis, x.ndim), ids.ndim
+        rows = apply2(GatherRows(mode=self.mode, caller=self.name), move_axis(x, axis, 0), ids)
+        order = [*range(rank, rank + axis), *range(rank), *range(rank + axis, rows.ndim)]
+        return transpose(rows, order) if axis else rows
+
+
+@builds()
+def take(a: T = OMITTED, indices: T = OMITTED, axis: int = 0, mode: str = "clip", **common: Unpack[Common]) -> T:
+    """The slices of `a` at `indices` along `axis`. Out of range, `mode` is to `clip`, `wrap` or `raise`.
+
+    Rows of a CSR matrix stay CSR. If `a` has a row-sparse gradient buffer, its gradient never becomes dense.
+    """
+    op = _Take(axis=as_int(axis, "axis"), mode=as_choice(mode, "mode", ("clip", "wrap", "raise")))
+    return apply2(op, a, indices, common)
+
+
+class _Retain(Op):
+    name = "_sparse_retain"
+    input_names = ("data", "indices")
+
+    def infer(self, x: Spec, ids: Spec) -> Meta:
+        return x.shape, x.dtype
+
+    @kernel(ROW_SPARSE, DENSE, gives=ROW_SPARSE)
+    @kernel(DENSE, DENSE, gives=ROW_SPARSE)
+    def chosen_rows(self, plan: Plan, x: Storage, ids: Buffer) -> RowSparse:
+        positions = positions_of(plan, ids, x.shape[0], "raise", "retain").reshape(ids.size)
+        rows, _ = plan.backend.group(positions, x.shape[0])
+        return RowSparse(read_rows(plan.backend, x, rows), rows, x.shape)
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor]:
+        return [retain(grad, ids)]
+
+
+@builds("_sparse_retain")
+def retain(data: T = OMITTED, indices: T = OMITTED, **common: Unpack[Common]) -> T:
+    """A row-sparse array that stores just the rows `indices` of `data`, even those that `data` does not store."""
+    return apply2(_Retain(), data, indices, common)
+
+
+class _CountEntries(Op):
+    name = "_contrib_getnnz"
+    axis: int | None
+
+    def infer(self, x: Spec) -> Meta:
+        if x.stype != CSR:
+            raise InvalidArgument(f"needs a csr array, not a {x.stype} one")
+        return (1,) if self.axis is None else (x.shape[1 - resolve_axis(self.axis, 2)],), INT64
+
+    @kernel(CSR)
+    def counts(self, plan: Plan, x: Csr) -> Buffer:
+        backend = plan.backend
+        if self.axis is None:
+            return backend.full((1,), INT64, len(x.indices))
+        if self.axis % 2:
+            return backend.binary(formulas.subtract, x.indptr[1:], x.indptr[:-1])
+        columns, counts = backend.sum_by_position(x.indices, x.shape[1], backend.full(x.indices.shape, INT64, 1))
+        return to_dense(backend, RowSparse(counts, columns, plan.shape))
+
+
+@builds("_contrib_getnnz")
+def getnnz(data: T = OMITTED, axis: int | None = None, **common: Unpack[Common]) -> T:
+    """How many entries a CSR matrix stores: in all, in each column (`axis=0`) or in each row (`axis=1`)."""
+    return apply1(_CountEntries(axis=as_optional_int(axis, "axis")), data, common)

@@ -1,0 +1,1 @@
+"""The layers, normalisations and losses of neural networks."""

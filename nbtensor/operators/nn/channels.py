@@ -1,0 +1,115 @@
+"""The primitives of the normalisations, which are closed under differentiation.
+
+Each sees its float32 or float64 data as the `cube` (outer, channels, inner), whatever its shape.
+Every other input has one number for each channel.
+"""
+
+from typing import Any
+
+from nbtensor.core.arguments import Shape
+from nbtensor.core.array import Tensor
+from nbtensor.core.dispatch import apply
+from nbtensor.core.op import Meta, Op, kernel
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import Spec, float_dtype
+from nbtensor.core.step import Step
+from nbtensor.core.storage import Buffer
+from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.shape.creation import filled_gradients, zeros_of
+from nbtensor_ops import formulas
+
+
+class _PerChannel(Op):
+    cube: Shape
+
+    def affine(self, *inputs: Tensor) -> Tensor:
+        return apply(Affine(cube=self.cube), inputs)
+
+    def scaled(self, x: Tensor, scale: Tensor) -> Tensor:
+        zeros = zeros_of(scale)
+        return self.affine(x, zeros, scale, zeros)
+
+    def sums(self, a: Tensor, b: Tensor, center: Tensor) -> Any:
+        return apply(_Sums(cube=self.cube), (a, b, center))
+
+
+class Affine(_PerChannel):
+    """`(x - center) * scale + shift`, and with two more inputs `+ extra * extra_scale`."""
+
+    name = "_channel_affine"
+
+    def infer(self, x: Spec, *others: Spec) -> Meta:
+        return x.shape, float_dtype(x, *others)
+
+    @kernel()
+    def dense(self, plan: Plan, x: Buffer, center: Buffer, scale: Buffer, shift: Buffer, *more: Buffer) -> Buffer:
+        second = (more[0].reshape(self.cube), more[1]) if more else ()
+        return plan.backend.channel_affine(x.reshape(self.cube), center, scale, shift, *second).reshape(plan.shape)
+
+    def gradient(
+        self, step: Step, grad: Tensor, x: Tensor, center: Tensor, scale: Tensor, shift: Tensor, *more: Tensor
+    ) -> list[Tensor | None]:
+        grad = densely(grad)
+        grads = [self.scaled(grad, scale) if step.needs[0] else None, None, None, None]
+        if any(step.needs[1:4]):
+            total, product = self.sums(grad, x, center)
+            grads[1:] = -total * scale if step.needs[1] else None, product, total
+        if more:
+            grads += self.scaled(grad, more[1]), self.sums(grad, more[0], zeros_of(center))[1]
+        return grads
+
+
+class _Sums(_PerChannel):
+    name = "_channel_sums"
+
+    def output_names(self) -> tuple[str, ...]:
+        return ("total", "product")
+
+    def infer(self, a: Spec, b: Spec, center: Spec) -> list[Meta]:
+        return [(center.shape, float_dtype(a, b, center))] * 2
+
+    @kernel()
+    def dense(self, plan: Plan, a: Buffer, b: Buffer, center: Buffer) -> Any:
+        return plan.backend.channel_sums(a.reshape(self.cube), b.reshape(self.cube), center)
+
+    def gradient(self, step: Step, grads: list[Tensor | None], a: Tensor, b: Tensor, center: Tensor) -> list[Tensor]:
+        of_total, of_product = map(densely, filled_gradients(step, grads))
+        return [self.affine(b, center, of_product, of_total), self.scaled(a, of_product), -of_product * step.result(0)]
+
+
+class Standardise(_PerChannel):
+    """`(x - mean) / sqrt(variance + eps) * gamma + beta`, with each channel's mean and variance."""
+
+    name = "_standardise"
+    eps: float
+
+    def output_names(self) -> tuple[str, ...]:
+        return ("output", "mean", "variance")
+
+    def infer(self, x: Spec, gamma: Spec, beta: Spec) -> list[Meta]:
+        dtype = float_dtype(x, gamma, beta)
+        return [(x.shape, dtype), (gamma.shape, dtype), (gamma.shape, dtype)]
+
+    @kernel()
+    def dense(self, plan: Plan, x: Buffer, gamma: Buffer, beta: Buffer) -> tuple[Buffer, Buffer, Buffer]:
+        backend, x = plan.backend, x.reshape(self.cube)
+        mean, variance = backend.channel_moments(x)
+        padded = backend.binary(formulas.add, variance, backend.scalar(self.eps, plan.dtype))
+        scale = backend.binary(formulas.multiply, gamma, backend.unary(formulas.rsqrt, padded))
+        return backend.channel_affine(x, mean, scale, beta).reshape(plan.shape), mean, variance
+
+    def gradient(
+        self, step: Step, grads: list[Tensor | None], x: Tensor, gamma: Tensor, beta: Tensor
+    ) -> list[Tensor | None]:
+        grad = zeros_of(x) if grads[0] is None else densely(grads[0])
+        mean, inverse = step.result(1), (step.result(2) + self.eps).rsqrt()
+        total, product = self.sums(grad, x, mean)
+        of_gamma = product * inverse
+        if not step.needs[0]:
+            return [None, of_gamma, total]
+        scale, count = gamma * inverse, self.cube[0] * self.cube[2]
+        # What reaches x through the mean, and through the variance for each unit of distance from the mean.
+        offset, slope = scale * total, scale * inverse * of_gamma
+        offset = offset if grads[1] is None else offset - densely(grads[1])
+        slope = slope if grads[2] is None else slope - 2 * densely(grads[2])
+        return [self.affine(x, mean, slope / -count, offset / -count, grad, scale), of_gamma, total]

@@ -1,0 +1,352 @@
+"""BatchNorm, and the normalisations that keep no statistics."""
+
+import math
+from typing import Any, ClassVar, Unpack
+
+from nbtensor.core.arguments import Shape, as_bool, as_choice, as_float, as_int, resolve_axis
+from nbtensor.core.array import T, Tensor
+from nbtensor.core.dispatch import apply, apply1, apply2
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.modes import Scope
+from nbtensor.core.op import OMITTED, Common, Meta, Op, PartialShape, builds, kernel
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import Spec, expect_shape, float_dtype
+from nbtensor.core.storage import Buffer
+from nbtensor.operators.elementwise.pointwise import SameShape, unify
+from nbtensor.operators.nn.channels import Affine, Standardise
+from nbtensor.operators.shape.broadcasting import tile
+from nbtensor.operators.shape.creation import full, zeros_of
+from nbtensor.operators.shape.reshaping import move_axis, view_as
+from nbtensor.operators.vision.pooling import window_sums
+from nbtensor.operators.vision.sliding import as_count, widened
+from nbtensor_ops.layout import around
+from nbtensor_ops.windows import Window
+
+
+def _as_eps(value: Any, name: str) -> float:
+    if not as_float(value, f"{name}: eps") >= 0:
+        raise InvalidArgument(f"{name}: eps must not be negative, but is {value}")
+    return float(value)
+
+
+class _Normalisation(Op):
+    """The data, followed by parameters that all have one length."""
+
+    input_names: ClassVar[tuple[str, ...]] = ("data", "gamma", "beta")
+    statistics: ClassVar[tuple[str, ...]] = ("mean", "std")
+    eps: float
+    output_mean_var: bool = False
+
+    def output_names(self) -> tuple[str, ...]:
+        return ("output", *self.statistics) if self.output_mean_var else ("output",)
+
+    def parameter_length(self, shape: Shape) -> int:
+        """The length of each parameter. Raises if data cannot have this shape."""
+        raise NotImplementedError
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        data = inputs[0] = outputs[0] = unify(inputs[0], outputs[0])
+        inputs[1:] = [unify(*inputs[1:], (self.parameter_length(data) if data else 0,))] * len(inputs[1:])
+
+    def operands(self, x: Tensor, *parameters: Tensor) -> list[Tensor]:
+        """The checked inputs in the dtype to compute in. Beside float16 data, parameters may also be float32."""
+        float_dtype(x._spec)
+        shape = (self.parameter_length(x.shape),)
+        for name, parameter in zip(self.input_names[1:], parameters, strict=False):
+            expect_shape(parameter._spec, shape, f"for data of shape {x.shape}, {name}")
+        data = widened(x)
+        operands = [data, *(parameters if data is x else map(widened, parameters))]
+        float_dtype(*[operand._spec for operand in operands])
+        return operands
+
+    def results(self, x: Tensor, out: Tensor, mean: Tensor, variance: Tensor, shape: Shape) -> list[Tensor]:
+        """`out`, and if asked for the mean and standard deviation in `shape`, all in the dtype of `x`."""
+        statistics = (mean, (variance + self.eps).sqrt()) if self.output_mean_var else ()
+        return [part.astype(x.dtype, copy=False) for part in (out, *[view_as(each, shape) for each in statistics])]
+
+
+class _Overwrite(Op):
+    """Writes the second input to the first."""
+
+    name = "_overwrite"
+    writes = (0,)
+
+    def infer(self, target: Spec, values: Spec) -> Meta:
+        return (0,), float_dtype(target, values)
+
+    @kernel()
+    def dense(self, plan: Plan, target: Buffer, values: Buffer) -> Buffer:
+        plan.backend.assign(target, values)
+        return plan.backend.empty(plan.shape, plan.dtype)
+
+
+class BatchNorm(_Normalisation):
+    """See `batch_norm`."""
+
+    name = "BatchNorm"
+    input_names = ("data", "gamma", "beta", "moving_mean", "moving_var")
+    statistics = ("mean", "var")
+    writes = (3, 4)
+    momentum: float
+    fix_gamma: bool
+    use_global_stats: bool
+    axis: int = 1
+    training: bool = False
+
+    def parameter_length(self, shape: Shape) -> int:
+        return shape[resolve_axis(self.axis, len(shape))]
+
+    def expand(self, x: Tensor, *parameters: Tensor) -> list[Tensor]:
+        data, gamma, beta, moving_mean, moving_var = self.operands(x, *parameters)
+        cube = around(x.shape, resolve_axis(self.axis, x.ndim))
+        gamma = gamma.ones_like() if self.fix_gamma else gamma
+        if self.training and not self.use_global_stats:
+            if not cube[0] * cube[2]:
+                raise InvalidArgument(f"cannot take statistics of empty data, of shape {x.shape}")
+            out, mean, variance = apply(Standardise(cube=cube, eps=self.eps), (data, gamma, beta))
+            with Scope(False, None):
+                for target, old, new in zip(parameters[2:], (moving_mean, moving_var), (mean, variance), strict=True):
+                    blend = old * self.momentum + new * (1 - self.momentum)
+                    apply2(_Overwrite(), target, blend.astype(target.dtype, copy=False))
+        else:
+            # Copies, so that a later training pass leaves this one's gradient intact.
+            with Scope(False, None):
+                mean, variance = moving_mean.copy(), moving_var.copy()
+            out = apply(Affine(cube=cube), (data, mean, gamma * (variance + self.eps).rsqrt(), beta))
+        out = out.astype(x.dtype, copy=False)
+        return [out, mean, self._spread(variance)] if self.output_mean_var else [out]
+
+    def _spread(self, variance: Tensor) -> Tensor:
+        return (variance + self.eps).rsqrt()
+
+
+class _BatchNormV1(BatchNorm):
+    name = "BatchNorm_v1"
+    unsaved = ("axis",)
+
+    def _spread(self, variance: Tensor) -> Tensor:
+        return variance
+
+
+def _batch_settings(name: str, eps: float, momentum: float, **flags: bool) -> dict[str, Any]:
+    if not 0 <= as_float(momentum, f"{name}: momentum") <= 1:
+        raise InvalidArgument(f"{name}: momentum must be from 0 to 1, not {momentum}")
+    checked = {key: as_bool(flag, f"{name}: {key}") for key, flag in flags.items()}
+    return {"eps": _as_eps(eps, name), "momentum": float(momentum), **checked}
+
+
+@builds("BatchNorm", "CuDNNBatchNorm")
+def batch_norm(
+    data: T = OMITTED,
+    gamma: T = OMITTED,
+    beta: T = OMITTED,
+    moving_mean: T = OMITTED,
+    moving_var: T = OMITTED,
+    eps: float = 1e-3,
+    momentum: float = 0.9,
+    fix_gamma: bool = True,
+    use_global_stats: bool = False,
+    output_mean_var: bool = False,
+    axis: int = 1,
+    cudnn_off: bool = False,
+    min_calib_range: float | None = None,
+    max_calib_range: float | None = None,
+    **common: Unpack[Common],
+) -> Any:
+    """`(data - mean) / sqrt(variance + eps) * gamma + beta` for each channel along `axis`.
+
+    In training, unless `use_global_stats` is set, the statistics are the batch's, and the moving ones
+    keep `momentum` of their value and take the rest from those. Otherwise they are the moving ones.
+    `fix_gamma` puts ones in place of `gamma`. `output_mean_var` adds the mean and `1 / sqrt(variance + eps)`
+    as outputs. float16 data may have float32 parameters. `cudnn_off` is a tuning hint, and unused.
+    """
+    if min_calib_range is not None or max_calib_range is not None:
+        raise InvalidArgument("BatchNorm: min_calib_range and max_calib_range belong to quantization, which is absent")
+    flags = {"fix_gamma": fix_gamma, "use_global_stats": use_global_stats, "output_mean_var": output_mean_var}
+    op = BatchNorm(axis=as_int(axis, "BatchNorm: axis"), **_batch_settings("BatchNorm", eps, momentum, **flags))
+    return apply(op, (data, gamma, beta, moving_mean, moving_var), common)
+
+
+@builds("BatchNorm_v1")
+def batch_norm_v1(
+    data: T = OMITTED,
+    gamma: T = OMITTED,
+    beta: T = OMITTED,
+    moving_mean: T = OMITTED,
+    moving_var: T = OMITTED,
+    eps: float = 1e-3,
+    momentum: float = 0.9,
+    fix_gamma: bool = True,
+    use_global_stats: bool = False,
+    output_mean_var: bool = False,
+    **common: Unpack[Common],
+) -> Any:
+    """The `BatchNorm` of old graphs: the channels are axis 1, and the third output is the variance itself."""
+    flags = {"fix_gamma": fix_gamma, "use_global_stats": use_global_stats, "output_mean_var": output_mean_var}
+    op = _BatchNormV1(**_batch_settings("BatchNorm_v1", eps, momentum, **flags))
+    return apply(op, (data, gamma, beta, moving_mean, moving_var), common)
+
+
+class _LayerNorm(_Normalisation):
+    name = "LayerNorm"
+    axis: int
+
+    def parameter_length(self, shape: Shape) -> int:
+        return shape[resolve_axis(self.axis, len(shape))]
+
+    def expand(self, x: Tensor, *parameters: Tensor) -> list[Tensor]:
+        data, gamma, beta = self.operands(x, *parameters)
+        axis, last = resolve_axis(self.axis, x.ndim), x.ndim - 1
+        outer, width, inner = around(x.shape, axis)
+        ones = full((outer * inner,), 1, x.ctx, data.dtype)
+        rows = data if axis == last else move_axis(data, axis, last)
+        standardise = Standardise(cube=(1, outer * inner, width), eps=self.eps)
+        rows, mean, variance = apply(standardise, (rows, ones, zeros_of(ones)))
+        data = rows if axis == last else move_axis(rows, last, axis)
+        out = apply(Affine(cube=(outer, width, inner)), (data, zeros_of(gamma), gamma, beta))
+        return self.results(x, out, mean, variance, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+
+
+@builds("LayerNorm")
+def layer_norm(
+    data: T = OMITTED,
+    gamma: T = OMITTED,
+    beta: T = OMITTED,
+    axis: int = -1,
+    eps: float = 1e-5,
+    output_mean_var: bool = False,
+    **common: Unpack[Common],
+) -> Any:
+    """Standardise along `axis`, then scale by `gamma` and shift by `beta` along it.
+
+    `output_mean_var` adds the mean and `sqrt(variance + eps)` as outputs.
+    """
+    op = _LayerNorm(
+        axis=as_int(axis, "LayerNorm: axis"),
+        eps=_as_eps(eps, "LayerNorm"),
+        output_mean_var=as_bool(output_mean_var, "LayerNorm: output_mean_var"),
+    )
+    return apply(op, (data, gamma, beta), common)
+
+
+def _check_spatial(shape: Shape) -> None:
+    if len(shape) < 3:
+        raise InvalidArgument(f"needs data with a batch axis, a channel axis and at least one more, not shape {shape}")
+
+
+class _InstanceNorm(_Normalisation):
+    name = "InstanceNorm"
+    unsaved: ClassVar[tuple[str, ...]] = ("output_mean_var",)
+
+    def parameter_length(self, shape: Shape) -> int:
+        _check_spatial(shape)
+        return shape[1]
+
+    def expand(self, x: Tensor, *parameters: Tensor) -> list[Tensor]:
+        data, gamma, beta = self.operands(x, *parameters)
+        batch, groups = x.shape[0], gamma.shape[0]
+        standardise = Standardise(cube=(1, batch * groups, math.prod(x.shape[1:]) // (groups or 1)), eps=self.eps)
+        out, mean, variance = apply(standardise, (data, tile(gamma, batch), tile(beta, batch)))
+        return self.results(x, out, mean, variance, (batch, groups))
+
+
+@builds("InstanceNorm")
+def instance_norm(
+    data: T = OMITTED, gamma: T = OMITTED, beta: T = OMITTED, eps: float = 1e-3, **common: Unpack[Common]
+) -> T:
+    """Standardise each channel of each sample, then scale by the channel's `gamma` and shift by its `beta`."""
+    return apply(_InstanceNorm(eps=_as_eps(eps, "InstanceNorm")), (data, gamma, beta), common)
+
+
+class _GroupNorm(_InstanceNorm):
+    name = "GroupNorm"
+    unsaved = ()
+    num_groups: int
+
+    def parameter_length(self, shape: Shape) -> int:
+        if super().parameter_length(shape) % self.num_groups:
+            raise InvalidArgument(f"num_groups {self.num_groups} must divide the data's {shape[1]} channels")
+        return self.num_groups
+
+
+@builds("GroupNorm")
+def group_norm(
+    data: T = OMITTED,
+    gamma: T = OMITTED,
+    beta: T = OMITTED,
+    num_groups: int = 1,
+    eps: float = 1e-5,
+    output_mean_var: bool = False,
+    **common: Unpack[Common],
+) -> Any:
+    """Standardise each group of channels of each sample. `gamma` and `beta` have one number for each group.
+
+    `output_mean_var` adds the mean and `sqrt(variance + eps)` as outputs.
+    """
+    op = _GroupNorm(
+        num_groups=as_count(num_groups, "GroupNorm: num_groups"),
+        eps=_as_eps(eps, "GroupNorm"),
+        output_mean_var=as_bool(output_mean_var, "GroupNorm: output_mean_var"),
+    )
+    return apply(op, (data, gamma, beta), common)
+
+
+class _LocalResponse(SameShape):
+    name = "LRN"
+    alpha: float
+    beta: float
+    knorm: float
+    nsize: int
+
+    def expand(self, x: Tensor) -> Tensor:
+        _check_spatial(x.shape)
+        dtype, data = float_dtype(x._spec), widened(x)
+        if not x.size:
+            return x
+        batch, *size = around(x.shape, 1)
+        across_channels = Window((self.nsize, 1), (1, 1), (1, 1), (self.nsize // 2, 0))
+        squares = view_as(data.square(), (batch, 1, *size))
+        base = (
+            view_as(window_sums(squares, across_channels, tuple(size), self.alpha / self.nsize), x.shape) + self.knorm
+        )
+        # Square roots are far cheaper than a power, and nearly every network keeps the default.
+        factor = (base * base.sqrt()).rsqrt() if self.beta == 0.75 else base**-self.beta
+        return (data * factor).astype(dtype, copy=False)
+
+
+@builds("LRN")
+def lrn(
+    data: T = OMITTED,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    knorm: float = 2.0,
+    nsize: int = OMITTED,
+    **common: Unpack[Common],
+) -> T:
+    """`data / (knorm + alpha / nsize * s) ** beta`, where `s` sums the squares of the `nsize` nearest channels."""
+    if as_count(nsize, "LRN: nsize") % 2 == 0:
+        raise InvalidArgument(f"LRN: nsize must be odd, so that the window has a centre, not {nsize}")
+    numbers = {"alpha": alpha, "beta": beta, "knorm": knorm}
+    op = _LocalResponse(nsize=int(nsize), **{key: as_float(value, f"LRN: {key}") for key, value in numbers.items()})
+    return apply1(op, data, common)
+
+
+class _L2Normalization(SameShape):
+    name = "L2Normalization"
+    eps: float
+    mode: str
+
+    def expand(self, x: Tensor) -> Tensor:
+        first = 2 if self.mode == "spatial" else 1
+        if x.ndim <= first:
+            raise InvalidArgument(f"mode {self.mode!r} needs data with more than {first} axes, not shape {x.shape}")
+        dtype, data = float_dtype(x._spec), widened(x)
+        axes = (1,) if self.mode == "channel" else tuple(range(first, x.ndim))
+        return (data / (data.square().sum(axes, keepdims=True) + self.eps).sqrt()).astype(dtype, copy=False)
+
+
+@builds("L2Normalization")
+def l2_normalization(data: T = OMITTED, eps: float = 1e-10, mode: str = "instance", **common: Unpack[Common]) -> T:
+    """`data / sqrt(sum(data ** 2) + eps)`, summed over each `instance`, along the `channel` axis, or `spatial`ly."""
+    mode = as_choice(mode, "L2Normalization: mode", ("instance", "channel", "spatial"))
+    return apply1(_L2Normalization(eps=_as_eps(eps, "L2Normalization"), mode=mode), data, common)

@@ -1,0 +1,195 @@
+"""Sorting, and finding the largest or smallest elements."""
+
+from typing import Any, ClassVar, Unpack
+
+import numpy as np
+
+from nbtensor.core.arguments import (
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    DType,
+    DTypeLike,
+    as_bool,
+    as_choice,
+    as_dtype,
+    as_int,
+    as_optional_int,
+    resolve_axis,
+)
+from nbtensor.core.array import T, Tensor
+from nbtensor.core.dispatch import apply1, apply2
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.op import OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import Spec
+from nbtensor.core.storage import Buffer
+from nbtensor.operators.lookup.indexing import GatherAlong, ScatterAlong
+from nbtensor.operators.shape.creation import full
+from nbtensor.operators.shape.reshaping import view_as
+
+
+def _holds_positions(dtype: DType, count: int) -> bool:
+    largest = 2 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else 1 if dtype.kind == "b" else np.iinfo(dtype).max
+    return bool(count - 1 <= largest)
+
+
+def _position_dtype(dtype: DType, count: int) -> DType:
+    """`dtype`, or a wider one of its kind if it would round a position."""
+    return next(
+        wide
+        for wide in (dtype, *((FLOAT32, FLOAT64) if dtype.kind == "f" else (INT64,)))
+        if _holds_positions(wide, count)
+    )
+
+
+class _Ranking(Op):
+    """The int64 positions of the first `count` elements in order along `axis`."""
+
+    name = "_ranking"
+    axis: int
+    count: int
+    ascending: bool
+
+    def infer(self, x: Spec) -> Meta:
+        if self.count > x.shape[self.axis]:
+            raise InvalidArgument(f"cannot take {self.count} elements from axis {self.axis} of the shape {x.shape}")
+        return (*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :]), INT64
+
+    @kernel()
+    def dense(self, plan: Plan, x: Buffer) -> Buffer:
+        if self.count == 1 and not self.ascending:
+            return plan.backend.arg_extreme(x, self.axis, True)
+        order = plan.backend.argsort(x, self.axis, self.ascending)
+        return order if order.shape == plan.shape else plan.backend.take_region(order, tuple(map(range, plan.shape)))
+
+
+def _on_axis(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    return (view_as(x, (x.size,)), 0) if axis is None else (x, resolve_axis(axis, x.ndim))
+
+
+class _ArgMax(Op):
+    name = "argmax"
+    finds_largest: ClassVar[bool] = True
+    axis: int | None
+    keepdims: bool
+
+    def infer(self, x: Spec) -> Meta:
+        axes = range(x.ndim) if self.axis is None else [resolve_axis(self.axis, x.ndim)]
+        count = x.size if self.axis is None else x.shape[self.axis]
+        if not count:
+            raise InvalidArgument(f"has no value over an empty axis of the shape {x.shape}")
+        sizes = [1 if axis in axes else size for axis, size in enumerate(x.shape) if self.keepdims or axis not in axes]
+        return tuple(sizes) or (1,), _position_dtype(x.dtype, count)
+
+    @kernel()
+    def dense(self, plan: Plan, x: Buffer) -> Buffer:
+        x, axis = (x.reshape(x.size), 0) if self.axis is None else (x, self.axis % x.ndim)
+        return plan.backend.cast(plan.backend.arg_extreme(x, axis, self.finds_largest), plan.dtype).reshape(plan.shape)
+
+
+class _ArgMin(_ArgMax):
+    name = "argmin"
+    finds_largest = False
+
+
+@builds()
+def argmax(data: T = OMITTED, axis: int | None = None, keepdims: bool = False, **common: Unpack[Common]) -> T:
+    """The position of the first largest element, in the input's dtype unless that is too narrow to hold it."""
+    return apply1(_ArgMax(axis=as_optional_int(axis, "axis"), keepdims=as_bool(keepdims, "keepdims")), data, common)
+
+
+@builds()
+def argmin(data: T = OMITTED, axis: int | None = None, keepdims: bool = False, **common: Unpack[Common]) -> T:
+    """The position of the first smallest element. See `argmax`."""
+    return apply1(_ArgMin(axis=as_optional_int(axis, "axis"), keepdims=as_bool(keepdims, "keepdims")), data, common)
+
+
+@builds()
+def argmax_channel(data: T = OMITTED, **common: Unpack[Common]) -> T:
+    """`argmax` along axis 1."""
+    return argmax(data, 1, **common)
+
+
+class _TopK(Op):
+    name = "topk"
+    axis: int | None
+    k: int
+    ret_typ: str
+    is_ascend: bool
+    dtype: DType
+
+    def output_names(self) -> tuple[str, ...]:
+        return ("output0", "output1") if self.ret_typ == "both" else ("output",)
+
+    def expand(self, data: Tensor) -> Any:
+        x, axis = _on_axis(data, self.axis)
+        size = x.shape[axis]
+        order = apply1(_Ranking(axis=axis, count=self.k if self.k > 0 else size, ascending=self.is_ascend), x)
+        if self.ret_typ == "mask":
+            scatter = ScatterAlong(axis=axis, mode="raise", caller=self.name, size=size)
+            return view_as(apply2(scatter, full(order.shape, 1, x.ctx, x.dtype), order), data.shape)
+        results = []
+        if self.ret_typ != "indices":
+            results.append(apply2(GatherAlong(axis=axis, mode="raise", caller=self.name), x, order))
+        if self.ret_typ != "value":
+            if self.dtype != FLOAT32 and not _holds_positions(self.dtype, size):
+                raise InvalidArgument(f"{self.dtype} cannot hold the positions on an axis of size {size}")
+            results.append(order.astype(_position_dtype(self.dtype, size)))
+        return results
+
+
+@builds()
+def topk(
+    data: T = OMITTED,
+    axis: int | None = -1,
+    k: int = 1,
+    ret_typ: str = "indices",
+    is_ascend: bool = False,
+    dtype: DTypeLike = None,
+    **common: Unpack[Common],
+) -> Any:
+    """The `k` largest (or smallest) elements along `axis`, as their `indices`, `value`, `both` or a `mask`.
+
+    A `k` below 1 takes all. Indices have `dtype`: by default float32, or float64 where that would round them.
+    """
+    op = _TopK(
+        axis=as_optional_int(axis, "axis"),
+        k=as_int(k, "k"),
+        is_ascend=as_bool(is_ascend, "is_ascend"),
+        ret_typ=as_choice(ret_typ, "ret_typ", ("indices", "value", "both", "mask")),
+        dtype=as_dtype(dtype),
+    )
+    return apply1(op, data, common)
+
+
+class _Sort(Op):
+    name = "sort"
+    axis: int | None
+    is_ascend: bool
+
+    def expand(self, x: Tensor) -> Tensor:
+        return _TopK(axis=self.axis, k=0, ret_typ="value", is_ascend=self.is_ascend, dtype=FLOAT32).expand(x)
+
+
+@builds()
+def sort(data: T = OMITTED, axis: int | None = -1, is_ascend: bool = True, **common: Unpack[Common]) -> T:
+    """The elements in order along `axis`; with None, those of the flattened array."""
+    return apply1(_Sort(axis=as_optional_int(axis, "axis"), is_ascend=as_bool(is_ascend, "is_ascend")), data, common)
+
+
+class _ArgSort(_Sort):
+    name = "argsort"
+    dtype: DType
+
+    def expand(self, x: Tensor) -> Tensor:
+        return _TopK(axis=self.axis, k=0, ret_typ="indices", is_ascend=self.is_ascend, dtype=self.dtype).expand(x)
+
+
+@builds()
+def argsort(
+    data: T = OMITTED, axis: int | None = -1, is_ascend: bool = True, dtype: DTypeLike = None, **common: Unpack[Common]
+) -> T:
+    """The positions that `sort` takes its elements from. Ties keep their order. For `dtype`, see `topk`."""
+    op = _ArgSort(axis=as_optional_int(axis, "axis"), is_ascend=as_bool(is_ascend, "is_ascend"), dtype=as_dtype(dtype))
+    return apply1(op, data, common)

@@ -1,0 +1,1 @@
+"""Operators on sequences: masking, recurrent layers and CTC."""

@@ -1,0 +1,90 @@
+"""The arithmetic of recurrent cells in ordinary operators, for arrays and symbols alike.
+
+`i2h` and `h2h` are the projections of the input and of the old state, with the gates side by side on axis 1.
+With a `prefix`, the nodes get the names that they have in MXNet.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from nbtensor.core.array import Tensor
+from nbtensor.operators.elementwise.arithmetic import elemwise_add, elemwise_mul
+from nbtensor.operators.lookup.indexing import where
+from nbtensor.operators.nn import layers
+from nbtensor.operators.shape.creation import ones_like, zeros_like
+from nbtensor.operators.shape.joining import split
+
+# The name of an activation, or a function of one array or symbol.
+Activation = str | Callable[..., Any]
+
+
+class Update(NamedTuple):
+    """The new state, the activated gates, and an LSTM's new cell or what a GRU's reset gate scales."""
+
+    state: Tensor
+    gates: tuple[Tensor, ...] = ()
+    memory: Tensor = None
+
+
+def named(prefix: str | None, name: str) -> dict[str, Any]:
+    """The keyword that names a node, unless there is no prefix."""
+    return {} if prefix is None else {"name": prefix + name}
+
+
+def _activate(x: Tensor, activation: Activation, **name: Any) -> Tensor:
+    return layers.activation(x, activation, **name) if isinstance(activation, str) else activation(x, **name)
+
+
+def projections(
+    x: Tensor, state: Tensor, parameters: Sequence[Tensor], width: int, prefix: str | None
+) -> tuple[Tensor, Tensor]:
+    """`i2h` and `h2h`, from the parameters: the weights of each, then their biases."""
+    return (
+        layers.fully_connected(x, parameters[0], parameters[2], width, **named(prefix, "i2h")),
+        layers.fully_connected(state, parameters[1], parameters[3], width, **named(prefix, "h2h")),
+    )
+
+
+def plain(i2h: Tensor, h2h: Tensor, activation: Activation, prefix: str | None = None) -> Update:
+    """One step of an Elman cell."""
+    return Update(_activate(elemwise_add(i2h, h2h), activation, **named(prefix, "out")))
+
+
+def lstm(
+    i2h: Tensor,
+    h2h: Tensor,
+    cell: Tensor,
+    prefix: str | None = None,
+    activation: Activation = "tanh",
+    gate_activation: Activation = "sigmoid",
+    limit: Callable[[Tensor], Tensor] | None = None,
+) -> Update:
+    """One step of an LSTM. `limit` is applied to the new cell."""
+    sums = split(elemwise_add(i2h, h2h), 4, **named(prefix, "slice"))
+    admit, keep, candidate, emit = gates = tuple(
+        _activate(sums[index], activation if gate == "c" else gate_activation, **named(prefix, gate))
+        for index, gate in enumerate("ifco")
+    )
+    cell = elemwise_add(elemwise_mul(keep, cell), elemwise_mul(admit, candidate), **named(prefix, "state"))
+    cell = cell if limit is None else limit(cell)
+    return Update(elemwise_mul(emit, _activate(cell, activation), **named(prefix, "out")), gates, cell)
+
+
+def gru(i2h: Tensor, h2h: Tensor, state: Tensor, prefix: str | None = None) -> Update:
+    """One step of a GRU, whose reset gate acts after the projection."""
+    given, recalled = split(i2h, 3, **named(prefix, "_i2h_slice")), split(h2h, 3, **named(prefix, "_h2h_slice"))
+    reset = _activate(given[0] + recalled[0], "sigmoid", **named(prefix, "_r_act"))
+    update = _activate(given[1] + recalled[1], "sigmoid", **named(prefix, "_z_act"))
+    candidate = _activate(given[2] + reset * recalled[2], "tanh", **named(prefix, "_h_act"))
+    state = elemwise_add((1 - update) * candidate, elemwise_mul(update, state), **named(prefix, "out"))
+    return Update(state, (reset, update, candidate), recalled[2])
+
+
+def dropout_mask(like: Tensor, rate: float) -> Tensor:
+    """What dropout would multiply by: ones outside training."""
+    return layers.dropout(ones_like(like), rate)
+
+
+def zoneout(new: Tensor, old: Tensor | None, rate: float) -> Tensor:
+    """`new`, except that in training each element keeps its `old` value, or else 0, with probability `rate`."""
+    return where(dropout_mask(new, rate), new, zeros_like(new) if old is None else old) if rate else new

@@ -1,0 +1,209 @@
+"""Operators that join arrays along an axis, or split one."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from nbtensor.core.arguments import Shape, as_bool, as_int, as_ints, resolve_axis
+from nbtensor.core.array import T, Tensor
+from nbtensor.core.dispatch import apply, apply1
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.op import OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import CSR, ROW_SPARSE, Spec, common_dtype, common_shape
+from nbtensor.core.step import Step
+from nbtensor.core.storage import Buffer, Csr, RowSparse
+from nbtensor.operators.elementwise.binary import count_inputs
+from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.shape.creation import filled_gradients
+from nbtensor.operators.shape.reshaping import view_as
+from nbtensor.operators.shape.slicing import along, shifted, take_region
+
+
+def _spans(sizes: Sequence[int]) -> list[range]:
+    return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
+
+
+def _joins_rows(op: "Concat", first: Spec, *others: Spec) -> bool:
+    return resolve_axis(op.dim, first.ndim) == 0
+
+
+class Concat(Op):
+    """See `concat`."""
+
+    name = "Concat"
+    input_names = ()
+    num_args: int
+    dim: int
+
+    def infer(self, *parts: Spec) -> Meta:
+        shape, axis = parts[0].shape, resolve_axis(self.dim, parts[0].ndim)
+        before, after = shape[:axis], shape[axis + 1 :]
+        if any((part.ndim, part.shape[:axis], part.shape[axis + 1 :]) != (len(shape), before, after) for part in parts):
+            raise InvalidArgument(f"the shapes {[part.shape for part in parts]} differ outside axis {axis}")
+        return (*before, sum(part.shape[axis] for part in parts), *after), common_dtype(parts)
+
+    @kernel()
+    def dense(self, plan: Plan, *parts: Buffer) -> Buffer:
+        return plan.backend.concatenate(parts, self.dim % len(plan.shape))
+
+    @kernel(CSR, ..., gives=CSR, when=_joins_rows)
+    def stacked_entries(self, plan: Plan, *parts: Csr) -> Csr:
+        backend, join = plan.backend, plan.backend.concatenate
+        spans = _spans([len(part.indices) for part in parts])
+        ends = [shifted(backend, part.indptr[1:], span.start) for part, span in zip(parts, spans, strict=True)]
+        values, indices = join([part.values for part in parts], 0), join([part.indices for part in parts], 0)
+        return Csr(values, indices, join([parts[0].indptr[:1], *ends], 0), plan.shape)
+
+    @kernel(ROW_SPARSE, ..., gives=ROW_SPARSE, when=_joins_rows)
+    def stacked_rows(self, plan: Plan, *parts: RowSparse) -> RowSparse:
+        backend, spans = plan.backend, _spans([part.shape[0] for part in parts])
+        rows = [shifted(backend, part.indices, span.start) for part, span in zip(parts, spans, strict=True)]
+        return RowSparse(
+            backend.concatenate([part.values for part in parts], 0), backend.concatenate(rows, 0), plan.shape
+        )
+
+    def gradient(self, step: Step, grad: Tensor, *parts: Tensor) -> list[Tensor | None]:
+        axis = self.dim % grad.ndim
+        spans = zip(_spans([part.shape[axis] for part in parts]), step.needs, strict=True)
+        return [take_region(grad, along(grad.shape, axis, span)) if needed else None for span, needed in spans]
+
+
+@builds("Concat", "concat")
+def concat(*data: T, dim: int = 1, num_args: int | None = None, **common: Unpack[Common]) -> T:
+    """Join arrays along an existing axis. Sparse arrays of one type stay so when joined along the first."""
+    return apply(Concat(num_args=count_inputs("concat", data, num_args), dim=as_int(dim, "dim")), data, common)
+
+
+class _Stack(Op):
+    name = "stack"
+    input_names = ()
+    num_args: int
+    axis: int
+
+    def expand(self, *parts: Tensor) -> Tensor:
+        shape = common_shape([part._spec for part in parts])
+        axis = resolve_axis(self.axis, len(shape) + 1)
+        return concat(*[view_as(part, (*shape[:axis], 1, *shape[axis:])) for part in parts], dim=axis)
+
+
+@builds()
+def stack(*data: T, axis: int = 0, num_args: int | None = None, **common: Unpack[Common]) -> T:
+    """Join arrays of one shape along a new axis."""
+    return apply(_Stack(num_args=count_inputs("stack", data, num_args), axis=as_int(axis, "axis")), data, common)
+
+
+class _Splitting(Op):
+    axis: int
+    squeeze_axis: bool
+
+    def spans(self, size: int) -> list[range]:
+        raise NotImplementedError
+
+    def _equal_spans(self, size: int, count: int) -> list[range]:
+        if size % count:
+            raise InvalidArgument(f"an axis of size {size} in the shape cannot be split into {count} equal parts")
+        return _spans([size // count] * count)
+
+    def infer(self, x: Spec) -> list[Meta]:
+        axis = resolve_axis(self.axis, x.ndim)
+        sizes = [len(span) for span in self.spans(x.shape[axis])]
+        if self.squeeze_axis and set(sizes) != {1}:
+            raise InvalidArgument(f"squeeze_axis needs parts of size 1, but the shape {x.shape} gives {sizes}")
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        return [((before + after or (1,)) if self.squeeze_axis else (*before, size, *after), x.dtype) for size in sizes]
+
+    @kernel()
+    def dense(self, plan: Plan, x: Buffer) -> list[Buffer]:
+        axis = self.axis % x.ndim
+        parts = zip(self.spans(x.shape[axis]), plan.outputs, strict=True)
+        return [plan.backend.take_region(x, along(x.shape, axis, span)).reshape(out.shape) for span, out in parts]
+
+    def gradient(self, step: Step, grads: list[Tensor | None], x: Tensor) -> list[Tensor]:
+        axis = self.axis % x.ndim
+        parts = zip(filled_gradients(step, grads), self.spans(x.shape[axis]), strict=True)
+        shaped = [view_as(densely(grad), tuple(map(len, along(x.shape, axis, span)))) for grad, span in parts]
+        return [concat(*shaped, dim=axis)]
+
+
+def _numbered_outputs(count: int) -> tuple[str, ...]:
+    return tuple(f"output{index}" for index in range(count))
+
+
+class Split(_Splitting):
+    """See `split`."""
+
+    name = "SliceChannel"
+    num_outputs: int
+
+    def output_names(self) -> tuple[str, ...]:
+        return _numbered_outputs(self.num_outputs)
+
+    def spans(self, size: int) -> list[range]:
+        return self._equal_spans(size, self.num_outputs)
+
+
+MAX_PARTS = 1_000_000
+
+
+def _part_count(count: Any, what: str) -> int:
+    if not 1 <= as_int(count, what) <= MAX_PARTS:
+        raise InvalidArgument(f"{what} must be from 1 to {MAX_PARTS}, not {count}")
+    return int(count)
+
+
+@builds("SliceChannel", "split")
+def split(
+    data: T = OMITTED, num_outputs: int = OMITTED, axis: int = 1, squeeze_axis: bool = False, **common: Unpack[Common]
+) -> Any:
+    """A list of equal parts of `data`, or one array if `num_outputs` is 1."""
+    count, squeezes = _part_count(num_outputs, "num_outputs"), as_bool(squeeze_axis, "squeeze_axis")
+    return apply1(Split(num_outputs=count, axis=as_int(axis, "axis"), squeeze_axis=squeezes), data, common)
+
+
+class _SplitAt(_Splitting):
+    name = "_split_v2"
+    indices: Shape  # where each part starts
+    sections: int
+
+    def output_names(self) -> tuple[str, ...]:
+        return _numbered_outputs(self.sections or len(self.indices))
+
+    def spans(self, size: int) -> list[range]:
+        if self.sections:
+            return self._equal_spans(size, self.sections)
+        bounds = [at + size if at < 0 else at for at in (*self.indices, size)]
+        if bounds != sorted(bounds) or bounds[0] != 0:
+            raise InvalidArgument(f"the indices {self.indices[1:]} must ascend within an axis of size {size}")
+        return list(itertools.starmap(range, itertools.pairwise(bounds)))
+
+
+@builds("_split_v2")
+def _split_at(
+    data: T = OMITTED,
+    indices: Sequence[int] = (),
+    axis: int = 1,
+    squeeze_axis: bool = False,
+    sections: int = 0,
+    **common: Unpack[Common],
+) -> Any:
+    op = _SplitAt(
+        indices=as_ints(indices, "indices"),
+        sections=sections and _part_count(sections, "sections"),
+        axis=as_int(axis, "axis"),
+        squeeze_axis=as_bool(squeeze_axis, "squeeze_axis"),
+    )
+    return apply1(op, data, common)
+
+
+def split_v2(
+    ary: T,
+    indices_or_sections: int | Sequence[int],
+    axis: int = 0,
+    squeeze_axis: bool = False,
+    **common: Unpack[Common],
+) -> Any:
+    """Split into a number of equal parts, or before each of the given indices."""
+    if isinstance(indices_or_sections, Sequence):
+        return _split_at(ary, (0, *indices_or_sections), axis, squeeze_axis, 0, **common)
+    return _split_at(ary, (), axis, squeeze_axis, _part_count(indices_or_sections, "the number of sections"), **common)

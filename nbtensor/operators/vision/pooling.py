@@ -1,0 +1,246 @@
+"""Pooling. The kinds that add up a window are convolutions with a constant weight."""
+
+import math
+from typing import Any, Unpack
+
+import numpy as np
+
+from nbtensor.core.arguments import Shape, ShapeLike, as_bool, as_choice
+from nbtensor.core.array import T, Tensor
+from nbtensor.core.dispatch import apply1, apply2
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.op import OMITTED, Common, Meta, Op, PartialShape, builds, kernel
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import Spec, float_dtype
+from nbtensor.core.step import Step
+from nbtensor.core.storage import Buffer
+from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.shape.creation import full
+from nbtensor.operators.shape.slicing import place
+from nbtensor.operators.vision.convolution import Convolve
+from nbtensor.operators.vision.sliding import LAYOUTS, Sliding, as_count, as_kernel, as_layout, per_axis
+from nbtensor_ops.windows import Window
+
+
+class _MaxPool(Op):
+    """The second output holds each window's choice."""
+
+    name = "_max_pool"
+    window: Window
+    size: Shape
+    lowest: float
+
+    def infer(self, x: Spec) -> list[Meta]:
+        return [((*x.shape[:2], *self.size), float_dtype(x))] * 2
+
+    @kernel()
+    def dense(self, plan: Plan, x: Buffer) -> Any:
+        return plan.backend.max_pool(x, self.window, self.size, self.lowest)
+
+    def gradient(self, step: Step, grads: list[Tensor | None], x: Tensor) -> list[Tensor]:
+        scatter = _ScatterChosen(window=self.window, size=x.shape[2:])
+        return [] if grads[0] is None else [apply2(scatter, densely(grads[0]), step.result(1))]
+
+
+class _ScatterChosen(Op):
+    name = "_scatter_chosen"
+    window: Window
+    size: Shape
+
+    def infer(self, y: Spec, choices: Spec) -> Meta:
+        return (*y.shape[:2], *self.size), float_dtype(y, choices)
+
+    @kernel()
+    def dense(self, plan: Plan, y: Buffer, choices: Buffer) -> Buffer:
+        return plan.backend.scatter_chosen(y, choices, self.window, self.size)
+
+    def gradient(self, step: Step, grad: Tensor, y: Tensor, choices: Tensor) -> list[Tensor]:
+        return [apply2(_GatherChosen(window=self.window), densely(grad), choices)]
+
+
+class _GatherChosen(Op):
+    name = "_gather_chosen"
+    window: Window
+
+    def infer(self, x: Spec, choices: Spec) -> Meta:
+        return choices.shape, float_dtype(x, choices)
+
+    @kernel()
+    def dense(self, plan: Plan, x: Buffer, choices: Buffer) -> Buffer:
+        return plan.backend.gather_chosen(x, choices, self.window)
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, choices: Tensor) -> list[Tensor]:
+        return [apply2(_ScatterChosen(window=self.window, size=x.shape[2:]), densely(grad), choices)]
+
+
+def window_sums(x: Tensor, window: Window, size: Shape, factor: float = 1.0) -> Tensor:
+    """`factor` times the sum of each window of each plane of float32 or float64 data. `size` counts the windows."""
+    weight = full((x.shape[1], 1, *window.kernel), factor, x.ctx, x.dtype)
+    return apply2(Convolve(window=window, groups=x.shape[1], size=size), x, weight)
+
+
+def _padded(size: Shape, pad: Shape) -> Shape:
+    return tuple([length + 2 * extra for length, extra in zip(size, pad, strict=True)])
+
+
+class Pooling(Sliding):
+    """See `pooling`."""
+
+    name = "Pooling"
+    kernel: Shape
+    pool_type: str
+    global_pool: bool
+    pooling_convention: str
+    stride: Shape
+    pad: Shape
+    p_value: int | None = None
+    count_include_pad: bool | None = None
+
+    def _checked(self, shape: Shape) -> Shape:
+        if self.global_pool and self.layout is None:
+            if len(shape) - 2 not in LAYOUTS:
+                raise InvalidArgument(f"needs data with one to three spatial axes, not of shape {shape}")
+        else:
+            self.check_rank(shape, len(self.layout) - 2 if self.layout else len(self.kernel))
+        return self.standard_shape(shape)
+
+    def _out_size(self, size: Shape) -> Shape:
+        if self.global_pool:
+            return (1,) * len(size)
+        if self.pooling_convention == "same":
+            return tuple([-(-length // step) for length, step in zip(size, self.stride, strict=True)])
+        slack = [length - span for length, span in zip(_padded(size, self.pad), self.kernel, strict=True)]
+        if min(slack) < 0:
+            raise InvalidArgument(f"the kernel {self.kernel} is larger than the input's {size} with pad {self.pad}")
+        rounds_up = self.pooling_convention == "full"
+        return tuple(
+            [(room + (step - 1) * rounds_up) // step + 1 for room, step in zip(slack, self.stride, strict=True)]
+        )
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        if inputs[0]:
+            data = self._checked(inputs[0])
+            inputs[0] = self.stored_shape(self.complete_output(data, outputs, data[1], self._out_size))
+
+    def expand(self, x: Tensor) -> Tensor:
+        shape, dtype = self._checked(x.shape), float_dtype(x._spec)
+        if not all(shape[1:]):
+            raise InvalidArgument(f"the data of shape {x.shape} has no channels, or an empty spatial axis")
+        ones, size = (1,) * len(shape[2:]), self._out_size(shape[2:])
+        if self.global_pool:
+            window = Window(shape[2:], ones, ones, (0,) * len(ones))
+        else:
+            window = Window(self.kernel, self.stride, ones, self.pad)
+        data = self.standard(x)
+        if self.pool_type == "max":
+            out = self._maxima(data, window, size, float(np.finfo(dtype).min))
+        elif self.pool_type == "avg":
+            out = data.mean((0, 1), True, True) if self.global_pool else self._averages(data, window, size)
+        elif self.pool_type == "sum" or self.p_value == 1:
+            out = self._sums(data, window, size)
+        else:
+            out = self._norms(data, window, size, self.p_value or 1)
+        return self.stored(out, x)
+
+    def _maxima(self, x: Tensor, window: Window, size: Shape, lowest: float) -> Tensor:
+        return apply1(_MaxPool(window=window, size=size, lowest=lowest), x)
+
+    def _sums(self, x: Tensor, window: Window, size: Shape) -> Tensor:
+        return x.sum((0, 1), True, True) if self.global_pool else window_sums(x, window, size)
+
+    def _averages(self, x: Tensor, window: Window, size: Shape) -> Tensor:
+        counted, counter = x.shape[2:], window
+        if self.count_include_pad is not False:
+            counted, counter = _padded(counted, window.pad), window._replace(pad=(0,) * len(size))
+        axes = zip(counted, size, window.kernel, window.stride, counter.pad, strict=True)
+        if all(not pad and (count - 1) * step + span <= length for length, count, span, step, pad in axes):
+            return window_sums(x, window, size, 1 / math.prod(window.kernel))
+        counts = window_sums(full((1, 1, *counted), 1, x.ctx, x.dtype), counter, size)
+        return window_sums(x, window, size) / (counts + (counts == 0))
+
+    def _norms(self, x: Tensor, window: Window, size: Shape, power: int) -> Tensor:
+        sums = self._sums(x.square() if power == 2 else x**power, window, size)
+        # The root has no slope at 0, so it is taken of 1 there. Odd roots keep the sign.
+        is_zero = sums == 0
+        return (sums + is_zero).abs() ** (1 / power) * sums.sign()
+
+
+class _PoolingV1(Pooling):
+    name = "Pooling_v1"
+    unsaved = ("layout", "p_value", "count_include_pad")
+
+    def _maxima(self, x: Tensor, window: Window, size: Shape, lowest: float) -> Tensor:
+        if any(window.pad):
+            starts = (0, 0, *window.pad)
+            region = tuple([range(start, start + length) for start, length in zip(starts, x.shape, strict=True)])
+            x = place(x, region, _padded(x.shape, starts))
+        return super()._maxima(x, window._replace(pad=(0,) * len(size)), size, lowest)
+
+    def _averages(self, x: Tensor, window: Window, size: Shape) -> Tensor:
+        return window_sums(x, window, size, 1 / math.prod(window.kernel))
+
+
+def _geometry(name: str, kernel: Any, global_pool: Any, convention: Any, stride: Any, pad: Any) -> dict[str, Any]:
+    """The checked fields that place the windows."""
+    convention = as_choice(convention, f"{name}: pooling_convention", ("valid", "full", "same"))
+    if as_bool(global_pool, f"{name}: global_pool"):
+        return {"global_pool": True, "pooling_convention": "valid", "kernel": (), "stride": (), "pad": ()}
+    kernel = as_kernel(kernel, f"{name}: kernel")
+    stride, pad = per_axis(stride, f"{name}: stride", len(kernel), 1), per_axis(pad, f"{name}: pad", len(kernel), 0)
+    if convention == "same" and any(pad):
+        raise InvalidArgument(f"{name}: the 'same' convention does its own padding, so pad must be 0, not {pad}")
+    return {"global_pool": False, "pooling_convention": convention, "kernel": kernel, "stride": stride, "pad": pad}
+
+
+@builds("Pooling")
+def pooling(
+    data: T = OMITTED,
+    kernel: ShapeLike = (),
+    pool_type: str = "max",
+    global_pool: bool = False,
+    cudnn_off: bool = False,
+    pooling_convention: str = "valid",
+    stride: ShapeLike = (),
+    pad: ShapeLike = (),
+    p_value: int | None = None,
+    count_include_pad: bool | None = None,
+    layout: str | None = None,
+    **common: Unpack[Common],
+) -> T:
+    """The `max`, `avg`, `sum` or `lp` (the `p_value`-th root of the sum of powers) of each window.
+
+    The convention `valid` drops a last window that overhangs the padding, `full` keeps it, and `same`
+    starts a window at every stride. An average counts the padding unless `count_include_pad` is False,
+    and never the overhang. `global_pool` makes each plane one window. `cudnn_off` is a tuning hint, and unused.
+    """
+    geometry = _geometry("Pooling", kernel, global_pool, pooling_convention, stride, pad)
+    if as_choice(pool_type, "Pooling: pool_type", ("max", "avg", "sum", "lp")) == "lp" and p_value is None:
+        raise InvalidArgument("Pooling: pool_type 'lp' needs a p_value")
+    # Global pooling has no kernel to give the number of axes.
+    rank = len(geometry["kernel"]) or next((axes for axes, names in LAYOUTS.items() if layout in names), 2)
+    op = Pooling(
+        pool_type=pool_type,
+        p_value=None if p_value is None else as_count(p_value, "Pooling: p_value"),
+        count_include_pad=None if count_include_pad is None else as_bool(count_include_pad, "count_include_pad"),
+        layout=as_layout(layout, "Pooling: layout", rank),
+        **geometry,
+    )
+    return apply1(op, data, common)
+
+
+@builds("Pooling_v1")
+def pooling_v1(
+    data: T = OMITTED,
+    kernel: ShapeLike = (),
+    pool_type: str = "max",
+    global_pool: bool = False,
+    pooling_convention: str = "valid",
+    stride: ShapeLike = (),
+    pad: ShapeLike = (),
+    **common: Unpack[Common],
+) -> T:
+    """The `Pooling` of old graphs: a maximum sees the padding as zeros, and an average counts the whole window."""
+    as_choice(pooling_convention, "Pooling_v1: pooling_convention", ("valid", "full"))
+    geometry = _geometry("Pooling_v1", kernel, global_pool, pooling_convention, stride, pad)
+    op = _PoolingV1(pool_type=as_choice(pool_type, "Pooling_v1: pool_type", ("max", "avg", "sum")), **geometry)
+    return apply1(op, data, common)

@@ -1,0 +1,1 @@
+"""Checking, grouping and following ids."""

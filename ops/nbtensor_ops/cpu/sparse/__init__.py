@@ -1,0 +1,1 @@
+"""Kernels on the three buffers of a CSR matrix."""

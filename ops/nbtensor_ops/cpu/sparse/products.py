@@ -1,0 +1,135 @@
+"""Sparse matrix products, on the three CSR buffers."""
+
+from typing import Any
+
+from nbtensor_ops.cpu.lookup.indexing import prefetch_row
+from nbtensor_ops.cpu.memory import Buffer, row_width
+from nbtensor_ops.cpu.reductions import fold
+from nbtensor_ops.formulas import add
+from nbtensor_ops.kernel import FLOAT32, FLOATS, grain_for, kernel
+from nbtensor_ops.language import Constant, Flat, FlatOut, Ids, Rows, RowsOut, inline
+from nbtensor_ops.launcher import empty
+from nbtensor_ops.maths import fma
+from nbtensor_ops.simd import LANES, lane, load, prefetch, scalar, splat, store
+
+_ENTRIES_AHEAD = 16
+_ROWS_AHEAD = 8
+# A dense operand with fewer elements stays in the cache, where prefetching only costs.
+_CACHED_ELEMENTS = 160_000
+
+
+@inline
+def row_at(indptr: Ids, work: int) -> int:
+    """The first row that starts at or after `work`, counting one unit for each row and entry.
+
+    Kernels range over work rather than rows, so that threads get even shares of a skewed matrix.
+    """
+    start, stop = 0, len(indptr) - 1
+    while start < stop:
+        middle = (start + stop) >> 1
+        start, stop = (middle + 1, stop) if indptr[middle] + middle < work else (start, middle)
+    return start
+
+
+@inline
+def _sum_strip(span: Any, indices: Ids, values: Flat, dense: Rows, out: RowsOut, at: int, vectors: int) -> None:
+    """Fill up to four vectors of a row of `out`, from column `at`. Only the last may be partial."""
+    row, start, stop, accumulate, paired = span
+    last_at, last_entry = at + (vectors - 1) * LANES, len(indices) - 1
+    last_count = out.shape[1] - last_at
+    for vector in range(vectors):
+        prefetch(out, (row + _ROWS_AHEAD, at + vector * LANES))
+    s0 = s1 = s2 = s3 = splat(out, 0)
+    if accumulate:
+        s0, s1 = load(out, (row, at), LANES * (vectors > 1)), load(out, (row, at + LANES), LANES * (vectors > 2))
+        s2, s3 = load(out, (row, at + 2 * LANES), LANES * (vectors > 3)), load(out, (row, last_at), last_count)
+    for entry in range(start, stop):
+        if dense.size > _CACHED_ELEMENTS:
+            ahead = indices[min(entry + _ENTRIES_AHEAD, last_entry)] >> 32 * paired
+            for vector in range(vectors):
+                prefetch(dense, (ahead, at + vector * LANES))
+        source = indices[entry] >> 32 * paired
+        value = values[entry << paired] if paired or len(values) else scalar(values, 1)
+        if vectors > 1:
+            s0 = fma(value, load(dense, (source, at), LANES), s0)
+        if vectors > 2:
+            s1 = fma(value, load(dense, (source, at + LANES), LANES), s1)
+        if vectors > 3:
+            s2 = fma(value, load(dense, (source, at + 2 * LANES), LANES), s2)
+        s3 = fma(value, load(dense, (source, last_at), last_count), s3)
+    if vectors > 1:
+        store(out, (row, at), LANES, s0)
+    if vectors > 2:
+        store(out, (row, at + LANES), LANES, s1)
+    if vectors > 3:
+        store(out, (row, at + 2 * LANES), LANES, s2)
+    store(out, (row, last_at), last_count, s3)
+
+
+@kernel([(FLOAT32, True), *((dtype, False) for dtype in FLOATS)])
+def _csr_dot(
+    lo: int, hi: int, indptr: Ids, indices: Ids, values: Flat, dense: Rows, out: RowsOut, accumulate: int,
+    paired: Constant,
+) -> None:  # fmt: skip
+    """Empty `values` stand for ones."""
+    width = out.shape[1]
+    for row in range(row_at(indptr, lo), row_at(indptr, hi)):
+        span = row, indptr[row], indptr[row + 1], accumulate, paired
+        if accumulate and indptr[row] == indptr[row + 1]:
+            continue
+        for at in range(0, width, 4 * LANES):
+            if width - at > 3 * LANES:
+                _sum_strip(span, indices, values, dense, out, at, 4)
+            elif width - at > 2 * LANES:
+                _sum_strip(span, indices, values, dense, out, at, 3)
+            elif width - at > LANES:
+                _sum_strip(span, indices, values, dense, out, at, 2)
+            else:
+                _sum_strip(span, indices, values, dense, out, at, 1)
+
+
+@kernel()
+def _csr_dot_vector(lo: int, hi: int, indptr: Ids, indices: Ids, values: Flat, dense: Flat, out: FlatOut) -> None:
+    last_entry = len(indices) - 1
+    for row in range(row_at(indptr, lo), row_at(indptr, hi)):
+        total = scalar(out, 0)
+        for entry in range(indptr[row], indptr[row + 1]):
+            if dense.size > _CACHED_ELEMENTS:
+                prefetch(dense, indices[min(entry + 4 * _ENTRIES_AHEAD, last_entry)])
+            total = fma(values[entry] if len(values) else scalar(values, 1), dense[indices[entry]], total)
+        out[row] = total
+
+
+def multiply_into(out: Buffer, matrix: tuple[Buffer, ...], dense: Buffer, accumulate: bool, paired: bool) -> None:
+    """Write or add `csr @ dense` to `out`, given indptr, indices and values. See `move_by_slot` for `paired`."""
+    grain = grain_for(row_width(dense) // 4 + 4)
+    _csr_dot[dense.dtype, paired](len(out) + len(matrix[1]), grain, *matrix, dense, out, accumulate)
+
+
+def csr_dot(indptr: Buffer, indices: Buffer, values: Buffer, dense: Buffer) -> Buffer:
+    """`csr @ dense`. The columns of a row need not be sorted or distinct."""
+    out = empty((len(indptr) - 1, *dense.shape[1:]), dense.dtype)
+    if row_width(dense) == 1:
+        _csr_dot_vector[dense.dtype](len(out) + len(indices), grain_for(4), indptr, indices, values, dense, out)
+    else:
+        multiply_into(out, (indptr, indices, values), dense, False, False)
+    return out
+
+
+@kernel()
+def _sampled_dot(lo: int, hi: int, indptr: Ids, indices: Ids, a: Rows, b: Rows, out: FlatOut) -> None:
+    width, last_entry = a.shape[1], len(indices) - 1
+    for row in range(row_at(indptr, lo), row_at(indptr, hi)):
+        for entry in range(indptr[row], indptr[row + 1]):
+            prefetch_row(b, indices[min(entry + _ENTRIES_AHEAD, last_entry)])
+            total = splat(out, 0)
+            for j in range(0, width, LANES):
+                total = fma(load(a, (row, j), width - j), load(b, (indices[entry], j), width - j), total)
+            out[entry] = lane(fold(add, total), 0)
+
+
+def sampled_dot(indptr: Buffer, indices: Buffer, a: Buffer, b: Buffer) -> Buffer:
+    """The entries of `a @ b.T` on a CSR pattern."""
+    out = empty(indices.shape, a.dtype)
+    _sampled_dot[a.dtype](len(a) + len(indices), grain_for(row_width(a) + 8), indptr, indices, a, b, out)
+    return out

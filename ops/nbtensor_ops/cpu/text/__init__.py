@@ -1,0 +1,1 @@
+"""Parsing numbers from text."""

@@ -1,0 +1,39 @@
+"""From a kernel variant to PTX, and from PTX to a cubin. Neither step needs a GPU or a driver."""
+
+import re
+import types as python
+from unittest import mock
+
+from nbtensor_ops.cuda.compiler.cubins import ENTRY_NAME
+from nbtensor_ops.cuda.compiler.toolkit import cuda
+from nbtensor_ops.cuda.compiler.translation import translated, type_of, with_translated_names
+from nbtensor_ops.cuda.kernel import Variant
+from nbtensor_ops.cuda.runtime.device import Device
+
+# isort: split
+from cuda.core import Linker, LinkerOptions, ObjectCode
+from numba.cuda import dispatcher, types
+from numba.cuda.core.compiler_lock import global_compiler_lock
+
+# The oldest that CUDA 13 supports. One PTX then serves every GPU, and is the one that the tests inspect.
+_CAPABILITY = (7, 5)
+
+
+def ptx_of(variant: Variant) -> str:
+    """The PTX of a variant, whose entry point is called ENTRY_NAME."""
+    static = [types.Omitted(translated(value)) for value in variant.static]
+    signature = (*map(type_of, variant.parameters), *static)
+    # Numba asks the driver what to compile device functions for, even when it has been told.
+    target = python.SimpleNamespace(compute_capability=_CAPABILITY)
+    with global_compiler_lock, mock.patch.object(dispatcher, "get_current_device", lambda: target):
+        function = with_translated_names(variant.function)
+        ptx: str = cuda.compile_ptx(function, signature, cc=_CAPABILITY, launch_bounds=Device.block)[0]
+    (entry,) = re.findall(r"\.entry (\w+)", ptx)
+    return ptx.replace(entry, ENTRY_NAME)
+
+
+def assemble(ptx: str, architecture: str) -> tuple[bytes, str]:
+    """The cubin for an architecture such as `sm_90`, and the assembler's report of registers and spills."""
+    options = LinkerOptions(arch=architecture, ptxas_options=["-v"], no_cache=True)
+    linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
+    return bytes(linker.link("cubin").code), linker.get_info_log()

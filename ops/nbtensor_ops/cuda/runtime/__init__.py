@@ -1,0 +1,1 @@
+"""Devices, their memory, and the simulator that stands in for one."""

@@ -1,0 +1,119 @@
+"""A real GPU: CuPy's memory pool and module loader, and launches on the default stream."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+
+from nbtensor_ops.cuda.compiler.cubins import ENTRY_NAME, cubin_of
+from nbtensor_ops.cuda.kernel import SLOT, Variant
+from nbtensor_ops.cuda.runtime.backend import load_driver
+from nbtensor_ops.cuda.runtime.buffer import Buffer, DType, byte_count
+from nbtensor_ops.cuda.runtime.device import Device, HostArray, Launcher, active
+from nbtensor_ops.kernel import INT64
+from nbtensor_ops.layout import Shape
+
+_BLOCKS_PER_PROCESSOR = 32
+_MOST_WORDS = 512  # the 4 KB of parameters that every GPU allows
+_PORTABLE_AND_MAPPED = 3
+
+
+class _ThreadState(threading.local):
+    """What a thread needs to launch on the current device. It is set up again in each thread that uses it."""
+
+    def __init__(self) -> None:
+        cupy.cuda.runtime.free(0)  # gives this thread the device's context, which the driver will ask for
+        self.slots = ctypes.create_string_buffer(SLOT * _MOST_WORDS)
+        first = ctypes.addressof(self.slots)
+        self.pointers = (ctypes.c_void_p * _MOST_WORDS)(*range(first, first + len(self.slots), SLOT))
+        pinned = cupy.cuda.PinnedMemory(SLOT, _PORTABLE_AND_MAPPED)
+        mail = np.frombuffer(memoryview(ctypes.c_int64.from_address(pinned.ptr)), INT64)
+        self.mailbox = Buffer(pinned, pinned.ptr, (1,), INT64), mail
+
+
+class Gpu(Device):
+    """The CUDA device with the number `index`."""
+
+    library = cupy
+
+    def __init__(self, index: int) -> None:
+        device = cupy.cuda.Device(index)
+        self.index, self.architecture = index, f"sm_{device.compute_capability}"
+        self.max_blocks = _BLOCKS_PER_PROCESSOR * device.attributes["MultiProcessorCount"]
+        with device:
+            self._thread = _ThreadState()
+        self._functions: list[Any] = []  # each keeps its module loaded
+
+    def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        if cupy.cuda.runtime.getDevice() == self.index and not cupy.cuda.get_current_stream(self.index).ptr:
+            previous, active.device = active.device, self  # as in Device.run, without one more call
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                active.device = previous
+        # The caller has chosen another device or stream for its own use of CuPy or PyTorch.
+        with cupy.cuda.Device(self.index), cupy.cuda.Stream.null:
+            return super().run(function, *arguments, **keywords)
+
+    def allocate(self, shape: Shape, dtype: DType) -> Buffer:
+        out = Buffer(None, 0, shape, dtype)
+        out.owner = memory = cupy.cuda.alloc(out.size * dtype.itemsize)
+        out.address = memory.ptr
+        return out
+
+    def view(self, x: Buffer) -> Any:
+        memory = cupy.cuda.UnownedMemory(x.address, byte_count(x), x.owner, self.index)
+        return cupy.ndarray(x.shape, x.dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    def adopt(self, array: Any) -> Buffer:
+        packed = cupy.ascontiguousarray(array)
+        return Buffer(packed, packed.data.ptr, array.shape, array.dtype)
+
+    def upload(self, target: Buffer, values: HostArray) -> None:
+        self.view(target).set(values)
+
+    def download(self, x: Buffer) -> HostArray:
+        values: HostArray = self.view(x).get()
+        return values
+
+    def mailbox(self) -> tuple[Buffer, HostArray]:
+        box, mail = self._thread.mailbox
+        mail[0] = 0
+        return box, mail
+
+    def load(self, variant: Variant) -> Launcher:
+        module = cupy.cuda.Module()
+        module.load(cubin_of(variant, self.architecture))
+        function = module.get_function(ENTRY_NAME)
+        # Straight through the driver: CuPy's launcher spends longer on the arguments than the launch takes.
+        launch_kernel, pack, thread = load_driver().cuLaunchKernel, variant.packer(), self._thread
+        handle = ctypes.c_void_p(function.ptr)
+        self._functions.append(function)
+
+        def launch(blocks: int, threads: int, *arguments: Any) -> None:
+            pack(thread.slots, *arguments)
+            if status := launch_kernel(handle, blocks, 1, 1, threads, 1, 1, 0, None, thread.pointers, None):
+                raise cupy.cuda.driver.CUDADriverError(status)
+
+        return launch
+
+    def synchronize(self) -> None:
+        cupy.cuda.Stream.null.synchronize()
+
+    def empty_pool(self) -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
+
+    def wait_for(self, stream: int) -> None:
+        cupy.cuda.runtime.streamSynchronize(stream)
+
+    def index_of(self, address: int) -> int:
+        return int(cupy.cuda.runtime.pointerGetAttributes(address).device)
+
+    def to_dlpack(self, x: Buffer, **options: Any) -> Any:
+        return (self.view(x) if x.size else cupy.empty(x.shape, x.dtype)).__dlpack__(**options)
+
+    def from_dlpack(self, producer: Any) -> Any:
+        return cupy.from_dlpack(producer)
