@@ -12,7 +12,9 @@ from nbtensor.core.modes import Scope, local
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan
 from nbtensor.core.step import Step
-from nbtensor.engine.gradients import GRAD_REQS, backpropagate, free
+from nbtensor.core.writes import last_write, memory_id, shares_memory
+from nbtensor.engine.gradient_buffers import GRAD_REQS
+from nbtensor.engine.gradients import backpropagate, free
 from nbtensor.engine.tape import array_list, backward, seeds
 from nbtensor.missing import explain_missing
 from nbtensor.ndarray.dense_array import NDArray
@@ -116,11 +118,11 @@ def grad(
     with Scope(bool(create_graph), bool(train_mode)):
         entries, given = seeds(heads, head_grads)
         found, nodes = backpropagate(entries, given, targets)
-        results, taken = [], {id(array._stamp) for array in given}
+        results, taken = [], {memory_id(array) for array in given}
         for array in arrays:
             result = found[array._entry] if array._entry in found else zeros_of(array)
-            results.append(result.copy() if id(result._stamp) in taken else result)
-            taken.add(id(result._stamp))
+            results.append(result.copy() if memory_id(result) in taken else result)
+            taken.add(memory_id(result))
     if not (create_graph if retain_graph is None else retain_graph):
         free(nodes)
     return results
@@ -159,9 +161,9 @@ class Function:
         if not local.mode.recording:
             return result
         outputs = array_list(result, f"the outputs of {type(self).__name__}.forward")
-        outputs = [out.copy() if any(out._stamp is x._stamp for x in arrays) else out for out in outputs]
+        outputs = [out.copy() if any(shares_memory(out, x) for x in arrays) else out for out in outputs]
         outputs = [alias(out, None) for out in outputs]
-        saved = [(array, array._stamp[0]) for array in self.saved_tensors if isinstance(array, Array)]
+        saved = [(array, last_write(array)) for array in self.saved_tensors if isinstance(array, Array)]
         plan = Plan([array._spec for array in arrays], [out._spec for out in outputs], True)
         record_call(_FunctionCall(function=self, saved=saved), plan, arrays, outputs)
         self._was_recorded = True
@@ -174,14 +176,14 @@ class _FunctionCall(Op):
 
     def gradient(self, step: Step, grads: list[Tensor | None], *inputs: Tensor) -> list[Tensor | None]:
         name = f"{type(self.function).__name__}.backward"
-        if any(array._stamp[0] != stamp for array, stamp in self.saved):
+        if any(last_write(array) != time for array, time in self.saved):
             raise MXNetError(f"an array saved for {name} was modified in place after the forward pass")
         if local.mode.recording:
             # Saved inputs and outputs have a history; what forward derived from them has none.
             outputs = [step.result(index) for index in range(len(grads))]
-            tracked = {id(array._stamp): array for array in (*outputs, *inputs) if not isinstance(array, Hollow)}
+            tracked = {memory_id(array): array for array in (*outputs, *inputs) if not isinstance(array, Hollow)}
             self.function.saved_tensors = tuple(
-                tracked[id(x._stamp)].reshape(x.shape) if isinstance(x, Array) and id(x._stamp) in tracked else x
+                tracked[memory_id(x)].reshape(x.shape) if isinstance(x, Array) and memory_id(x) in tracked else x
                 for x in self.function.saved_tensors
             )
         # User code may write to what it is given, and may keep what it returns.

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from nbtensor.core.arguments import INT64
 from nbtensor.core.context import Backend
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Sparse, Storage, read_rows, to_dense, values_of
+from nbtensor.core.storage import Buffer, Csr, RowSparse, Sparse, Storage, read_rows, take_over, to_dense, values_of
+from nbtensor_ops import formulas
 
 
 def values_at(backend: Backend, data: Storage, pattern: Sparse) -> Buffer:
@@ -44,6 +46,16 @@ def union(backend: Backend, a: Sparse, b: Sparse) -> Sparse:
     if a.indices is b.indices:
         return a
     return RowSparse(a.values, backend.group(backend.concatenate([a.indices, b.indices], 0), a.shape[0])[0], a.shape)
+
+
+def store_rows(backend: Backend, table: RowSparse, rows: Buffer) -> Buffer:
+    """Make `table` store the sorted `rows`, adding zeros for new ones, and return where they are."""
+    slots = backend.search(table.indices, rows, True)  # -1 for a row that is not stored
+    if len(backend.nonzero_rows(backend.binary(formulas.add, slots, backend.scalar(1, INT64)))) < len(rows):
+        pattern = union(backend, table, RowSparse(table.values, rows, table.shape))
+        take_over(table, pattern.with_values(values_at(backend, table, pattern)))
+        slots = backend.search(table.indices, rows, True)
+    return slots
 
 
 def sum_row_sparse(backend: Backend, terms: Sequence[RowSparse]) -> RowSparse:

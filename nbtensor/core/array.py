@@ -7,11 +7,10 @@ from typing import Any, NoReturn, TypeVar
 
 from nbtensor.core import storage
 from nbtensor.core.arguments import Shape
-from nbtensor.core.context import Context, backend_of
+from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument, MXNetError
-from nbtensor.core.graph import Entry, Leaf, tick
-from nbtensor.core.modes import local
-from nbtensor.core.spec import DENSE, Spec, spec_of
+from nbtensor.core.graph import Entry, Leaf
+from nbtensor.core.spec import Spec, spec_of
 from nbtensor.core.storage import Storage
 
 
@@ -25,19 +24,21 @@ T = TypeVar("T", bound=Value)
 # An NDArray as gradient rules see it: real or traced, with arithmetic and operator methods.
 Tensor = Any
 
+# An array and its views share one record of their last write. It also notes whether a view was taken while
+# recording, and ends with the functions that want to hear of writes, if any. Every operator makes one, so it
+# is a list: an object with named fields takes twice as long to make. `writes` owns it.
+Stamp = list[Any]
+WRITTEN_AT, HAS_RECORDED_VIEW, WATCHERS = range(3)
+
 
 class Array(Value):
-    """A spec, storage, a write stamp and a place in a graph.
-
-    `_stamp[0]` is the time of the last write. Views share the list, which has a second element
-    once a recorded operator has made one.
-    """
+    """A spec, storage, a write stamp and a place in a graph."""
 
     __slots__ = ("__weakref__", "_data", "_entry", "_spec", "_stamp")
 
     _spec: Spec
     _data: Storage
-    _stamp: list[int]
+    _stamp: Stamp
     _entry: Entry | None
 
     @property
@@ -78,11 +79,11 @@ ARRAY_CLASSES: dict[str, type[Array]] = {}
 _new = object.__new__
 
 
-def wrap(data: Storage, spec: Spec, stamp: list[int] | None = None, entry: Entry | None = None) -> Tensor:
-    """An array around `data`. Pass the `stamp` of any array that shares its memory."""
+def wrap(data: Storage, spec: Spec, stamp: Stamp | None = None, entry: Entry | None = None) -> Tensor:
+    """An array around `data`. See `view_of` for data that another array has too."""
     array = _new(ARRAY_CLASSES[spec.stype])
     array._data, array._spec = data, spec
-    array._stamp, array._entry = stamp or [0], entry
+    array._stamp, array._entry = stamp or [0, False], entry
     return array
 
 
@@ -119,7 +120,7 @@ OVERWRITTEN = (
 def hollow(spec: Spec, reason: str, entry: Entry | None) -> Tensor:
     """An array with no values, which raises `reason` if anything reads them."""
     array = object.__new__(_hollow_class(spec.stype, reason))
-    array._spec, array._stamp, array._entry = spec, [0], entry
+    array._spec, array._stamp, array._entry = spec, [0, False], entry
     return array
 
 
@@ -128,33 +129,14 @@ def alias(array: Array, entry: Entry | None) -> Tensor:
     return wrap(array._data, array._spec, array._stamp, entry)
 
 
+def view_of(base: Array, data: Storage, spec: Spec, entry: Entry | None = None) -> Tensor:
+    """An array around `data`, which lies in the memory of `base`."""
+    return wrap(data, spec, base._stamp, entry)
+
+
 def leaf_of(array: Array) -> Leaf | None:
     """The variable behind `array`, if it has a gradient buffer."""
     return array._entry[0] if array._entry and isinstance(array._entry[0], Leaf) else None
-
-
-def overwrite(target: Array, data: Storage, is_disposable: bool) -> None:
-    """Make `data` the contents of `target`, whose spec it has. Disposable storage may be kept."""
-    spec = target._spec
-    if spec.stype == DENSE:
-        backend_of(spec.ctx).assign(target._data, data)
-    else:
-        storage.take_over(target._data, data if is_disposable else storage.copy(backend_of(spec.ctx), data))
-    target._stamp[0] = tick()
-
-
-def check_writable(target: Array) -> None:
-    """Refuse a write that a recorded graph or a trace could not follow."""
-    mode = local.mode
-    if mode.builder is not None and not isinstance(target, Hollow):
-        raise MXNetError("a hybridized forward cannot write in place to an array that it did not compute")
-    if mode.recording and leaf_of(target) is not None:
-        raise MXNetError(
-            "an array with a gradient attached cannot be modified in place while recording; "
-            "do it inside autograd.pause(), or outside autograd.record()"
-        )
-    if (mode.recording or mode.builder is not None) and len(target._stamp) > 1:
-        raise MXNetError("an array that shares memory with a recorded view cannot be modified in place while recording")
 
 
 def check_fits(target: Array, source: Array, what: str) -> None:

@@ -4,18 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nbtensor.core import storage
-from nbtensor.core.array import (
-    TRACED,
-    Array,
-    Hollow,
-    Tensor,
-    Value,
-    check_fits,
-    check_writable,
-    hollow,
-    overwrite,
-    wrap,
-)
+from nbtensor.core.array import TRACED, Array, Hollow, Tensor, Value, check_fits, hollow, view_of, wrap
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import Node, tick
@@ -23,6 +12,8 @@ from nbtensor.core.modes import local
 from nbtensor.core.op import Meta, Op, kernel
 from nbtensor.core.plan import SIMPLE_PLANS, Plan, missing_kernel, named_error, plan_for
 from nbtensor.core.spec import DENSE, Spec
+from nbtensor.core.step import keep_results
+from nbtensor.core.writes import check_writable, note_recorded_view, note_write, overwrite, shares_memory
 
 Keywords = Mapping[str, Any] | None
 
@@ -43,7 +34,7 @@ def apply(op: Op, inputs: Sequence[Any], common: Keywords = None) -> Any:
         return _apply_in_general(op, inputs, common)
     out = _new(plan.array_class)
     out._data = data = plan.run(*[array._data for array in inputs], *op.varying)
-    out._spec, out._stamp, out._entry = plan.spec, [0], None
+    out._spec, out._stamp, out._entry = plan.spec, [0, False], None
     if mode.recording:
         entries = [array._entry for array in inputs]
         if any(entries):
@@ -66,7 +57,7 @@ def apply1(op: Op, x: Any, common: Keywords = None) -> Any:
     out = _new(plan.array_class)
     run = plan.run
     out._data = data = run(x._data, *op.varying) if op.varying else run(x._data)
-    out._spec, out._stamp, out._entry = plan.spec, [0], None
+    out._spec, out._stamp, out._entry = plan.spec, [0, False], None
     if mode.recording and x._entry:
         node = _new(Node)
         node.op, node.inputs, node.time = op, (x._entry,), tick()
@@ -88,7 +79,7 @@ def apply2(op: Op, a: Any, b: Any, common: Keywords = None) -> Any:
     out = _new(plan.array_class)
     run = plan.run  # calling a slot as a method would look it up the slow way
     out._data = data = run(a._data, b._data)
-    out._spec, out._stamp, out._entry = plan.spec, [0], None
+    out._spec, out._stamp, out._entry = plan.spec, [0, False], None
     if mode.recording and (a._entry or b._entry):
         node = _new(Node)
         node.op, node.inputs, node.time = op, (a._entry, b._entry), tick()
@@ -109,29 +100,30 @@ def record(op: Op, plan: Plan, inputs: Sequence[Array], outputs: Sequence[Array]
     if any(entries):
         node = Node(op, entries)
         node.plan, node.values = plan, inputs
-        node.results, node.stamps = [out._data for out in outputs], [out._stamp for out in outputs]
-        if not plan.is_multiple:
-            node.results, node.stamps = node.results[0], node.stamps[0]
+        keep_results(node, outputs)
         for index, out in enumerate(outputs):
             out._entry = node, index
 
 
 def _run(op: Op, inputs: Sequence[Array], shares: bool) -> list[Tensor]:
     plan = plan_for(op, [array._spec for array in inputs])
-    result = plan.run(*[array._data for array in inputs], *op.varying)
-    for position in op.writes:
-        if position < len(inputs):
-            inputs[position]._stamp[0] = tick()
+    arguments = [array._data for array in inputs]
+    result = plan.run(*arguments, *op.varying)
+    if op.writes:
+        rows = op.written_rows(*arguments)
+        for position in op.writes:
+            if position < len(inputs):
+                note_write(inputs[position], rows)
     if plan.is_multiple:
         outputs = [wrap(data, spec) for data, spec in zip(result, plan.outputs, strict=True)]
     elif plan.aliases and shares:
-        outputs = [wrap(result, plan.spec, inputs[0]._stamp)]
+        outputs = [view_of(inputs[0], result, plan.spec)]
     else:
         outputs = [wrap(storage.copy(plan.backend, result) if plan.aliases else result, plan.spec)]
     if local.mode.recording:
         record(op, plan, inputs, outputs)
         if plan.aliases and shares and outputs[0]._entry:
-            outputs[0]._stamp[1:] = [1]
+            note_recorded_view(outputs[0], inputs[0])
     return outputs
 
 
@@ -162,7 +154,7 @@ def expand(op: Op, inputs: Sequence[Array]) -> list[Tensor]:
     except MXNetError as error:
         raise named_error(op, error) from None
     outputs = list(result) if isinstance(result, list | tuple) else [result]
-    return [out.copy() if any(out._stamp is array._stamp for array in inputs) else out for out in outputs]
+    return [out.copy() if any(shares_memory(out, array) for array in inputs) else out for out in outputs]
 
 
 def _refuse_inputs(op: Op, inputs: Sequence[Any]) -> WrongType:
@@ -185,7 +177,7 @@ def _apply_in_general(op: Op, inputs: Sequence[Any], common: Keywords, shares: b
     targets = _targets(op, common) if common else []
     if targets and mode.recording and mode.builder is None and not op.writes:
         # The tape must keep what an input held before it was overwritten.
-        inputs = [_snapshot(x) if any(x._stamp is out._stamp for out in targets) else x for x in inputs]
+        inputs = [_snapshot(x) if any(shares_memory(x, out) for out in targets) else x for x in inputs]
     if op.follows_training:
         op = op.replace(training=mode.training)
     if targets and op.writes and not op.is_composite:  # a bad `out` must be found before anything is written

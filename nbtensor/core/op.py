@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypedDict, Ty
 
 from nbtensor.core.arguments import DType, Shape
 from nbtensor.core.spec import DENSE, Spec
+from nbtensor.core.storage import Buffer
 
 if TYPE_CHECKING:
     from nbtensor.core.array import Tensor
@@ -173,12 +174,16 @@ class Op:
         """Whether the kernel for these specs returns the memory of the first input."""
         return False
 
+    def written_rows(self, *inputs: Any) -> Buffer | None:
+        """Given the inputs' storage, the rows of the `writes` inputs that the kernel changes; None if any may."""
+        return None
+
     def gradient(self, step: Step, grad: Any, /, *inputs: Any) -> Sequence[Tensor | None]:
-        """The gradient of each input, written with operators; None, or too short a result, means zero.
+        """The gradient of each input, written with operators; None means zero, which is the default.
 
         With several outputs `grad` is a list, which has None for each that nothing used.
         """
-        return ()
+        return [None] * len(inputs)
 
     def expand(self, *inputs: Any) -> Any:
         """The outputs of a composite, written with other operators."""

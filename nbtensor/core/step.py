@@ -1,22 +1,73 @@
-"""What a gradient rule may ask about the operator call that it differentiates."""
+"""Calling a gradient rule, and what it may ask about the operator call that it differentiates."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from nbtensor.core.array import OVERWRITTEN, TRACED, Tensor, hollow, wrap
+from nbtensor.core.array import OVERWRITTEN, TRACED, WRITTEN_AT, Array, Hollow, Tensor, alias, hollow, wrap
+from nbtensor.core.errors import MXNetError
 from nbtensor.core.graph import Entry, Node
+from nbtensor.core.spec import DENSE
+
+
+def keep_results(node: Node, outputs: Sequence[Array]) -> None:
+    """Save a call's outputs for its gradient rule. The arrays themselves would make a cycle with the node."""
+    results, stamps = (
+        [None if isinstance(out, Hollow) else out._data for out in outputs],
+        [out._stamp for out in outputs],
+    )
+    node.results, node.stamps = (results, stamps) if node.plan.is_multiple else (results[0], stamps[0])
+
+
+def has_been_written(node: Node) -> bool:
+    """Whether an input or an output of a recorded call has changed since."""
+    for array in node.values:
+        if array._stamp[WRITTEN_AT] > node.time:
+            return True
+    for stamp in node.stamps if node.plan.is_multiple else (node.stamps,):  # noqa: SIM110 (faster than a generator)
+        if stamp[WRITTEN_AT] > node.time:
+            return True
+    return False
+
+
+def _inputs_as_recorded(node: Node) -> list[Tensor]:
+    """The node's inputs at their place in the graph when it ran, and unreadable if written since."""
+    inputs = []
+    for array, entry in zip(node.values, node.inputs, strict=True):
+        if array._stamp[WRITTEN_AT] > node.time:
+            array = hollow(array._spec, OVERWRITTEN, entry)
+        elif array._entry is not entry and not isinstance(array, Hollow):
+            array = alias(array, entry)
+        if node.plan.is_fallback and array.stype != DENSE and not isinstance(array, Hollow):
+            array = array.tostype(DENSE)  # the forward call has reported it
+        inputs.append(array)
+    return inputs
 
 
 class Step:
     """The backward pass at one node. `needs[i]` is true if input `i` needs a gradient."""
 
-    __slots__ = ("_wanted", "needs", "node")
+    __slots__ = ("_is_recorded", "_wanted", "needs", "node")
 
     node: Node
-    needs: Sequence[Any]
+    needs: Sequence[Entry | None]
 
-    def __init__(self, wanted: Callable[[Entry], str | None]) -> None:
-        self._wanted = wanted
+    def __init__(self, wanted: Callable[[Entry], str | None], is_recorded: bool) -> None:
+        self._wanted, self._is_recorded = wanted, is_recorded
+
+    def differentiate(
+        self, node: Node, grad: Tensor | list[Tensor | None], needs: Sequence[Entry | None]
+    ) -> Sequence[Tensor | None]:
+        """Move to `node`, and call its gradient rule with the gradient of its output, or of each if it has several."""
+        self.node, self.needs = node, needs
+        inputs = _inputs_as_recorded(node) if self._is_recorded or node.plan.is_fallback else node.values
+        for array in inputs:
+            if array._stamp[WRITTEN_AT] > node.time:
+                inputs = _inputs_as_recorded(node)
+                break
+        gradients: Sequence[Tensor | None] = node.op.gradient(self, grad, *inputs)
+        if len(gradients) != len(inputs):
+            name = getattr(node.op, "name", type(node.op).__name__)
+            raise MXNetError(f"the gradient rule of {name} gave {len(gradients)} gradients for {len(inputs)} inputs")
+        return gradients
 
     def wants(self, position: int) -> str:
         """The storage type in which the gradient of an input will be kept."""
@@ -32,6 +83,6 @@ class Step:
             return hollow(spec, TRACED, (node, index))
         if plan.is_multiple:
             data, stamp = data[index], stamp[index]
-        if stamp[0] > node.time or data is None:
+        if stamp[WRITTEN_AT] > node.time or data is None:
             return hollow(spec, OVERWRITTEN, (node, index))
         return wrap(data, spec, stamp, (node, index))

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nbtensor.core.array import OVERWRITTEN, Array, Hollow, Tensor, hollow, wrap
+from nbtensor.core.array import OVERWRITTEN, Array, Hollow, Tensor, hollow, view_of, wrap
 from nbtensor.core.dispatch import record
 from nbtensor.core.graph import Entry, Node
 from nbtensor.core.modes import Scope, local
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, Spec
-from nbtensor.core.step import Step
+from nbtensor.core.step import Step, has_been_written, keep_results
 from nbtensor.engine.gradients import backpropagate
 from nbtensor.engine.program import Program
 from nbtensor.engine.tracing import Trace
@@ -71,14 +71,6 @@ class Differentiable:
         return outputs
 
 
-def _has_been_written(call: Node) -> bool:
-    """Whether an input or an output of a recorded call has changed since."""
-    for array in call.values:
-        if array._stamp[0] > call.time:
-            return True
-    return max(call.stamps)[0] > call.time
-
-
 class _Call(Op):
     """One recorded call, holding the slots that its forward Program left."""
 
@@ -105,7 +97,7 @@ class _Call(Op):
                 arguments.append(grad._data)
         program, reads, positions = self.function.backward(tuple(stypes), wanted)
         slot_of, slots = self.function.forward.slot_of, self.slots
-        visible = self._values(step, inputs) if _has_been_written(step.node) else {}
+        visible = self._values(step, inputs) if has_been_written(step.node) else {}
         for entry in reads:
             arguments.append(visible[entry]._data if entry in visible else slots[slot_of[entry]])
         found: list[Tensor | None] = [None] * len(inputs)
@@ -122,11 +114,12 @@ class _Call(Op):
 
         def place(entry: Entry, new_entry: Entry) -> None:
             spec, known = entry[0].plan.outputs[entry[1]], visible.get(entry)
-            if known is None:
-                data, stamp = self.slots[forward.slot_of[entry]], None
+            if known is not None and not isinstance(known, Hollow):
+                values[entry] = view_of(known, known._data, spec, new_entry)
+            elif known is None and (data := self.slots[forward.slot_of[entry]]) is not None:
+                values[entry] = wrap(data, spec, None, new_entry)
             else:
-                data, stamp = None if isinstance(known, Hollow) else known._data, known._stamp
-            values[entry] = hollow(spec, OVERWRITTEN, new_entry) if data is None else wrap(data, spec, stamp, new_entry)
+                values[entry] = hollow(spec, OVERWRITTEN, new_entry)
 
         # Each input enters through a node of its own, since one array may be passed twice.
         gates = [Node(_PASS, [array._entry]) for array in inputs]
@@ -138,10 +131,7 @@ class _Call(Op):
             node.plan, node.values, node.cut_at = traced.plan, [values[entry] for entry in traced.inputs], traced.cut_at
             for index in range(len(traced.plan.outputs)):
                 place((traced, index), (node, index))
-            outputs = [values[traced, index] for index in range(len(traced.plan.outputs))]
-            results = [None if isinstance(out, Hollow) else out._data for out in outputs]
-            stamps = [out._stamp for out in outputs]
-            node.results, node.stamps = (results, stamps) if traced.plan.is_multiple else (results[0], stamps[0])
+            keep_results(node, [values[traced, index] for index in range(len(traced.plan.outputs))])
         used = [
             (values[head]._entry, grad)
             for head, grad in zip(self.function.heads, grads, strict=True)

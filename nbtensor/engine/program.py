@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from nbtensor.core import storage
 from nbtensor.core.array import Array, Tensor, wrap
 from nbtensor.core.context import backend_of
-from nbtensor.core.graph import Entry, Node, ancestors, tick
+from nbtensor.core.graph import Entry, Node, ancestors
 from nbtensor.core.modes import local
 from nbtensor.core.observation import OBSERVER
 from nbtensor.core.storage import Storage
+from nbtensor.core.writes import note_write
 from nbtensor.engine.fusion.rewriting import fuse
 from nbtensor.engine.tracing import Trace
 
@@ -111,7 +112,7 @@ class Program:
         """`run` on arrays, which are stamped if the Program writes them."""
         result = self.run([array._data for array in inputs])
         for position in self._written:
-            inputs[position]._stamp[0] = tick()
+            note_write(inputs[position])
         return result
 
     def label(self, node: Node) -> str:

@@ -7,7 +7,8 @@ from nbtensor.core.array import Array, Tensor, check_fits
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import Entry, Leaf
 from nbtensor.core.modes import Scope, local
-from nbtensor.engine.gradients import ALREADY_FREED, backpropagate, free, store_gradients
+from nbtensor.engine.gradient_buffers import store_gradients
+from nbtensor.engine.gradients import ALREADY_FREED, backpropagate, free
 from nbtensor.operators.shape.creation import ones_of
 
 

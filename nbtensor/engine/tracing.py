@@ -13,6 +13,7 @@ from nbtensor.core.modes import building, local
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan, plan_for
 from nbtensor.core.spec import Spec
+from nbtensor.core.writes import note_recorded_view
 
 
 class Trace:
@@ -75,8 +76,7 @@ class Trace:
         self.labels[node] = (common and common.get("name")) or label
         outputs = [hollow(spec, TRACED, (node, index)) for index, spec in enumerate(plan.outputs)]
         if shares and plan.aliases and isinstance(inputs[0], Hollow):
-            outputs[0]._stamp = inputs[0]._stamp
-            outputs[0]._stamp[1:] = [1]
+            note_recorded_view(outputs[0], inputs[0])
         return outputs
 
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 from nbtensor.core.arguments import as_choice
-from nbtensor.core.array import Tensor, check_fits, wrap
+from nbtensor.core.array import Tensor, check_fits, view_of
 from nbtensor.core.context import Context, as_context, backend_of
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.spec import DENSE, Spec
-from nbtensor.engine.gradients import GRAD_REQS
+from nbtensor.engine.gradient_buffers import GRAD_REQS
 from nbtensor.executor.executor import Executor
 from nbtensor.executor.graphs import BoundGraph
 from nbtensor.ndarray import NDArray
@@ -26,7 +26,7 @@ def _on_memory_of(array: Tensor, spec: Spec) -> Tensor | None:
         return array
     if spec.stype != DENSE or array.size < spec.size:
         return None
-    return wrap(array._data.reshape(array.size)[: spec.size].reshape(spec.shape), spec, array._stamp)
+    return view_of(array, array._data.reshape(array.size)[: spec.size].reshape(spec.shape), spec)
 
 
 class Sharing(NamedTuple):

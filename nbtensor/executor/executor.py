@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtensor.core.array import Tensor, check_fits, overwrite
+from nbtensor.core.array import Tensor, check_fits
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import tick
 from nbtensor.core.modes import Scope
 from nbtensor.core.observation import OBSERVER
 from nbtensor.core.spec import DENSE
-from nbtensor.engine.gradients import store_gradients
+from nbtensor.core.writes import last_write, overwrite
+from nbtensor.engine.gradient_buffers import store_gradients
 from nbtensor.executor.explanation import explain
 from nbtensor.executor.graphs import BoundGraph, Function
 from nbtensor.missing import explain_missing_members
@@ -153,7 +154,7 @@ class Executor:
 
     def _check_unchanged(self, last: _Pass, positions: Sequence[int]) -> None:
         inputs = self._inputs
-        changed = [at for at in positions if at < len(inputs) and inputs[at]._stamp[0] > last.time]
+        changed = [at for at in positions if at < len(inputs) and last_write(inputs[at]) > last.time]
         if changed and (names := {list(self._position)[at] for at in changed} - self._graph.labels()):
             raise MXNetError(
                 f"{min(names)!r} was modified in place after the forward pass, and the gradient needs what it held; "

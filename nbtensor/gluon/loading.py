@@ -10,6 +10,7 @@ from nbtensor.core.arguments import as_choice
 from nbtensor.core.array import Array, Tensor
 from nbtensor.core.errors import FormatError, InvalidArgument, WrongType
 from nbtensor.core.files import FilePath
+from nbtensor.core.writes import memory_id
 from nbtensor.gluon.initial_values import Contexts, as_contexts
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.ndarray.file_rows import file_source_of
@@ -106,8 +107,8 @@ def load_values(
         if earlier is not value and not _are_equal(earlier, value):
             raise ParameterMismatch(f"{earlier_name!r} and {name!r} are one tied parameter, but differ in {source}")
     # A value that is another parameter's array must be read before that is written.
-    held = {id(array._stamp) for parameter in chosen for array in parameter._arrays.values()}
-    safe = {parameter: x.copy() if id(x._stamp) in held else x for parameter, (_, x) in chosen.items()}
+    held = {memory_id(array) for parameter in chosen for array in parameter._arrays.values()}
+    safe = {parameter: x.copy() if memory_id(x) in held else x for parameter, (_, x) in chosen.items()}
     for parameter, value in safe.items():
         if cast_dtype and dtype_source == "saved":
             parameter.cast(value.dtype)

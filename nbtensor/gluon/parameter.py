@@ -16,7 +16,7 @@ from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_fr
 from nbtensor.core.graph import Leaf
 from nbtensor.core.modes import Scope, local
 from nbtensor.core.spec import DENSE, ROW_SPARSE, STYPES, spec_of
-from nbtensor.engine.gradients import GRAD_REQS
+from nbtensor.engine.gradient_buffers import GRAD_REQS
 from nbtensor.gluon.initial_values import Contexts, as_contexts, as_initializer, initial_value, real_arrays
 from nbtensor.gluon.stored_values import placed_as, stored_as, write_values
 from nbtensor.gluon.tracing.changes import changes

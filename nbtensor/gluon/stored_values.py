@@ -5,10 +5,10 @@ from typing import Any
 from nbtensor.core import storage
 from nbtensor.core.alignment import add_into
 from nbtensor.core.arguments import DType
-from nbtensor.core.array import Tensor, adopt, overwrite
+from nbtensor.core.array import Tensor, adopt
 from nbtensor.core.context import Context, backend_of
-from nbtensor.core.graph import tick
 from nbtensor.core.spec import DENSE, ROW_SPARSE, spec_of
+from nbtensor.core.writes import buffer_to_refill, overwrite
 from nbtensor.ndarray.file_rows import file_source_of, source_to_read_now
 from nbtensor.ndarray.streamed import fixed_table
 
@@ -46,9 +46,7 @@ def write_values(target: Tensor, value: Tensor) -> None:
         return
     if data is held:
         return
-    if target.stype == ROW_SPARSE and not held.is_full:
-        held.values, held.indices = backend.empty(held.shape, held.values.dtype), backend.arange(held.shape[0])
-    values, target._stamp[0] = storage.values_of(held), tick()
+    values = buffer_to_refill(target)
     if source is not None:
         source.write_to(values, target.ctx)
     elif value.stype == DENSE or (value.stype == ROW_SPARSE and data.is_full):

@@ -12,11 +12,12 @@ import numpy as np
 
 from nbtensor import ndarray as nd
 from nbtensor.core.arguments import FLOAT32, FLOAT64, as_float, as_int, resolve_axis
-from nbtensor.core.array import Tensor, check_writable
+from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context, as_context
 from nbtensor.core.errors import FormatError, InvalidArgument, WrongType, user_frame
 from nbtensor.core.files import FilePath, atomic_write
 from nbtensor.core.modes import Scope
+from nbtensor.core.writes import check_writable
 from nbtensor.engine.tape import array_list
 from nbtensor.missing import explain_missing
 

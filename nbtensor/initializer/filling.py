@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.core import storage
 from nbtensor.core.arguments import Shape, as_dtype
-from nbtensor.core.array import Array, adopt, check_writable
+from nbtensor.core.array import Array, adopt
 from nbtensor.core.context import Context, backend_of
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.graph import tick
 from nbtensor.core.random_keys import next_key
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
+from nbtensor.core.spec import CSR, DENSE
 from nbtensor.core.storage import Buffer
+from nbtensor.core.writes import buffer_to_refill, check_writable
 from nbtensor.ndarray.conversion import HostArray, as_host, check_integers_fit
 from nbtensor.ndarray.streamed import RowSource, row_spans
 from nbtensor_ops import random_bits
@@ -47,18 +46,14 @@ class Recipe(RowSource):
         if self.make_block is None:
             arr[:] = 0
             return
-        backend, data = backend_of(arr.ctx), arr._data
         if not self.shape or arr.stype == CSR:
             arr[:] = adopt(self.make_block(self.key, 0, self.shape), arr.ctx)
             return
         check_writable(arr)
-        if arr.stype == ROW_SPARSE and not data.is_full:
-            every_row = storage.RowSparse(backend.empty(self.shape, self.dtype), backend.arange(len(arr)), self.shape)
-            storage.take_over(data, every_row)
+        values = buffer_to_refill(arr)
         for start, stop in row_spans(self.shape):
-            target = storage.values_of(data)[start:stop]
-            backend.assign(target, self.make_block(self.key, start, target.shape))
-        arr._stamp[0] = tick()
+            target = values[start:stop]
+            backend_of(arr.ctx).assign(target, self.make_block(self.key, start, target.shape))
 
 
 def _fill(arr: Any, make_block: _BlockMaker | None, key: int = 0) -> None:

@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbtensor.core import storage
-from nbtensor.core.array import Tensor, adopt, check_fits, check_writable, overwrite
+from nbtensor.core.array import Tensor, adopt, check_fits
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError
 from nbtensor.core.files import FilePath
 from nbtensor.core.modes import Scope
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
+from nbtensor.core.writes import check_writable, overwrite
 from nbtensor.initializer.deferred import drawn_weight
 from nbtensor.kvstore.arguments import Key, distinct_rows, pairs, total
 from nbtensor.ndarray.conversion import HostArray

@@ -5,14 +5,13 @@ from typing import NoReturn
 
 import numpy as np
 
-from nbtensor.core import storage
+from nbtensor.core import storage, writes
 from nbtensor.core.alignment import sum_row_sparse
 from nbtensor.core.arguments import INT64
 from nbtensor.core.array import Tensor, adopt
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import MXNetError
 from nbtensor.core.files import FilePath
-from nbtensor.core.graph import tick
 from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec, spec_of
 from nbtensor.core.storage import RowSparse
 from nbtensor.kvstore.arguments import distinct_rows
@@ -79,7 +78,7 @@ class Table:
     @property
     def version(self) -> int:
         """Differs after any change of the values."""
-        return self.shard._stamp[0]
+        return writes.last_write(self.shard)
 
     def _new_shard(self, whole: Spec) -> Tensor:
         backend, count = backend_of(self.ctx), -(-self.shape[0] // self.world.size)
@@ -88,9 +87,7 @@ class Table:
 
     def _put(self, shard: Tensor, positions: HostArray, values: HostArray) -> None:
         backend = backend_of(self.ctx)
-        rows = backend.from_host(values, shard._spec.dtype)
-        backend.put_rows(storage.values_of(shard._data), backend.from_host(positions, INT64), rows)
-        shard._stamp[0] = tick()
+        writes.put_rows(shard, backend.from_host(positions, INT64), backend.from_host(values, shard._spec.dtype))
 
     def _address(self, rows: HostArray) -> tuple[HostArray, HostArray, HostArray, HostArray]:
         """Tell the owners of `rows` their positions. Gives the order sent, both counts, and the positions received."""
@@ -124,10 +121,10 @@ class Table:
         """Take the values that `root` has. `value` is not looked at on the other ranks."""
         blocks = _blocks_of(value) if self.world.rank == root else iter(())
         if self.version and self.shard._data.is_full:  # a new shard would double the memory for a while
-            backend_of(self.ctx).fill(self.shard._data.values, 0)
+            writes.fill(self.shard, 0)
         else:
             self.shard = self._new_shard(self._spec)
-        self.shard._stamp[0] = tick()
+            writes.note_write(self.shard)
         while True:
             rows, values = next(blocks, (None, None))
             if not self.world.gather(np.array([rows is not None])).any():

@@ -4,11 +4,10 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from nbtensor import ndarray as nd
-from nbtensor.core import storage
-from nbtensor.core.array import Tensor, overwrite, wrap
+from nbtensor.core import storage, writes
+from nbtensor.core.array import Tensor, view_of
 from nbtensor.core.context import Context, backend_of, cpu
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
-from nbtensor.core.graph import tick
 from nbtensor.core.modes import Scope
 from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec, spec_of
 from nbtensor.initializer import InitDesc
@@ -35,12 +34,11 @@ def placed(spec: Spec, ctx: Context) -> Spec:
 def _refill(target: Tensor, source: RowSource) -> None:
     """Give a dense or row_sparse array the rows of `source`, without holding the old and the new together."""
     spec, held = target._spec, target._data
-    target._stamp[0] = tick()
     if spec.stype == DENSE or (held.is_full and source.has_every_row):
-        source.write_to(storage.values_of(held), spec.ctx)
+        source.write_to(writes.buffer_to_refill(target), spec.ctx)
     else:
-        storage.take_over(held, storage.zeros(backend_of(spec.ctx), spec.shape, spec.dtype, ROW_SPARSE))
-        storage.take_over(held, source.storage(spec))
+        writes.clear(target)
+        writes.overwrite(target, source.storage(spec), is_disposable=True)
 
 
 class Parameters:
@@ -70,7 +68,7 @@ class Parameters:
     def _replica(first: Tensor, ctx: Context, is_aux: bool) -> Tensor:
         spec = placed(first._spec, ctx)
         is_shared = not is_aux and backend_of(ctx) is backend_of(first.ctx)
-        return wrap(first._data, spec, first._stamp) if is_shared else zeros_of(spec)
+        return view_of(first, first._data, spec) if is_shared else zeros_of(spec)
 
     def add(self, slots: Mapping[str, Slot], arrays: Mapping[str, list[Tensor]], values: Mapping[str, Tensor]) -> None:
         """Enter what `new_arrays` made, with any first values, whose memory is kept."""
@@ -95,7 +93,7 @@ class Parameters:
         for name, value in values.items():
             first, source = self.arrays[name][0], source_of(value)
             may_be_sharded = source is not None and source.is_fixed and source_to_read_now(value) is None
-            if source is not None and may_be_sharded and not first._stamp[0]:
+            if source is not None and may_be_sharded and not writes.last_write(first):
                 for array in self.arrays[name]:
                     stream_into(array, source)
                 continue
@@ -105,21 +103,22 @@ class Parameters:
                 continue
             if value._spec.ctx is not first.ctx:
                 value = value.as_in_context(first.ctx)
-            if name in adopted and not first._stamp[0]:
-                first._data, first._stamp[0] = value._data, tick()
+            if name in adopted and not writes.last_write(first):
+                writes.replace_storage(first, value._data)
             else:
-                overwrite(first, value._data, True)
+                writes.overwrite(first, value._data, True)
             self.mirror(name)
 
     def mirror(self, name: str) -> None:
         """Give the other contexts what the first one has."""
         first, *others = self.arrays[name]
         for replica in others:
-            if replica._stamp is first._stamp:
+            if writes.shares_memory(replica, first):
                 replica._data = first._data
             else:
-                replica._data = storage.move(backend_of(first.ctx), backend_of(replica.ctx), first._data)
-                replica._stamp[0] = tick()
+                writes.replace_storage(
+                    replica, storage.move(backend_of(first.ctx), backend_of(replica.ctx), first._data)
+                )
 
     def average(self, name: str) -> Tensor:
         """One value for all contexts. Only auxiliary states, such as BatchNorm's, differ between them."""
@@ -139,7 +138,7 @@ def seen_from_cpu(value: Tensor) -> Tensor:
     """Like `snapshot`, but on the same memory if the CPU can read that."""
     if source_of(value) is not None or backend_of(value.ctx) is not backend_of(cpu()):
         return snapshot(value)
-    return wrap(value._data, placed(value._spec, cpu()), value._stamp)
+    return view_of(value, value._data, placed(value._spec, cpu()))
 
 
 def values_for(

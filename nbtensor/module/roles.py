@@ -5,7 +5,7 @@ from typing import Any
 
 from nbtensor.core.arguments import as_choice
 from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.engine.gradients import GRAD_REQS
+from nbtensor.engine.gradient_buffers import GRAD_REQS
 from nbtensor.io import DataDesc
 from nbtensor.module.base_module import warn
 from nbtensor.module.inputs import as_descriptions, as_names

@@ -8,8 +8,8 @@ from nbtensor import optimizer as optimizers
 from nbtensor.core.array import Tensor, alias
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
-from nbtensor.core.graph import tick
 from nbtensor.core.spec import ROW_SPARSE
+from nbtensor.core.writes import replace_storage, shares_memory
 from nbtensor.kvstore.arguments import total
 from nbtensor.module.base_module import warn
 from nbtensor.module.parameters import Parameters
@@ -52,7 +52,7 @@ class Updates:
         if len(self.parameters.contexts) > 1:
             for name, (_, grad, weight) in zip(gradients, steps, strict=True):
                 for replica in arrays[name]:
-                    if replica._stamp is not weight._stamp:
+                    if not shares_memory(replica, weight):
                         self.optimizer._copy_stepped(weight, replica, grad)
 
     def pull_rows(self, row_ids: Mapping[str, Any]) -> None:
@@ -94,8 +94,7 @@ class _StoreUpdates(Updates):
 
     def _show(self, name: str, value: Tensor) -> None:
         """Point the module's array at the storage of `value`."""
-        first = self.parameters.arrays[name][0]
-        first._data, first._stamp[0] = value._data, tick()
+        replace_storage(self.parameters.arrays[name][0], value._data)
         self.parameters.mirror(name)
 
     def pull_rows(self, row_ids: Mapping[str, Any]) -> None:
@@ -128,7 +127,7 @@ class _LocalStoreUpdates(_StoreUpdates):
         for name, grad in zip(gradients, sums, strict=True):
             first, *others = self.parameters.arrays[name]
             for replica in others:
-                if replica._stamp is not first._stamp and first._data is self.whole(name)._data:
+                if not shares_memory(replica, first) and first._data is self.whole(name)._data:
                     self.optimizer._copy_stepped(first, replica, grad)
 
     def synchronize(self) -> None:

@@ -8,17 +8,17 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 from nbtensor.core import storage
-from nbtensor.core.alignment import add_into
 from nbtensor.core.arguments import Axes, DTypeLike, as_bool, as_choice, as_dtype, as_int, as_ints
 from nbtensor.core.array import ARRAY_CLASSES, Array, Hollow, alias, leaf_of
 from nbtensor.core.context import Context, as_context, backend_of
 from nbtensor.core.dispatch import apply1, apply2, view
 from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.core.graph import Leaf, tick
+from nbtensor.core.graph import Leaf
 from nbtensor.core.modes import local
 from nbtensor.core.op import Common
 from nbtensor.core.spec import DENSE
-from nbtensor.engine.gradients import GRAD_REQS
+from nbtensor.core.writes import add_to
+from nbtensor.engine.gradient_buffers import GRAD_REQS
 from nbtensor.engine.tape import backward
 from nbtensor.missing import explain_missing_members
 from nbtensor.ndarray import interchange, subscripts
@@ -194,8 +194,7 @@ class NDArray(Array, Methods):
             and other._spec is self._spec.stored_as(other.stype)
         ):
             term: Any = other
-            add_into(backend_of(self.ctx), self._data, (term if op is ADD else -term)._data)
-            self._stamp[0] = tick()
+            add_to(self, (term if op is ADD else -term)._data)
             return self
         return combine(op, self, other, {"out": self})
 

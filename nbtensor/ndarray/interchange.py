@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from nbtensor.core.arguments import DTYPES, as_bool, as_dtype
-from nbtensor.core.array import Array, Tensor, adopt, check_writable
+from nbtensor.core.array import Array, Tensor, adopt
 from nbtensor.core.context import backend_of, cpu, gpu
 from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.core.graph import tick
 from nbtensor.core.spec import DENSE
+from nbtensor.core.writes import check_writable, note_write
 from nbtensor.ndarray import conversion
 from nbtensor.ndarray.conversion import HostArray
 
@@ -72,7 +72,7 @@ def to_dlpack_for_write(data: Tensor) -> Any:
     """A DLPack capsule on the memory of a dense array, which counts as modified from now on."""
     check_writable(_checked(data, "to_dlpack_for_write"))
     capsule = export(data)
-    data._stamp[0] = tick()
+    note_write(data)
     return capsule
 
 

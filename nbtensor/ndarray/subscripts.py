@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.core import storage
+from nbtensor.core import storage, writes
 from nbtensor.core.arguments import INT64, Shape, fit_number
-from nbtensor.core.array import Array, Tensor, check_writable, overwrite, wrap
+from nbtensor.core.array import Array, Tensor, view_of
 from nbtensor.core.context import backend_of
 from nbtensor.core.dispatch import apply, apply2, assign, view
 from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType
-from nbtensor.core.graph import tick
 from nbtensor.core.modes import local
 from nbtensor.core.plan import plan_for
 from nbtensor.core.spec import CSR, DENSE, spec_of
@@ -124,7 +123,7 @@ def read(x: Tensor, key: Any) -> Tensor:
     spec, mode = x._spec, local.mode
     if type(key) is int and spec.stype == DENSE and spec.ndim and not mode.recording and mode.builder is None:
         row, shape = _checked(key, spec.shape[0]) % spec.shape[0], spec.shape[1:] or (1,)
-        return wrap(x._data[row : row + 1].reshape(shape), spec_of(shape, spec.dtype, DENSE, spec.ctx), x._stamp)
+        return view_of(x, x._data[row : row + 1].reshape(shape), spec_of(shape, spec.dtype, DENSE, spec.ctx))
     items = _items(key, spec.shape)
     if all(map(_is_basic, items)):
         return x if spec.stype != DENSE and all(item == _ALL for item in items) else _read_basic(x, items)
@@ -155,23 +154,22 @@ def _fitted(x: Tensor, value: Any, shape: Shape) -> Tensor:
 
 def write_all(x: Tensor, value: Any) -> None:
     """`x[:] = value`, for every storage type."""
-    check_writable(x)
+    writes.check_writable(x)
     spec, backend, is_followed = x._spec, backend_of(x.ctx), _is_followed(x, value)
     if isinstance(value, NUMBER_TYPES) and not is_followed and (spec.stype == DENSE or value == 0):
         if spec.stype == DENSE:
-            backend.fill(x._data, fit_number(value, spec.dtype))
-            x._stamp[0] = tick()
+            writes.fill(x, fit_number(value, spec.dtype))
         else:
-            overwrite(x, storage.zeros(backend, spec.shape, spec.dtype, spec.stype), True)
+            writes.clear(x)
         return
     value = _fitted(x, value, spec.shape)
     value = value if value.shape == spec.shape else stretch(densely(value), spec.shape)
     if is_followed:
         assign(x, value.copy())
     elif value.stype == spec.stype:
-        overwrite(x, value._data, False)
+        writes.overwrite(x, value._data, False)
     else:
-        overwrite(x, storage.convert(backend, value._data, spec.stype), True)
+        writes.overwrite(x, storage.convert(backend, value._data, spec.stype), True)
 
 
 def _write_region(x: Tensor, items: list[Any], value: Any) -> None:
@@ -184,8 +182,7 @@ def _write_region(x: Tensor, items: list[Any], value: Any) -> None:
     if _is_followed(x, value):
         assign(x, apply2(ReplaceRegion(spans=region), x, value))
     else:
-        backend_of(x.ctx).put_region(x._data, region, value._data)
-        x._stamp[0] = tick()
+        writes.put_region(x, region, value._data)
 
 
 def _write_rows(x: Tensor, items: list[Any], value: Any) -> None:
@@ -201,8 +198,8 @@ def _write_rows(x: Tensor, items: list[Any], value: Any) -> None:
         assign(x, view_as(apply(_REPLACE_ROWS, (table, ids, rows)), x.shape))
     else:
         plan = plan_for(_REPLACE_ROWS, (spec_of(shape, x._spec.dtype, DENSE, x.ctx), ids._spec, rows._spec))
-        _REPLACE_ROWS.write(plan, x._data.reshape(shape), ids._data, rows._data)
-        x._stamp[0] = tick()
+        written = _REPLACE_ROWS.write(plan, x._data.reshape(shape), ids._data, rows._data)
+        writes.note_write(x, written if shape == x.shape else None)
 
 
 def write(x: Tensor, key: Any, value: Any) -> None:
@@ -213,5 +210,5 @@ def write(x: Tensor, key: Any, value: Any) -> None:
         return
     if x.stype != DENSE:
         raise InvalidArgument(f"a {x.stype} array can only be assigned as a whole, with x[:] = value")
-    check_writable(x)
+    writes.check_writable(x)
     (_write_region if all(map(_is_basic, items)) else _write_rows)(x, items, value)

@@ -180,7 +180,7 @@ class Custom(Op):
             is_train=self.training,
         )
         results = apply(backward, [*heads, *outputs, *inputs, carrier])
-        return results if isinstance(results, list) else [results]
+        return [*(results if isinstance(results, list) else [results]), *[None] * (len(inputs) - count)]
 
 
 class _CustomBackward(Op):

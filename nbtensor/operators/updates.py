@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Unpack
 
 from nbtensor.core import storage
-from nbtensor.core.alignment import union, values_at
+from nbtensor.core.alignment import store_rows, values_at
 from nbtensor.core.arguments import as_bool, as_float
 from nbtensor.core.array import Array, T
 from nbtensor.core.context import Backend
@@ -36,16 +36,6 @@ _LAZY_BY_DEFAULT: dict[Any, Any] = {
 
 def _is_partial(data: Storage) -> bool:
     return type(data) is RowSparse and not data.is_full
-
-
-def _store_rows(backend: Backend, table: RowSparse, rows: Buffer) -> Buffer:
-    """Make `table` store `rows`, adding zeros for new ones, and return where they are."""
-    slots = backend.search(table.indices, rows, True)
-    if len(backend.nonzero_rows(shifted(backend, slots, 1))) < len(rows):
-        pattern = union(backend, table, RowSparse(None, rows, table.shape))
-        storage.take_over(table, pattern.with_values(values_at(backend, table, pattern)))
-        slots = backend.search(table.indices, rows, True)
-    return slots
 
 
 class Update(Op):
@@ -75,6 +65,13 @@ class Update(Op):
             raise InvalidArgument("the states must be csr exactly if the weight is")
         return common_shape((weight, grad)), float_dtype(weight, grad, *states)
 
+    def _is_lazy(self, weight: Storage, grad: Storage) -> bool:
+        is_wanted = type(weight) is RowSparse if self.lazy is None else self.lazy
+        return is_wanted and type(grad) is RowSparse and type(weight) is not Csr
+
+    def written_rows(self, weight: Storage, grad: Storage, *states: Storage) -> Buffer | None:
+        return grad.indices if self._is_lazy(weight, grad) else None
+
     def _launch(
         self, backend: Backend, rows: Buffer | None, grad: Buffer, tables: Sequence[Buffer], hyper: Any
     ) -> None:
@@ -89,7 +86,7 @@ class Update(Op):
         if not any(map(_is_partial, tables)):
             self._launch(backend, grad.indices, grad.values, list(map(values_of, tables)), hyper)
             return
-        places = [_store_rows(backend, table, grad.indices) if _is_partial(table) else grad.indices for table in tables]
+        places = [store_rows(backend, table, grad.indices) if _is_partial(table) else grad.indices for table in tables]
         touched = [backend.gather_rows(values_of(table), at) for table, at in zip(tables, places, strict=True)]
         self._launch(backend, None, grad.values, touched, hyper)
         for table, at, rows in zip(tables, places, touched, strict=True):
@@ -97,7 +94,7 @@ class Update(Op):
 
     def _step_all_rows(self, backend: Backend, grad: Storage, tables: Sequence[Storage], hyper: Any) -> None:
         for table in filter(_is_partial, tables):
-            _store_rows(backend, table, backend.arange(table.shape[0]))
+            store_rows(backend, table, backend.arange(table.shape[0]))
         buffers = list(map(values_of, tables))
         if not _is_partial(grad):
             self._launch(backend, None, storage.as_dense(backend, grad), buffers, hyper)
@@ -124,7 +121,7 @@ class Update(Op):
         tables, hyper = (weight, *rest[:-1]), rest[-1]
         if stype == CSR:
             self._step_entries(backend, grad, tables, hyper)
-        elif type(grad) is RowSparse and (stype == ROW_SPARSE if self.lazy is None else self.lazy):
+        elif self._is_lazy(weight, grad):
             self._step_lazily(backend, grad, tables, hyper)
         else:
             self._step_all_rows(backend, grad, tables, hyper)

@@ -4,12 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from nbtensor.core import storage
+from nbtensor.core import storage, writes
 from nbtensor.core.arguments import FLOAT16, FLOAT32, Shape, as_bool, as_float, as_int
 from nbtensor.core.array import Array, Tensor, adopt
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
-from nbtensor.core.graph import tick
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 from nbtensor.operators.shape.creation import zeros
 
@@ -191,8 +190,7 @@ class Optimizer:
         backend, rows = backend_of(source.ctx), grad._data.indices
         stepped = storage.RowSparse(storage.read_rows(backend, source._data, rows), rows, source.shape)
         moved = adopt(stepped, source.ctx).astype(target.dtype, copy=False).as_in_context(target.ctx)._data
-        backend_of(target.ctx).put_rows(storage.values_of(target._data), moved.indices, moved.values)
-        target._stamp[0] = tick()
+        writes.put_rows(target, moved.indices, moved.values)
 
     def _is_lazy(self, weight: Tensor, grad: Tensor) -> bool:
         """Whether a step is known to leave alone the rows that `grad` does not store."""
@@ -243,8 +241,8 @@ class LazyOptimizer(Optimizer):
         super().__init__(**kwargs)
 
     def _is_lazy(self, weight: Tensor, grad: Tensor) -> bool:
-        is_wanted = weight.stype == ROW_SPARSE if self.lazy_update is None else self.lazy_update
-        return is_wanted and grad.stype == ROW_SPARSE and weight.stype != CSR
+        is_wanted = weight._spec.stype == ROW_SPARSE if self.lazy_update is None else self.lazy_update
+        return is_wanted and grad._spec.stype == ROW_SPARSE and weight._spec.stype != CSR
 
 
 register = Optimizer.register

@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbtensor import ndarray as nd
-from nbtensor.core import storage
+from nbtensor.core import storage, writes
 from nbtensor.core.alignment import values_at
 from nbtensor.core.arguments import FLOAT16, FLOAT32, as_bool, as_choice, as_int
-from nbtensor.core.array import Tensor, adopt, check_writable
+from nbtensor.core.array import Tensor, adopt
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.graph import tick
 from nbtensor.core.modes import Scope
-from nbtensor.core.spec import CSR, DENSE
+from nbtensor.core.spec import CSR
 from nbtensor.core.storage import Csr, Sparse
-from nbtensor.operators.updates import _store_rows
 from nbtensor.optimizer.base import Index, LazyOptimizer, at_least_zero, check_pair, decay_rate, register, zero_state
 from nbtensor.optimizer.fused import SGD, state_arrays
 
@@ -29,17 +27,13 @@ def _read(array: Tensor, pattern: Sparse | None) -> Tensor:
 
 def _write(array: Tensor, pattern: Sparse | None, values: Tensor) -> None:
     """The reverse of `_read`."""
-    backend, data, new = backend_of(array.ctx), array._data, values.astype(array.dtype, copy=False)._data
+    new = values.astype(array.dtype, copy=False)._data
     if isinstance(pattern, Csr):
-        storage.take_over(data, pattern.with_values(backend.copy(new)))
-    elif pattern is None and array.stype == DENSE:
-        backend.assign(data, new)
+        writes.overwrite(array, pattern.with_values(new), is_disposable=False)
+    elif pattern is None:
+        backend_of(array.ctx).assign(writes.buffer_to_refill(array), new)
     else:
-        rows = backend.arange(len(array)) if pattern is None else pattern.indices
-        if array.stype != DENSE and not data.is_full:
-            rows = _store_rows(backend, data, rows)
-        backend.put_rows(storage.values_of(data), rows, new)
-    array._stamp[0] = tick()
+        writes.put_rows(array, pattern.indices, new)
 
 
 class _Composed(LazyOptimizer):
@@ -72,7 +66,7 @@ class _Composed(LazyOptimizer):
         pattern = weight._data if weight.stype == CSR else grad._data if self._is_lazy(weight, grad) else None
         arrays = (weight, *state_arrays(state))
         with Scope(False, None):
-            check_writable(weight)
+            writes.check_writable(weight)
             self._update_count(index)
             old = [_read(array, pattern) for array in arrays]
             rates = self._get_lr(index), self._get_wd(index), self._index_update_count[index]

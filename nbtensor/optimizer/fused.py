@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbtensor.core.arguments import as_bool
-from nbtensor.core.array import Tensor, check_writable
+from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.graph import tick
 from nbtensor.core.modes import local
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan, plan_for
+from nbtensor.core.spec import DENSE
+from nbtensor.core.writes import check_writable, note_write
 from nbtensor.operators.elementwise.pointwise import Rule
 from nbtensor.operators.updates import _UpdateInPlace
 from nbtensor.optimizer.base import Index, LazyOptimizer, at_least_zero, check_pair, decay_rate, register, zero_state
@@ -71,10 +72,11 @@ class _Fused(LazyOptimizer):
         self._update_count(index)
         clip = -1.0 if self.clip_gradient is None else self.clip_gradient
         hyper = (self._rate(index), self._get_wd(index), self.rescale_grad, clip, *constants)
-        weight._stamp[0] = now = tick()
         buffers = [weight._data, grad._data]
+        rows = None if grad._spec.stype == DENSE or not self._is_lazy(weight, grad) else grad._data.indices
+        note_write(weight, rows)
         for array in states:
-            array._stamp[0] = now
+            note_write(array, rows)
             buffers.append(array._data)
         plan.run(*buffers, hyper)
 

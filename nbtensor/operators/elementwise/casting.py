@@ -32,7 +32,7 @@ class Identity(SameShape):
     def unchanged(self, plan: Plan, x: Storage) -> Storage:
         return x
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         return [grad]
 
 
@@ -47,8 +47,8 @@ class BlockGrad(Identity):
 
     name = "BlockGrad"
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        return []
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
+        return [None]
 
 
 @builds("BlockGrad", "stop_gradient")

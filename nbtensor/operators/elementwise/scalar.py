@@ -80,8 +80,8 @@ class WithScalar(SameShape):
     def dense_result(self, plan: Plan, x: Sparse, k: float) -> Buffer:
         return self._evaluate(plan, as_dense(plan.backend, x), k)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        return [] if self.slope is None else [self.slope(step, grad, x, self.scalar)]
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
+        return [None if self.slope is None else self.slope(step, grad, x, self.scalar)]
 
 
 # For each operator on two arrays, the names of its forms with a number on the right and on the left.

@@ -37,9 +37,9 @@ class Unary(Pointwise):
     def stored_entries(self, plan: Plan, x: Sparse) -> Sparse:
         return x.with_values(evaluate(plan.backend, self.formula, x.values))
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         slope = self.slope
-        return [] if slope is None else [slope(grad, step.result() if self.from_output else x)]
+        return [None if slope is None else slope(grad, step.result() if self.from_output else x)]
 
 
 def _unary(name: str, formula: Rule, slope: Rule | None, from_output: bool = False, keeps_zero: bool = True) -> Unary:

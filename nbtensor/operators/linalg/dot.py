@@ -215,8 +215,8 @@ class _Restrict(Op):
     def on_pattern(self, plan: Plan, x: Storage, pattern: Csr) -> Csr:
         return pattern.with_values(plan.backend.broadcast(values_at(plan.backend, x, pattern), pattern.indices.shape))
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, pattern: Tensor) -> list[Tensor]:
-        return [apply2(self, grad, pattern)]
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, pattern: Tensor) -> list[Tensor | None]:
+        return [apply2(self, grad, pattern), None]
 
 
 class _StoredDot(Op):

@@ -52,9 +52,12 @@ class GatherAlong(Op):
             x, positions_of(plan, ids, x.shape[self.axis], self.mode, self.caller), self.axis
         )
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor | None]:
         return [
-            apply2(ScatterAlong(axis=self.axis, mode=self.mode, caller=self.caller, size=x.shape[self.axis]), grad, ids)
+            apply2(
+                ScatterAlong(axis=self.axis, mode=self.mode, caller=self.caller, size=x.shape[self.axis]), grad, ids
+            ),
+            None,
         ]
 
 
@@ -76,8 +79,8 @@ class ScatterAlong(Op):
         positions = positions_of(plan, ids, self.size, self.mode, self.caller)
         return plan.backend.scatter_along(values, positions, self.axis, plan.shape)
 
-    def gradient(self, step: Step, grad: Tensor, values: Tensor, ids: Tensor) -> list[Tensor]:
-        return [apply2(GatherAlong(axis=self.axis, mode=self.mode, caller=self.caller), grad, ids)]
+    def gradient(self, step: Step, grad: Tensor, values: Tensor, ids: Tensor) -> list[Tensor | None]:
+        return [apply2(GatherAlong(axis=self.axis, mode=self.mode, caller=self.caller), grad, ids), None]
 
 
 class _Pick(Op):
@@ -254,14 +257,15 @@ class ReplaceRows(Op):
         expect_shape(rows, ids.shape + table.shape[1:], "the values")
         return table.shape, common_dtype((table, rows))
 
-    def write(self, plan: Plan, table: Buffer, ids: Buffer, rows: Buffer) -> None:
-        """Replace the rows in `table` itself."""
+    def write(self, plan: Plan, table: Buffer, ids: Buffer, rows: Buffer) -> Buffer:
+        """Replace the rows in `table` itself, and return which they are."""
         backend = plan.backend
         positions = positions_of(plan, ids, len(table), "python", self.caller).reshape(ids.size)
         distinct, slots = backend.group(positions, len(table))
         starts, order, _ = backend.order_by_slot(slots, len(distinct), slots[:0], slots[:0])
         last = backend.gather_rows(order, backend.binary(formulas.subtract, starts[1:], backend.scalar(1, INT64)))
         backend.put_rows(table, distinct, backend.gather_rows(rows.reshape((ids.size, *table.shape[1:])), last))
+        return distinct
 
     @kernel()
     def dense(self, plan: Plan, table: Buffer, ids: Buffer, rows: Buffer) -> Buffer:

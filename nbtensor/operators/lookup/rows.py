@@ -62,9 +62,9 @@ class GatherRows(Op):
     def gather(self, plan: Plan, table: Storage, ids: Buffer) -> Buffer:
         return read_rows(plan.backend, table, positions_of(plan, ids, table.shape[0], self.mode, self.caller))
 
-    def gradient(self, step: Step, grad: Tensor, table: Tensor, ids: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, table: Tensor, ids: Tensor) -> list[Tensor | None]:
         stype = ROW_SPARSE if step.wants(0) == ROW_SPARSE else DENSE
-        return [scatter_rows(grad, ids, table.shape, self.mode, stype)]
+        return [scatter_rows(grad, ids, table.shape, self.mode, stype), None]
 
 
 class ScatterRows(Op):
@@ -91,8 +91,8 @@ class ScatterRows(Op):
     def dense(self, plan: Plan, rows: Buffer, ids: Buffer) -> Buffer:
         return to_dense(plan.backend, self.sums_by_row(plan, rows, ids))
 
-    def gradient(self, step: Step, grad: Tensor, rows: Tensor, ids: Tensor) -> list[Tensor]:
-        return [apply2(GatherRows(mode=self.mode, caller=self.name), grad, ids)]
+    def gradient(self, step: Step, grad: Tensor, rows: Tensor, ids: Tensor) -> list[Tensor | None]:
+        return [apply2(GatherRows(mode=self.mode, caller=self.name), grad, ids), None]
 
 
 def scatter_rows(rows: Tensor, ids: Tensor, shape: Shape, mode: str, stype: str) -> Tensor:
@@ -133,7 +133,7 @@ class Embedding(Op):
 
     def gradient(self, step: Step, grad: Tensor, ids: Tensor, weight: Tensor) -> list[Tensor | None]:
         if not step.needs[1]:
-            return []
+            return [None, None]
         stype = ROW_SPARSE if self.sparse_grad or step.wants(1) == ROW_SPARSE else DENSE
         return [None, scatter_rows(grad, ids, weight.shape, self._mode(weight._spec), stype)]
 
@@ -222,8 +222,8 @@ class _Retain(Op):
         rows, _ = plan.backend.group(positions, x.shape[0])
         return RowSparse(read_rows(plan.backend, x, rows), rows, x.shape)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor]:
-        return [retain(grad, ids)]
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor | None]:
+        return [retain(grad, ids), None]
 
 
 @builds("_sparse_retain")

@@ -37,11 +37,11 @@ class _ClassLoss(Op):
         likelihood = backend.gather_along(backend.softmax(scores, 1, True), positions, 1)
         return backend.unary(formulas.negative, likelihood).reshape(samples)
 
-    def gradient(self, step: Step, grad: Tensor, scores: Tensor, label: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, scores: Tensor, label: Tensor) -> list[Tensor | None]:
         samples, classes = scores.shape
         column = view_as(densely(grad), (samples, 1))
         scatter = cached_op(ScatterAlong, axis=1, mode="clip", caller="pick", size=classes)
-        return [apply1(_SOFTMAX, scores) * column - apply2(scatter, column, view_as(label, (samples, 1)))]
+        return [apply1(_SOFTMAX, scores) * column - apply2(scatter, column, view_as(label, (samples, 1))), None]
 
 
 _CLASS_LOSS = _ClassLoss()

@@ -94,7 +94,7 @@ class _LossGradient(Op):
         return prediction
 
     def gradient(self, step: Step, grad: Tensor, prediction: Tensor, x: Tensor, label: Tensor) -> list[Tensor | None]:
-        return [None, self.layer.loss_gradient(prediction, densely(label), grad)]
+        return [None, self.layer.loss_gradient(prediction, densely(label), grad), None]
 
 
 def _one_hot(values: Tensor, classes: Tensor, count: int, caller: str) -> Tensor:

@@ -83,11 +83,11 @@ class Sweep(Op):
         specs = step.node.plan.outputs[:3]
         heads = [zeros_of(spec) if grad is None else densely(grad) for grad, spec in zip(grads, specs, strict=False)]
         if local.mode.recording:
-            return _differentiable_gradient(self.mode, self.reverse, Operands(*inputs), *heads)
+            return [*_differentiable_gradient(self.mode, self.reverse, Operands(*inputs), *heads), None]
         op = _SweepGradient(mode=self.mode, reverse=self.reverse, for_x=bool(step.needs[0]))
         # It takes every input, so that a Program keeps all that `_differentiable_gradient` would read.
         found = apply(op, (*heads, step.result(3), step.result(4), step.result(5), *inputs))
-        return found if op.for_x else [None, *found]
+        return [*found, None] if op.for_x else [None, *found, None]
 
 
 class _SweepGradient(Op):

@@ -47,8 +47,8 @@ class _Broadcasting(Op):
     def dense(self, plan: Plan, x: Buffer, *others: Storage) -> Buffer:
         return plan.backend.broadcast(x, plan.shape)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, *others: Tensor) -> list[Tensor]:
-        return [unbroadcast(grad, x.shape)]
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, *others: Tensor) -> list[Tensor | None]:
+        return [unbroadcast(grad, x.shape), *[None] * len(others)]
 
 
 class Stretch(_Broadcasting):

@@ -63,8 +63,8 @@ class Reshaping(Op):
             plan.backend, plan.backend.copy(x.values), x.flat_positions(plan.backend), plan.shape
         )
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, *others: Tensor) -> list[Tensor]:
-        return [view_as(grad, x.shape)]
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, *others: Tensor) -> list[Tensor | None]:
+        return [view_as(grad, x.shape), *[None] * len(others)]
 
 
 class _ViewAs(Reshaping):

@@ -112,9 +112,9 @@ class Slicing(Op):
         values = backend.take_region(backend.gather_rows(x.values[first:stop], chosen), (range(len(chosen)), *within))
         return RowSparse(values, numbers, plan.shape)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, *others: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, *others: Tensor) -> list[Tensor | None]:
         dense = grad if grad.stype == DENSE else grad.tostype(DENSE)
-        return [place(dense, self._planned(step.node.plan), x.shape)]
+        return [place(dense, self._planned(step.node.plan), x.shape), *[None] * len(others)]
 
 
 class _TakeRegion(Slicing):

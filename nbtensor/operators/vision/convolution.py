@@ -43,7 +43,7 @@ class Convolve(Op):
         return [
             apply2(adjoint(window=window, groups=groups, size=x.shape[2:]), grad, weight) if step.needs[0] else None,
             apply(_WeightGradient(window=window, groups=groups), ends) if step.needs[1] else None,
-            grad.sum(1, exclude=True) if bias and step.needs[2] else None,
+            *[grad.sum(1, exclude=True) if step.needs[2] else None for _ in bias],
         ]
 
 

@@ -37,9 +37,9 @@ class _MaxPool(Op):
     def dense(self, plan: Plan, x: Buffer) -> Any:
         return plan.backend.max_pool(x, self.window, self.size, self.lowest)
 
-    def gradient(self, step: Step, grads: list[Tensor | None], x: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grads: list[Tensor | None], x: Tensor) -> list[Tensor | None]:
         scatter = _ScatterChosen(window=self.window, size=x.shape[2:])
-        return [] if grads[0] is None else [apply2(scatter, densely(grads[0]), step.result(1))]
+        return [None if grads[0] is None else apply2(scatter, densely(grads[0]), step.result(1))]
 
 
 class _ScatterChosen(Op):
@@ -54,8 +54,8 @@ class _ScatterChosen(Op):
     def dense(self, plan: Plan, y: Buffer, choices: Buffer) -> Buffer:
         return plan.backend.scatter_chosen(y, choices, self.window, self.size)
 
-    def gradient(self, step: Step, grad: Tensor, y: Tensor, choices: Tensor) -> list[Tensor]:
-        return [apply2(_GatherChosen(window=self.window), densely(grad), choices)]
+    def gradient(self, step: Step, grad: Tensor, y: Tensor, choices: Tensor) -> list[Tensor | None]:
+        return [apply2(_GatherChosen(window=self.window), densely(grad), choices), None]
 
 
 class _GatherChosen(Op):
@@ -69,8 +69,8 @@ class _GatherChosen(Op):
     def dense(self, plan: Plan, x: Buffer, choices: Buffer) -> Buffer:
         return plan.backend.gather_chosen(x, choices, self.window)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, choices: Tensor) -> list[Tensor]:
-        return [apply2(_ScatterChosen(window=self.window, size=x.shape[2:]), densely(grad), choices)]
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, choices: Tensor) -> list[Tensor | None]:
+        return [apply2(_ScatterChosen(window=self.window, size=x.shape[2:]), densely(grad), choices), None]
 
 
 def window_sums(x: Tensor, window: Window, size: Shape, factor: float = 1.0) -> Tensor:

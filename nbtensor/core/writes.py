@@ -1,0 +1,140 @@
+"""Writing to arrays in place: whether it is allowed, the write itself, and the record that it leaves.
+
+Autograd relies on that record to notice that a value it needs is gone, so every write goes through this module.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+
+from nbtensor.core import storage
+from nbtensor.core.alignment import add_into, store_rows
+from nbtensor.core.array import HAS_RECORDED_VIEW, WATCHERS, WRITTEN_AT, Array, Hollow, leaf_of
+from nbtensor.core.context import backend_of
+from nbtensor.core.errors import MXNetError
+from nbtensor.core.graph import tick
+from nbtensor.core.modes import local
+from nbtensor.core.spec import DENSE, ROW_SPARSE
+from nbtensor.core.storage import Buffer, RowSparse, Storage
+
+# ---- what is known of an array's memory
+
+
+def shares_memory(a: Array, b: Array) -> bool:
+    """Whether the arrays are views of one block of memory. They need not overlap within it."""
+    return a._stamp is b._stamp
+
+
+def memory_id(array: Array) -> int:
+    """A key for sets and dicts, equal for the live arrays that share memory."""
+    return id(array._stamp)
+
+
+def last_write(array: Array) -> int:
+    """When `array` or a view of it was last written, on the clock that also times nodes; 0 if never."""
+    return array._stamp[WRITTEN_AT]
+
+
+def watch_rows(array: Array, report: Callable[[Buffer | None], None]) -> None:
+    """At each write to `array` or a view of it, call `report` with the rows that it changes, or None for any."""
+    watched = weakref.ref(array)  # the stamp holds the watcher, and must not keep the array alive
+
+    def watcher(written: Array, rows: Buffer | None) -> None:
+        if (whole := watched()) is not None:
+            report(rows if rows is not None and written._data is whole._data else None)  # a view counts its own rows
+
+    array._stamp.append(watcher)
+
+
+def note_recorded_view(view: Array, base: Array) -> None:
+    """Note that a tape or a trace has `view` on the memory of `base`, and so cannot follow a write to either."""
+    view._stamp = base._stamp
+    view._stamp[HAS_RECORDED_VIEW] = True
+
+
+def check_writable(target: Array) -> None:
+    """Refuse a write that a recorded graph or a trace could not follow."""
+    mode = local.mode
+    if mode.builder is not None and not isinstance(target, Hollow):
+        raise MXNetError("a hybridized forward cannot write in place to an array that it did not compute")
+    if mode.recording and leaf_of(target) is not None:
+        raise MXNetError(
+            "an array with a gradient attached cannot be modified in place while recording; "
+            "do it inside autograd.pause(), or outside autograd.record()"
+        )
+    if (mode.recording or mode.builder is not None) and target._stamp[HAS_RECORDED_VIEW]:
+        raise MXNetError("an array that shares memory with a recorded view cannot be modified in place while recording")
+
+
+# ---- writes
+
+
+def note_write(target: Array, rows: Buffer | None = None) -> None:
+    """Record that a kernel or another library writes `target`: only the int64 `rows`, if they are given."""
+    stamp = target._stamp
+    stamp[WRITTEN_AT] = tick()
+    if len(stamp) > WATCHERS:
+        for watcher in stamp[WATCHERS:]:
+            watcher(target, rows)
+
+
+def overwrite(target: Array, data: Storage, is_disposable: bool) -> None:
+    """Make `data` the contents of `target`, whose spec it has. Disposable storage may be kept."""
+    spec = target._spec
+    if spec.stype == DENSE:
+        backend_of(spec.ctx).assign(target._data, data)
+    else:
+        storage.take_over(target._data, data if is_disposable else storage.copy(backend_of(spec.ctx), data))
+    note_write(target)
+
+
+def replace_storage(target: Array, data: Storage) -> None:
+    """Point `target` at `data`, without a copy. Views of `target` stay on the old storage."""
+    target._data = data
+    note_write(target)
+
+
+def clear(target: Array) -> None:
+    """Set every element to zero. A sparse array then stores nothing."""
+    spec = target._spec
+    if spec.stype == DENSE:
+        fill(target, 0)
+    else:
+        overwrite(target, storage.zeros(backend_of(spec.ctx), spec.shape, spec.dtype, spec.stype), True)
+
+
+def fill(target: Array, number: float) -> None:
+    """Set every stored element to `number`."""
+    backend_of(target._spec.ctx).fill(storage.values_of(target._data), number)
+    note_write(target)
+
+
+def add_to(target: Array, term: Storage) -> None:
+    """Add `term` to a dense array, touching only what `term` stores."""
+    add_into(backend_of(target._spec.ctx), target._data, term)
+    note_write(target, term.indices if type(term) is RowSparse else None)
+
+
+def put_rows(target: Array, rows: Buffer, values: Buffer) -> None:
+    """Replace distinct `rows` of a dense or row-sparse array. For one that lacks some, they must be sorted."""
+    backend, data = backend_of(target._spec.ctx), target._data
+    places = store_rows(backend, data, rows) if type(data) is RowSparse and not data.is_full else rows
+    backend.put_rows(storage.values_of(data), places, values)
+    note_write(target, rows)
+
+
+def put_region(target: Array, region: Sequence[range], values: Buffer) -> None:
+    """Replace a region of a dense array, given as a range along each axis."""
+    backend_of(target._spec.ctx).put_region(target._data, region, values)
+    note_write(target)
+
+
+def buffer_to_refill(target: Array) -> Buffer:
+    """The memory of every row of a dense or row-sparse array, all of which the caller is about to write."""
+    spec, data = target._spec, target._data
+    if spec.stype == ROW_SPARSE and not data.is_full:
+        backend = backend_of(spec.ctx)
+        storage.take_over(
+            data, RowSparse(backend.empty(spec.shape, spec.dtype), backend.arange(spec.shape[0]), spec.shape)
+        )
+    note_write(target)
+    return storage.values_of(data)

@@ -1,0 +1,55 @@
+"""Putting gradients into the buffers that users read them from."""
+
+from collections.abc import Sequence
+
+from nbtensor.core import writes
+from nbtensor.core.array import Array, Tensor
+from nbtensor.core.spec import DENSE
+from nbtensor.core.writes import memory_id
+from nbtensor.operators.elementwise.binary import sum_of
+
+GRAD_REQS = ("write", "add", "null")
+
+
+def store_gradient(buffer: Array, grad: Tensor | None, grad_req: str, is_disposable: bool) -> None:
+    """Apply `grad_req`, for every storage type. None is a gradient of zero.
+
+    The storage of a disposable gradient may be taken over instead of copied.
+    """
+    spec = buffer._spec
+    if grad_req == "null" or (grad is None and grad_req == "add"):
+        return
+    if grad is None:
+        writes.clear(buffer)
+        return
+    if grad._spec.ctx is not spec.ctx:
+        grad, is_disposable = grad.as_in_context(spec.ctx), True
+    if spec.stype == DENSE and (grad_req == "add" or grad._spec.stype != DENSE):
+        if grad_req == "write":
+            writes.clear(buffer)
+        writes.add_to(buffer, grad._data)
+    else:
+        if grad._spec.stype != spec.stype:
+            grad, is_disposable = grad.tostype(spec.stype), True
+        if grad_req == "add":
+            grad, is_disposable = sum_of([buffer, grad]), True
+        writes.overwrite(buffer, grad._data, is_disposable)
+
+
+def store_gradients(destinations: Sequence[tuple[Array, Tensor | None, str]], borrowed: Sequence[Array]) -> None:
+    """`store_gradient` for each (buffer, gradient, grad_req). The `borrowed` arrays belong to the caller."""
+    buffers, taken, safe = set(), set(), []
+    for buffer, _, _ in destinations:
+        buffers.add(memory_id(buffer))
+    for array in borrowed:
+        taken.add(memory_id(array))
+    for buffer, grad, grad_req in destinations:
+        is_disposable = False
+        if grad is not None:
+            # A head gradient may itself be one of the buffers, and be passed on unchanged to another.
+            grad = grad.copy() if memory_id(grad) in buffers else grad
+            is_disposable = grad._entry is None and memory_id(grad) not in taken
+            taken.add(memory_id(grad))
+        safe.append((buffer, grad, grad_req, is_disposable))
+    for arguments in safe:
+        store_gradient(*arguments)
