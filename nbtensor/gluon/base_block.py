@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -17,6 +18,7 @@ from nbtensor.gluon.initial_values import Contexts
 from nbtensor.gluon.loading import load_values, read_named
 from nbtensor.gluon.parameter import Parameter, symbolic_call
 from nbtensor.gluon.parameter_dict import CollectedParameters, ParameterDict, as_parameters, reconcile
+from nbtensor.gluon.summary import LayerCall, shapes_in, summary_table
 from nbtensor.gluon.tracing.changes import changes
 from nbtensor.gluon.v1.naming import NameScope, new_scope, selected
 from nbtensor.missing import explain_missing_members
@@ -108,9 +110,21 @@ class Block:
 
     def summary(self, *inputs: Any) -> None:
         """Call the block on `inputs`, and print each layer's output shape and number of parameters."""
-        from nbtensor.gluon.summary import summarize  # it is built on this module
+        layers = {layer for _, layer in self._walk() if layer._is_summarized()}
+        calls: list[LayerCall] = []
 
-        print(summarize(self, inputs))
+        def note(layer: Block, _: object, outputs: object) -> None:
+            calls.append(LayerCall(type(layer).__name__, shapes_in(outputs), list(layer.params.values())))
+
+        with contextlib.ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_hook(note))
+            self(*inputs)
+        print(summary_table(shapes_in(inputs), calls))
+
+    def _is_summarized(self) -> bool:
+        """Whether `summary` gives this block a row."""
+        return True
 
     # ---- structure
 

@@ -1,6 +1,6 @@
 """A Trainer's parameters across the ranks of an MPI job."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from nbtensor.kvstore.reduction import sum_over_ranks
 from nbtensor.kvstore.sharding import Unavailable
 from nbtensor.kvstore.world import READ, STEP
 from nbtensor.ndarray.streamed import stream_into, streamed
+from nbtensor.training.step import Gradients
 
 
 def _is_table(param: Parameter) -> bool:
@@ -28,7 +29,7 @@ def _is_table(param: Parameter) -> bool:
 class ParameterStore(DistributedStore):
     """A store whose values are the parameters' own arrays, so that a step copies nothing back."""
 
-    def __init__(self, kind: str, params: Mapping[int, Parameter], optimizer: Any) -> None:
+    def __init__(self, kind: str, params: Mapping[Key, Parameter], optimizer: Any) -> None:
         for param in params.values():
             if CSR in (param.stype, param.grad_stype):
                 raise InvalidArgument(f"a distributed kvstore cannot train the csr parameter {param.name!r}")
@@ -81,23 +82,20 @@ class ParameterStore(DistributedStore):
             param = self._params[index]
             self._values[index] = param._table or next(iter(param._arrays.values()))
 
-    def _serve_push(self, pushed: dict[Key, Tensor] | None, *details: int) -> None:
+    def _serve_push(self, pushed: Gradients | None, *details: int) -> None:
         self._refresh()
         super()._serve_push(pushed, *details)
 
-    def _apply_sums(self, sums: dict[Key, Tensor]) -> None:
-        super()._apply_sums(sums)
-        for index, grad in sums.items():
-            param = self._params[index]
-            for replica in [] if param._table else param.list_data()[1:]:
-                self._updater.optimizer._copy_stepped(self._values[index], replica, grad)
+    def _arrays_of(self, key: Key) -> Sequence[Tensor]:
+        param = self._params[key]
+        return super()._arrays_of(key) if param._table else param.list_data()
 
-    def step(self, grads: dict[Key, Tensor], is_summed: bool) -> None:
+    def step(self, grads: Gradients, is_summed: bool) -> None:
         """Update with the sum of every rank's `grads`, or if `is_summed` with those of the first rank that has any."""
         self.adopt_new()
-        self._world.ask(self._summed_step if is_summed else self._step, grads)
+        self._ask_for_step(self._summed_step if is_summed else self._step, grads)
 
-    def _serve_summed_step(self, grads: dict[Key, Tensor] | None, *_: int) -> None:
+    def _serve_summed_step(self, grads: Gradients | None, *_: int) -> None:
         first = self._world.gather(np.array([bool(grads)])).argmax()
         self._serve_push(grads if self.rank == first else None)
 

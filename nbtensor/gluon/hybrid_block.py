@@ -87,6 +87,12 @@ class HybridBlock(Block):
         with symbol_scope(self):
             return self.forward(*args, **kwargs)
 
+    def _forward_through_symbols(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result for arrays, from the graph that `forward` builds when it is given symbols."""
+        from nbtensor.gluon.v1.symbolic import run_through_symbols
+
+        return run_through_symbols(self, args, kwargs)
+
     def _forward_on_arrays(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`forward` on real or traced arrays."""
         if self._reg_params and type(self).hybrid_forward is HybridBlock.hybrid_forward and self._is_deferred():

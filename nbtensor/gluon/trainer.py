@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from nbtensor import kvstore as kv
@@ -11,23 +11,22 @@ from nbtensor.core.arguments import as_bool, as_float
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
+from nbtensor.core.graph import Leaf
 from nbtensor.core.modes import Scope
 from nbtensor.gluon.parameter import Parameter
-from nbtensor.kvstore.arguments import total
 from nbtensor.optimizer import archive
+from nbtensor.optimizer.base import Index
 from nbtensor.optimizer.updater import layout_of
+from nbtensor.training.step import Gradients, sum_over_contexts, take_step
 
 __all__ = ["Trainer"]
-
-# A parameter's index, its array on each context, and the Leaf of each array that has a new gradient.
-_Pending = tuple[Any, list[Tensor], list[Any]]
 
 
 class StaleGradient(MXNetError, UserWarning):
     """A parameter got no gradient since its last step. MXNet raises a UserWarning for that."""
 
 
-def _distinct_parameters(params: Any) -> dict[int, Parameter]:
+def _distinct_parameters(params: Any) -> dict[Index, Parameter]:
     """Each parameter under the position at which it first appears. A dict is taken in the order of its keys."""
     if hasattr(params, "keys"):
         params = [params[name] for name in sorted(params.keys())]
@@ -94,17 +93,18 @@ class Trainer:
         """Change the learning rate of an optimizer that has no scheduler."""
         self._optimizer.set_learning_rate(lr)
 
-    def _pending(self, ignore_stale_grad: bool) -> list[_Pending]:
-        """The parameters to step. Raises, before anything changes, for one that cannot be."""
-        pending = []
+    def _pending(self, ignore_stale_grad: bool) -> tuple[Gradients, list[Leaf]]:
+        """The new gradients, and the variables that hold them. Raises for a parameter that cannot be stepped."""
+        gradients: dict[Index, list[Tensor]] = {}
+        fresh = []
         for index, param in self._params.items():
             if param._grad_req == "null":
                 continue
-            arrays, fresh = [*(param._arrays or param._copies()).values()], []
-            for array in arrays:
+            for array in (param._arrays or param._copies()).values():
                 leaf = array._entry[0]
                 if leaf.is_fresh:
                     fresh.append(leaf)
+                    gradients.setdefault(index, []).append(leaf.grad)
                 elif not ignore_stale_grad:
                     raise StaleGradient(
                         f"the gradient of the parameter {param.name!r} on {array.ctx} is stale: no backward pass has "
@@ -114,13 +114,15 @@ class Trainer:
             if type(param.lr_mult) is not float or type(param.wd_mult) is not float:
                 for multiplier in (param.lr_mult, param.wd_mult):
                     as_float(multiplier, f"each multiplier of the parameter {param.name!r}")
-            if fresh:
-                pending.append((index, arrays, fresh))
-        return pending
+        return gradients, fresh
+
+    def _arrays_of(self, index: Index) -> list[Tensor]:
+        return [*self._params[index]._arrays.values()]
 
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
-        """Sum each gradient over the contexts, divide it by `batch_size`, and update. A failure changes nothing.
+        """Sum each gradient over the contexts, divide it by `batch_size`, and update.
 
+        Every parameter is checked before any is changed. A step that is interrupted after that is not undone.
         A parameter that no backward pass has reached since its last step is an error, or with
         `ignore_stale_grad` is skipped. On several ranks, the gradients are divided and then summed over the ranks;
         a rank with an empty batch may pass 0.
@@ -130,8 +132,7 @@ class Trainer:
     def allreduce_grads(self) -> None:
         """Replace each gradient with its sum over contexts and ranks, so that it can be changed before `update`."""
         with Scope(False, None):
-            pending = self._pending(ignore_stale_grad=True)
-            sums = {index: total([leaf.grad for leaf in fresh]) for index, _, fresh in pending}
+            sums = sum_over_contexts(self._pending(ignore_stale_grad=True)[0])
             for index, summed in (sums if self._store is None else self._store.sums(sums)).items():
                 for array in self._params[index].list_data():
                     if array.grad is not summed:
@@ -146,22 +147,16 @@ class Trainer:
         size = as_float(batch_size, "batch_size") if type(batch_size) is not int else batch_size
         if not 0 < size < math.inf and (size or self._store is None):
             raise InvalidArgument(f"batch_size must be positive and finite, but is {batch_size}")
-        pending, steps = self._pending(ignore_stale_grad or not size), []
-        for index, arrays, fresh in pending:
-            grad = fresh[0].grad
-            if len(arrays) > 1:
-                grad = (grad if is_summed else total([leaf.grad for leaf in fresh])).as_in_context(arrays[0].ctx)
-            steps.append((index, grad, arrays[0]))
+        gradients, fresh = self._pending(ignore_stale_grad or not size)
+        if is_summed:  # every context has the sum
+            gradients = {index: terms[:1] for index, terms in gradients.items()}
         self._optimizer.rescale_grad = self._scale / (size or 1)
         if self._store is None:
-            self._updater._step_all(steps)
+            take_step(self._updater, gradients, self._arrays_of)
         else:
-            self._store.step({index: grad for index, grad, _ in steps if size}, is_summed)
-        for (_, arrays, fresh), (_, grad, _) in zip(pending, steps, strict=True):
-            for leaf in fresh:
-                leaf.is_fresh = False
-            if len(arrays) > 1 and self._store is None:
-                self._copy_to_replicas(arrays, grad)
+            self._store.step(gradients if size else {}, is_summed)
+        for leaf in fresh:
+            leaf.is_fresh = False
         if self._shares_statistics_next:
             self._share_statistics()
 
@@ -174,12 +169,6 @@ class Trainer:
                     first, *replicas = param.list_data()
                     for replica in replicas:
                         first.copyto(replica)
-
-    def _copy_to_replicas(self, arrays: Sequence[Tensor], grad: Tensor) -> None:
-        """The first context has the only optimizer state. The others get the rows that it changed."""
-        with Scope(False, None):
-            for replica in arrays[1:]:
-                self._optimizer._copy_stepped(arrays[0], replica, grad)
 
     def save_states(self, fname: FilePath) -> None:
         """Save the optimizer's states, step counts, hyperparameters and schedule. Weights are not included."""

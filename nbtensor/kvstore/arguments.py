@@ -1,6 +1,5 @@
 """The keys, values and row ids that a store's methods take."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,6 @@ from nbtensor.core.arguments import INT64
 from nbtensor.core.array import Array, Tensor
 from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType
 from nbtensor.ndarray.conversion import HostArray, as_host
-from nbtensor.operators.api import add_n
 
 Key = int | str
 
@@ -31,12 +29,6 @@ def pairs(keys: Any, values: Any, what: str) -> list[tuple[Key, Tensor]]:
     if not arrays or not all(isinstance(array, Array) for array in arrays):
         raise WrongType(f"{what} for the key {keys!r} must be an NDArray or a list of them, not {values!r}")
     return [(as_key(keys), array) for array in arrays]
-
-
-def total(arrays: Sequence[Tensor]) -> Tensor:
-    """The sum, on the context of the first array; one array is returned as it is."""
-    first = arrays[0]
-    return first if len(arrays) == 1 else add_n(*[array.as_in_context(first.ctx) for array in arrays])
 
 
 def distinct_rows(row_ids: Any, rows: int, key: Key) -> HostArray:

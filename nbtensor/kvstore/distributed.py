@@ -1,8 +1,10 @@
 """The store of an MPI job. Every rank has each dense value; a row_sparse one is sharded by row."""
 
+import contextlib
+import functools
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from nbtensor.kvstore.world import READ, STEP, the_world
 from nbtensor.ndarray.conversion import HostArray
 from nbtensor.optimizer import Optimizer, Updater, archive
 from nbtensor.optimizer.updater import Layout, layout_of
+from nbtensor.training.step import Gradients, sum_over_contexts, take_step
 
 
 def _map_arrays(state: Any, change: Callable[[Tensor], Any]) -> Any:
@@ -101,33 +104,46 @@ class DistributedStore(KVStore):
 
     # ---- steps
 
-    def _push(self, sums: dict[Key, Tensor]) -> None:
-        self._world.ask(self._step, {key: x.tostype(ROW_SPARSE) if x.stype == CSR else x for key, x in sums.items()})
+    def _push(self, pushed: Gradients) -> None:
+        self._ask_for_step(self._step, pushed)
 
-    def _serve_push(self, pushed: dict[Key, Tensor] | None, *_: int) -> None:
+    def _ask_for_step(self, service: int, pushed: Gradients) -> None:
+        """Whatever can fail on this rank alone is done here, before the others join in."""
         with Scope(False, None):
-            if isinstance(self._updater, Updater):
-                self._step_in_agreement(self._updater.optimizer, pushed or {})
-            else:
-                self._apply_sums(sum_over_ranks(self._world, self._values, pushed or {}))
+            sums = sum_over_contexts(pushed).items()
+            rows = {key: [x.tostype(ROW_SPARSE) if x.stype == CSR else x] for key, x in sums}
+        self._world.ask(service, rows)
 
-    def _step_in_agreement(self, optimizer: Any, pushed: dict[Key, Tensor]) -> None:
-        """Step with the settings of the first rank that pushed, so that the ranks' weights stay equal."""
+    def _serve_push(self, pushed: Gradients | None, *_: int) -> None:
+        with self._agreed_settings(bool(pushed)) as factor:
+            take_step(self._updater, pushed or {}, self._arrays_of, functools.partial(self._sum_over_ranks, factor))
+
+    def _sum_over_ranks(self, factor: float, pushed: Gradients) -> dict[Key, Tensor]:
+        own = {key: grad if factor == 1 else grad * factor for key, grad in sum_over_contexts(pushed).items()}
+        return sum_over_ranks(self._world, self._values, own)
+
+    @contextlib.contextmanager
+    def _agreed_settings(self, has_pushed: bool) -> Iterator[float]:
+        """Use the settings of the first rank that pushed, so that the ranks' weights stay equal.
+
+        Gives the factor that keeps this rank's gradients at the scale that it asked for.
+        """
+        if not isinstance(self._updater, Updater):
+            yield 1
+            return
+        optimizer = self._updater.optimizer
         own = optimizer.rescale_grad, optimizer.lr, optimizer.wd
-        everyone = self._world.gather(np.array([len(pushed), *own], np.float64))
-        rescale, lr, wd = everyone[(everyone[:, 0] > 0).argmax(), 1:].tolist()
-        if own[0] != rescale:
-            pushed = {key: grad * (own[0] / rescale) for key, grad in pushed.items()}
-        sums = sum_over_ranks(self._world, self._values, pushed)
+        everyone = self._world.gather(np.array([has_pushed, *own], np.float64))
+        rescale, lr, wd = everyone[everyone[:, 0].argmax(), 1:].tolist()
         try:
             optimizer.rescale_grad, optimizer.lr, optimizer.wd = rescale, None if math.isnan(lr) else lr, wd
-            self._apply_sums(sums)
+            yield 1 if own[0] == rescale else own[0] / rescale
         finally:
             optimizer.rescale_grad, optimizer.lr, optimizer.wd = own
 
-    def _apply_sums(self, sums: dict[Key, Tensor]) -> None:
-        values = self._values
-        self._apply([(key, total, getattr(values[key], "shard", values[key])) for key, total in sums.items()])
+    def _arrays_of(self, key: Key) -> Sequence[Tensor]:
+        value = self._values[key]
+        return [value.shard if isinstance(value, Table) else value]
 
     def _tables(self) -> dict[Key, Table]:
         return {key: value for key, value in self._values.items() if isinstance(value, Table)}
@@ -142,7 +158,7 @@ class DistributedStore(KVStore):
 
     def _serve_state(self, rows: HostArray | None, table_number: int, position: int) -> HostArray:
         key, table = list(self._tables().items())[table_number]
-        return table.serve_rows(_row_states(self._updater.states[key], len(table.shard))[position], rows)
+        return table.serve_rows(_row_states(self._optimizer_updater().states[key], len(table.shard))[position], rows)
 
     def _whole_state(self, table_number: int, table: Table, state: Any) -> Any:
         positions = {id(shard): position for position, shard in enumerate(_row_states(state, len(table.shard)))}

@@ -1,6 +1,6 @@
 """The store of one process."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbtensor.core import storage
@@ -12,10 +12,15 @@ from nbtensor.core.modes import Scope
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 from nbtensor.core.writes import check_writable, overwrite
 from nbtensor.initializer.deferred import drawn_weight
-from nbtensor.kvstore.arguments import Key, distinct_rows, pairs, total
+from nbtensor.kvstore.arguments import Key, distinct_rows, pairs
 from nbtensor.ndarray.conversion import HostArray
 from nbtensor.optimizer import Optimizer, Updater
 from nbtensor.optimizer.updater import Layout, layout_of
+from nbtensor.training.step import Gradients, UpdateRule, take_step
+
+
+def _replace(key: Key, pushed: Tensor, stored: Tensor) -> None:
+    pushed.copyto(stored)
 
 
 class KVStore:
@@ -30,7 +35,7 @@ class KVStore:
     def __init__(self, kind: str) -> None:
         self._type = kind
         self._values: dict[Key, Any] = {}
-        self._updater: Any = None
+        self._updater: UpdateRule = _replace
 
     @property
     def type(self) -> str:
@@ -93,31 +98,19 @@ class KVStore:
                 values = {name: drawn_weight(initializer, str(name), x._spec) for name, x in values.items()}
             self._enter(values)
 
-    def _sums(self, key: Any, value: Any) -> dict[Key, Tensor]:
-        groups: dict[Key, list[Tensor]] = {}
-        for name, array in self._fitting(key, value, "the value"):
-            groups.setdefault(name, []).append(array)
-        return {name: total(arrays) for name, arrays in groups.items()}
-
-    def _apply(self, steps: list[tuple[Key, Tensor, Tensor]]) -> None:
-        """Hand each `(key, pushed, stored)` to the updater."""
-        if isinstance(self._updater, Updater):
-            self._updater._step_all(steps)
-            return
-        for name, pushed, stored in steps:
-            if self._updater is None:
-                pushed.copyto(stored)
-            else:
-                self._updater(name, pushed, stored)
-
     def push(self, key: Any, value: Any, priority: int = 0) -> None:
         """Sum each key's arrays. The sum is the gradient for the optimizer, or without one the new value."""
-        with Scope(False, None):
-            self._push(self._sums(key, value))
+        pushed: dict[Key, list[Tensor]] = {}
+        for name, array in self._fitting(key, value, "the value"):
+            pushed.setdefault(name, []).append(array)
+        self._push(pushed)
 
-    def _push(self, sums: dict[Key, Tensor]) -> None:
-        values = self._values
-        self._apply([(name, pushed.as_in_context(values[name].ctx), values[name]) for name, pushed in sums.items()])
+    def _push(self, pushed: Gradients) -> None:
+        take_step(self._updater, pushed, self._arrays_of)
+
+    def _arrays_of(self, key: Key) -> Sequence[Tensor]:
+        """The array that a push updates, and any that follow it."""
+        return [self._values[key]]
 
     def _whole(self, key: Key) -> Tensor:
         return self._values[key]
@@ -175,7 +168,7 @@ class KVStore:
         """Have `optimizer` step the stored values with what is pushed. The key is its index."""
         self._updater = Updater(optimizer)
 
-    def _set_updater(self, updater: Callable[[Key, Tensor, Tensor], None]) -> None:
+    def _set_updater(self, updater: UpdateRule) -> None:
         """Have each push call `updater(key, pushed, stored)`. MXNet's tutorials use this private name."""
         self._updater = updater
 

@@ -9,13 +9,14 @@ from nbtensor.core.array import Tensor, alias
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.core.spec import ROW_SPARSE
-from nbtensor.core.writes import replace_storage, shares_memory
-from nbtensor.kvstore.arguments import total
+from nbtensor.core.writes import replace_storage
 from nbtensor.module.base_module import warn
 from nbtensor.module.parameters import Parameters
 from nbtensor.ndarray.streamed import RowSource, stream_into
 from nbtensor.operators.shape.creation import zeros_of
+from nbtensor.optimizer.base import Index
 from nbtensor.optimizer.updater import layout_of
+from nbtensor.training.step import take_step
 
 
 class Updates:
@@ -46,14 +47,8 @@ class Updates:
 
     def step(self, gradients: Mapping[str, list[Tensor]]) -> None:
         """Update each parameter with the sum of its gradients."""
-        arrays = self.parameters.arrays
-        steps = [(self.keys[name], total(grads), arrays[name][0]) for name, grads in gradients.items()]
-        self.updater._step_all(steps)
-        if len(self.parameters.contexts) > 1:
-            for name, (_, grad, weight) in zip(gradients, steps, strict=True):
-                for replica in arrays[name]:
-                    if not shares_memory(replica, weight):
-                        self.optimizer._copy_stepped(weight, replica, grad)
+        arrays = {self.keys[name]: self.parameters.arrays[name] for name in gradients}
+        take_step(self.updater, {self.keys[name]: terms for name, terms in gradients.items()}, arrays.__getitem__)
 
     def pull_rows(self, row_ids: Mapping[str, Any]) -> None:
         """Fetch the rows of row_sparse parameters that a batch needs."""
@@ -122,13 +117,12 @@ class _LocalStoreUpdates(_StoreUpdates):
             self.store._values[name] = alias(self.parameters.arrays[name][0], None)
 
     def step(self, gradients: Mapping[str, list[Tensor]]) -> None:
-        sums = [total(grads) for grads in gradients.values()]
-        self.store.push(list(gradients), sums)
-        for name, grad in zip(gradients, sums, strict=True):
-            first, *others = self.parameters.arrays[name]
-            for replica in others:
-                if not shares_memory(replica, first) and first._data is self.whole(name)._data:
-                    self.optimizer._copy_stepped(first, replica, grad)
+        take_step(self.store._updater, dict(gradients.items()), self._arrays_of)
+
+    def _arrays_of(self, key: Index) -> list[Tensor]:
+        """A table of which the module shows only the pulled rows has no replicas to keep up."""
+        whole, (first, *replicas) = self.store._whole(key), self.parameters.arrays[str(key)]
+        return [whole, *replicas] if first._data is whole._data else [whole]
 
     def synchronize(self) -> None:
         for name in self.keys:

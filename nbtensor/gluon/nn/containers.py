@@ -41,6 +41,9 @@ class _Chain(Block):
             raise OutOfRange(f"index {key} is out of range for a {type(self).__name__} of {len(blocks)} blocks")
         return blocks[key]
 
+    def _is_summarized(self) -> bool:
+        return type(self) not in (Sequential, HybridSequential)
+
     def _empty_like(self) -> Any:
         return (HybridSequential if isinstance(self, HybridBlock) else Sequential)(prefix=self.prefix)
 

@@ -60,10 +60,8 @@ def trace_block(block: Any, layout: Layout, specs: Sequence[Spec], keeps_composi
     except MisleadingShape:
         raise
     except Exception:  # whatever user code raises when it is given arrays
-        from nbtensor.gluon.v1.symbolic import run_through_symbols  # training on arrays does without symbols
-
         with contextlib.suppress(Exception):  # if both fail, the error about arrays says more
-            return BlockTrace(block, layout, specs, keeps_composites, run_through_symbols)
+            return BlockTrace(block, layout, specs, keeps_composites, type(block)._forward_through_symbols)
         raise
 
 

@@ -1,0 +1,1 @@
+"""The training step that Trainer, Module and the kvstores share."""
