@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nbtensor.core import storage
+from nbtensor.core.arguments import Shape
 from nbtensor.core.array import TRACED, Array, Hollow, Tensor, Value, check_fits, hollow, view_of, wrap
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import Node, tick
 from nbtensor.core.modes import local
-from nbtensor.core.op import Meta, Op, kernel
+from nbtensor.core.op import Op, kernel
 from nbtensor.core.plan import SIMPLE_PLANS, Plan, missing_kernel, named_error, plan_for
 from nbtensor.core.spec import DENSE, Spec
 from nbtensor.core.step import keep_results
@@ -133,8 +134,8 @@ class _Densify(Op):
     name: str
     fallback: str
 
-    def infer(self, x: Spec) -> Meta:
-        return x.shape, x.dtype
+    def infer_shape(self, x: Spec) -> Shape:
+        return x.shape
 
     @kernel()
     def dense(self, plan: Plan, x: Any) -> Any:
@@ -150,10 +151,14 @@ def expand(op: Op, inputs: Sequence[Array]) -> list[Tensor]:
         problem = f"{op.name} {missing_kernel([array._spec for array in inputs])} and falls back on dense copies"
         inputs = [x if x.stype == DENSE else apply1(_Densify(name=op.name, fallback=problem), x) for x in inputs]
     try:
+        dtypes = op.output_dtypes(*[array._spec for array in inputs])
         result = op.expand(*inputs)
     except MXNetError as error:
         raise named_error(op, error) from None
     outputs = list(result) if isinstance(result, list | tuple) else [result]
+    for position, out in enumerate(outputs):
+        if out._spec.dtype != (dtypes[position] if isinstance(dtypes, list) else dtypes):
+            raise MXNetError(f"{op.name} computed an output of dtype {out._spec.dtype}, but its rule gives {dtypes}")
     return [out.copy() if any(shares_memory(out, array) for array in inputs) else out for out in outputs]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypedDict, TypeVar, dataclass_transform
 
 from nbtensor.core.arguments import DType, Shape
-from nbtensor.core.spec import DENSE, Spec
+from nbtensor.core.spec import DENSE, Spec, one_dtype, require_float
 from nbtensor.core.storage import Buffer
 
 if TYPE_CHECKING:
@@ -104,8 +104,8 @@ def builds(*names: str) -> Callable[[Function], Function]:
 class Op:
     """An operator with its attributes, which are the hashable, annotated fields of a subclass.
 
-    A primitive defines `infer`, kernels and `gradient`. A composite defines `expand` alone, and
-    gets all three from the operators that it is written with.
+    A primitive defines `infer_shape`, kernels and `gradient`. A composite defines `expand` instead, and gets
+    all three from the operators that it is written with. Both have `infer_dtype`, whose default suits most.
     """
 
     # As MXNet saves it. Names of our own start with an underscore.
@@ -118,6 +118,12 @@ class Op:
     input_names: ClassVar[tuple[str, ...]] = ("data",)
     # The inputs that kernels write in place; in a symbol they are auxiliary states.
     writes: ClassVar[tuple[int, ...]] = ()
+    # The inputs that may have any dtype, such as ids, and those of them that in a symbol default to the data's.
+    free_inputs: ClassVar[tuple[int, ...]] = ()
+    follows_data: ClassVar[tuple[int, ...]] = ()
+    # By position, the dtype of an input about which nothing else in a symbol says anything.
+    default_dtypes: ClassVar[dict[int, DType]] = {}
+    float_only: ClassVar[bool] = False
     # Fields that are not attributes of the saved node.
     unsaved: ClassVar[tuple[str, ...]] = ()
     # An operator with a `training` field gets it from the thread's flag when it is applied.
@@ -163,9 +169,38 @@ class Op:
         """The outputs that callers get. Any further ones are kept for the gradient alone."""
         return ("output",)
 
-    def infer(self, *inputs: Any) -> Meta | list[Meta]:
+    def infer(self, *inputs: Spec) -> Meta | list[Meta]:
         """Check the inputs' specs, and return the output's shape and dtype, or a list for several."""
+        shapes, dtypes = self.infer_shape(*inputs), self.output_dtypes(*inputs)
+        if isinstance(shapes, list):
+            return list(zip(shapes, dtypes if isinstance(dtypes, list) else [dtypes] * len(shapes), strict=True))
+        assert not isinstance(dtypes, list)
+        return shapes, dtypes
+
+    def infer_shape(self, *inputs: Any) -> Shape | list[Shape]:
+        """Check the shapes in the inputs' specs, and return the output's, or a list for several."""
         raise NotImplementedError
+
+    def infer_dtype(self, *inputs: Any) -> DType | list[DType]:
+        """Check the inputs' dtypes, and return that of every output, or a list with one for each.
+
+        Execution and a symbol's type inference both call it. By default the inputs share their dtype with the outputs.
+        """
+        free = self.free_inputs
+        dtype = one_dtype([dtype for at, dtype in enumerate(inputs) if at not in free] if free else inputs)
+        return require_float(dtype) if self.float_only else dtype
+
+    def output_dtypes(self, *inputs: Any) -> DType | list[DType]:
+        """`infer_dtype` for specs. An operator that gives positions widens a dtype here that would round them."""
+        return self.infer_dtype(*[spec.dtype for spec in inputs])
+
+    def complete_dtypes(self, inputs: list[DType | None]) -> None:
+        """Fill in, in place, the dtypes that a symbol leaves open, such as a weight's from the data's."""
+        free = self.free_inputs
+        known = next((dtype for at, dtype in enumerate(inputs) if at not in free and dtype is not None), None)
+        for at, dtype in enumerate(inputs):
+            if dtype is None and (at not in free or at in self.follows_data):
+                inputs[at] = known
 
     def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
         """Fill in, in place, whatever follows from partly known shapes, such as a weight's from the data's."""

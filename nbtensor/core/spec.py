@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from nbtensor.core.arguments import DType, Shape
+from nbtensor.core.arguments import FLOAT16, FLOAT32, DType, Shape
 from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument
 
@@ -53,19 +53,26 @@ def spec_of(shape: Shape, dtype: DType, stype: str, ctx: Context) -> Spec:
     return spec
 
 
-def common_dtype(specs: Sequence[Spec]) -> DType:
-    """The one dtype of several inputs. Nothing is promoted."""
-    if any(spec.dtype != specs[0].dtype for spec in specs):
-        names = " and ".join(dict.fromkeys(spec.dtype.name for spec in specs))
-        raise InvalidArgument(f"the inputs must have one dtype, but have {names}; cast them with astype")
-    return specs[0].dtype
+def one_dtype(dtypes: Sequence[DType]) -> DType:
+    """The dtype that several inputs share. Nothing is promoted."""
+    first = dtypes[0]
+    for dtype in dtypes:
+        if dtype != first:
+            names = " and ".join(dict.fromkeys(dtype.name for dtype in dtypes))
+            raise InvalidArgument(f"the inputs must have one dtype, but have {names}; cast them with astype")
+    return first
 
 
-def float_dtype(*specs: Spec) -> DType:
-    """The one floating-point dtype of several inputs."""
-    if common_dtype(specs).kind != "f":
-        raise InvalidArgument(f"needs a floating-point dtype, not {specs[0].dtype}")
-    return specs[0].dtype
+def require_float(dtype: DType) -> DType:
+    """`dtype`, which must be a floating-point one."""
+    if dtype.kind != "f":
+        raise InvalidArgument(f"needs a floating-point dtype, not {dtype}")
+    return dtype
+
+
+def computing_dtype(dtype: DType) -> DType:
+    """The dtype in which arithmetic on `dtype` is done: float16 is only a way to store numbers."""
+    return FLOAT32 if dtype == FLOAT16 else dtype
 
 
 def common_shape(specs: Sequence[Spec]) -> Shape:

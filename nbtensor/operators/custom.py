@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from nbtensor.core import storage
-from nbtensor.core.arguments import FLOAT32, DType, as_dtype, as_shape
+from nbtensor.core.arguments import FLOAT32, DType, Shape, as_dtype, as_shape
 from nbtensor.core.array import Tensor, Value, wrap
 from nbtensor.core.dispatch import apply
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.modes import local
-from nbtensor.core.op import KernelEntry, Meta, Op, PartialShape, builds
+from nbtensor.core.op import KernelEntry, Op, PartialShape, builds
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, STYPES, Spec
 from nbtensor.core.step import Step
@@ -113,20 +113,20 @@ class Custom(Op):
                 return  # it may need a shape that is still to come
             inputs[:], outputs[:] = ([as_shape(shape) or None for shape in part] for part in (found, results))
 
-    def complete_dtypes(self, inputs: list[DType | None], outputs: list[DType | None]) -> None:
-        """The counterpart of `complete` for dtypes."""
-        if not inputs or inputs[0] is not None:
-            known = [(inputs[0] if dtype is None else dtype) for dtype in inputs]
-            found, results = self._inferred("infer_type", [as_dtype(dtype).type for dtype in known])
-            inputs[:], outputs[:] = ([as_dtype(dtype) for dtype in part] for part in (found, results))
+    def complete_dtypes(self, inputs: list[DType | None]) -> None:
+        if inputs and inputs[0] is not None:
+            found, _ = self._inferred("infer_type", [(dtype or inputs[0]).type for dtype in inputs])
+            inputs[:] = map(as_dtype, found)
 
-    def infer(self, *inputs: Spec) -> list[Meta]:
+    def infer_dtype(self, *inputs: DType) -> list[DType]:
+        return [*map(as_dtype, self._inferred("infer_type", [dtype.type for dtype in inputs])[1]), FLOAT32]
+
+    def infer_shape(self, *inputs: Spec) -> list[Shape]:
         wanted, shapes = self._inferred("infer_shape", [list(spec.shape) for spec in inputs])
         for name, spec, shape in zip(self.input_names, inputs, wanted, strict=True):
             if as_shape(shape) != spec.shape:
                 raise InvalidArgument(f"{self.op_type!r} needs {name} of shape {tuple(shape)}, not {spec.shape}")
-        _, dtypes = self._inferred("infer_type", [spec.dtype.type for spec in inputs])
-        return [*zip(map(as_shape, shapes), map(as_dtype, dtypes), strict=True), ((0,), FLOAT32)]
+        return [*map(as_shape, shapes), (0,)]
 
     def output_stypes(self, stypes: list[str]) -> tuple[str, ...] | None:
         """None if the hook asks for other storage types, which makes the call fall back on dense copies."""
@@ -196,8 +196,11 @@ class _CustomBackward(Op):
     def output_names(self) -> tuple[str, ...]:
         return tuple(f"grad{position}" for position in range(len(self.requests)))
 
-    def infer(self, *specs: Spec) -> list[Meta]:
-        return [(spec.shape, spec.dtype) for spec in specs[2 * self.output_count :][: len(self.requests)]]
+    def infer_shape(self, *specs: Spec) -> list[Shape]:
+        return [spec.shape for spec in specs[2 * self.output_count :][: len(self.requests)]]
+
+    def infer_dtype(self, *inputs: DType) -> list[DType]:
+        return list(inputs[2 * self.output_count :][: len(self.requests)])
 
     def output_stypes(self, stypes: list[str]) -> tuple[str, ...]:
         return self.grad_stypes

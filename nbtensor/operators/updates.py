@@ -10,15 +10,15 @@ from typing import Any, ClassVar, Unpack
 
 from nbtensor.core import storage
 from nbtensor.core.alignment import store_rows, values_at
-from nbtensor.core.arguments import as_bool, as_float
+from nbtensor.core.arguments import Shape, as_bool, as_float
 from nbtensor.core.array import Array, T
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply, view
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import local
-from nbtensor.core.op import ANY, BUILDERS, OMITTED, OPERATORS, SPARSE, Common, Meta, Op, builds, kernel
+from nbtensor.core.op import ANY, BUILDERS, OMITTED, OPERATORS, SPARSE, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape, float_dtype
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape
 from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, values_of
 from nbtensor.operators.elementwise.pointwise import Rule
 from nbtensor.operators.shape.slicing import shifted
@@ -41,6 +41,7 @@ def _is_partial(data: Storage) -> bool:
 class Update(Op):
     """One step of `rule` on `(weight, grad, *states)`, giving a new weight. `hyper` is as `update_rules` says."""
 
+    float_only = True
     writes: ClassVar[tuple[int, ...]] = (2, 3, 4)
     name: str
     rule: Rule
@@ -56,14 +57,14 @@ class Update(Op):
     def attributes(self) -> dict[str, Any]:
         return dict(self.options)
 
-    def infer(self, weight: Spec, grad: Spec, *states: Spec) -> Meta:
+    def infer_shape(self, weight: Spec, grad: Spec, *states: Spec) -> Shape:
         if self.rule is not update_rules.row_adagrad:
             common_shape((weight, *states))
         elif weight.stype == CSR or not weight.ndim or states[0].shape not in (weight.shape[:1], (weight.shape[0], 1)):
             raise InvalidArgument(f"needs one element of history for each row of a weight of shape {weight.shape}")
         if any((state.stype == CSR) != (weight.stype == CSR) for state in states):
             raise InvalidArgument("the states must be csr exactly if the weight is")
-        return common_shape((weight, grad)), float_dtype(weight, grad, *states)
+        return common_shape((weight, grad))
 
     def _is_lazy(self, weight: Storage, grad: Storage) -> bool:
         is_wanted = type(weight) is RowSparse if self.lazy is None else self.lazy

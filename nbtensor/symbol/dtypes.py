@@ -1,61 +1,58 @@
-"""Dtype inference. It needs no shapes, so it rests on which of an operator's inputs and outputs share a dtype."""
+"""Dtype inference: forwards and backwards over a graph, by each operator's own rule, which needs no shapes."""
 
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 
-from nbtensor.core.arguments import FLOAT16, FLOAT32, INT64, DType
-from nbtensor.core.errors import InvalidArgument
-from nbtensor.operators.lookup.rows import Embedding
+from nbtensor.core.arguments import FLOAT32, FLOAT64, DType
+from nbtensor.core.errors import MXNetError
+from nbtensor.core.plan import named_error
 from nbtensor.symbol.attributes import declared_dtype
 from nbtensor.symbol.nodes import Output, SymbolNode, touching
-
-# Inputs that hold positions or lend a shape. Their dtype has no bearing on the rest.
-_UNRELATED = {
-    "condition", "data_lengths", "ids", "index", "index_vector", "indices", "label_lengths", "length", "offsets",
-    "sequence_length", "shape_like",
-}  # fmt: skip
-_UNRELATED_AT = {
-    **dict.fromkeys(("Embedding", "_contrib_SparseEmbedding", "_embedding_bag"), 0),
-    **dict.fromkeys(("_gather_rows", "_replace_rows", "broadcast_like", "reshape_like"), 1),
-}
-_COUNTING = {"shape_array", "size_array", "_contrib_getnnz"}
 
 Types = list[DType | None]
 
 
-def _fixed_outputs(node: SymbolNode) -> Types:
-    """For each output, the dtype that the operator's attributes give it, or None if it has the data's."""
-    op = node.op
-    dtype = INT64 if op.name in _COUNTING else None if isinstance(op, Embedding) else getattr(op, "dtype", None)
-    if op.name == "topk":
-        return {"indices": [dtype], "both": [None, dtype]}.get(op.ret_typ, [None])
-    return [dtype] * node.output_count
+def _outputs(node: SymbolNode, inputs: Types, stand_in: DType) -> Types:
+    """What the operator's rule gives, with `stand_in` for the inputs that are open."""
+    op, trial = node.op, list(inputs)
+    for at, dtype in enumerate(trial):
+        if dtype is None and at not in op.free_inputs:
+            trial[at] = stand_in
+            op.complete_dtypes(trial)
+    found = op.infer_dtype(*[dtype or stand_in for dtype in trial])
+    return [*found[: node.output_count]] if isinstance(found, list) else [found] * node.output_count
+
+
+def _trial(node: SymbolNode, inputs: Types, stand_in: DType) -> Types:
+    try:
+        return _outputs(node, inputs, stand_in)
+    except MXNetError:
+        return [None] * node.output_count
+
+
+def _equal(a: DType | None, b: DType | None) -> bool:
+    return a is not None and b is not None and a == b  # NumPy takes None for float64
 
 
 def _refine(node: SymbolNode, inputs: Types, outputs: Types, is_strict: bool) -> None:
-    op = node.op
-    if hasattr(op, "complete_dtypes"):
-        op.complete_dtypes(inputs, outputs)
-        return
-    related = [
-        at for at in range(len(inputs)) if node.input_name(at) not in _UNRELATED and _UNRELATED_AT.get(op.name) != at
-    ]
-    # These take the data's dtype unless they have their own.
-    followers = related[1:] if op.name == "BatchNorm" else [at for at in related if node.input_name(at) == "label"]
-    fixed = _fixed_outputs(node)
-    shared = [inputs[at] for at in related if at not in followers]
-    if is_strict and len(names := {dtype.name for dtype in shared if dtype is not None}) > 1:
-        problem = f"{op.name}: the inputs must have one dtype, but have {' and '.join(sorted(names))}"
-        raise node.blamed(InvalidArgument(problem))
-    if fixed[0] is None:
-        shared.append(outputs[0])
-    if isinstance(op, Embedding) and op.dtype != FLOAT32:
-        shared.append(op.dtype)
-    dtype = next((dtype for dtype in shared if dtype is not None), None)
-    statistics = FLOAT32 if op.name == "BatchNorm" and dtype is not None and dtype == FLOAT16 else dtype
-    for at in related:
-        inputs[at] = statistics if at in followers else dtype
-    outputs[:] = [own if own is not None else statistics if index else dtype for index, own in enumerate(fixed)]
+    """Fill in what follows at one node: forwards by its rule, and backwards by trying the rule."""
+    node.op.complete_dtypes(inputs)
+    tied = [at for at in range(len(inputs)) if at not in node.op.free_inputs]
+    if is_open := [at for at in tied if inputs[at] is None]:
+        # An output that is the same for two different inputs does not depend on them.
+        trials = zip(_trial(node, inputs, FLOAT32), _trial(node, inputs, FLOAT64), strict=True)
+        fixed, wanted = [a if _equal(a, b) else None for a, b in trials], outputs[0]
+        if wanted is None or fixed[0] is not None or not _equal(_trial(node, inputs, wanted)[0], wanted):
+            outputs[:] = fixed
+            return
+        inputs[is_open[0]] = wanted
+        node.op.complete_dtypes(inputs)
+    try:
+        outputs[:] = _outputs(node, inputs, FLOAT32)
+    except MXNetError as error:
+        if is_strict:
+            raise node.blamed(named_error(node.op, error)) from error.__cause__
+        outputs[:] = [inputs[tied[0]] if tied else FLOAT32] * len(outputs)
 
 
 def infer_dtypes(
@@ -63,7 +60,7 @@ def infer_dtypes(
 ) -> dict[Output, DType]:
     """The dtypes that follow from the `given` and declared ones. Variables that stay open get `default`, if any.
 
-    With `is_strict`, inputs that disagree are an error; otherwise that is left to whatever runs the graph.
+    With `is_strict`, dtypes that an operator refuses are an error; otherwise that is left to whatever runs the graph.
     """
     dtypes: dict[Output, DType] = {}
     for node in nodes:
@@ -92,8 +89,7 @@ def infer_dtypes(
             waiting.discard(position)
 
     spread(range(len(operators)))
-    # An embedding's table is float32 unless something else says otherwise.
-    defaults = [(node.inputs[1], FLOAT32) for node in nodes if isinstance(node.op, Embedding)]
+    defaults = [(node.inputs[at], dtype) for node in operators for at, dtype in node.op.default_dtypes.items()]
     if default is not None:
         defaults += [((node, 0), default) for node in nodes if node.op is None]
     for entry, dtype in defaults:

@@ -14,7 +14,6 @@ from nbtensor.core.plan import named_error
 from nbtensor.core.spec import CSR, DENSE, spec_of
 from nbtensor.engine.tracing import output_specs
 from nbtensor.operators.elementwise.pointwise import unify
-from nbtensor.operators.lookup.rows import Embedding
 from nbtensor.operators.shape.creation import Source
 from nbtensor.operators.shape.reshaping import Squeeze
 from nbtensor.symbol.attributes import declared_shape
@@ -57,17 +56,16 @@ class _Rules:
     def forward(self, op: Op, shapes: tuple[Any, ...]) -> list[Shape]:
         key = op.key, shapes
         if key not in self._results:
-            dtype = op.dtype if isinstance(op, Embedding) else FLOAT32
             stype = CSR if op.name == "_contrib_getnnz" else DENSE
-            specs = [spec_of(shape, dtype, stype, cpu()) for shape in shapes]
+            specs = [spec_of(shape, FLOAT32, stype, cpu()) for shape in shapes]
             if op.is_composite:
                 result = [spec.shape for spec in output_specs(op, specs)]
             else:
                 try:
-                    metas = op.infer(*specs)
+                    found = op.infer_shape(*specs)
                 except MXNetError as error:
                     raise named_error(op, error) from None
-                result = [shape for shape, _ in metas] if isinstance(metas, list) else [metas[0]]
+                result = found if isinstance(found, list) else [found]
             self._results[key] = result
         return self._results[key]
 

@@ -5,8 +5,11 @@ import pytest
 
 import nbtensor as mx
 from nbtensor import nd, sym
+from nbtensor.core.spec import spec_of
+from nbtensor.engine.tracing import Trace
 from operator_table import all_cases, as_list, sparse_variants
 
+DTYPES = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64", "bool")
 CASES = [case for case in all_cases() if not case.arrays_only]
 VARIANTS = [(case, None) for case in CASES]
 VARIANTS += [(case, stypes) for case, stypes, _ in sparse_variants() if not case.arrays_only]
@@ -54,10 +57,38 @@ def test_inference_predicts_the_outputs(case):
     symbol, outputs = build(case, arrays), as_list(case.call(nd, *arrays))
     inputs = by_name(symbol, arrays)
     shapes = {name: array.shape for name, array in inputs.items()}
-    assert symbol.infer_type(**{name: x.dtype for name, x in inputs.items()})[1] == [out.dtype for out in outputs]
     if all(array.size and array.ndim for array in arrays):  # to inference, a size of 0 is an unknown one
         assert symbol.infer_shape(**shapes)[1] == [out.shape for out in outputs]
         assert symbol.infer_storage_type(shapes=shapes)[1] == [out.stype for out in outputs]
+
+
+def traced_dtypes(case, arrays, dtypes):
+    """The dtypes that the case computes from inputs of `dtypes`, or None if it refuses them. No kernel runs."""
+    trace = Trace()
+    try:
+        with trace.active():
+            inputs = [
+                trace.variable(spec_of(x.shape, np.dtype(d), "default", x.ctx))
+                for x, d in zip(arrays, dtypes, strict=True)
+            ]
+            return [out.dtype for out in as_list(case.call(nd, *inputs))]
+    except mx.MXNetError as error:
+        assert "its rule gives" not in str(error)
+        return None
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_inference_gives_the_computed_dtypes(case):
+    arrays, own = case.arrays(), [getattr(spec, "dtype", None) for spec in case.specs]
+    symbol = build(case, arrays)
+    alike = {tuple(fixed or dtype for fixed in own) for dtype in DTYPES}
+    floats = [tuple(fixed or dtype for fixed in own) for dtype in ("float16", "float32")]
+    mixed = {(*given[:at], dtype, *given[at + 1 :]) for given in floats for at in range(len(own)) for dtype in DTYPES}
+    computed = {dtypes: traced_dtypes(case, arrays, dtypes) for dtypes in alike | mixed}
+    assert all(computed[dtypes] for dtypes in floats)
+    for dtypes, expected in computed.items():
+        if expected:
+            assert symbol.infer_type(**by_name(symbol, dtypes))[1] == expected, dtypes
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.inputs], ids=str)

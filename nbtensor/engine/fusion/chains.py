@@ -5,8 +5,9 @@ Fusion happens after gradients are derived, so a fused operator needs no gradien
 
 from collections.abc import Callable, Sequence
 
+from nbtensor.core.arguments import Shape
 from nbtensor.core.graph import Entry, Node
-from nbtensor.core.op import Meta, Op, kernel
+from nbtensor.core.op import Op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec
 from nbtensor.core.storage import Buffer, RowSparse
@@ -64,8 +65,8 @@ class _RowDots(Op):
     name: str
     shape: tuple[int, ...]
 
-    def infer(self, a: Spec, b: Spec) -> Meta:
-        return self.shape, a.dtype
+    def infer_shape(self, a: Spec, b: Spec) -> Shape:
+        return self.shape
 
     @kernel()
     def row_dots(self, plan: Plan, a: Buffer, b: Buffer) -> Buffer:
@@ -87,12 +88,13 @@ def _multiply_then_sum(node: Node, producer: Producer) -> Call | None:
 class _ScatterScaledRows(Op):
     """A row-sparse gradient whose rows are each scaled by one number on the way."""
 
+    free_inputs = (2,)
     name: str
     shape: tuple[int, ...]
     mode: str
 
-    def infer(self, scales: Spec, rows: Spec, ids: Spec) -> Meta:
-        return self.shape, rows.dtype
+    def infer_shape(self, scales: Spec, rows: Spec, ids: Spec) -> Shape:
+        return self.shape
 
     @kernel(gives=ROW_SPARSE)
     def scaled_sums_by_row(self, plan: Plan, scales: Buffer, rows: Buffer, ids: Buffer) -> RowSparse:

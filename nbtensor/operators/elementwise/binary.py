@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 from nbtensor.core.alignment import add_into, sum_row_sparse, union, values_at
+from nbtensor.core.arguments import DType, Shape
 from nbtensor.core.array import Tensor
 from nbtensor.core.dispatch import apply, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, BUILDERS, OPERATORS, SPARSE, Common, Meta, PartialShape, kernel
+from nbtensor.core.op import ANY, BUILDERS, OPERATORS, SPARSE, Common, PartialShape, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_dtype, common_shape
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape, one_dtype
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer, RowSparse, Sparse, Storage, as_dense, read_rows
 from nbtensor.operators.elementwise.pointwise import (
@@ -76,9 +77,11 @@ class Binary(Pointwise):
             name=("elemwise_" if short in ("add", "sub", "mul", "div") else "_") + short, broadcasts=False
         )
 
-    def infer(self, a: Spec, b: Spec) -> Meta:
-        shape = broadcast_shape(a.shape, b.shape) if self.broadcasts else common_shape((a, b))
-        return shape, check_dtype(self.formula, common_dtype((a, b)))
+    def infer_shape(self, a: Spec, b: Spec) -> Shape:
+        return broadcast_shape(a.shape, b.shape) if self.broadcasts else common_shape((a, b))
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return check_dtype(self.formula, one_dtype(inputs))
 
     def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
         if not self.broadcasts:
@@ -224,8 +227,8 @@ class AddN(SameShape):
     input_names = ()
     num_args: int
 
-    def infer(self, *terms: Spec) -> Meta:
-        return common_shape(terms), check_dtype(formulas.add, common_dtype(terms))
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return check_dtype(formulas.add, one_dtype(inputs))
 
     @kernel()
     def dense(self, plan: Plan, *terms: Buffer) -> Buffer:

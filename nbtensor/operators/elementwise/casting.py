@@ -8,7 +8,7 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Context, backend_of
 from nbtensor.core.dispatch import apply1
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, SPARSE, Common, Meta, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, SPARSE, Common, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec
 from nbtensor.core.step import Step
@@ -20,9 +20,6 @@ class Identity(SameShape):
     """See `identity`. Operators that only change the gradient derive from it."""
 
     name = "_copy"
-
-    def infer(self, x: Spec) -> Meta:
-        return x.shape, x.dtype
 
     def aliases(self, x: Spec) -> bool:
         return True
@@ -61,8 +58,8 @@ class _Cast(SameShape):
     name = "Cast"
     dtype: DType
 
-    def infer(self, x: Spec) -> Meta:
-        return x.shape, self.dtype
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return self.dtype
 
     @kernel(DENSE)
     @kernel(SPARSE, gives=SPARSE)
@@ -84,9 +81,6 @@ def cast(data: T = OMITTED, dtype: DTypeLike = OMITTED, **common: Unpack[Common]
 class _CastStorage(SameShape):
     name = "cast_storage"
     stype: str
-
-    def infer(self, x: Spec) -> Meta:
-        return x.shape, x.dtype
 
     @kernel(ANY, when=lambda op, x: op.stype == DENSE)
     @kernel(ANY, gives=CSR, when=lambda op, x: op.stype == CSR)
@@ -111,9 +105,6 @@ class CopyTo(SameShape):
 
     name = "_copyto"
     ctx: Context
-
-    def infer(self, x: Spec) -> Meta:
-        return x.shape, x.dtype
 
     @kernel(DENSE)
     @kernel(SPARSE, gives=SPARSE)

@@ -3,7 +3,7 @@
 import math
 from typing import ClassVar, Unpack
 
-from nbtensor.core.arguments import Axes, Shape
+from nbtensor.core.arguments import INT64, Axes, DType, Shape
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.op import OMITTED, Common, Op, builds
 from nbtensor.operators.lookup.indexing import where
@@ -32,6 +32,9 @@ class _NanSum(Op):
     axis: Shape | None
     keepdims: bool
     exclude: bool
+
+    def infer_dtype(self, x: DType) -> DType:
+        return INT64 if x.kind == "b" and not self.neutral else x
 
     def expand(self, x: Tensor) -> Tensor:
         numbers = where(isnan(x), full(x.shape, self.neutral, x.ctx, x.dtype), x)

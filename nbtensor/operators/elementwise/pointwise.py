@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from nbtensor.core.arguments import FLOAT64, DType
+from nbtensor.core.arguments import FLOAT64, DType, Shape
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import Op, PartialShape
-from nbtensor.core.spec import DENSE
+from nbtensor.core.spec import DENSE, common_shape
 from nbtensor.core.storage import Buffer
 from nbtensor_ops import formulas
 
@@ -35,6 +35,9 @@ def unify(*shapes: PartialShape) -> PartialShape:
 
 class SameShape(Op):
     """An operator whose inputs and outputs all have one shape."""
+
+    def infer_shape(self, *inputs: Any) -> Shape:
+        return common_shape(inputs)
 
     def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
         shape = unify(*inputs, *outputs)

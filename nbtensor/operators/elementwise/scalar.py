@@ -9,13 +9,13 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from nbtensor.core.arguments import as_number, fit_number
+from nbtensor.core.arguments import DType, as_number, fit_number
 from nbtensor.core.array import Array, T, Tensor, Value
 from nbtensor.core.dispatch import Keywords, apply1, apply2
 from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.core.op import BUILDERS, OMITTED, OPERATORS, SPARSE, Common, Meta, builds, kernel
+from nbtensor.core.op import BUILDERS, OMITTED, OPERATORS, SPARSE, Common, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import DENSE, Spec
+from nbtensor.core.spec import DENSE, Spec, one_dtype
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer, Sparse, Storage, as_dense, values_of, with_values
 from nbtensor.operators.elementwise import binary
@@ -52,8 +52,8 @@ class WithScalar(SameShape):
     def attributes(self) -> dict[str, Any]:
         return {"scalar": self.scalar}
 
-    def infer(self, x: Spec) -> Meta:
-        return x.shape, check_dtype(self.formula, x.dtype)
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return check_dtype(self.formula, one_dtype(inputs))
 
     def _evaluate(self, plan: Plan, values: Buffer, k: float) -> Buffer:
         if self.formula is formulas.power and k == 2 and not self.is_reversed:
@@ -180,9 +180,6 @@ class Clip(SameShape):
 
     def __post_init__(self) -> None:
         self.key, self.varying = (Clip, self.a_min <= 0 <= self.a_max), (self.a_min, self.a_max)
-
-    def infer(self, x: Spec) -> Meta:
-        return x.shape, x.dtype
 
     @kernel(DENSE)
     @kernel(SPARSE, gives=SPARSE, when=lambda op, x: op.key[1])

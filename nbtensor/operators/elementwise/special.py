@@ -7,21 +7,19 @@ import numpy as np
 
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1
-from nbtensor.core.op import OMITTED, Common, Meta, builds, kernel
+from nbtensor.core.op import OMITTED, Common, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import Spec, float_dtype
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.pointwise import SameShape
 
 
 class _Special(SameShape):
+    float_only = True
+
     def formula(self, special: Any, x: Any) -> Any:
         """The values at `x`, given `scipy.special`."""
         return getattr(special, self.name)(x)
-
-    def infer(self, x: Spec) -> Meta:
-        return x.shape, float_dtype(x)
 
     @kernel()
     def on_host(self, plan: Plan, x: Buffer) -> Buffer:

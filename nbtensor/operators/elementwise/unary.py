@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any, Unpack
 
+from nbtensor.core.arguments import DType
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1
-from nbtensor.core.op import OMITTED, OPERATORS, SPARSE, Common, Meta, builds, kernel
+from nbtensor.core.op import OMITTED, OPERATORS, SPARSE, Common, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import DENSE, Spec
+from nbtensor.core.spec import DENSE, Spec, one_dtype
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Sparse
 from nbtensor.operators.elementwise.binary import relu_slope, sigmoid_slope, softrelu_slope, square_slope, tanh_slope
@@ -24,8 +25,8 @@ class Unary(Pointwise):
     from_output: bool
     keeps_zero: bool
 
-    def infer(self, x: Spec) -> Meta:
-        return x.shape, check_dtype(self.formula, x.dtype)
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return check_dtype(self.formula, one_dtype(inputs))
 
     @kernel(DENSE, prepares=True)
     def dense(self, plan: Plan, x: Spec) -> Callable[..., Any]:

@@ -5,15 +5,26 @@ from collections.abc import Callable
 from typing import Unpack
 
 from nbtensor.core.alignment import values_at
-from nbtensor.core.arguments import FLOAT16, FLOAT32, INT64, Shape, as_bool, as_choice, as_float, as_int, resolve_axis
+from nbtensor.core.arguments import (
+    FLOAT16,
+    FLOAT32,
+    INT64,
+    DType,
+    Shape,
+    as_bool,
+    as_choice,
+    as_float,
+    as_int,
+    resolve_axis,
+)
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import shared_work
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec, common_dtype
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec, one_dtype
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, as_dense, convert, read_rows, to_dense, values_of
 from nbtensor.operators.elementwise.pointwise import check_dtype, densely
@@ -59,7 +70,7 @@ class Dot(Op):
     transpose_a: bool
     transpose_b: bool
 
-    def infer(self, a: Spec, b: Spec) -> Meta:
+    def infer_shape(self, a: Spec, b: Spec) -> Shape:
         if not a.ndim or not b.ndim or a.shape[0 if self.transpose_a else -1] != b.shape[-1 if self.transpose_b else 0]:
             flags = f"transpose_a={self.transpose_a}, transpose_b={self.transpose_b}"
             raise InvalidArgument(f"the shapes {a.shape} and {b.shape} do not line up with {flags}")
@@ -67,7 +78,10 @@ class Dot(Op):
             a.shape[1:] if self.transpose_a else a.shape[:-1],
             b.shape[:-1] if self.transpose_b else b.shape[1:],
         )
-        return left + right or (1,), check_dtype(formulas.add, common_dtype((a, b)))
+        return left + right or (1,)
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return check_dtype(formulas.add, one_dtype(inputs))
 
     def _left(self, plan: Plan, a: Storage) -> Buffer:
         return as_dense(plan.backend, a).reshape(_as_matrix(a.shape, self.transpose_a))
@@ -183,11 +197,12 @@ class _SampledDot(Op):
     """`a @ b.T`, only where a CSR matrix stores entries."""
 
     name = "_sampled_dot"
+    free_inputs = (0,)
 
-    def infer(self, pattern: Spec, a: Spec, b: Spec) -> Meta:
+    def infer_shape(self, pattern: Spec, a: Spec, b: Spec) -> Shape:
         if (a.ndim, b.ndim) != (2, 2) or (*pattern.shape, a.shape[1]) != (a.shape[0], *b.shape):
             raise InvalidArgument(f"the shapes {pattern.shape}, {a.shape} and {b.shape} do not line up")
-        return pattern.shape, common_dtype((a, b))
+        return pattern.shape
 
     @kernel(CSR, ANY, ANY, gives=CSR)
     def on_pattern(self, plan: Plan, pattern: Csr, a: Storage, b: Storage) -> Csr:
@@ -207,9 +222,10 @@ class _Restrict(Op):
     """An array's values where a CSR matrix stores entries."""
 
     name = "_restrict"
+    free_inputs = (1,)
 
-    def infer(self, x: Spec, pattern: Spec) -> Meta:
-        return pattern.shape, x.dtype
+    def infer_shape(self, x: Spec, pattern: Spec) -> Shape:
+        return pattern.shape
 
     @kernel(ANY, CSR, gives=CSR)
     def on_pattern(self, plan: Plan, x: Storage, pattern: Csr) -> Csr:
@@ -260,12 +276,15 @@ class _BatchDot(Op):
     transpose_a: bool
     transpose_b: bool
 
-    def infer(self, a: Spec, b: Spec) -> Meta:
+    def infer_shape(self, a: Spec, b: Spec) -> Shape:
         left, right = a.shape[-2:][:: -1 if self.transpose_a else 1], b.shape[-2:][:: -1 if self.transpose_b else 1]
         if min(a.ndim, b.ndim) < 2 or a.shape[:-2] != b.shape[:-2] or left[1] != right[0]:
             flags = f"transpose_a={self.transpose_a}, transpose_b={self.transpose_b}"
             raise InvalidArgument(f"the shapes {a.shape} and {b.shape} do not line up with {flags}")
-        return (*a.shape[:-2], left[0], right[1]), check_dtype(formulas.add, common_dtype((a, b)))
+        return (*a.shape[:-2], left[0], right[1])
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return check_dtype(formulas.add, one_dtype(inputs))
 
     @kernel()
     def gemm(self, plan: Plan, a: Buffer, b: Buffer) -> Buffer:

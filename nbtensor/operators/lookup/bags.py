@@ -12,9 +12,9 @@ from nbtensor.core.arguments import INT64, DType, Shape, as_bool, as_choice, as_
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, expect_shape, float_dtype
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, expect_shape
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer, RowSparse, Storage, as_dense, to_dense
 from nbtensor.operators.elementwise.pointwise import densely
@@ -38,6 +38,7 @@ class _Bags(NamedTuple):
 class _OnBags(Op):
     """Takes a vector of ids and the offset of each bag in it, and then inputs of its own."""
 
+    free_inputs = (0, 1)
     # Whether `_Pool` has checked the same bags before.
     follows_pooling: ClassVar[bool] = True
     table_shape: Shape
@@ -89,10 +90,11 @@ class _Pool(_OnBags):
 
     name = "_pool_bags"
     follows_pooling = False
+    float_only = True
     sparse_grad: bool
 
-    def infer(self, ids: Spec, offsets: Spec, weights: Spec, table: Spec) -> Meta:
-        return (offsets.size, self.table_shape[1]), float_dtype(weights, table)
+    def infer_shape(self, ids: Spec, offsets: Spec, weights: Spec, table: Spec) -> Shape:
+        return (offsets.size, self.table_shape[1])
 
     @kernel(DENSE, DENSE, DENSE, ANY)
     def sums(self, plan: Plan, ids: Buffer, offsets: Buffer, weights: Buffer, table: Storage) -> Buffer:
@@ -117,8 +119,8 @@ class _Spread(_OnBags):
     name = "_spread_bags"
     stype: str
 
-    def infer(self, ids: Spec, offsets: Spec, weights: Spec, pooled: Spec) -> Meta:
-        return self.table_shape, pooled.dtype
+    def infer_shape(self, ids: Spec, offsets: Spec, weights: Spec, pooled: Spec) -> Shape:
+        return self.table_shape
 
     @kernel(gives=ROW_SPARSE, when=lambda op, *_: op.stype == ROW_SPARSE)
     def sums_by_row(self, plan: Plan, ids: Buffer, offsets: Buffer, weights: Buffer, pooled: Buffer) -> RowSparse:
@@ -148,8 +150,8 @@ class _Score(_OnBags):
 
     name = "_score_bags"
 
-    def infer(self, ids: Spec, offsets: Spec, pooled: Spec, table: Spec) -> Meta:
-        return ids.shape, table.dtype
+    def infer_shape(self, ids: Spec, offsets: Spec, pooled: Spec, table: Spec) -> Shape:
+        return ids.shape
 
     @kernel(DENSE, DENSE, DENSE, ANY)
     def products(self, plan: Plan, ids: Buffer, offsets: Buffer, pooled: Buffer, table: Storage) -> Buffer:
@@ -174,8 +176,11 @@ class _Sizes(_OnBags):
 
     name = "_bag_sizes"
 
-    def infer(self, ids: Spec, offsets: Spec) -> Meta:
-        return offsets.shape, INT64
+    def infer_shape(self, ids: Spec, offsets: Spec) -> Shape:
+        return offsets.shape
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return INT64
 
     @kernel()
     def counts(self, plan: Plan, ids: Buffer, offsets: Buffer) -> Buffer:
@@ -200,6 +205,10 @@ class _EmbeddingBag(Op):
     @property
     def input_names(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("data", "weight", *["offsets"] * self.use_offsets, *["weights"] * self.use_weights)
+
+    @property
+    def free_inputs(self) -> tuple[int, ...]:  # type: ignore[override]
+        return (0, 2) if self.use_offsets else (0,)
 
     def expand(self, ids: Tensor, table: Tensor, *optional: Tensor) -> Tensor:
         if table.ndim != 2:

@@ -20,9 +20,9 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import DENSE, Spec, common_dtype, common_shape, expect_shape
+from nbtensor.core.spec import DENSE, Spec, common_shape, expect_shape
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer, Storage, as_dense
 from nbtensor.operators.elementwise.pointwise import densely
@@ -36,15 +36,16 @@ class GatherAlong(Op):
     """Elements chosen along `axis`. The indices have the data's shape on the other axes."""
 
     name = "_gather_along"
+    free_inputs = (1,)
     axis: int
     mode: str
     caller: str
 
-    def infer(self, x: Spec, ids: Spec) -> Meta:
+    def infer_shape(self, x: Spec, ids: Spec) -> Shape:
         expect_shape(
             ids, (*x.shape[: self.axis], *ids.shape[self.axis :][:1], *x.shape[self.axis + 1 :]), "the indices"
         )
-        return ids.shape, x.dtype
+        return ids.shape
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer, ids: Buffer) -> Buffer:
@@ -65,14 +66,15 @@ class ScatterAlong(Op):
     """Zeros with `size` on `axis`, and the values added at the indices along it."""
 
     name = "_scatter_along"
+    free_inputs = (1,)
     axis: int
     mode: str
     caller: str
     size: int
 
-    def infer(self, values: Spec, ids: Spec) -> Meta:
+    def infer_shape(self, values: Spec, ids: Spec) -> Shape:
         shape = common_shape((values, ids))
-        return (*shape[: self.axis], self.size, *shape[self.axis + 1 :]), values.dtype
+        return (*shape[: self.axis], self.size, *shape[self.axis + 1 :])
 
     @kernel()
     def dense(self, plan: Plan, values: Buffer, ids: Buffer) -> Buffer:
@@ -86,6 +88,7 @@ class ScatterAlong(Op):
 class _Pick(Op):
     name = "pick"
     input_names = ("data", "index")
+    free_inputs = (1,)
     axis: int | None
     keepdims: bool
     mode: str
@@ -117,6 +120,7 @@ def pick(
 class _BatchTake(Op):
     name = "batch_take"
     input_names = ("a", "indices")
+    free_inputs = (1,)
 
     def expand(self, x: Tensor, ids: Tensor) -> Tensor:
         if x.ndim < 2 or ids.size != math.prod(x.shape[:-1]):
@@ -139,6 +143,9 @@ class _OneHot(Op):
     on_value: float
     off_value: float
     dtype: DType
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return self.dtype
 
     def expand(self, ids: Tensor) -> Tensor:
         ids = view_as(ids, (*ids.shape, 1))
@@ -173,11 +180,12 @@ def one_hot(
 class _Where(Op):
     name = "where"
     input_names = ("condition", "x", "y")
+    free_inputs = (0,)
 
-    def infer(self, condition: Spec, x: Spec, y: Spec) -> Meta:
+    def infer_shape(self, condition: Spec, x: Spec, y: Spec) -> Shape:
         if condition.shape not in (common_shape((x, y)), x.shape[:1]):
             raise InvalidArgument(f"the condition must have shape {x.shape} or {x.shape[:1]}, not {condition.shape}")
-        return x.shape, common_dtype((x, y))
+        return x.shape
 
     @kernel(ANY, DENSE, DENSE)
     def dense(self, plan: Plan, condition: Storage, x: Buffer, y: Buffer) -> Buffer:
@@ -207,8 +215,11 @@ class FlatPositions(Op):
     shape: Shape
     caller: str
 
-    def infer(self, coordinates: Spec) -> Meta:
-        return coordinates.shape[1:] or (1,), INT64
+    def infer_shape(self, coordinates: Spec) -> Shape:
+        return coordinates.shape[1:] or (1,)
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return INT64
 
     @kernel()
     def dense(self, plan: Plan, coordinates: Buffer) -> Buffer:
@@ -235,6 +246,7 @@ def _rows_at(coordinates: Tensor, shape: Shape, caller: str) -> tuple[Tensor, Sh
 class _GatherNd(Op):
     name = "gather_nd"
     input_names = ("data", "indices")
+    free_inputs = (1,)
 
     def expand(self, x: Tensor, coordinates: Tensor) -> Tensor:
         rows, merged = _rows_at(coordinates, x.shape, self.name)
@@ -251,11 +263,12 @@ class ReplaceRows(Op):
     """A copy of a table with the rows at some ids replaced. Of several rows for one id, the last wins."""
 
     name = "_replace_rows"
+    free_inputs = (1,)
     caller: str
 
-    def infer(self, table: Spec, ids: Spec, rows: Spec) -> Meta:
+    def infer_shape(self, table: Spec, ids: Spec, rows: Spec) -> Shape:
         expect_shape(rows, ids.shape + table.shape[1:], "the values")
-        return table.shape, common_dtype((table, rows))
+        return table.shape
 
     def write(self, plan: Plan, table: Buffer, ids: Buffer, rows: Buffer) -> Buffer:
         """Replace the rows in `table` itself, and return which they are."""
@@ -284,6 +297,7 @@ class ReplaceRows(Op):
 class _IndexCopy(Op):
     name = "_contrib_index_copy"
     input_names = ("old_tensor", "index_vector", "new_tensor")
+    free_inputs = (1,)
 
     def expand(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
         if not table.ndim or ids.ndim != 1:
@@ -302,6 +316,7 @@ def index_copy(
 class _ScatterNd(Op):
     name = "scatter_nd"
     input_names = ("data", "indices")
+    free_inputs = (1,)
     shape: Shape
 
     def expand(self, values: Tensor, coordinates: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1, apply2
 from nbtensor.core.errors import InvalidArgument, OutOfRange
-from nbtensor.core.op import OMITTED, Common, Meta, Op, PartialShape, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, expect_shape
 from nbtensor.core.step import Step
@@ -45,13 +45,14 @@ class GatherRows(Op):
     """`table[ids]`. `mode` says what an id out of range means; `caller` is named in errors."""
 
     name = "_gather_rows"
+    free_inputs = (1,)
     mode: str
     caller: str
 
-    def infer(self, table: Spec, ids: Spec) -> Meta:
+    def infer_shape(self, table: Spec, ids: Spec) -> Shape:
         if not table.ndim:
             raise InvalidArgument("cannot index an array with no axes")
-        return ids.shape + table.shape[1:], table.dtype
+        return ids.shape + table.shape[1:]
 
     @kernel(CSR, DENSE, gives=CSR, when=lambda op, table, ids: ids.ndim == 1)
     def csr_rows(self, plan: Plan, table: Csr, ids: Buffer) -> Csr:
@@ -71,13 +72,14 @@ class ScatterRows(Op):
     """See `scatter_rows`."""
 
     name = "_scatter_rows"
+    free_inputs = (1,)
     shape: Shape
     mode: str
     stype: str
 
-    def infer(self, rows: Spec, ids: Spec) -> Meta:
+    def infer_shape(self, rows: Spec, ids: Spec) -> Shape:
         expect_shape(rows, ids.shape + self.shape[1:], "the rows")
-        return self.shape, rows.dtype
+        return self.shape
 
     @kernel(DENSE, DENSE, gives=ROW_SPARSE, when=lambda op, rows, ids: op.stype == ROW_SPARSE)
     def sums_by_row(self, plan: Plan, rows: Buffer, ids: Buffer) -> RowSparse:
@@ -105,6 +107,8 @@ class Embedding(Op):
 
     name = "Embedding"
     input_names = ("data", "weight")
+    free_inputs = (0,)
+    default_dtypes = {1: FLOAT32}
     # The storage type of a weight variable that a symbol creates.
     weight_stype: ClassVar[str] = DENSE
     input_dim: int
@@ -112,11 +116,18 @@ class Embedding(Op):
     dtype: DType
     sparse_grad: bool
 
-    def infer(self, ids: Spec, weight: Spec) -> Meta:
+    def infer_shape(self, ids: Spec, weight: Spec) -> Shape:
         expect_shape(weight, (self.input_dim, self.output_dim), "the weight, by input_dim and output_dim,")
-        if self.dtype not in (FLOAT32, weight.dtype):
-            raise InvalidArgument(f"dtype is {self.dtype}, but the weight has dtype {weight.dtype}")
-        return (*ids.shape, self.output_dim), weight.dtype
+        return (*ids.shape, self.output_dim)
+
+    def infer_dtype(self, ids: DType, weight: DType) -> DType:
+        if self.dtype not in (FLOAT32, weight):
+            raise InvalidArgument(f"dtype is {self.dtype}, but the weight has dtype {weight}")
+        return weight
+
+    def complete_dtypes(self, inputs: list[DType | None]) -> None:
+        if inputs[1] is None and self.dtype != FLOAT32:  # float32 is also what `dtype` is when nobody set it
+            inputs[1] = self.dtype
 
     def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
         inputs[1] = inputs[1] or (self.input_dim, self.output_dim)
@@ -188,6 +199,7 @@ class _Take(Op):
     name = "take"
     input_names = ("a", "indices")
     expands_sparse = True
+    free_inputs = (1,)
     axis: int
     mode: str
 
@@ -211,9 +223,10 @@ def take(a: T = OMITTED, indices: T = OMITTED, axis: int = 0, mode: str = "clip"
 class _Retain(Op):
     name = "_sparse_retain"
     input_names = ("data", "indices")
+    free_inputs = (1,)
 
-    def infer(self, x: Spec, ids: Spec) -> Meta:
-        return x.shape, x.dtype
+    def infer_shape(self, x: Spec, ids: Spec) -> Shape:
+        return x.shape
 
     @kernel(ROW_SPARSE, DENSE, gives=ROW_SPARSE)
     @kernel(DENSE, DENSE, gives=ROW_SPARSE)
@@ -236,10 +249,13 @@ class _CountEntries(Op):
     name = "_contrib_getnnz"
     axis: int | None
 
-    def infer(self, x: Spec) -> Meta:
+    def infer_shape(self, x: Spec) -> Shape:
         if x.stype != CSR:
             raise InvalidArgument(f"needs a csr array, not a {x.stype} one")
-        return (1,) if self.axis is None else (x.shape[1 - resolve_axis(self.axis, 2)],), INT64
+        return (1,) if self.axis is None else (x.shape[1 - resolve_axis(self.axis, 2)],)
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return INT64
 
     @kernel(CSR)
     def counts(self, plan: Plan, x: Csr) -> Buffer:

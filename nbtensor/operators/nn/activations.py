@@ -8,7 +8,6 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds
-from nbtensor.core.spec import float_dtype
 from nbtensor.operators.elementwise.binary import Binary, masked, slope_operator
 from nbtensor.operators.elementwise.pointwise import Rule, SameShape, unify
 from nbtensor.operators.elementwise.unary import Unary
@@ -57,6 +56,7 @@ _SATURATE = _plain(formulas.saturate, lambda g, y: masked(g, (y > 0) * (y < 1)),
 class _LeakyReLU(Op):
     name = "LeakyReLU"
     input_names = ("data", "gamma")
+    float_only = True
     act_type: str
     slope: float
     lower_bound: float
@@ -77,7 +77,6 @@ class _LeakyReLU(Op):
         return apply2(_PRELU, x, gamma)
 
     def expand(self, x: Tensor, gamma: Tensor | None = None) -> Tensor:
-        float_dtype(x._spec)
         if self.act_type == "prelu":
             return self._prelu(x, gamma)
         if self.act_type in ("selu", "gelu"):
@@ -117,11 +116,11 @@ def leaky_relu(
 
 class _HardSigmoid(SameShape):
     name = "hard_sigmoid"
+    float_only = True
     alpha: float
     beta: float
 
     def expand(self, x: Tensor) -> Tensor:
-        float_dtype(x._spec)
         return apply1(_SATURATE, x * self.alpha + self.beta)
 
 
@@ -133,10 +132,10 @@ def hard_sigmoid(data: T = OMITTED, alpha: float = 0.2, beta: float = 0.5, **com
 
 class _SmoothL1(SameShape):
     name = "smooth_l1"
+    float_only = True
     scalar: float
 
     def expand(self, x: Tensor) -> Tensor:
-        float_dtype(x._spec)
         return apply2(_SMOOTH_L1, x, _constant(x, self.scalar * self.scalar))
 
 

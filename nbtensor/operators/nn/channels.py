@@ -9,9 +9,9 @@ from typing import Any
 from nbtensor.core.arguments import Shape
 from nbtensor.core.array import Tensor
 from nbtensor.core.dispatch import apply
-from nbtensor.core.op import Meta, Op, kernel
+from nbtensor.core.op import Op, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import Spec, float_dtype
+from nbtensor.core.spec import Spec
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.pointwise import densely
@@ -20,6 +20,7 @@ from nbtensor_ops import formulas
 
 
 class _PerChannel(Op):
+    float_only = True
     cube: Shape
 
     def affine(self, *inputs: Tensor) -> Tensor:
@@ -38,8 +39,8 @@ class Affine(_PerChannel):
 
     name = "_channel_affine"
 
-    def infer(self, x: Spec, *others: Spec) -> Meta:
-        return x.shape, float_dtype(x, *others)
+    def infer_shape(self, x: Spec, *others: Spec) -> Shape:
+        return x.shape
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer, center: Buffer, scale: Buffer, shift: Buffer, *more: Buffer) -> Buffer:
@@ -65,8 +66,8 @@ class _Sums(_PerChannel):
     def output_names(self) -> tuple[str, ...]:
         return ("total", "product")
 
-    def infer(self, a: Spec, b: Spec, center: Spec) -> list[Meta]:
-        return [(center.shape, float_dtype(a, b, center))] * 2
+    def infer_shape(self, a: Spec, b: Spec, center: Spec) -> list[Shape]:
+        return [center.shape] * 2
 
     @kernel()
     def dense(self, plan: Plan, a: Buffer, b: Buffer, center: Buffer) -> Any:
@@ -86,9 +87,8 @@ class Standardise(_PerChannel):
     def output_names(self) -> tuple[str, ...]:
         return ("output", "mean", "variance")
 
-    def infer(self, x: Spec, gamma: Spec, beta: Spec) -> list[Meta]:
-        dtype = float_dtype(x, gamma, beta)
-        return [(x.shape, dtype), (gamma.shape, dtype), (gamma.shape, dtype)]
+    def infer_shape(self, x: Spec, gamma: Spec, beta: Spec) -> list[Shape]:
+        return [x.shape, gamma.shape, gamma.shape]
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer, gamma: Buffer, beta: Buffer) -> tuple[Buffer, Buffer, Buffer]:

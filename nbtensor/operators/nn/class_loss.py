@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from nbtensor.core.arguments import Shape
 from nbtensor.core.array import Array, Tensor
 from nbtensor.core.dispatch import apply1, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import local
-from nbtensor.core.op import Meta, Op, cached_op, kernel
+from nbtensor.core.op import Op, cached_op, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import DENSE, Spec, expect_shape, float_dtype
+from nbtensor.core.spec import DENSE, Spec, expect_shape
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.pointwise import densely
@@ -23,12 +24,14 @@ _SOFTMAX = Normalise(axis=1, logarithm=False)
 
 class _ClassLoss(Op):
     name = "_class_loss"
+    float_only = True
+    free_inputs = (1,)
 
-    def infer(self, scores: Spec, label: Spec) -> Meta:
+    def infer_shape(self, scores: Spec, label: Spec) -> Shape:
         if scores.ndim != 2:
             raise InvalidArgument(f"the scores must have the shape (samples, classes), not {scores.shape}")
         expect_shape(label, scores.shape[:1], "the label")
-        return label.shape, float_dtype(scores)
+        return label.shape
 
     @kernel()
     def dense(self, plan: Plan, scores: Buffer, label: Buffer) -> Buffer:

@@ -20,10 +20,10 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import Keywords, apply, apply1
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, SPARSE, Common, Meta, Op, PartialShape, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, SPARSE, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.random_keys import next_key
-from nbtensor.core.spec import Spec, expect_shape, float_dtype
+from nbtensor.core.spec import Spec, expect_shape
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer, Sparse, Storage
 from nbtensor.operators.elementwise import unary
@@ -132,11 +132,9 @@ class Normalise(SameShape):
     """Softmax or its logarithm along an axis counted from the front."""
 
     name = "_softmax"
+    float_only = True
     axis: int
     logarithm: bool
-
-    def infer(self, x: Spec) -> Meta:
-        return x.shape, float_dtype(x)
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer) -> Buffer:
@@ -152,6 +150,7 @@ class Normalise(SameShape):
 class _Softmax(Op):
     name = "softmax"
     input_names = ("data", "length")
+    free_inputs = (1,)
     logarithm: ClassVar[bool] = False
     axis: int
     temperature: float | None
@@ -160,6 +159,9 @@ class _Softmax(Op):
 
     def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
         inputs[0] = outputs[0] = unify(inputs[0], outputs[0])
+
+    def infer_dtype(self, x: DType, *length: DType) -> DType:
+        return self.dtype or x
 
     def expand(self, x: Tensor, length: Tensor | None = None) -> Tensor:
         axis = resolve_axis(self.axis, x.ndim)
@@ -258,12 +260,13 @@ def log_softmax(
 
 class _DropoutMask(Op):
     name = "_dropout_mask"
+    float_only = True
     p: float
     axes: Shape
 
-    def infer(self, x: Spec) -> Meta:
+    def infer_shape(self, x: Spec) -> Shape:
         shared = resolve_axes(self.axes, x.ndim)
-        return tuple(1 if axis in shared else size for axis, size in enumerate(x.shape)), float_dtype(x)
+        return tuple(1 if axis in shared else size for axis, size in enumerate(x.shape))
 
     @kernel(SPARSE, gives=SPARSE, when=lambda op, x: not op.axes)
     def stored_entries(self, plan: Plan, x: Sparse) -> Sparse:
@@ -309,9 +312,9 @@ def dropout(
 
 class _DivSqrtDim(SameShape):
     name = "_contrib_div_sqrt_dim"
+    float_only = True
 
     def expand(self, x: Tensor) -> Tensor:
-        float_dtype(x._spec)
         return x / math.sqrt(x.shape[resolve_axis(-1, x.ndim)])
 
 

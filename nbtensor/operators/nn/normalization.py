@@ -3,14 +3,14 @@
 import math
 from typing import Any, ClassVar, Unpack
 
-from nbtensor.core.arguments import Shape, as_bool, as_choice, as_float, as_int, resolve_axis
+from nbtensor.core.arguments import FLOAT16, DType, Shape, as_bool, as_choice, as_float, as_int, resolve_axis
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import Scope
-from nbtensor.core.op import OMITTED, Common, Meta, Op, PartialShape, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import Spec, expect_shape, float_dtype
+from nbtensor.core.spec import Spec, computing_dtype, expect_shape, one_dtype, require_float
 from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.pointwise import SameShape, unify
 from nbtensor.operators.nn.channels import Affine, Standardise
@@ -48,16 +48,17 @@ class _Normalisation(Op):
         data = inputs[0] = outputs[0] = unify(inputs[0], outputs[0])
         inputs[1:] = [unify(*inputs[1:], (self.parameter_length(data) if data else 0,))] * len(inputs[1:])
 
+    def infer_dtype(self, x: DType, *parameters: DType) -> DType | list[DType]:
+        dtypes = require_float(x), *parameters
+        one_dtype([*map(computing_dtype, dtypes)] if x == FLOAT16 else dtypes)  # float16 data takes float32 ones too
+        return x
+
     def operands(self, x: Tensor, *parameters: Tensor) -> list[Tensor]:
-        """The checked inputs in the dtype to compute in. Beside float16 data, parameters may also be float32."""
-        float_dtype(x._spec)
+        """The checked inputs in the dtype to compute in."""
         shape = (self.parameter_length(x.shape),)
         for name, parameter in zip(self.input_names[1:], parameters, strict=False):
             expect_shape(parameter._spec, shape, f"for data of shape {x.shape}, {name}")
-        data = widened(x)
-        operands = [data, *(parameters if data is x else map(widened, parameters))]
-        float_dtype(*[operand._spec for operand in operands])
-        return operands
+        return [widened(x), *map(widened, parameters)]
 
     def results(self, x: Tensor, out: Tensor, mean: Tensor, variance: Tensor, shape: Shape) -> list[Tensor]:
         """`out`, and if asked for the mean and standard deviation in `shape`, all in the dtype of `x`."""
@@ -70,9 +71,10 @@ class _Overwrite(Op):
 
     name = "_overwrite"
     writes = (0,)
+    float_only = True
 
-    def infer(self, target: Spec, values: Spec) -> Meta:
-        return (0,), float_dtype(target, values)
+    def infer_shape(self, target: Spec, values: Spec) -> Shape:
+        return (0,)
 
     @kernel()
     def dense(self, plan: Plan, target: Buffer, values: Buffer) -> Buffer:
@@ -87,6 +89,7 @@ class BatchNorm(_Normalisation):
     input_names = ("data", "gamma", "beta", "moving_mean", "moving_var")
     statistics = ("mean", "var")
     writes = (3, 4)
+    free_inputs: ClassVar[tuple[int, ...]] = (1, 2, 3, 4)
     momentum: float
     fix_gamma: bool
     use_global_stats: bool
@@ -95,6 +98,14 @@ class BatchNorm(_Normalisation):
 
     def parameter_length(self, shape: Shape) -> int:
         return shape[resolve_axis(self.axis, len(shape))]
+
+    def infer_dtype(self, x: DType, *parameters: DType) -> list[DType]:
+        super().infer_dtype(x, *parameters)
+        return [x, computing_dtype(x), computing_dtype(x)]
+
+    def complete_dtypes(self, inputs: list[DType | None]) -> None:
+        if inputs[0] is not None:
+            inputs[1:] = [dtype or computing_dtype(inputs[0]) for dtype in inputs[1:]]
 
     def expand(self, x: Tensor, *parameters: Tensor) -> list[Tensor]:
         data, gamma, beta, moving_mean, moving_var = self.operands(x, *parameters)
@@ -123,9 +134,12 @@ class BatchNorm(_Normalisation):
 class _BatchNormV1(BatchNorm):
     name = "BatchNorm_v1"
     unsaved = ("axis",)
+    free_inputs = ()
 
     def _spread(self, variance: Tensor) -> Tensor:
         return variance
+
+    complete_dtypes = Op.complete_dtypes  # as in MXNet, its parameters are float16 beside float16 data
 
 
 def _batch_settings(name: str, eps: float, momentum: float, **flags: bool) -> dict[str, Any]:
@@ -293,6 +307,7 @@ def group_norm(
 
 class _LocalResponse(SameShape):
     name = "LRN"
+    float_only = True
     alpha: float
     beta: float
     knorm: float
@@ -300,7 +315,7 @@ class _LocalResponse(SameShape):
 
     def expand(self, x: Tensor) -> Tensor:
         _check_spatial(x.shape)
-        dtype, data = float_dtype(x._spec), widened(x)
+        dtype, data = x._spec.dtype, widened(x)
         if not x.size:
             return x
         batch, *size = around(x.shape, 1)
@@ -333,6 +348,7 @@ def lrn(
 
 class _L2Normalization(SameShape):
     name = "L2Normalization"
+    float_only = True
     eps: float
     mode: str
 
@@ -340,7 +356,7 @@ class _L2Normalization(SameShape):
         first = 2 if self.mode == "spatial" else 1
         if x.ndim <= first:
             raise InvalidArgument(f"mode {self.mode!r} needs data with more than {first} axes, not shape {x.shape}")
-        dtype, data = float_dtype(x._spec), widened(x)
+        dtype, data = x._spec.dtype, widened(x)
         axes = (1,) if self.mode == "channel" else tuple(range(first, x.ndim))
         return (data / (data.square().sum(axes, keepdims=True) + self.eps).sqrt()).astype(dtype, copy=False)
 

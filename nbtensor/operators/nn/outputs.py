@@ -7,9 +7,9 @@ from nbtensor.core.arguments import FLOAT32, FLOAT64, Shape, as_bool, as_choice,
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, PartialShape, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import DENSE, Spec, expect_shape, float_dtype
+from nbtensor.core.spec import DENSE, Spec, expect_shape
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer, Storage
 from nbtensor.operators.elementwise.casting import Identity
@@ -26,6 +26,8 @@ _NORMALIZATIONS = ("null", "batch", "valid")
 class _OutputLayer(Op):
     input_names = ("data", "label")
     expands_sparse = True
+    free_inputs = follows_data = (1,)
+    float_only = True
 
     def label_shape(self, data: Shape) -> Shape:
         """The usual shape of the label."""
@@ -49,7 +51,6 @@ class _OutputLayer(Op):
             inputs[1] = unify(label, self.label_shape(data))
 
     def expand(self, x: Tensor, label: Tensor) -> Tensor:
-        float_dtype(x._spec)
         if not x.ndim:
             raise InvalidArgument("the data needs at least one axis")
         if not self.accepts(x.shape, label.shape):
@@ -77,14 +78,15 @@ class _LossGradient(Op):
     """
 
     name = "_loss_gradient"
+    free_inputs = (1, 2)
     layer: _OutputLayer
 
     def __post_init__(self) -> None:
         self.key = _LossGradient, self.layer.name
         self.fallback = f"{self.layer.name} has no kernel for sparse data and falls back on dense copies"
 
-    def infer(self, prediction: Spec, x: Spec, label: Spec) -> Meta:
-        return prediction.shape, prediction.dtype
+    def infer_shape(self, prediction: Spec, x: Spec, label: Spec) -> Shape:
+        return prediction.shape
 
     def aliases(self, *inputs: Spec) -> bool:
         return True
@@ -338,6 +340,7 @@ def scaled_loss(
 class _SoftmaxCrossEntropy(Op):
     name = "softmax_cross_entropy"
     input_names = ("data", "label")
+    free_inputs = follows_data = (1,)
 
     def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
         if inputs[0]:

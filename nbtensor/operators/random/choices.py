@@ -9,9 +9,9 @@ from nbtensor.core.arguments import INT32, INT64, DType, DTypeLike, Shape, Shape
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import Spec, float_dtype
+from nbtensor.core.spec import Spec, require_float
 from nbtensor.core.storage import Buffer, Storage
 from nbtensor.operators.elementwise.pointwise import SameShape
 from nbtensor.operators.lookup.indexing import GatherAlong
@@ -26,8 +26,11 @@ class _Categories(Op):
     name = "_draw_categories"
     count: int
 
-    def infer(self, weights: Spec) -> Meta:
-        return (weights.shape[0], self.count), INT64
+    def infer_shape(self, weights: Spec) -> Shape:
+        return (weights.shape[0], self.count)
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return INT64
 
     @kernel()
     def on_host(self, plan: Plan, weights: Buffer) -> Buffer:
@@ -56,8 +59,10 @@ class _Multinomial(Op):
     def output_names(self) -> tuple[str, ...]:
         return ("output0", "output1") if self.get_prob else ("output",)
 
+    def infer_dtype(self, x: DType) -> list[DType]:
+        return [self.dtype, require_float(x)]
+
     def expand(self, x: Tensor) -> list[Tensor]:
-        float_dtype(x._spec)
         if not x.ndim or not x.shape[-1]:
             raise InvalidArgument(f"the last axis must hold at least one probability, but the shape is {x.shape}")
         kind, classes = self.dtype.kind, x.shape[-1]
@@ -97,10 +102,13 @@ def multinomial(
 class _Permutation(Op):
     name = "_permutation"
 
-    def infer(self, x: Spec) -> Meta:
+    def infer_shape(self, x: Spec) -> Shape:
         if not x.ndim:
             raise InvalidArgument("the data needs at least one axis")
-        return x.shape[:1], INT64
+        return x.shape[:1]
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return INT64
 
     @kernel(ANY)
     def on_host(self, plan: Plan, x: Storage) -> Buffer:

@@ -14,10 +14,10 @@ from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context
 from nbtensor.core.dispatch import apply
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import OPERATORS, Meta, Op, kernel
+from nbtensor.core.op import OPERATORS, Op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.random_keys import next_key
-from nbtensor.core.spec import Spec, common_shape
+from nbtensor.core.spec import Spec, common_shape, require_float
 from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.pointwise import SameShape
 from nbtensor.operators.shape.creation import Source
@@ -92,12 +92,6 @@ def _draw_on_host(plan: Plan, kind: str, parameters: Any) -> Buffer:
     return plan.backend.from_host(np.asarray(numbers), plan.dtype)
 
 
-def _check_float(dtype: DType) -> DType:
-    if dtype.kind != "f":
-        raise InvalidArgument(f"needs a floating-point dtype, not {dtype}")
-    return dtype
-
-
 class Draw(Source):
     """Draws with numbers as `parameters`."""
 
@@ -112,8 +106,8 @@ class Draw(Source):
         named = zip(DISTRIBUTIONS[self.kind].conditions, self.parameters, strict=True)
         return {**dict(named), "shape": self.shape, "dtype": self.dtype}
 
-    def infer(self) -> Meta:
-        return self.shape, _check_float(self.dtype)
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return require_float(self.dtype)
 
     @kernel(when=lambda op: op.kind == "uniform")
     def uniform(self, plan: Plan, low: float, high: float) -> Buffer:
@@ -162,8 +156,11 @@ class DrawEach(Op):
     shape: Shape
     dtype: DType
 
-    def infer(self, *parameters: Spec) -> Meta:
-        return common_shape(parameters) + self.shape, _check_float(self.dtype)
+    def infer_shape(self, *parameters: Spec) -> Shape:
+        return common_shape(parameters) + self.shape
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return require_float(self.dtype)
 
     @kernel()
     def on_host(self, plan: Plan, *parameters: Buffer) -> Buffer:

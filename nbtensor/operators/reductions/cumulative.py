@@ -2,10 +2,11 @@
 
 from typing import Unpack
 
-from nbtensor.core.arguments import FLOAT16, FLOAT32, INT64, DType, DTypeLike, as_dtype, as_optional_int, resolve_axis
+from nbtensor.core.arguments import INT64, DType, DTypeLike, as_dtype, as_optional_int, resolve_axis
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1
 from nbtensor.core.op import OMITTED, Common, Op, builds
+from nbtensor.core.spec import computing_dtype
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor.operators.shape.slicing import along, place, take_region
 
@@ -26,11 +27,14 @@ class _Cumsum(Op):
     axis: int | None
     dtype: DType | None
 
+    def infer_dtype(self, x: DType) -> DType:
+        dtype = self.dtype or x
+        return INT64 if dtype.kind == "b" else dtype
+
     def expand(self, x: Tensor) -> Tensor:
-        dtype = x._spec.dtype if self.dtype is None else self.dtype
-        dtype = INT64 if dtype.kind == "b" else dtype
+        dtype = self.infer_dtype(x._spec.dtype)
         x = view_as(x, (x.size,)) if self.axis is None else x
-        terms = x.astype(FLOAT32 if dtype == FLOAT16 else dtype, copy=False)
+        terms = x.astype(computing_dtype(dtype), copy=False)
         return _running_totals(terms, resolve_axis(self.axis or 0, x.ndim)).astype(dtype, copy=False)
 
 

@@ -10,6 +10,7 @@ from nbtensor.core.arguments import (
     INT64,
     DType,
     DTypeLike,
+    Shape,
     as_bool,
     as_choice,
     as_dtype,
@@ -20,7 +21,7 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec
 from nbtensor.core.storage import Buffer
@@ -43,6 +44,17 @@ def _position_dtype(dtype: DType, count: int) -> DType:
     )
 
 
+def _asked_position_dtype(dtype: DType, count: int) -> DType:
+    """`_position_dtype` for a `dtype` argument, of which only the default is widened."""
+    if dtype != FLOAT32 and not _holds_positions(dtype, count):
+        raise InvalidArgument(f"{dtype} cannot hold the positions on an axis of size {count}")
+    return _position_dtype(dtype, count)
+
+
+def _axis_size(x: Spec, axis: int | None) -> int:
+    return x.size if axis is None else x.shape[resolve_axis(axis, x.ndim)]
+
+
 class _Ranking(Op):
     """The int64 positions of the first `count` elements in order along `axis`."""
 
@@ -51,10 +63,13 @@ class _Ranking(Op):
     count: int
     ascending: bool
 
-    def infer(self, x: Spec) -> Meta:
+    def infer_shape(self, x: Spec) -> Shape:
         if self.count > x.shape[self.axis]:
             raise InvalidArgument(f"cannot take {self.count} elements from axis {self.axis} of the shape {x.shape}")
-        return (*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :]), INT64
+        return (*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :])
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return INT64
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer) -> Buffer:
@@ -74,13 +89,18 @@ class _ArgMax(Op):
     axis: int | None
     keepdims: bool
 
-    def infer(self, x: Spec) -> Meta:
+    def infer_shape(self, x: Spec) -> Shape:
         axes = range(x.ndim) if self.axis is None else [resolve_axis(self.axis, x.ndim)]
-        count = x.size if self.axis is None else x.shape[self.axis]
-        if not count:
+        if not _axis_size(x, self.axis):
             raise InvalidArgument(f"has no value over an empty axis of the shape {x.shape}")
         sizes = [1 if axis in axes else size for axis, size in enumerate(x.shape) if self.keepdims or axis not in axes]
-        return tuple(sizes) or (1,), _position_dtype(x.dtype, count)
+        return tuple(sizes) or (1,)
+
+    def infer_dtype(self, x: DType) -> DType:
+        return INT64 if x.kind == "b" else x
+
+    def output_dtypes(self, x: Spec) -> DType:
+        return _position_dtype(self.infer_dtype(x.dtype), _axis_size(x, self.axis))
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer) -> Buffer:
@@ -122,6 +142,15 @@ class _TopK(Op):
     def output_names(self) -> tuple[str, ...]:
         return ("output0", "output1") if self.ret_typ == "both" else ("output",)
 
+    def infer_dtype(self, x: DType) -> list[DType]:
+        return {"indices": [self.dtype], "both": [x, self.dtype]}.get(self.ret_typ, [x])
+
+    def output_dtypes(self, x: Spec) -> list[DType]:
+        dtypes = self.infer_dtype(x.dtype)
+        if self.ret_typ in ("indices", "both"):
+            dtypes[-1] = _asked_position_dtype(dtypes[-1], _axis_size(x, self.axis))
+        return dtypes
+
     def expand(self, data: Tensor) -> Any:
         x, axis = _on_axis(data, self.axis)
         size = x.shape[axis]
@@ -133,9 +162,7 @@ class _TopK(Op):
         if self.ret_typ != "indices":
             results.append(apply2(GatherAlong(axis=axis, mode="raise", caller=self.name), x, order))
         if self.ret_typ != "value":
-            if self.dtype != FLOAT32 and not _holds_positions(self.dtype, size):
-                raise InvalidArgument(f"{self.dtype} cannot hold the positions on an axis of size {size}")
-            results.append(order.astype(_position_dtype(self.dtype, size)))
+            results.append(order.astype(self.output_dtypes(data._spec)[-1]))
         return results
 
 
@@ -181,6 +208,12 @@ def sort(data: T = OMITTED, axis: int | None = -1, is_ascend: bool = True, **com
 class _ArgSort(_Sort):
     name = "argsort"
     dtype: DType
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return self.dtype
+
+    def output_dtypes(self, x: Spec) -> DType:
+        return _asked_position_dtype(self.infer_dtype(x.dtype), _axis_size(x, self.axis))
 
     def expand(self, x: Tensor) -> Tensor:
         return _TopK(axis=self.axis, k=0, ret_typ="indices", is_ascend=self.is_ascend, dtype=self.dtype).expand(x)

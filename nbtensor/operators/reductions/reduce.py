@@ -23,7 +23,7 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import Keywords, apply1
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, cached_op, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
@@ -59,10 +59,10 @@ class Reduction(Op):
         """`shape` with 1 for each reduced axis."""
         return _reduced(self, shape)[0]
 
-    def infer(self, x: Spec) -> Meta:
+    def infer_shape(self, x: Spec) -> Shape:
         axes = self.axes(x.ndim)
         remaining = tuple(size for axis, size in enumerate(x.shape) if axis not in axes) or (1,)
-        return self.kept_shape(x.shape) if self.keepdims else remaining, x.dtype
+        return self.kept_shape(x.shape) if self.keepdims else remaining
 
     @kernel(DENSE, prepares=True)
     def dense(self, plan: Plan, x: Spec) -> Any:
@@ -80,8 +80,8 @@ class Sum(Reduction):
     name = "sum"
     formula = formulas.add
 
-    def infer(self, x: Spec) -> Meta:
-        return super().infer(x)[0], INT64 if x.dtype.kind == "b" else x.dtype
+    def infer_dtype(self, x: DType) -> DType:
+        return INT64 if x.kind == "b" else x
 
     def working_dtype(self, dtype: DType) -> DType:
         """The dtype to sum in, for a result in `dtype`."""
@@ -133,8 +133,8 @@ class Mean(Sum):
 
     name = "mean"
 
-    def infer(self, x: Spec) -> Meta:
-        return super().infer(x)[0], FLOAT32 if x.dtype.kind == "b" else x.dtype
+    def infer_dtype(self, x: DType) -> DType:
+        return FLOAT32 if x.kind == "b" else x
 
     def working_dtype(self, dtype: DType) -> DType:
         return super().working_dtype(dtype) if dtype.kind == "f" else FLOAT64
@@ -185,10 +185,10 @@ class _Product(Reduction):
 
 
 class _Extreme(Reduction):
-    def infer(self, x: Spec) -> Meta:
+    def infer_shape(self, x: Spec) -> Shape:
         if any(x.shape[axis] == 0 for axis in self.axes(x.ndim)):
             raise InvalidArgument(f"has no value over an empty axis of the shape {x.shape}")
-        return super().infer(x)
+        return super().infer_shape(x)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
         kept = self.kept_shape(x.shape)
@@ -270,9 +270,12 @@ class _Norm(Op):
     out_dtype: DType | None
     keepdims: bool
 
+    def infer_dtype(self, x: DType) -> DType:
+        return self.out_dtype or (x if x.kind == "f" else FLOAT32)
+
     def expand(self, x: Tensor) -> Tensor:
         dtype = x._spec.dtype
-        result_dtype = self.out_dtype or (dtype if dtype.kind == "f" else FLOAT32)
+        result_dtype = self.infer_dtype(dtype)
         # A float32 square can overflow or vanish where the norm does not.
         is_wide = FLOAT64 in (dtype, result_dtype) or (self.ord == 2 and dtype != FLOAT16)
         x = x.astype(FLOAT64 if is_wide else FLOAT32, copy=False)

@@ -5,13 +5,13 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from nbtensor.core.arguments import FLOAT16, FLOAT32, INT64, DType, as_bool, as_choice
+from nbtensor.core.arguments import INT64, DType, Shape, as_bool, as_choice
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply
 from nbtensor.core.errors import InvalidArgument, OutOfRange
-from nbtensor.core.op import OMITTED, Common, Meta, Op, PartialShape, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import Spec, expect_shape, float_dtype
+from nbtensor.core.spec import Spec, computing_dtype, expect_shape
 from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.casting import stop_gradient
 from nbtensor.operators.lookup.indexing import where
@@ -50,10 +50,12 @@ class _Lattice(Op):
     def output_names(self) -> tuple[str, ...]:
         return "emitted", "sources", "moves", "start", "end", "is_running"
 
-    def infer(self, labels: Spec, data_lengths: Spec, label_lengths: Spec) -> list[Meta]:
+    def infer_shape(self, labels: Spec, data_lengths: Spec, label_lengths: Spec) -> list[Shape]:
         states = labels.shape[0], 2 * labels.shape[1] + 1
-        weights = [(shape, self.dtype) for shape in ((3, *states), states, states, (self.steps, states[0]))]
-        return [(states, INT64), ((3, *states), INT64), *weights]
+        return [states, (3, *states), (3, *states), states, states, (self.steps, states[0])]
+
+    def infer_dtype(self, *inputs: DType) -> list[DType]:
+        return [INT64, INT64, *[self.dtype] * 4]
 
     def _tokens(self, labels: Any, given_lengths: Any) -> tuple[Any, Any]:
         """The checked labels, with blanks past their ends, and their lengths."""
@@ -100,6 +102,9 @@ def _log_sum_exp(x: Tensor, axis: int) -> Tensor:
 
 class _CTCLoss(Op):
     name = "CTCLoss"
+    free_inputs = (1, 2, 3)
+    follows_data = (1,)
+    float_only = True
     use_data_lengths: bool
     use_label_lengths: bool
     blank_label: str
@@ -122,7 +127,7 @@ class _CTCLoss(Op):
         steps, batch, classes = data.shape
         for name, given in zip(self.input_names[2:], lengths, strict=True):
             expect_shape(given._spec, (batch,), name)
-        dtype = FLOAT32 if float_dtype(data._spec) == FLOAT16 else data._spec.dtype
+        dtype = computing_dtype(data._spec.dtype)
         data_lengths = lengths[0] if self.use_data_lengths else full(batch, steps, data.ctx, INT64)
         lattice = _Lattice(
             steps=steps,

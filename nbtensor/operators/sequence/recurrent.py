@@ -19,7 +19,7 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds
-from nbtensor.core.spec import expect_shape, float_dtype
+from nbtensor.core.spec import expect_shape, one_dtype
 from nbtensor.operators.elementwise.binary import count_inputs
 from nbtensor.operators.elementwise.pointwise import unify
 from nbtensor.operators.lookup.indexing import where
@@ -115,6 +115,7 @@ class RNN(Op):
     """See `rnn`."""
 
     name = "RNN"
+    float_only = True
     state_size: int
     num_layers: int
     bidirectional: bool
@@ -140,6 +141,7 @@ class RNN(Op):
             raise InvalidArgument(f"RNN: p must be from 0 to 1, not {self.p}")
         cell = ("state_cell",) if self.mode == "lstm" else ()
         vars(self)["input_names"] = ("data", "parameters", "state", *cell, "sequence_length")
+        vars(self)["free_inputs"] = (3 + len(cell),)
 
     def output_names(self) -> tuple[str, ...]:
         count = 1 if not self.state_outputs else 3 if self.mode == "lstm" else 2
@@ -193,7 +195,8 @@ class RNN(Op):
             raise InvalidArgument(f"data of shape {x.shape} has no steps")
         for name, state, shape in zip(self.input_names[2:], states, net.state_shapes(batch), strict=False):
             expect_shape(state._spec, shape, f"for {batch} sequences, the input {name!r}")
-        if float_dtype(*[array._spec for array in (x, *weights.values(), *states)]) == FLOAT16:
+        parameter_dtype = one_dtype([weight._spec.dtype for weight in weights.values()])
+        if self.infer_dtype(x._spec.dtype, parameter_dtype, *[array._spec.dtype for array in rest]) == FLOAT16:
             x, *widened = (array.astype(FLOAT32) for array in (x, *rest))
             weights = {name: weight.astype(FLOAT32) for name, weight in weights.items()}
             return [out.astype(FLOAT16) for out in self.on_parts(x, weights, *widened)]

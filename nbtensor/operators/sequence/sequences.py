@@ -2,11 +2,11 @@
 
 from typing import Any, Unpack
 
-from nbtensor.core.arguments import FLOAT64, as_bool, as_choice, as_int, as_number
+from nbtensor.core.arguments import FLOAT64, DType, Shape, as_bool, as_choice, as_int, as_number
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import Keywords, apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument, OutOfRange
-from nbtensor.core.op import OMITTED, Common, Meta, Op, PartialShape, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, expect_shape
 from nbtensor.core.storage import Buffer
@@ -25,8 +25,11 @@ class _Lengths(Op):
     shortest: int | None
     caller: str
 
-    def infer(self, lengths: Spec) -> Meta:
-        return lengths.shape, FLOAT64
+    def infer_shape(self, lengths: Spec) -> Shape:
+        return lengths.shape
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return FLOAT64
 
     @kernel()
     def dense(self, plan: Plan, lengths: Buffer) -> Buffer:
@@ -50,6 +53,7 @@ def checked_lengths(lengths: Tensor, batch: int, steps: int, shortest: int | Non
 
 class _OnSequences(Op):
     input_names = ("data", "sequence_length")
+    free_inputs = (1,)
     use_sequence_length: bool
     axis: int
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from nbtensor.core.arguments import INT64
+from nbtensor.core.arguments import INT64, Shape
 from nbtensor.core.array import Tensor
 from nbtensor.core.dispatch import apply
 from nbtensor.core.modes import local
-from nbtensor.core.op import Meta, Op, kernel
+from nbtensor.core.op import Op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec
 from nbtensor.core.step import Step
@@ -41,18 +41,19 @@ class Sweep(Op):
     """Takes `Operands`, and gives the state after each step, the final state and the final cell."""
 
     name = "_recurrent_sweep"
+    free_inputs = (7,)
     mode: str
     reverse: bool
 
     def output_names(self) -> tuple[str, ...]:
         return "output", "state", "cell"
 
-    def infer(self, *inputs: Spec) -> list[Meta]:
+    def infer_shape(self, *inputs: Spec) -> list[Shape]:
         given = Operands(*inputs)
         steps, state = given.x.shape[0], given.state.shape
         gates = steps, state[0], given.h2h_weight.shape[0]
         memory = steps + 1 if self.mode in ("lstm", "gru") else 0, *state
-        return [(shape, given.x.dtype) for shape in ((steps, *state), state, state, gates, (steps + 1, *state), memory)]
+        return [(steps, *state), state, state, gates, (steps + 1, *state), memory]
 
     def _bias(self, plan: Plan, given: Operands) -> Buffer:
         bias = plan.backend.add_all([given.i2h_bias, given.h2h_bias])
@@ -92,6 +93,7 @@ class Sweep(Op):
 
 class _SweepGradient(Op):
     name = "_recurrent_sweep_gradient"
+    free_inputs = (13,)
     mode: str
     reverse: bool
     for_x: bool
@@ -99,9 +101,9 @@ class _SweepGradient(Op):
     def output_names(self) -> tuple[str, ...]:
         return Operands._fields[0 if self.for_x else 1 : -1]
 
-    def infer(self, *inputs: Spec) -> list[Meta]:
+    def infer_shape(self, *inputs: Spec) -> list[Shape]:
         given = Operands(*inputs[6:])
-        return [(getattr(given, name).shape, given.x.dtype) for name in self.output_names()]
+        return [getattr(given, name).shape for name in self.output_names()]
 
     @kernel()
     def fused(self, plan: Plan, *inputs: Buffer) -> list[Buffer]:

@@ -7,7 +7,7 @@ from nbtensor.core.arguments import Axes, Shape, ShapeLike, as_int, as_ints, as_
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, cached_op, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, Spec
 from nbtensor.core.step import Step
@@ -34,14 +34,16 @@ def unbroadcast(grad: Tensor, shape: Shape) -> Tensor:
 
 
 class _Broadcasting(Op):
+    free_inputs = (1,)
+
     def new_shape(self, shape: Shape, *others: Shape) -> Shape:
         raise NotImplementedError
 
-    def infer(self, x: Spec, *others: Spec) -> Meta:
+    def infer_shape(self, x: Spec, *others: Spec) -> Shape:
         shape = self.new_shape(x.shape, *[other.shape for other in others])
         if min(shape, default=0) < 0 or broadcast_shape(x.shape, shape) != shape:
             raise InvalidArgument(f"cannot broadcast the shape {x.shape} to {shape}")
-        return shape, x.dtype
+        return shape
 
     @kernel(DENSE, ANY, ...)
     def dense(self, plan: Plan, x: Buffer, *others: Storage) -> Buffer:

@@ -28,7 +28,7 @@ from nbtensor.core.array import Array, T, Tensor
 from nbtensor.core.context import Context, as_context
 from nbtensor.core.dispatch import apply, apply1
 from nbtensor.core.errors import InvalidArgument, warn_of_rounded_integer
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, cached_op, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec
 from nbtensor.core.step import Step
@@ -45,8 +45,11 @@ class Source(Op):
     dtype: DType
     ctx: Context
 
-    def infer(self) -> Meta:
-        return self.shape, self.dtype
+    def infer_shape(self) -> Shape:
+        return self.shape
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return self.dtype
 
 
 class Zeros(Source):
@@ -227,11 +230,11 @@ class _ArangeLike(Op):
     repeat: int
     axis: int | None
 
-    def infer(self, x: Spec) -> Meta:
+    def infer_shape(self, x: Spec) -> Shape:
         shape = x.shape if self.axis is None else (x.shape[resolve_axis(self.axis, x.ndim)],)
         for end in (self.start, self.start + self.step * (max(math.prod(shape) - 1, 0) // self.repeat)):
             fit_number(end, x.dtype)
-        return shape, x.dtype
+        return shape
 
     @kernel(ANY)
     def dense(self, plan: Plan, x: Storage) -> Buffer:
@@ -284,9 +287,6 @@ def eye(
 class _ZerosLike(SameShape):
     name = "zeros_like"
 
-    def infer(self, x: Spec) -> Meta:
-        return x.shape, x.dtype
-
     @kernel(DENSE)
     @kernel(CSR, gives=CSR)
     @kernel(ROW_SPARSE, gives=ROW_SPARSE)
@@ -302,9 +302,6 @@ def zeros_like(data: T = OMITTED, **common: Unpack[Common]) -> T:
 
 class _OnesLike(SameShape):
     name = "ones_like"
-
-    def infer(self, x: Spec) -> Meta:
-        return x.shape, x.dtype
 
     @kernel(ANY)
     def dense(self, plan: Plan, x: Storage) -> Buffer:
@@ -323,8 +320,11 @@ class _ShapeArray(Op):
     def numbers(self, x: Spec) -> Shape:
         return x.shape
 
-    def infer(self, x: Spec) -> Meta:
-        return (len(self.numbers(x)),), INT64
+    def infer_shape(self, x: Spec) -> Shape:
+        return (len(self.numbers(x)),)
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return INT64
 
     @kernel(ANY)
     def dense(self, plan: Plan, x: Storage) -> Buffer:

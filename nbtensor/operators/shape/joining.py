@@ -8,9 +8,9 @@ from nbtensor.core.arguments import Shape, as_bool, as_int, as_ints, resolve_axi
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, ROW_SPARSE, Spec, common_dtype, common_shape
+from nbtensor.core.spec import CSR, ROW_SPARSE, Spec, common_shape
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer, Csr, RowSparse
 from nbtensor.operators.elementwise.binary import count_inputs
@@ -36,12 +36,12 @@ class Concat(Op):
     num_args: int
     dim: int
 
-    def infer(self, *parts: Spec) -> Meta:
+    def infer_shape(self, *parts: Spec) -> Shape:
         shape, axis = parts[0].shape, resolve_axis(self.dim, parts[0].ndim)
         before, after = shape[:axis], shape[axis + 1 :]
         if any((part.ndim, part.shape[:axis], part.shape[axis + 1 :]) != (len(shape), before, after) for part in parts):
             raise InvalidArgument(f"the shapes {[part.shape for part in parts]} differ outside axis {axis}")
-        return (*before, sum(part.shape[axis] for part in parts), *after), common_dtype(parts)
+        return (*before, sum(part.shape[axis] for part in parts), *after)
 
     @kernel()
     def dense(self, plan: Plan, *parts: Buffer) -> Buffer:
@@ -105,13 +105,13 @@ class _Splitting(Op):
             raise InvalidArgument(f"an axis of size {size} in the shape cannot be split into {count} equal parts")
         return _spans([size // count] * count)
 
-    def infer(self, x: Spec) -> list[Meta]:
+    def infer_shape(self, x: Spec) -> list[Shape]:
         axis = resolve_axis(self.axis, x.ndim)
         sizes = [len(span) for span in self.spans(x.shape[axis])]
         if self.squeeze_axis and set(sizes) != {1}:
             raise InvalidArgument(f"squeeze_axis needs parts of size 1, but the shape {x.shape} gives {sizes}")
         before, after = x.shape[:axis], x.shape[axis + 1 :]
-        return [((before + after or (1,)) if self.squeeze_axis else (*before, size, *after), x.dtype) for size in sizes]
+        return [(before + after or (1,)) if self.squeeze_axis else (*before, size, *after) for size in sizes]
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer) -> list[Buffer]:

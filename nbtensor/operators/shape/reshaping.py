@@ -18,7 +18,7 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import Array, T, Tensor
 from nbtensor.core.dispatch import apply1, apply2, view
 from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, cached_op, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
@@ -26,25 +26,27 @@ from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, convert
 
 
 def _keeps_rows(op: "Reshaping", x: Spec, *others: Spec) -> bool:
-    return op.infer(x, *others)[0][:1] == x.shape[:1]
+    return op.infer_shape(x, *others)[:1] == x.shape[:1]
 
 
 def _is_matrix(op: "Reshaping", x: Spec, *others: Spec) -> bool:
-    return len(op.infer(x, *others)[0]) == 2 and 0 < x.size < 2**63
+    return len(op.infer_shape(x, *others)) == 2 and 0 < x.size < 2**63
 
 
 class Reshaping(Op):
     """The same elements in the same order, under the shape that `new_shape` gives."""
 
+    free_inputs = (1,)
+
     def new_shape(self, shape: Shape, *others: Shape) -> Shape:
         """The output's shape, from those of the inputs."""
         raise NotImplementedError
 
-    def infer(self, x: Spec, *others: Spec) -> Meta:
+    def infer_shape(self, x: Spec, *others: Spec) -> Shape:
         shape = self.new_shape(x.shape, *[other.shape for other in others])
         if math.prod(shape) != x.size:
             raise InvalidArgument(f"cannot give an array of shape {x.shape} the shape {shape}")
-        return shape, x.dtype
+        return shape
 
     def aliases(self, x: Spec, *others: Spec) -> bool:
         return x.stype == DENSE
@@ -233,8 +235,8 @@ class _Permuting(Op):
     def order(self, rank: int) -> Shape:
         raise NotImplementedError
 
-    def infer(self, x: Spec) -> Meta:
-        return tuple(x.shape[axis] for axis in self.order(x.ndim)), x.dtype
+    def infer_shape(self, x: Spec) -> Shape:
+        return tuple(x.shape[axis] for axis in self.order(x.ndim))
 
     @kernel(DENSE)
     def dense(self, plan: Plan, x: Buffer) -> Buffer:

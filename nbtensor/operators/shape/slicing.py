@@ -21,9 +21,9 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply1, apply2, view
 from nbtensor.core.errors import InvalidArgument, OutOfRange
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_dtype
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage
 from nbtensor.operators.shape.broadcasting import broadcast_shape, unbroadcast
@@ -69,6 +69,8 @@ def _ascends(axis: int) -> Any:
 class Slicing(Op):
     """The elements in the region that `region` gives."""
 
+    free_inputs = (1,)
+
     def region(self, shape: Shape, *others: Shape) -> Region:
         """The region to take, from the shapes of the inputs."""
         raise NotImplementedError
@@ -76,8 +78,8 @@ class Slicing(Op):
     def _planned(self, plan: Plan) -> Region:
         return self.region(*[spec.shape for spec in plan.inputs])
 
-    def infer(self, x: Spec, *others: Spec) -> Meta:
-        return tuple(map(len, self.region(x.shape, *[other.shape for other in others]))), x.dtype
+    def infer_shape(self, x: Spec, *others: Spec) -> Shape:
+        return tuple(map(len, self.region(x.shape, *[other.shape for other in others])))
 
     def aliases(self, x: Spec, *others: Spec) -> bool:
         region = self.region(x.shape, *[other.shape for other in others])
@@ -135,8 +137,8 @@ class _Place(Op):
     spans: Region
     shape: Shape
 
-    def infer(self, x: Spec) -> Meta:
-        return self.shape, x.dtype
+    def infer_shape(self, x: Spec) -> Shape:
+        return self.shape
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer) -> Buffer:
@@ -159,11 +161,11 @@ class ReplaceRegion(Op):
     name = "_replace_region"
     spans: Region
 
-    def infer(self, x: Spec, value: Spec) -> Meta:
+    def infer_shape(self, x: Spec, value: Spec) -> Shape:
         shape = tuple(map(len, self.spans))
         if broadcast_shape(value.shape, shape) != shape:
             raise InvalidArgument(f"cannot broadcast the shape {value.shape} to {shape}")
-        return x.shape, common_dtype((x, value))
+        return x.shape
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer, value: Buffer) -> Buffer:

@@ -76,6 +76,7 @@ def pad(
 class _Crop(Op):
     name = "Crop"
     input_names = ("data", "crop_like")
+    free_inputs = follows_data = (1,)
     num_args: int
     offset: Shape
     h_w: Shape

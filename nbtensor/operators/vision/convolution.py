@@ -11,9 +11,9 @@ from nbtensor.core.arguments import Shape, ShapeLike, as_bool, as_ints
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import Keywords, apply, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import OMITTED, Common, Meta, Op, PartialShape, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import Spec, expect_shape, float_dtype
+from nbtensor.core.spec import Spec, expect_shape
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.pointwise import densely, unify
@@ -25,12 +25,13 @@ class Convolve(Op):
     """`backend.convolve`. `size` is the output's spatial shape."""
 
     name = "_convolve"
+    float_only = True
     window: Window
     groups: int
     size: Shape
 
-    def infer(self, x: Spec, weight: Spec, *bias: Spec) -> Meta:
-        return (x.shape[0], weight.shape[0], *self.size), float_dtype(x, weight, *bias)
+    def infer_shape(self, x: Spec, weight: Spec, *bias: Spec) -> Shape:
+        return (x.shape[0], weight.shape[0], *self.size)
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None = None) -> Buffer:
@@ -50,8 +51,8 @@ class Convolve(Op):
 class _ConvolveTransposed(Convolve):
     name = "_convolve_transposed"
 
-    def infer(self, x: Spec, weight: Spec, *bias: Spec) -> Meta:
-        return (x.shape[0], weight.shape[1] * self.groups, *self.size), float_dtype(x, weight, *bias)
+    def infer_shape(self, x: Spec, weight: Spec, *bias: Spec) -> Shape:
+        return (x.shape[0], weight.shape[1] * self.groups, *self.size)
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer, weight: Buffer, bias: Buffer | None = None) -> Buffer:
@@ -60,11 +61,12 @@ class _ConvolveTransposed(Convolve):
 
 class _WeightGradient(Op):
     name = "_convolve_weight_gradient"
+    float_only = True
     window: Window
     groups: int
 
-    def infer(self, x: Spec, y: Spec) -> Meta:
-        return (y.shape[1], x.shape[1] // self.groups, *self.window.kernel), float_dtype(x, y)
+    def infer_shape(self, x: Spec, y: Spec) -> Shape:
+        return (y.shape[1], x.shape[1] // self.groups, *self.window.kernel)
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer, y: Buffer) -> Buffer:
@@ -85,6 +87,7 @@ class Convolution(Sliding):
 
     name = "Convolution"
     input_names = ("data", "weight", "bias")
+    float_only = True
     primitive: ClassVar[type[Op]] = Convolve
     kernel: Shape
     stride: Shape
@@ -126,7 +129,6 @@ class Convolution(Sliding):
 
     def expand(self, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
         shape = self._checked(x.shape)
-        float_dtype(*[array._spec for array in (x, weight, *bias)])
         expected = self.stored_shape(self.weight_shape(shape[1]))
         expect_shape(weight._spec, expected, f"for data of shape {x.shape}, the weight")
         if bias:

@@ -9,9 +9,9 @@ from nbtensor.core.arguments import Shape, ShapeLike, as_bool, as_choice
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import OMITTED, Common, Meta, Op, PartialShape, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import Spec, float_dtype
+from nbtensor.core.spec import Spec
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.pointwise import densely
@@ -26,12 +26,13 @@ class _MaxPool(Op):
     """The second output holds each window's choice."""
 
     name = "_max_pool"
+    float_only = True
     window: Window
     size: Shape
     lowest: float
 
-    def infer(self, x: Spec) -> list[Meta]:
-        return [((*x.shape[:2], *self.size), float_dtype(x))] * 2
+    def infer_shape(self, x: Spec) -> list[Shape]:
+        return [(*x.shape[:2], *self.size)] * 2
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer) -> Any:
@@ -44,11 +45,12 @@ class _MaxPool(Op):
 
 class _ScatterChosen(Op):
     name = "_scatter_chosen"
+    float_only = True
     window: Window
     size: Shape
 
-    def infer(self, y: Spec, choices: Spec) -> Meta:
-        return (*y.shape[:2], *self.size), float_dtype(y, choices)
+    def infer_shape(self, y: Spec, choices: Spec) -> Shape:
+        return (*y.shape[:2], *self.size)
 
     @kernel()
     def dense(self, plan: Plan, y: Buffer, choices: Buffer) -> Buffer:
@@ -60,10 +62,11 @@ class _ScatterChosen(Op):
 
 class _GatherChosen(Op):
     name = "_gather_chosen"
+    float_only = True
     window: Window
 
-    def infer(self, x: Spec, choices: Spec) -> Meta:
-        return choices.shape, float_dtype(x, choices)
+    def infer_shape(self, x: Spec, choices: Spec) -> Shape:
+        return choices.shape
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer, choices: Buffer) -> Buffer:
@@ -87,6 +90,7 @@ class Pooling(Sliding):
     """See `pooling`."""
 
     name = "Pooling"
+    float_only = True
     kernel: Shape
     pool_type: str
     global_pool: bool
@@ -123,7 +127,7 @@ class Pooling(Sliding):
             inputs[0] = self.stored_shape(self.complete_output(data, outputs, data[1], self._out_size))
 
     def expand(self, x: Tensor) -> Tensor:
-        shape, dtype = self._checked(x.shape), float_dtype(x._spec)
+        shape, dtype = self._checked(x.shape), x._spec.dtype
         if not all(shape[1:]):
             raise InvalidArgument(f"the data of shape {x.shape} has no channels, or an empty spatial axis")
         ones, size = (1,) * len(shape[2:]), self._out_size(shape[2:])

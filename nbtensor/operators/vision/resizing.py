@@ -9,7 +9,6 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds
-from nbtensor.core.spec import float_dtype
 from nbtensor.operators.elementwise.binary import count_inputs, sum_of
 from nbtensor.operators.elementwise.pointwise import unify
 from nbtensor.operators.linalg.dot import dot
@@ -103,7 +102,6 @@ def up_sampling(
 
 def _check_pixels(x: Tensor) -> None:
     check_images(x)
-    float_dtype(x._spec)
     if not all(x.shape[1:]):
         raise InvalidArgument(f"the images of shape {x.shape} are empty")
 
@@ -114,6 +112,8 @@ _PARITY_MODES = {"to_even_down": (0, -1), "to_even_up": (0, 1), "to_odd_down": (
 class _BilinearResize(Op):
     name = "_contrib_BilinearResize2D"
     input_names = ("data", "like")
+    free_inputs = follows_data = (1,)
+    float_only = True
     height: int
     width: int
     scale_height: float | None
@@ -191,6 +191,7 @@ def bilinear_resize(
 
 class _AdaptiveAverage(Op):
     name = "_contrib_AdaptiveAvgPooling2D"
+    float_only = True
     output_size: Shape
 
     def _averaged(self, x: Tensor, count: int) -> Tensor:
