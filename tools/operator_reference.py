@@ -12,7 +12,7 @@ from typing import Any
 
 import nbtensor as mx
 from nbtensor.core.observation import OBSERVER
-from nbtensor.core.op import BUILDERS, OMITTED, OPERATORS, Op
+from nbtensor.core.op import BUILDERS, OMITTED, OPERATORS, KernelEntry, Op
 from nbtensor.core.plan import Plan, forget_plans
 from nbtensor.core.spec import DENSE, STYPES
 from nbtensor.operators.api import __all__ as top_level
@@ -58,6 +58,8 @@ SAMPLES: dict[str, tuple[list[tuple[int, ...]], dict[str, Any]]] = {
     "Softmax": ([MATRIX, (2,)], {}),
     "Reshape": ([MATRIX], {"shape": MATRIX}),
     "batch_dot": ([(1, 2, 2), (1, 2, 2)], {}),
+    "batch_take": ([MATRIX, (2,)], {}),
+    "choose_element_0index": ([MATRIX, (2,)], {}),
     "squeeze": ([(2, 1)], {}),
     "Cast": ([MATRIX], {"dtype": "float64"}),
     "broadcast_to": ([MATRIX], {"shape": MATRIX}),
@@ -91,13 +93,21 @@ def public_functions() -> dict[Callable[..., Any], list[str]]:
     return functions
 
 
+def is_sparse(entry: KernelEntry) -> bool:
+    """Whether a kernel takes any sparse input."""
+    return bool({*entry.pattern} - {DENSE, ...})
+
+
 def is_plain(function: Callable[..., Any]) -> bool:
     """Whether the definitions alone show that a function has only dense kernels, none of them on the host."""
-    entries = [(op.__module__, entry) for op in OPERATORS.values() for entry in op.kernels]
+    entries = [(op.__module__, entry) for op in OPERATORS.values() for entry in op.kernels if not is_sparse(entry)]
     on_host = {module for module, entry in entries if entry.function.__name__.endswith("on_host")}
     ops = [OPERATORS[name] for name, builder in BUILDERS.items() if builder is function and name in OPERATORS]
     return bool(ops) and not any(
-        op.expands_sparse or op.__module__ in on_host or any({*entry.pattern} - {DENSE, ...} for entry in op.kernels)
+        op.expands_sparse
+        or op.takes_sparse is not Op.takes_sparse
+        or op.__module__ in on_host
+        or any(map(is_sparse, op.kernels))
         for op in ops
     )
 

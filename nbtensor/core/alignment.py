@@ -36,23 +36,34 @@ def values_at(backend: Backend, data: Storage, pattern: Sparse) -> Buffer:
     return backend.gather_rows(flat, pattern.entry_rows(backend) if by_row else pattern.indices)
 
 
-def union(backend: Backend, a: Sparse, b: Sparse) -> Sparse:
-    """A pattern with the entries of both arrays, which have one type and shape. Its values mean nothing."""
-    if isinstance(a, Csr) and isinstance(b, Csr):
-        if a.indices is b.indices and a.indptr is b.indptr:
-            return a
-        indptr, indices = backend.pattern_union(a.indptr, a.indices, b.indptr, b.indices)
-        return Csr(a.values, indices, indptr, a.shape)
-    if a.indices is b.indices:
+def _union_of_rows(backend: Backend, a: RowSparse, rows: Buffer) -> RowSparse:
+    """A pattern with the rows of `a` and also `rows`. Its values mean nothing."""
+    if a.indices is rows:
         return a
-    return RowSparse(a.values, backend.group(backend.concatenate([a.indices, b.indices], 0), a.shape[0])[0], a.shape)
+    return RowSparse(a.values, backend.group(backend.concatenate([a.indices, rows], 0), a.shape[0])[0], a.shape)
+
+
+def aligned(backend: Backend, a: Sparse, b: Sparse) -> tuple[Sparse, Buffer, Buffer]:
+    """A pattern with the entries of two arrays of one type and shape, and the values of each on it.
+
+    SciPy's sums and comparisons are not used, since they drop entries that come out as zero.
+    """
+    if isinstance(a, RowSparse):
+        rows = _union_of_rows(backend, a, b.indices)
+        return rows, values_at(backend, a, rows), values_at(backend, b, rows)
+    assert isinstance(b, Csr)
+    if a.indices is b.indices and a.indptr is b.indptr:
+        return a, a.values, b.values
+    indptr, indices, in_a, in_b = backend.pattern_union(a.indptr, a.indices, b.indptr, b.indices)
+    pattern = Csr(a.values, indices, indptr, a.shape)
+    return pattern, backend.gather_rows(a.values, in_a), backend.gather_rows(b.values, in_b)
 
 
 def store_rows(backend: Backend, table: RowSparse, rows: Buffer) -> Buffer:
     """Make `table` store the sorted `rows`, adding zeros for new ones, and return where they are."""
     slots = backend.search(table.indices, rows, True)  # -1 for a row that is not stored
     if len(backend.nonzero_rows(backend.binary(formulas.add, slots, backend.scalar(1, INT64)))) < len(rows):
-        pattern = union(backend, table, RowSparse(table.values, rows, table.shape))
+        pattern = _union_of_rows(backend, table, rows)
         take_over(table, pattern.with_values(values_at(backend, table, pattern)))
         slots = backend.search(table.indices, rows, True)
     return slots

@@ -147,11 +147,12 @@ class _Densify(Op):
 
 def expand(op: Op, inputs: Sequence[Array]) -> list[Tensor]:
     """The outputs of a composite operator, none of them sharing memory with an input."""
-    if not op.expands_sparse and any(array._spec.stype != DENSE for array in inputs):
-        problem = f"{op.name} {missing_kernel([array._spec for array in inputs])} and falls back on dense copies"
+    specs = [array._spec for array in inputs]
+    if any(spec.stype != DENSE for spec in specs) and not op.takes_sparse(*specs):
+        problem = f"{op.name} {missing_kernel(specs)} and falls back on dense copies"
         inputs = [x if x.stype == DENSE else apply1(_Densify(name=op.name, fallback=problem), x) for x in inputs]
     try:
-        dtypes = op.output_dtypes(*[array._spec for array in inputs])
+        dtypes = op.output_dtypes(*specs)
         result = op.expand(*inputs)
     except MXNetError as error:
         raise named_error(op, error) from None

@@ -85,6 +85,11 @@ def kernel(
     return register
 
 
+def on_cpu(op: Op, first: Spec, *others: Spec) -> bool:
+    """A kernel's `when`, for a route through SciPy that stands before one of ours which serves the GPU."""
+    return first.ctx.device_type != "gpu"
+
+
 # Every operator's name, and the function that builds each name found in a saved graph.
 OPERATORS: dict[str, type[Op]] = {}
 BUILDERS: dict[str, Callable[..., Any]] = {}
@@ -129,7 +134,7 @@ class Op:
     # An operator with a `training` field gets it from the thread's flag when it is applied.
     follows_training: ClassVar[bool] = False
     is_composite: ClassVar[bool] = False
-    # Whether a composite's `expand` is given sparse inputs as they are, rather than falling back.
+    # Whether a composite's `expand` takes all sparse inputs as they are. See `takes_sparse`.
     expands_sparse: ClassVar[bool] = False
     kernels: ClassVar[tuple[KernelEntry, ...]] = ()
     fields: ClassVar[tuple[str, ...]] = ()
@@ -219,6 +224,10 @@ class Op:
         With several outputs `grad` is a list, which has None for each that nothing used.
         """
         return [None] * len(inputs)
+
+    def takes_sparse(self, *inputs: Any) -> bool:
+        """Whether a composite's `expand` is given inputs of these specs as they are, rather than falling back."""
+        return self.expands_sparse
 
     def expand(self, *inputs: Any) -> Any:
         """The outputs of a composite, written with other operators."""

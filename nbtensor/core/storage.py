@@ -6,12 +6,18 @@ unique and in range. Index buffers are never written, so arrays share them freel
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nbtensor.core.arguments import INT64, DType, Shape
-from nbtensor.core.context import Backend
+import numpy as np
+
+from nbtensor.core.arguments import FLOAT16, FLOAT32, INT64, DType, Shape
+from nbtensor.core.context import Backend, backend_of, cpu
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import HostArray
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 # An array of a backend. `nbtensor_ops.cpu` says what may be done with one.
 Buffer = Any
@@ -20,7 +26,7 @@ Storage = Any
 
 
 class Csr:
-    """A matrix in compressed sparse row form, with the three buffers that SciPy uses."""
+    """A matrix in compressed sparse row form. On the CPU its three buffers are those of a SciPy array."""
 
     __slots__ = ("indices", "indptr", "shape", "values")
 
@@ -34,6 +40,36 @@ class Csr:
         rows = backend.binary(formulas.divide, positions, width)
         columns = backend.binary(formulas.subtract, positions, backend.binary(formulas.multiply, rows, width))
         return Csr(values, columns, backend.search(rows, backend.arange(shape[0] + 1), False), shape)
+
+    @staticmethod
+    def from_scipy(backend: Backend, result: csr_array, dtype: DType) -> Csr:
+        """What SciPy has just computed, in `dtype`. On the CPU its buffers are taken over where their dtypes fit."""
+        result = result.tocsr()
+        result.sum_duplicates()  # sorts the indices too
+
+        def taken(part: HostArray, dtype: DType) -> Buffer:
+            return np.ascontiguousarray(part, dtype) if backend is backend_of(cpu()) else backend.from_host(part, dtype)
+
+        count = result.nnz
+        indices, indptr = taken(result.indices[:count], INT64), taken(result.indptr, INT64)
+        return Csr(taken(result.data[:count], dtype), indices, indptr, tuple(map(int, result.shape)))
+
+    def as_scipy(self, backend: Backend, kind: str = "csr_array") -> csr_array:
+        """This matrix as SciPy's class `kind`, with read-only indices. On the CPU nothing is copied.
+
+        SciPy has no float16, so such values become float32.
+        """
+        from scipy import sparse  # slow to import
+
+        values = backend.cast(self.values, FLOAT32) if self.values.dtype == FLOAT16 else self.values
+        # The constructor would check the buffers, and might narrow the indices.
+        matrix = getattr(sparse, kind)(self.shape, dtype=values.dtype)
+        matrix.data, matrix.indices, matrix.indptr = (
+            backend.to_host(x).view() for x in (values, self.indices, self.indptr)
+        )
+        matrix.indices.flags.writeable = matrix.indptr.flags.writeable = False
+        matrix.has_canonical_format = True
+        return matrix
 
     def with_values(self, values: Buffer) -> Csr:
         """The same pattern with other values."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.core.arguments import FLOAT16, FLOAT32
+from nbtensor.core.arguments import FLOAT16
 from nbtensor.core.array import ARRAY_CLASSES, Hollow, adopt
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument
@@ -67,22 +67,10 @@ class CSRNDArray(BaseSparseNDArray):
         Without `copy` they share their buffers. The indices are then read-only, and autograd
         cannot tell if the values are written through SciPy.
         """
-        from scipy import sparse  # slow to import
-
         if not copy and (self.dtype == FLOAT16 or not isinstance(self._data.values, np.ndarray)):
             raise InvalidArgument(f"SciPy cannot share the memory of a {self._spec.dtype} matrix on {self.ctx}")
-        values, indices, indptr = (
-            part.view() for part in self._on_host(self._data.values, self._data.indices, self._data.indptr)
-        )
-        if copy:
-            return sparse.csr_matrix(
-                (values, indices, indptr), self.shape, FLOAT32 if self.dtype == FLOAT16 else None, copy=True
-            )
-        indices.flags.writeable = indptr.flags.writeable = False
-        matrix = sparse.csr_matrix(self.shape, dtype=self.dtype)
-        matrix.data, matrix.indices, matrix.indptr = values, indices, indptr
-        matrix.has_canonical_format = True
-        return matrix
+        matrix = self._data.as_scipy(backend_of(self.ctx), "csr_matrix")
+        return matrix.copy() if copy else matrix
 
     def __reduce__(self) -> tuple[Any, ...]:
         parts = self._on_host(self._data.values, self._data.indices, self._data.indptr)

@@ -19,6 +19,7 @@ from nbtensor.ndarray.canonical import from_scipy, is_scipy
 from nbtensor.ndarray.conversion import as_host, from_numpy, like
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.elementwise.scalar import NUMBER_TYPES
+from nbtensor.operators.lookup.csr import GatherColumns
 from nbtensor.operators.lookup.indexing import ReplaceRows, gather_nd
 from nbtensor.operators.lookup.rows import GatherRows
 from nbtensor.operators.shape.broadcasting import broadcast_shape, stretch
@@ -28,6 +29,7 @@ from nbtensor.operators.shape.slicing import ReplaceRegion, Slice
 
 _ALL = slice(None)
 _ROWS = GatherRows(mode="python", caller="indexing")
+_COLUMNS = GatherColumns(mode="python", caller="indexing")
 _REPLACE_ROWS = ReplaceRows(caller="indexing")
 
 
@@ -98,11 +100,41 @@ def _row_ids(x: Tensor, items: list[Any]) -> Tensor | None:
     first = items[0]
     if _is_basic(first) or not all(isinstance(item, slice) for item in items[1:]):
         return None
-    if isinstance(first, Array):
-        return first.as_in_context(x.ctx)  # type: ignore[attr-defined]
-    if first.dtype.kind == "b":
-        return from_numpy(np.flatnonzero(first), x.ctx) if first.shape == x.shape[:1] else None
-    return from_numpy(first, x.ctx, INT64)
+    return _ids_along(x, 0, first)
+
+
+def _ids_along(x: Tensor, axis: int, item: Any) -> Tensor | None:
+    """An array of ids or a mask as ids on the context of `x`. None for a mask that does not fit the axis."""
+    if isinstance(item, Array):
+        return item.as_in_context(x.ctx)  # type: ignore[attr-defined]
+    if item.dtype.kind == "b":
+        return from_numpy(np.flatnonzero(item), x.ctx) if item.shape == x.shape[axis : axis + 1] else None
+    return from_numpy(item, x.ctx, INT64)
+
+
+def _read_csr(x: Tensor, items: list[Any]) -> Tensor | None:
+    """Chosen columns, submatrices and elements of a CSR matrix. None for what SciPy cannot index either."""
+    if len(items) == 1 and items[0].dtype == np.bool_ and items[0].shape == x.shape:
+        items = list(np.nonzero(items[0]))
+    if len(items) != 2 or any(item is None for item in items) or isinstance(items[1], slice):
+        return None
+    rows, columns = (np.array(item) if isinstance(item, int) else item for item in items)
+    column_ids = _ids_along(x, 1, columns)
+    if column_ids is None:
+        return None
+    if isinstance(rows, slice):
+        return apply2(_COLUMNS, read(x, rows), column_ids) if column_ids.ndim == 1 else None
+    row_ids = _ids_along(x, 0, rows)
+    if row_ids is None:
+        return None
+    if row_ids.shape[1:] == (1,) and column_ids.shape[:-1] in ((), (1,)) and column_ids.ndim:  # as from `numpy.ix_`
+        return apply2(_COLUMNS, apply2(_ROWS, x, row_ids.reshape(-1)), column_ids.reshape(-1))
+    try:
+        shape = broadcast_shape(row_ids.shape, column_ids.shape)
+    except InvalidArgument as error:
+        raise OutOfRange(str(error)) from None
+    dtype = np.result_type(row_ids.dtype, column_ids.dtype, INT64)  # a float stays one, so that a NaN is refused
+    return gather_nd(x, stack(*[stretch(ids.astype(dtype, copy=False), shape) for ids in (row_ids, column_ids)]))
 
 
 def _flat_ids(x: Tensor, items: list[Any]) -> Tensor:
@@ -133,6 +165,8 @@ def read(x: Tensor, key: Any) -> Tensor:
         return _read_basic(rows, [_ALL] * ids.ndim + items[1:]) if items[1:] else rows
     if all(isinstance(item, Array) and item._spec is items[0]._spec for item in items):
         return gather_nd(x, stack(*items))
+    if spec.stype == CSR and (chosen := _read_csr(x, items)) is not None:
+        return chosen
     return apply2(_ROWS, view_as(x, (spec.size,)), _flat_ids(x, items))
 
 

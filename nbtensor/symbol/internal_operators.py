@@ -28,8 +28,8 @@ def saved_form(op: Any) -> tuple[str, dict[str, Any]] | None:
         return "Reshape" if op.name == "_view_as" else "broadcast_to", {"shape": op.shape}
     if op.name in ("_take_region", "_replace_region"):
         return "slice" if op.name == "_take_region" else "_slice_assign", _bounds(op.spans)
-    if op.name == "_gather_rows":
-        return "take", {"axis": 0, "mode": "wrap" if op.mode == "python" else op.mode}
+    if op.name in ("_gather_rows", "_gather_columns"):
+        return "take", {"axis": int(op.name == "_gather_columns"), "mode": "wrap" if op.mode == "python" else op.mode}
     return None
 
 

@@ -212,8 +212,10 @@ def test_sparse_products(gpu, call, rng, kind, width):
 def test_patterns(call, rng, lengths):
     (a, *first), (b, *second) = (random_csr(rng, own, 12) for own in lengths)
     union, flipped = a + b, a.T.tocsr()
-    for got, want in zip(call("pattern_union", *first, *second), (union.indptr, union.indices), strict=True):
-        same(got, want.astype(I64))
+    indptr, indices, in_a, in_b = call("pattern_union", *first, *second)
+    same(indptr, union.indptr.astype(I64))
+    same(indices, union.indices.astype(I64))
+    same(np.append(a.data, 0)[in_a] + np.append(b.data, 0)[in_b], union.data.astype(np.append(a.data, 0).dtype))
     places = {place: at for at, place in enumerate(zip(*b.nonzero(), strict=True))}
     assert call("locate_entries", *first, *second).tolist() == [
         places.get(p, -1) for p in zip(*a.nonzero(), strict=True)

@@ -6,16 +6,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
-from nbtensor.core.alignment import add_into, sum_row_sparse, union, values_at
+from nbtensor.core.alignment import add_into, aligned, sum_row_sparse, values_at
 from nbtensor.core.arguments import DType, Shape
 from nbtensor.core.array import Tensor
 from nbtensor.core.dispatch import apply, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, BUILDERS, OPERATORS, SPARSE, Common, PartialShape, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape, one_dtype
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape, computing_dtype, one_dtype
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, RowSparse, Sparse, Storage, as_dense, read_rows
+from nbtensor.core.storage import Buffer, Csr, RowSparse, Sparse, Storage, as_dense, read_rows
 from nbtensor.operators.elementwise.pointwise import (
     Pointwise,
     Rule,
@@ -51,6 +51,15 @@ def _scales_rows(op: Binary, a: Spec, b: Spec) -> bool:
 
 def _on_right(op: Binary, a: Spec, b: Spec) -> bool:
     return "right" in op.zero_if and _covers(b, a)
+
+
+def _stretches_csr(op: Binary, a: Spec, b: Spec) -> bool:
+    """A dense factor that already has the result's shape, so that a dense row or column beside it costs nothing."""
+    return op.formula is formulas.multiply and _covers(*((a, b) if a.stype == DENSE else (b, a)))
+
+
+def _is_outer_product(op: Binary, a: Spec, b: Spec) -> bool:
+    return op.formula is formulas.multiply and (1, 1) in ((a.shape[0], b.shape[1]), (a.shape[1], b.shape[0]))
 
 
 def _dense_by_nature(op: Binary, a: Spec, b: Spec) -> bool:
@@ -99,7 +108,8 @@ class Binary(Pointwise):
 
     @kernel(SPARSE, SPARSE, gives=SPARSE, when=_on_union)
     def union_of_entries(self, plan: Plan, a: Sparse, b: Sparse) -> Sparse:
-        return self._on_pattern(plan, union(plan.backend, a, b), a, b)
+        pattern, left, right = aligned(plan.backend, a, b)
+        return pattern.with_values(evaluate(plan.backend, self.formula, left, right))
 
     @kernel(SPARSE, ANY, gives=SPARSE, when=_on_left)
     def left_entries(self, plan: Plan, a: Sparse, b: Storage) -> Sparse:
@@ -113,6 +123,15 @@ class Binary(Pointwise):
     def right_entries(self, plan: Plan, a: Storage, b: Sparse) -> Sparse:
         return self._on_pattern(plan, b, a, b)
 
+    @kernel(CSR, CSR, gives=CSR, when=_is_outer_product)
+    def with_scipy_on_host(self, plan: Plan, a: Csr, b: Csr) -> Csr:
+        from scipy import sparse  # slow to import
+
+        product = sparse.kron(a.as_scipy(plan.backend), b.as_scipy(plan.backend), "coo")
+        return Csr.from_scipy(plan.backend, product, plan.dtype)
+
+    @kernel(DENSE, CSR, when=_stretches_csr)
+    @kernel(CSR, DENSE, when=_stretches_csr)
     @kernel(ANY, ANY, when=_dense_by_nature)
     def dense_result(self, plan: Plan, a: Storage, b: Storage) -> Buffer:
         return evaluate(plan.backend, self.formula, as_dense(plan.backend, a), as_dense(plan.backend, b))
@@ -240,8 +259,16 @@ class AddN(SameShape):
 
     @kernel(CSR, ..., gives=CSR)
     def union_of_entries(self, plan: Plan, *terms: Sparse) -> Sparse:
-        pattern = functools.reduce(functools.partial(union, plan.backend), terms)
-        return pattern.with_values(plan.backend.add_all([values_at(plan.backend, term, pattern) for term in terms]))
+        backend, total = (
+            plan.backend,
+            terms[0].with_values(plan.backend.cast(terms[0].values, computing_dtype(plan.dtype))),
+        )
+        for term in terms[1:]:
+            pattern, left, right = aligned(backend, total, term)
+            total = pattern.with_values(
+                backend.add_all([left, right if right.dtype == left.dtype else backend.cast(right, left.dtype)])
+            )
+        return total if total.values.dtype == plan.dtype else total.with_values(backend.cast(total.values, plan.dtype))
 
     @kernel(ANY, ...)
     def dense_result(self, plan: Plan, *terms: Storage) -> Buffer:

@@ -5,18 +5,7 @@ from collections.abc import Callable
 from typing import Unpack
 
 from nbtensor.core.alignment import values_at
-from nbtensor.core.arguments import (
-    FLOAT16,
-    FLOAT32,
-    INT64,
-    DType,
-    Shape,
-    as_bool,
-    as_choice,
-    as_float,
-    as_int,
-    resolve_axis,
-)
+from nbtensor.core.arguments import INT64, DType, Shape, as_bool, as_choice, as_float, as_int, resolve_axis
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply, apply2
@@ -91,17 +80,9 @@ class Dot(Op):
 
     @kernel(CSR, CSR, gives=CSR)
     def csr_times_csr_on_host(self, plan: Plan, a: Csr, b: Csr) -> Csr:
-        from scipy import sparse  # slow to import
-
-        backend, dtype = plan.backend, FLOAT32 if plan.dtype == FLOAT16 else plan.dtype
-        left, right = (
-            sparse.csr_array(tuple(map(backend.to_host, (backend.cast(x.values, dtype), x.indices, x.indptr))), x.shape)
-            for x in (a, b)
-        )
-        product = ((left.T if self.transpose_a else left) @ (right.T if self.transpose_b else right)).tocsr()
-        product.sum_duplicates()
-        indices, indptr = backend.from_host(product.indices, INT64), backend.from_host(product.indptr, INT64)
-        return Csr(backend.from_host(product.data, plan.dtype), indices, indptr, plan.shape)
+        left, right = a.as_scipy(plan.backend), b.as_scipy(plan.backend)
+        product = (left.T if self.transpose_a else left) @ (right.T if self.transpose_b else right)
+        return Csr.from_scipy(plan.backend, product, plan.dtype)
 
     @kernel(CSR, ANY, when=lambda op, a, b: not op.transpose_a)
     def csr_times_dense(self, plan: Plan, a: Csr, b: Storage) -> Buffer:
@@ -315,6 +296,11 @@ def batch_dot(
     return apply2(op, lhs, rhs, common)
 
 
+def are_matrices_with_csr(*operands: Spec) -> bool:
+    """Whether these are matrices, each CSR or dense, which `gemm2` hands to `dot`."""
+    return all(x.ndim == 2 and x.stype != ROW_SPARSE for x in operands)
+
+
 class _Gemm2(Op):
     name = "_linalg_gemm2"
     input_names = ("A", "B")
@@ -323,12 +309,18 @@ class _Gemm2(Op):
     alpha: float
     axis: int
 
+    def takes_sparse(self, a: Spec, b: Spec) -> bool:
+        return are_matrices_with_csr(a, b)
+
     def expand(self, a: Tensor, b: Tensor) -> Tensor:
         axis = resolve_axis(self.axis, a.ndim)
         if a.ndim != b.ndim or axis == a.ndim - 1:
             raise InvalidArgument(f"the shapes {a.shape} and {b.shape} hold no matrices with rows on axis {self.axis}")
         a, b = (move_axis(x, axis, x.ndim - 2) for x in (a, b))
-        product = batch_dot(a, b, self.transpose_a, self.transpose_b)
+        if a.stype == b.stype == DENSE:
+            product = batch_dot(a, b, self.transpose_a, self.transpose_b)
+        else:
+            product = dot(a, b, self.transpose_a, self.transpose_b, CSR if a.stype == b.stype else DENSE)
         return move_axis(product if self.alpha == 1 else product * self.alpha, a.ndim - 2, axis)
 
 

@@ -4,14 +4,16 @@ import functools
 import math
 from typing import Unpack
 
-from nbtensor.core.arguments import as_bool, as_float, as_int, resolve_axes
+from nbtensor.core.arguments import INT64, as_bool, as_float, as_int, resolve_axes
 from nbtensor.core.array import T, Tensor
-from nbtensor.core.dispatch import apply, apply1
+from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, Common, Op, builds
-from nbtensor.core.spec import expect_shape
+from nbtensor.core.spec import CSR, Spec, expect_shape
 from nbtensor.operators.elementwise.binary import count_inputs
-from nbtensor.operators.linalg.dot import gemm2
+from nbtensor.operators.linalg.dot import are_matrices_with_csr, gemm2
+from nbtensor.operators.lookup.csr import GatherElements, has_flat_positions
+from nbtensor.operators.shape.creation import arange
 from nbtensor.operators.shape.reshaping import transpose, view_as
 from nbtensor.operators.shape.slicing import Region, along, place, take_region
 
@@ -30,7 +32,11 @@ def _diagonals(x: Tensor, k: int) -> Tensor:
     if x.ndim < 2:
         raise InvalidArgument(f"needs matrices, but the shape is {x.shape}")
     batch, (rows, columns) = x.shape[:-2], x.shape[-2:]
-    return take_region(view_as(x, (*batch, rows * columns)), _diagonal_region(batch, rows, columns, k))
+    region = _diagonal_region(batch, rows, columns, k)
+    if x.stype == CSR:
+        (span,) = region
+        return apply2(GatherElements(), x, arange(len(span), ctx=x.ctx, dtype=INT64) * span.step + span.start)
+    return take_region(view_as(x, (*batch, rows * columns)), region)
 
 
 def _diagonal_matrices(x: Tensor, k: int) -> Tensor:
@@ -40,7 +46,12 @@ def _diagonal_matrices(x: Tensor, k: int) -> Tensor:
     return view_as(place(x, _diagonal_region(batch, size, size, k), (*batch, size * size)), (*batch, size, size))
 
 
-class _Diag(Op):
+class _ReadsDiagonals(Op):
+    def takes_sparse(self, x: Spec) -> bool:
+        return has_flat_positions(x)
+
+
+class _Diag(_ReadsDiagonals):
     name = "diag"
     k: int
     axis1: int
@@ -60,7 +71,7 @@ def diag(data: T = OMITTED, k: int = 0, axis1: int = 0, axis2: int = 1, **common
     return apply1(_Diag(k=as_int(k, "k"), axis1=as_int(axis1, "axis1"), axis2=as_int(axis2, "axis2")), data, common)
 
 
-class _ExtractDiag(Op):
+class _ExtractDiag(_ReadsDiagonals):
     name = "_linalg_extractdiag"
     input_names = ("A",)
     offset: int
@@ -90,7 +101,7 @@ def makediag(A: T = OMITTED, offset: int = 0, **common: Unpack[Common]) -> T:
     return apply1(_MakeDiag(offset=as_int(offset, "offset")), A, common)
 
 
-class _SumLogDiag(Op):
+class _SumLogDiag(_ReadsDiagonals):
     name = "_linalg_sumlogdiag"
     input_names = ("A",)
 
@@ -112,6 +123,9 @@ class _Gemm(Op):
     alpha: float
     beta: float
     axis: int
+
+    def takes_sparse(self, *inputs: Spec) -> bool:
+        return are_matrices_with_csr(*inputs)
 
     def expand(self, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
         product = gemm2(a, b, self.transpose_a, self.transpose_b, self.alpha, self.axis)
@@ -147,6 +161,9 @@ class _Syrk(Op):
     input_names = ("A",)
     transpose: bool
     alpha: float
+
+    def takes_sparse(self, x: Spec) -> bool:
+        return are_matrices_with_csr(x)
 
     def expand(self, x: Tensor) -> Tensor:
         return gemm2(x, x, self.transpose, not self.transpose, self.alpha)

@@ -3,6 +3,8 @@
 import math
 from typing import Unpack
 
+import numpy as np
+
 from nbtensor.core.arguments import (
     INT64,
     DType,
@@ -12,6 +14,7 @@ from nbtensor.core.arguments import (
     as_bool,
     as_choice,
     as_dtype,
+    as_int,
     as_number,
     as_optional_int,
     as_shape,
@@ -22,13 +25,14 @@ from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import DENSE, Spec, common_shape, expect_shape
+from nbtensor.core.spec import CSR, DENSE, Spec, common_shape, expect_shape
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Storage, as_dense
+from nbtensor.core.storage import Buffer, Csr, Storage, as_dense
 from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.lookup.csr import GatherColumns, GatherElements, elements_at, has_flat_positions
 from nbtensor.operators.lookup.rows import GatherRows, positions_of
 from nbtensor.operators.shape.creation import arange, full, zeros_of
-from nbtensor.operators.shape.reshaping import view_as
+from nbtensor.operators.shape.reshaping import move_axis, transpose, view_as
 from nbtensor_ops import formulas
 
 
@@ -52,6 +56,12 @@ class GatherAlong(Op):
         return plan.backend.gather_along(
             x, positions_of(plan, ids, x.shape[self.axis], self.mode, self.caller), self.axis
         )
+
+    @kernel(CSR, DENSE)
+    def with_scipy_on_host(self, plan: Plan, x: Csr, ids: Buffer) -> Buffer:
+        chosen = plan.backend.to_host(positions_of(plan, ids, x.shape[self.axis], self.mode, self.caller))
+        rows, columns = np.indices(plan.shape, sparse=True)
+        return elements_at(plan.backend, x, *((rows, chosen) if self.axis else (chosen, columns)))
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor | None]:
         return [
@@ -85,6 +95,33 @@ class ScatterAlong(Op):
         return [apply2(GatherAlong(axis=self.axis, mode=self.mode, caller=self.caller), grad, ids), None]
 
 
+class _Take(Op):
+    name = "take"
+    input_names = ("a", "indices")
+    expands_sparse = True
+    free_inputs = (1,)
+    axis: int
+    mode: str
+
+    def expand(self, x: Tensor, ids: Tensor) -> Tensor:
+        axis, rank = resolve_axis(self.axis, x.ndim), ids.ndim
+        if (x.stype, axis, rank) == (CSR, 1, 1):
+            return apply2(GatherColumns(mode=self.mode, caller=self.name), x, densely(ids))
+        rows = apply2(GatherRows(mode=self.mode, caller=self.name), move_axis(x, axis, 0), ids)
+        order = [*range(rank, rank + axis), *range(rank), *range(rank + axis, rows.ndim)]
+        return transpose(rows, order) if axis else rows
+
+
+@builds()
+def take(a: T = OMITTED, indices: T = OMITTED, axis: int = 0, mode: str = "clip", **common: Unpack[Common]) -> T:
+    """The slices of `a` at `indices` along `axis`. Out of range, `mode` is to `clip`, `wrap` or `raise`.
+
+    Rows of a CSR matrix stay CSR. If `a` has a row-sparse gradient buffer, its gradient never becomes dense.
+    """
+    op = _Take(axis=as_int(axis, "axis"), mode=as_choice(mode, "mode", ("clip", "wrap", "raise")))
+    return apply2(op, a, indices, common)
+
+
 class _Pick(Op):
     name = "pick"
     input_names = ("data", "index")
@@ -92,6 +129,9 @@ class _Pick(Op):
     axis: int | None
     keepdims: bool
     mode: str
+
+    def takes_sparse(self, x: Spec, ids: Spec) -> bool:
+        return (x.stype, ids.stype) == (CSR, DENSE)
 
     def expand(self, x: Tensor, ids: Tensor) -> Tensor:
         axis = resolve_axis(-1 if self.axis is None else self.axis, x.ndim)
@@ -121,6 +161,9 @@ class _BatchTake(Op):
     name = "batch_take"
     input_names = ("a", "indices")
     free_inputs = (1,)
+
+    def takes_sparse(self, x: Spec, ids: Spec) -> bool:
+        return (x.stype, ids.stype) == (CSR, DENSE)
 
     def expand(self, x: Tensor, ids: Tensor) -> Tensor:
         if x.ndim < 2 or ids.size != math.prod(x.shape[:-1]):
@@ -248,8 +291,13 @@ class _GatherNd(Op):
     input_names = ("data", "indices")
     free_inputs = (1,)
 
+    def takes_sparse(self, x: Spec, coordinates: Spec) -> bool:
+        return has_flat_positions(x) and coordinates.stype == DENSE and coordinates.shape[:1] == (2,)
+
     def expand(self, x: Tensor, coordinates: Tensor) -> Tensor:
         rows, merged = _rows_at(coordinates, x.shape, self.name)
+        if x.stype == CSR:
+            return apply2(GatherElements(), x, rows)
         return apply2(GatherRows(mode="raise", caller=self.name), view_as(x, merged), rows)
 
 

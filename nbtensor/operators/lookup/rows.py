@@ -9,7 +9,6 @@ from nbtensor.core.arguments import (
     DTypeLike,
     Shape,
     as_bool,
-    as_choice,
     as_dtype,
     as_int,
     as_optional_int,
@@ -18,13 +17,12 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1, apply2
 from nbtensor.core.errors import InvalidArgument, OutOfRange
-from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, expect_shape
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, read_rows, to_dense
 from nbtensor.operators.elementwise.pointwise import densely
-from nbtensor.operators.shape.reshaping import move_axis, transpose
 from nbtensor_ops import formulas
 
 
@@ -195,31 +193,6 @@ def sparse_embedding(
     return apply2(op, data, weight, common)
 
 
-class _Take(Op):
-    name = "take"
-    input_names = ("a", "indices")
-    expands_sparse = True
-    free_inputs = (1,)
-    axis: int
-    mode: str
-
-    def expand(self, x: Tensor, ids: Tensor) -> Tensor:
-        axis, rank = resolve_axis(self.axis, x.ndim), ids.ndim
-        rows = apply2(GatherRows(mode=self.mode, caller=self.name), move_axis(x, axis, 0), ids)
-        order = [*range(rank, rank + axis), *range(rank), *range(rank + axis, rows.ndim)]
-        return transpose(rows, order) if axis else rows
-
-
-@builds()
-def take(a: T = OMITTED, indices: T = OMITTED, axis: int = 0, mode: str = "clip", **common: Unpack[Common]) -> T:
-    """The slices of `a` at `indices` along `axis`. Out of range, `mode` is to `clip`, `wrap` or `raise`.
-
-    Rows of a CSR matrix stay CSR. If `a` has a row-sparse gradient buffer, its gradient never becomes dense.
-    """
-    op = _Take(axis=as_int(axis, "axis"), mode=as_choice(mode, "mode", ("clip", "wrap", "raise")))
-    return apply2(op, a, indices, common)
-
-
 class _Retain(Op):
     name = "_sparse_retain"
     input_names = ("data", "indices")
@@ -256,6 +229,10 @@ class _CountEntries(Op):
 
     def infer_dtype(self, *inputs: DType) -> DType:
         return INT64
+
+    @kernel(CSR, when=lambda op, x: op.axis in (0, -2) and on_cpu(op, x))
+    def with_scipy(self, plan: Plan, x: Csr) -> Buffer:
+        return plan.backend.from_host(x.as_scipy(plan.backend, "csr_matrix").getnnz(0), INT64)
 
     @kernel(CSR)
     def counts(self, plan: Plan, x: Csr) -> Buffer:

@@ -19,15 +19,18 @@ from nbtensor.core.arguments import (
     resolve_axis,
 )
 from nbtensor.core.array import T, Tensor
+from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply1, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import Spec
-from nbtensor.core.storage import Buffer
+from nbtensor.core.spec import CSR, Spec
+from nbtensor.core.storage import Buffer, Csr
 from nbtensor.operators.lookup.indexing import GatherAlong, ScatterAlong
+from nbtensor.operators.reductions.reduce import row_extremes
 from nbtensor.operators.shape.creation import full
 from nbtensor.operators.shape.reshaping import view_as
+from nbtensor_ops.backend import HostArray
 
 
 def _holds_positions(dtype: DType, count: int) -> bool:
@@ -83,6 +86,19 @@ def _on_axis(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
     return (view_as(x, (x.size,)), 0) if axis is None else (x, resolve_axis(axis, x.ndim))
 
 
+def _extreme_columns(backend: Backend, x: Csr, finds_largest: bool) -> HostArray:
+    """The first column of each row's extreme, or of its NaN. SciPy's `argmax` loops in Python and passes over NaN."""
+    matrix, rows = x.as_scipy(backend), backend.to_host(x.entry_rows(backend))
+    values, columns = matrix.data, matrix.indices
+    extremes = row_extremes(backend, x, finds_largest)
+    # A row's first unstored column is the number of its entries that have no gap before them.
+    first_gaps = np.bincount(rows[columns == np.arange(len(columns)) - matrix.indptr[rows]], minlength=x.shape[0])
+    found = np.where(extremes == 0, first_gaps, x.shape[1])
+    winners = np.flatnonzero((values == extremes[rows]) | (values != values))
+    np.minimum.at(found, rows[winners], columns[winners])
+    return found
+
+
 class _ArgMax(Op):
     name = "argmax"
     finds_largest: ClassVar[bool] = True
@@ -106,6 +122,19 @@ class _ArgMax(Op):
     def dense(self, plan: Plan, x: Buffer) -> Buffer:
         x, axis = (x.reshape(x.size), 0) if self.axis is None else (x, self.axis % x.ndim)
         return plan.backend.cast(plan.backend.arg_extreme(x, axis, self.finds_largest), plan.dtype).reshape(plan.shape)
+
+    @kernel(CSR, when=lambda op, x: op.axis is not None or x.size < 2**63)
+    def entries_on_host(self, plan: Plan, x: Csr) -> Buffer:
+        backend, is_largest = plan.backend, self.finds_largest
+        if self.axis is None:
+            extremes = row_extremes(backend, x, is_largest)
+            row = extremes.argmax(keepdims=True) if is_largest else extremes.argmin(keepdims=True)
+            found = row * x.shape[1] + _extreme_columns(
+                backend, x.take_rows(backend, backend.from_host(row, INT64)), is_largest
+            )
+        else:
+            found = _extreme_columns(backend, x if self.axis % 2 else x.transposed(backend), is_largest)
+        return backend.from_host(found.reshape(plan.shape), plan.dtype)
 
 
 class _ArgMin(_ArgMax):

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Unpack
 
+import numpy as np
+
 from nbtensor.core.arguments import (
     FLOAT16,
     FLOAT32,
@@ -21,11 +23,12 @@ from nbtensor.core.arguments import (
     resolve_axes,
 )
 from nbtensor.core.array import T, Tensor
+from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import Keywords, apply1
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel, on_cpu
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, to_dense, values_of
 from nbtensor.operators.elementwise.binary import masked
@@ -33,6 +36,7 @@ from nbtensor.operators.elementwise.pointwise import Rule, densely
 from nbtensor.operators.shape.broadcasting import stretch
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import HostArray
 
 
 @functools.lru_cache(256)
@@ -103,6 +107,12 @@ class Sum(Reduction):
         if type(self) is Sum and dtype == x.dtype:  # `terms` and `finish` would change nothing
             return add_up
         return lambda x: self.finish(plan, add_up(self.terms(plan, x)))
+
+    @kernel(CSR, when=lambda op, x: op.axes(2) == (0,) and on_cpu(op, x))
+    def with_scipy(self, plan: Plan, x: Csr) -> Buffer:
+        backend, terms = plan.backend, self.terms(plan, x.values)
+        total = x.with_values(terms).as_scipy(backend).T @ np.ones(x.shape[0], terms.dtype)
+        return self.finish(plan, backend.from_host(total, terms.dtype)).reshape(plan.shape)
 
     @kernel(ANY)
     def stored_entries(self, plan: Plan, x: Storage) -> Buffer:
@@ -184,15 +194,30 @@ class _Product(Reduction):
         return [masked(scaled / factors, others_are_nonzero)]
 
 
+def row_extremes(backend: Backend, x: Csr, is_largest: bool) -> HostArray:
+    """The largest or smallest element of each row, stored or not, by SciPy."""
+    matrix = x.as_scipy(backend)
+    return (matrix.max(1) if is_largest else matrix.min(1)).toarray().ravel()
+
+
 class _Extreme(Reduction):
     def infer_shape(self, x: Spec) -> Shape:
         if any(x.shape[axis] == 0 for axis in self.axes(x.ndim)):
             raise InvalidArgument(f"has no value over an empty axis of the shape {x.shape}")
         return super().infer_shape(x)
 
+    @kernel(CSR, when=lambda op, x: bool(op.axes(2)))
+    def with_scipy_on_host(self, plan: Plan, x: Csr) -> Buffer:
+        backend, axes, is_largest = plan.backend, self.axes(2), type(self).formula is formulas.maximum
+        if len(axes) == 2:
+            found = np.asarray(x.as_scipy(backend).max() if is_largest else x.as_scipy(backend).min())
+        else:  # our transposition is quicker than SciPy's
+            found = row_extremes(backend, x if axes == (1,) else x.transposed(backend), is_largest)
+        return backend.from_host(found.reshape(plan.shape), plan.dtype)
+
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
         kept = self.kept_shape(x.shape)
-        return [masked(view_as(grad, kept), x == view_as(step.result(), kept))]
+        return [masked(view_as(grad, kept), densely(x) == view_as(step.result(), kept))]
 
 
 class _Max(_Extreme):

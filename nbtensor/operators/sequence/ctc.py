@@ -14,8 +14,7 @@ from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, computing_dtype, expect_shape
 from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.casting import stop_gradient
-from nbtensor.operators.lookup.indexing import where
-from nbtensor.operators.lookup.rows import take
+from nbtensor.operators.lookup.indexing import take, where
 from nbtensor.operators.nn.layers import log_softmax
 from nbtensor.operators.shape.creation import full
 from nbtensor.operators.shape.joining import split

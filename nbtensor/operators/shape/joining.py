@@ -6,18 +6,19 @@ from typing import Any, Unpack
 
 from nbtensor.core.arguments import Shape, as_bool, as_int, as_ints, resolve_axis
 from nbtensor.core.array import T, Tensor
+from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply, apply1
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import OMITTED, Common, Op, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel, on_cpu
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, ROW_SPARSE, Spec, common_shape
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Buffer, Csr, RowSparse
 from nbtensor.operators.elementwise.binary import count_inputs
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.shape.creation import filled_gradients
 from nbtensor.operators.shape.reshaping import view_as
-from nbtensor.operators.shape.slicing import along, shifted, take_region
+from nbtensor.operators.shape.slicing import Region, along, csr_region, scipy_region, shifted, take_region
 
 
 def _spans(sizes: Sequence[int]) -> list[range]:
@@ -26,6 +27,15 @@ def _spans(sizes: Sequence[int]) -> list[range]:
 
 def _joins_rows(op: "Concat", first: Spec, *others: Spec) -> bool:
     return resolve_axis(op.dim, first.ndim) == 0
+
+
+def _has_csr_matrices(op: "Concat", *parts: Spec) -> bool:
+    return {part.stype for part in parts} in ({CSR}, {CSR, DENSE})
+
+
+def _every_element(backend: Backend, x: Buffer) -> Csr:
+    """A dense matrix as CSR with its zeros stored, since a gradient may reach only stored entries."""
+    return Csr.from_flat_positions(backend, x.reshape(x.size), backend.arange(x.size), x.shape)
 
 
 class Concat(Op):
@@ -55,6 +65,16 @@ class Concat(Op):
         values, indices = join([part.values for part in parts], 0), join([part.indices for part in parts], 0)
         return Csr(values, indices, join([parts[0].indptr[:1], *ends], 0), plan.shape)
 
+    @kernel(ANY, ..., gives=CSR, when=_has_csr_matrices)
+    def with_scipy_on_host(self, plan: Plan, *parts: Buffer | Csr) -> Csr:
+        from scipy import sparse  # slow to import
+
+        backend, join = plan.backend, sparse.hstack if self.dim % 2 else sparse.vstack
+        blocks = [
+            (part if isinstance(part, Csr) else _every_element(backend, part)).as_scipy(backend) for part in parts
+        ]
+        return Csr.from_scipy(backend, join(blocks, "csr"), plan.dtype)
+
     @kernel(ROW_SPARSE, ..., gives=ROW_SPARSE, when=_joins_rows)
     def stacked_rows(self, plan: Plan, *parts: RowSparse) -> RowSparse:
         backend, spans = plan.backend, _spans([part.shape[0] for part in parts])
@@ -66,12 +86,18 @@ class Concat(Op):
     def gradient(self, step: Step, grad: Tensor, *parts: Tensor) -> list[Tensor | None]:
         axis = self.dim % grad.ndim
         spans = zip(_spans([part.shape[axis] for part in parts]), step.needs, strict=True)
-        return [take_region(grad, along(grad.shape, axis, span)) if needed else None for span, needed in spans]
+        grads = [take_region(grad, along(grad.shape, axis, span)) if needed else None for span, needed in spans]
+        if grad.stype != CSR:
+            return grads
+        return [
+            each if each is None or part.stype == CSR else densely(each)
+            for each, part in zip(grads, parts, strict=True)
+        ]
 
 
 @builds("Concat", "concat")
 def concat(*data: T, dim: int = 1, num_args: int | None = None, **common: Unpack[Common]) -> T:
-    """Join arrays along an existing axis. Sparse arrays of one type stay so when joined along the first."""
+    """Join arrays along an existing axis. The result is CSR if any is, and row-sparse if all are and `dim` is 0."""
     return apply(Concat(num_args=count_inputs("concat", data, num_args), dim=as_int(dim, "dim")), data, common)
 
 
@@ -115,15 +141,24 @@ class _Splitting(Op):
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer) -> list[Buffer]:
-        axis = self.axis % x.ndim
-        parts = zip(self.spans(x.shape[axis]), plan.outputs, strict=True)
-        return [plan.backend.take_region(x, along(x.shape, axis, span)).reshape(out.shape) for span, out in parts]
+        parts = zip(self._regions(x.shape), plan.outputs, strict=True)
+        return [plan.backend.take_region(x, region).reshape(out.shape) for region, out in parts]
+
+    def _regions(self, shape: Shape) -> list[Region]:
+        axis = self.axis % len(shape)
+        return [along(shape, axis, span) for span in self.spans(shape[axis])]
+
+    @kernel(CSR, gives=CSR, when=lambda op, x: not op.squeeze_axis and op.axis % 2 == 1 and on_cpu(op, x))
+    def with_scipy(self, plan: Plan, x: Csr) -> list[Csr]:
+        return [scipy_region(plan.backend, x, region) for region in self._regions(x.shape)]
+
+    @kernel(CSR, gives=CSR, when=lambda op, x: not op.squeeze_axis)
+    def entries(self, plan: Plan, x: Csr) -> list[Csr]:
+        return [csr_region(plan.backend, x, region) for region in self._regions(x.shape)]
 
     def gradient(self, step: Step, grads: list[Tensor | None], x: Tensor) -> list[Tensor]:
-        axis = self.axis % x.ndim
-        parts = zip(filled_gradients(step, grads), self.spans(x.shape[axis]), strict=True)
-        shaped = [view_as(densely(grad), tuple(map(len, along(x.shape, axis, span)))) for grad, span in parts]
-        return [concat(*shaped, dim=axis)]
+        parts = zip(filled_gradients(step, grads), self._regions(x.shape), strict=True)
+        return [concat(*[view_as(densely(grad), tuple(map(len, region))) for grad, region in parts], dim=self.axis)]
 
 
 def _numbered_outputs(count: int) -> tuple[str, ...]:

@@ -21,11 +21,11 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply1, apply2, view
 from nbtensor.core.errors import InvalidArgument, OutOfRange
-from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage
+from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, zeros
 from nbtensor.operators.shape.broadcasting import broadcast_shape, unbroadcast
 from nbtensor_ops import formulas
 
@@ -66,6 +66,30 @@ def _ascends(axis: int) -> Any:
     return lambda op, x, *others: op.region(x.shape, *[other.shape for other in others])[axis].step > 0
 
 
+def _cuts_columns(op: "Slicing", x: Spec, *others: Spec) -> bool:
+    return op.region(x.shape, *[other.shape for other in others])[1] != range(x.shape[1])
+
+
+def csr_region(backend: Backend, x: Csr, region: Region) -> Csr:
+    """A region of `x` whose columns ascend. For whole rows it is quicker than SciPy."""
+    rows, columns = region
+    positions = backend.binary(formulas.multiply, backend.arange(len(rows)), backend.scalar(rows.step, INT64))
+    x = x.take_rows(backend, shifted(backend, positions, rows.start))
+    if columns == range(x.shape[1]):
+        return x
+    chosen, numbers = _select(backend, x.indices, columns)
+    values, indptr = backend.gather_rows(x.values, chosen), backend.search(chosen, x.indptr, False)
+    return Csr(values, numbers, indptr, (len(rows), len(columns)))
+
+
+def scipy_region(backend: Backend, x: Csr, region: Region) -> Csr:
+    """Any region of `x`, cut by SciPy."""
+    if not all(region):
+        return zeros(backend, tuple(map(len, region)), x.values.dtype, CSR)
+    key = tuple(builtins.slice(span.start, span.stop if span.stop >= 0 else None, span.step) for span in region)
+    return Csr.from_scipy(backend, x.as_scipy(backend)[key], x.values.dtype)
+
+
 class Slicing(Op):
     """The elements in the region that `region` gives."""
 
@@ -95,15 +119,14 @@ class Slicing(Op):
             return lambda x, *others: x.reshape(size)[start:stop].reshape(plan.shape)
         return lambda x, *others: plan.backend.take_region(x, region)
 
-    @kernel(CSR, ANY, ..., gives=CSR, when=_ascends(1))
+    @kernel(CSR, ANY, ..., gives=CSR, when=lambda op, *inputs: _cuts_columns(op, *inputs) and on_cpu(op, *inputs))
+    @kernel(CSR, ANY, ..., gives=CSR, when=lambda op, *inputs: not _ascends(1)(op, *inputs))
+    def with_scipy_on_host(self, plan: Plan, x: Csr, *others: Storage) -> Csr:
+        return scipy_region(plan.backend, x, self._planned(plan))
+
+    @kernel(CSR, ANY, ..., gives=CSR)
     def entries(self, plan: Plan, x: Csr, *others: Storage) -> Csr:
-        backend, (rows, columns) = plan.backend, self._planned(plan)
-        positions = backend.binary(formulas.multiply, backend.arange(len(rows)), backend.scalar(rows.step, INT64))
-        x = x.take_rows(backend, shifted(backend, positions, rows.start))
-        if columns == range(x.shape[1]):
-            return x
-        chosen, numbers = _select(backend, x.indices, columns)
-        return Csr(backend.gather_rows(x.values, chosen), numbers, backend.search(chosen, x.indptr, False), plan.shape)
+        return csr_region(plan.backend, x, self._planned(plan))
 
     @kernel(ROW_SPARSE, ANY, ..., gives=ROW_SPARSE, when=_ascends(0))
     def stored_rows(self, plan: Plan, x: RowSparse, *others: Storage) -> RowSparse:

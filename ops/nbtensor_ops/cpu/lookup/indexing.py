@@ -80,12 +80,12 @@ def resolve_ids(ids: Buffer, limit: int, mode: str) -> tuple[Buffer, int | None]
 @kernel(_MOVED)
 def _gather_rows(lo: int, hi: int, table: Rows, positions: Ids, out: RowsOut) -> None:
     width = out.shape[1]
-    if width == 1:
+    if width == 1 and table.size:
         for i in range(lo, hi):
-            if positions[i] >= 0:
-                out[i] = table[positions[i]]
-            else:
-                out[i] = 0
+            out[i] = table[max(positions[i], 0)]
+        for i in range(lo, hi, LANES):  # a branch on -1 would be unpredictable in a union of patterns
+            is_stored = load(positions, i, hi - i) >= splat(positions, 0)
+            store(out, i, hi - i, maths.where(is_stored, load(out, i, hi - i), splat(out, 0)))
         return
     distance = 2 + _ELEMENTS_AHEAD // (width + LANES)
     for i in range(lo, hi):

@@ -5,7 +5,7 @@ import numpy as np
 from nbtensor_ops.cpu.lookup.indexing import lower_bound
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.cpu.sparse.products import row_at
-from nbtensor_ops.kernel import INT64, index_kernel
+from nbtensor_ops.kernel import INT64, grain_for, index_kernel
 from nbtensor_ops.language import Ids, IdsOut
 from nbtensor_ops.launcher import empty, zeros
 
@@ -43,23 +43,38 @@ def entries_of_rows(indptr: Buffer, rows: Buffer) -> tuple[Buffer, Buffer]:
 
 
 @index_kernel
-def _merge(lo: int, hi: int, a_ptr: Ids, a: Ids, b_ptr: Ids, b: Ids, indptr: IdsOut, indices: IdsOut) -> int:
-    used = 0
+def _count_union(lo: int, hi: int, a_ptr: Ids, a: Ids, b_ptr: Ids, b: Ids, counts: IdsOut) -> None:
     for row in range(lo, hi):
-        i, j = a_ptr[row], b_ptr[row]
-        while i < a_ptr[row + 1] or j < b_ptr[row + 1]:
-            left = a[i] if i < a_ptr[row + 1] else 2**63 - 1
-            right = b[j] if j < b_ptr[row + 1] else 2**63 - 1
-            indices[used] = min(left, right)
-            i, j, used = i + (left <= right), j + (right <= left), used + 1
-        indptr[row + 1] = used
-    return used
+        i, j, a_stop, b_stop, count = a_ptr[row], b_ptr[row], a_ptr[row + 1], b_ptr[row + 1], 0
+        while i < a_stop and j < b_stop:
+            left, right = a[i], b[j]
+            i, j, count = i + (left <= right), j + (right <= left), count + 1
+        counts[row] = count + a_stop - i + b_stop - j
 
 
-def pattern_union(a_indptr: Buffer, a: Buffer, b_indptr: Buffer, b: Buffer) -> tuple[Buffer, Buffer]:
-    """The indptr and indices of the entries that either pattern has."""
-    indptr, indices = zeros(a_indptr.shape, INT64), empty((len(a) + len(b),), INT64)
-    return indptr, indices[: _merge(len(indptr) - 1, 0, a_indptr, a, b_indptr, b, indptr, indices)]
+@index_kernel
+def _merge(
+    lo: int, hi: int, a_ptr: Ids, a: Ids, b_ptr: Ids, b: Ids, indptr: Ids, indices: IdsOut, in_a: IdsOut, in_b: IdsOut
+) -> None:
+    for row in range(row_at(indptr, lo), row_at(indptr, hi)):
+        i, j, a_stop, b_stop = a_ptr[row], b_ptr[row], a_ptr[row + 1], b_ptr[row + 1]
+        for at in range(indptr[row], indptr[row + 1]):
+            left = a[i] if i < a_stop else 2**63 - 1
+            right = b[j] if j < b_stop else 2**63 - 1
+            # Which side is next cannot be predicted, so it is arithmetic rather than a branch.
+            from_a, from_b = int(left <= right), int(right <= left)
+            indices[at], in_a[at], in_b[at] = min(left, right), i | (from_a - 1), j | (from_b - 1)
+            i, j = i + from_a, j + from_b
+
+
+def pattern_union(a_indptr: Buffer, a: Buffer, b_indptr: Buffer, b: Buffer) -> tuple[Buffer, Buffer, Buffer, Buffer]:
+    """The indptr and indices of the entries that either pattern has, and the position of each in both, or -1."""
+    rows, indptr = len(a_indptr) - 1, zeros(a_indptr.shape, INT64)
+    _count_union(rows, grain_for((len(a) + len(b)) // max(rows, 1)), a_indptr, a, b_indptr, b, indptr[1:])
+    np.cumsum(indptr, out=indptr)
+    indices, in_a, in_b = (empty((int(indptr[-1]),), INT64) for _ in range(3))
+    _merge(rows + len(indices), _GRAIN, a_indptr, a, b_indptr, b, indptr, indices, in_a, in_b)
+    return indptr, indices, in_a, in_b
 
 
 @index_kernel

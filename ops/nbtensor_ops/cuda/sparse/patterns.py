@@ -96,12 +96,12 @@ def _merge(
             indices[places[i] + new_before[i]] = b[i]
 
 
-def pattern_union(a_indptr: Buffer, a: Buffer, b_indptr: Buffer, b: Buffer) -> tuple[Buffer, Buffer]:
-    """The indptr and indices of the entries that either pattern has."""
+def pattern_union(a_indptr: Buffer, a: Buffer, b_indptr: Buffer, b: Buffer) -> tuple[Buffer, Buffer, Buffer, Buffer]:
+    """The indptr and indices of the entries that either pattern has, and the position of each in both, or -1."""
     patterns = (a_indptr, a, b_indptr, b, len(a_indptr) - 1)
     places, is_new = empty(b.shape, INT64), empty(b.shape, INT64)
     _flag_new(len(b), *patterns, places, is_new)
     new_before = sums_before(is_new)
     indptr, indices = empty(a_indptr.shape, INT64), empty((len(a) + last_of(new_before),), INT64)
     _merge(max(len(indptr), len(a), len(b)), *patterns, places, new_before, indptr, indices)
-    return indptr, indices
+    return indptr, indices, locate_entries(indptr, indices, a_indptr, a), locate_entries(indptr, indices, b_indptr, b)

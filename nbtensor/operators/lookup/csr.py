@@ -1,0 +1,74 @@
+"""Choosing columns and single elements of a CSR matrix."""
+
+import numpy as np
+
+from nbtensor.core.arguments import Shape
+from nbtensor.core.array import Tensor
+from nbtensor.core.context import Backend
+from nbtensor.core.op import Op, kernel, on_cpu
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import CSR, DENSE, Spec
+from nbtensor.core.step import Step
+from nbtensor.core.storage import Buffer, Csr
+from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.lookup.rows import positions_of, scatter_rows
+from nbtensor.operators.shape.reshaping import view_as
+from nbtensor_ops.backend import HostArray
+
+
+def elements_at(backend: Backend, x: Csr, rows: HostArray, columns: HostArray) -> Buffer:
+    """The element of `x` at each pair of checked coordinates, which broadcast."""
+    rows, columns = np.broadcast_arrays(rows, columns)
+    if not rows.size:
+        return backend.empty(rows.shape, x.values.dtype)
+    return backend.from_host(x.as_scipy(backend)[rows.ravel(), columns.ravel()].reshape(rows.shape), x.values.dtype)
+
+
+class GatherColumns(Op):
+    """`x[:, ids]` for a CSR matrix and a vector of ids. `mode` and `caller` are those of `GatherRows`."""
+
+    name = "_gather_columns"
+    free_inputs = (1,)
+    mode: str
+    caller: str
+
+    def infer_shape(self, x: Spec, ids: Spec) -> Shape:
+        return x.shape[0], ids.size
+
+    def _positions(self, plan: Plan, ids: Buffer) -> Buffer:
+        return positions_of(plan, ids, plan.inputs[0].shape[1], self.mode, self.caller)
+
+    @kernel(CSR, DENSE, gives=CSR, when=on_cpu)
+    def with_scipy(self, plan: Plan, x: Csr, ids: Buffer) -> Csr:
+        backend = plan.backend
+        return Csr.from_scipy(backend, x.as_scipy(backend)[:, backend.to_host(self._positions(plan, ids))], plan.dtype)
+
+    @kernel(CSR, DENSE, gives=CSR)
+    def rows_of_transpose(self, plan: Plan, x: Csr, ids: Buffer) -> Csr:
+        backend = plan.backend
+        return x.transposed(backend).take_rows(backend, self._positions(plan, ids)).transposed(backend)
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor | None]:
+        return [scatter_rows(densely(grad).T, ids, x.shape[::-1], self.mode, DENSE).T, None]
+
+
+class GatherElements(Op):
+    """The elements of a CSR matrix at checked int64 positions in its flattened dense form."""
+
+    name = "_gather_elements"
+    free_inputs = (1,)
+
+    def infer_shape(self, x: Spec, positions: Spec) -> Shape:
+        return positions.shape
+
+    @kernel(CSR, DENSE)
+    def with_scipy_on_host(self, plan: Plan, x: Csr, positions: Buffer) -> Buffer:
+        return elements_at(plan.backend, x, *np.divmod(plan.backend.to_host(positions), x.shape[1]))
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, positions: Tensor) -> list[Tensor | None]:
+        return [view_as(scatter_rows(grad, positions, (x.size,), "raise", DENSE), x.shape), None]
+
+
+def has_flat_positions(x: Spec) -> bool:
+    """Whether `GatherElements` takes this array."""
+    return x.stype == CSR and x.size < 2**63
