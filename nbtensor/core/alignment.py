@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from nbtensor.core.arguments import INT64
 from nbtensor.core.context import Backend
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Sparse, Storage, read_rows, take_over, to_dense, values_of
+from nbtensor.core.storage import Csr, RowSparse, Sparse, Storage, read_rows, take_over, to_dense, values_of
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 
 def values_at(backend: Backend, data: Storage, pattern: Sparse) -> Buffer:

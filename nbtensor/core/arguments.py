@@ -13,7 +13,7 @@ Shape = tuple[int, ...]
 DType = np.dtype[Any]
 ShapeLike = int | Sequence[int]
 Axes = int | Sequence[int] | None
-DTypeLike = Any
+DTypeLike = str | type | DType | None
 
 FLOAT16, FLOAT32, FLOAT64, INT32, INT64, BOOL = map(np.dtype, ("f2", "f4", "f8", "i4", "i8", "?"))
 _INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]

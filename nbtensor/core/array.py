@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from nbtensor.core import storage
 from nbtensor.core.arguments import Shape
@@ -21,8 +21,6 @@ class Value:
 
 
 T = TypeVar("T", bound=Value)
-# An NDArray as gradient rules see it: real or traced, with arithmetic and operator methods.
-Tensor = Any
 
 # An array and its views share one record of their last write. It also notes whether a view was taken while
 # recording, and ends with the functions that want to hear of writes, if any. Every operator makes one, so it
@@ -37,7 +35,7 @@ class Array(Value):
     __slots__ = ("__weakref__", "_data", "_entry", "_spec", "_stamp")
 
     _spec: Spec
-    _data: Storage
+    _data: Any  # the kind of Storage that the spec names
     _stamp: Stamp
     _entry: Entry | None
 
@@ -74,8 +72,17 @@ class Array(Value):
     ctx = context
 
 
+# An array as operators and gradient rules see it: real or traced, with arithmetic and operator methods. Those are
+# written with the operators, in a layer above this one, so only the type checker looks up.
+if TYPE_CHECKING:
+    from nbtensor.ndarray.dense_array import NDArray
+
+    Tensor = NDArray
+else:
+    Tensor = Array
+
 # The class of each storage type. `nbtensor.ndarray` fills it in.
-ARRAY_CLASSES: dict[str, type[Array]] = {}
+ARRAY_CLASSES: dict[str, type[Tensor]] = {}
 _new = object.__new__
 
 
@@ -99,7 +106,7 @@ class Hollow:
 
 
 @functools.cache
-def _hollow_class(stype: str, reason: str) -> type[Array]:
+def _hollow_class(stype: str, reason: str) -> type[Tensor]:
     def refuse(*_: object) -> NoReturn:
         raise MXNetError(reason)
 

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import operator
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
-from nbtensor.core.fallback import report_fallback
-from nbtensor_ops import cpu as cpu_backend
+from nbtensor_ops import backend as backends
+from nbtensor_ops import cpu as cpu_functions
+from nbtensor_ops.backend import Buffer, HostArray
 
-# A module or object with the functions of `nbtensor_ops.cpu`.
-Backend = Any
+if TYPE_CHECKING:
+    from nbtensor_ops.cuda.runtime.backend import DeviceBackend
+    from nbtensor_ops.cuda.runtime.device import Device
+
+Backend = backends.Backend[Buffer]
+
+_host: backends.Backend[HostArray] = cpu_functions
+# Each backend takes only its own buffers. Plans see to that, so from here on a buffer is just a Buffer.
+_CPU = cast(Backend, _host)
 
 
 class Context:
@@ -110,17 +118,22 @@ def _open_gpu(ctx: Context) -> Backend:
     if ctx.device_id >= count:
         advice = '. It takes an NVIDIA GPU, a driver for CUDA 13 and `pip install "nbtensor[cuda]"`'
         raise MXNetError(f"cannot use {ctx}: {reason}{'' if count else advice}")
-    return _gpu_backends.setdefault(ctx, backend.Backend(backend.open_device(ctx.device_id), report_fallback))
+    return _gpu_backends.setdefault(ctx, cast(Backend, backend.DeviceBackend(backend.open_device(ctx.device_id))))
 
 
 def backend_of(ctx: Context) -> Backend:
     """The kernels of a device. Contexts that share memory share a backend."""
     if ctx.device_type == "gpu":
         return _gpu_backends.get(ctx) or _open_gpu(ctx)
-    return cpu_backend
+    return _CPU
+
+
+def device_of(ctx: Context) -> Device:
+    """The GPU behind a context, for exchanging its memory with other libraries."""
+    return cast("DeviceBackend", backend_of(ctx)).device
 
 
 def synchronize_all() -> None:
     """Wait for every device that has been used."""
-    for backend in (cpu_backend, *_gpu_backends.values()):
+    for backend in (_CPU, *_gpu_backends.values()):
         backend.synchronize()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypedDict, Ty
 
 from nbtensor.core.arguments import DType, Shape
 from nbtensor.core.spec import DENSE, Spec, one_dtype, require_float
-from nbtensor.core.storage import Buffer
+from nbtensor_ops.backend import Buffer
 
 if TYPE_CHECKING:
     from nbtensor.core.array import Tensor

@@ -6,7 +6,7 @@ unique and in range. Index buffers are never written, so arrays share them freel
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, final
 
 import numpy as np
 
@@ -14,17 +14,13 @@ from nbtensor.core.arguments import FLOAT16, FLOAT32, INT64, DType, Shape
 from nbtensor.core.context import Backend, backend_of, cpu
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 from nbtensor_ops import formulas
-from nbtensor_ops.backend import HostArray
+from nbtensor_ops.backend import Buffer, HostArray
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-# An array of a backend. `nbtensor_ops.cpu` says what may be done with one.
-Buffer = Any
-# A Buffer, a Csr or a RowSparse.
-Storage = Any
 
-
+@final
 class Csr:
     """A matrix in compressed sparse row form. On the CPU its three buffers are those of a SciPy array."""
 
@@ -32,6 +28,11 @@ class Csr:
 
     def __init__(self, values: Buffer, indices: Buffer, indptr: Buffer, shape: Shape) -> None:
         self.values, self.indices, self.indptr, self.shape = values, indices, indptr, shape
+
+    @staticmethod
+    def without_entries(backend: Backend, shape: Shape, dtype: DType) -> Csr:
+        """A matrix of zeros."""
+        return Csr(backend.empty((0,), dtype), backend.empty((0,), INT64), backend.zeros((shape[0] + 1,), INT64), shape)
 
     @staticmethod
     def from_flat_positions(backend: Backend, values: Buffer, positions: Buffer, shape: Shape) -> Csr:
@@ -101,6 +102,7 @@ class Csr:
         return Csr(values, indices, indptr, self.shape[::-1])
 
 
+@final
 class RowSparse:
     """An array that stores only the rows named by `indices`."""
 
@@ -120,6 +122,7 @@ class RowSparse:
 
 
 Sparse = Csr | RowSparse
+Storage = Buffer | Csr | RowSparse
 
 
 def stype_of(data: Storage) -> str:
@@ -147,10 +150,9 @@ def zeros(backend: Backend, shape: Shape, dtype: DType, stype: str) -> Storage:
     """Zeros. The sparse kinds store no entries."""
     if stype == DENSE:
         return backend.zeros(shape, dtype)
-    nothing = backend.empty((0,), INT64)
     if stype == CSR:
-        return Csr(backend.empty((0,), dtype), nothing, backend.zeros((shape[0] + 1,), INT64), shape)
-    return RowSparse(backend.empty((0, *shape[1:]), dtype), nothing, shape)
+        return Csr.without_entries(backend, shape, dtype)
+    return RowSparse(backend.empty((0, *shape[1:]), dtype), backend.empty((0,), INT64), shape)
 
 
 def copy(backend: Backend, data: Storage) -> Storage:
@@ -166,9 +168,11 @@ def move(source: Backend, target: Backend, data: Storage) -> Storage:
     def moved(buffer: Buffer) -> Buffer:
         return target.from_host(source.to_host(buffer), buffer.dtype)
 
-    if type(data) is Csr:
+    if isinstance(data, Csr):
         return Csr(moved(data.values), moved(data.indices), moved(data.indptr), data.shape)
-    return RowSparse(moved(data.values), moved(data.indices), data.shape) if type(data) is RowSparse else moved(data)
+    return (
+        RowSparse(moved(data.values), moved(data.indices), data.shape) if isinstance(data, RowSparse) else moved(data)
+    )
 
 
 def read_rows(backend: Backend, table: Storage, rows: Buffer) -> Buffer:
@@ -195,8 +199,10 @@ def as_dense(backend: Backend, data: Storage) -> Buffer:
     return data.values if type(data) is RowSparse and data.is_full else to_dense(backend, data)
 
 
-def _compress_rows(backend: Backend, data: Storage) -> Csr:
-    """The CSR form of a dense or row-sparse matrix."""
+def to_csr(backend: Backend, data: Storage) -> Csr:
+    """A matrix as CSR: itself if it is that already, else a new one without its zeros."""
+    if type(data) is Csr:
+        return data
     values = values_of(data)
     flat = values.reshape(values.size)
     positions = backend.nonzero_rows(flat)
@@ -214,10 +220,11 @@ def convert(backend: Backend, data: Storage, stype: str) -> Storage:
     if stype == DENSE:
         return to_dense(backend, data)
     if stype == CSR:
-        return _compress_rows(backend, data)
+        return to_csr(backend, data)
     if type(data) is Csr:
         data = data.keep(backend, backend.nonzero_rows(data.values))
         rows, _ = backend.group(data.entry_rows(backend), data.shape[0])
         return RowSparse(to_dense(backend, data.take_rows(backend, rows)), rows, data.shape)
-    rows = backend.nonzero_rows(data)
-    return RowSparse(backend.gather_rows(data, rows), rows, data.shape)
+    dense = values_of(data)
+    rows = backend.nonzero_rows(dense)
+    return RowSparse(backend.gather_rows(dense, rows), rows, data.shape)

@@ -14,7 +14,8 @@ from nbtensor.core.errors import MXNetError
 from nbtensor.core.graph import tick
 from nbtensor.core.modes import local
 from nbtensor.core.spec import DENSE, ROW_SPARSE
-from nbtensor.core.storage import Buffer, RowSparse, Storage
+from nbtensor.core.storage import RowSparse, Sparse, Storage
+from nbtensor_ops.backend import Buffer
 
 # ---- what is known of an array's memory
 
@@ -80,10 +81,12 @@ def note_write(target: Array, rows: Buffer | None = None) -> None:
 def overwrite(target: Array, data: Storage, is_disposable: bool) -> None:
     """Make `data` the contents of `target`, whose spec it has. Disposable storage may be kept."""
     spec = target._spec
-    if spec.stype == DENSE:
-        backend_of(spec.ctx).assign(target._data, data)
+    if isinstance(data, Sparse):
+        storage.take_over(
+            target._data, data if is_disposable else data.with_values(backend_of(spec.ctx).copy(data.values))
+        )
     else:
-        storage.take_over(target._data, data if is_disposable else storage.copy(backend_of(spec.ctx), data))
+        backend_of(spec.ctx).assign(target._data, data)
     note_write(target)
 
 

@@ -33,7 +33,7 @@ class Backward(NamedTuple):
 class Differentiable:
     """A traced function of the trace's variables. `wanted` says which of them may need a gradient."""
 
-    def __init__(self, trace: Trace, outputs: Sequence[Array], wanted: Sequence[str | None] | None = None) -> None:
+    def __init__(self, trace: Trace, outputs: Sequence[Tensor], wanted: Sequence[str | None] | None = None) -> None:
         self.trace = trace
         self.heads = [trace.entry_of(out) for out in outputs]
         self.specs: list[Spec] = [out._spec for out in outputs]
@@ -111,8 +111,10 @@ class _Call(Op):
         """Unfold the call into a tape of its operators, without computing them again, and walk that."""
         forward, visible = self.function.forward, self._values(step, inputs)
         values: dict[Entry, Tensor] = {}
+        places: dict[Entry, Entry] = {}
 
         def place(entry: Entry, new_entry: Entry) -> None:
+            places[entry] = new_entry
             spec, known = entry[0].plan.outputs[entry[1]], visible.get(entry)
             if known is not None and not isinstance(known, Hollow):
                 values[entry] = view_of(known, known._data, spec, new_entry)
@@ -127,16 +129,12 @@ class _Call(Op):
             gate.plan, gate.values = variable.plan, [array]
             place((variable, 0), (gate, 0))
         for traced in forward.traced_nodes:
-            node = Node(traced.op, [values[entry]._entry for entry in traced.inputs])
+            node = Node(traced.op, [places[entry] for entry in traced.inputs])
             node.plan, node.values, node.cut_at = traced.plan, [values[entry] for entry in traced.inputs], traced.cut_at
             for index in range(len(traced.plan.outputs)):
                 place((traced, index), (node, index))
             keep_results(node, [values[traced, index] for index in range(len(traced.plan.outputs))])
-        used = [
-            (values[head]._entry, grad)
-            for head, grad in zip(self.function.heads, grads, strict=True)
-            if grad is not None
-        ]
+        used = [(places[head], grad) for head, grad in zip(self.function.heads, grads, strict=True) if grad is not None]
         targets = {(gate, 0): stype for gate, stype in zip(gates, wanted, strict=True) if stype}
         found, _ = backpropagate([entry for entry, _ in used], [grad for _, grad in used], targets, set(gates))
         return [found.get((gate, 0)) for gate in gates]

@@ -11,7 +11,7 @@ from nbtensor.operators.elementwise.binary import sum_of
 GRAD_REQS = ("write", "add", "null")
 
 
-def store_gradient(buffer: Array, grad: Tensor | None, grad_req: str, is_disposable: bool) -> None:
+def store_gradient(buffer: Tensor, grad: Tensor | None, grad_req: str, is_disposable: bool) -> None:
     """Apply `grad_req`, for every storage type. None is a gradient of zero.
 
     The storage of a disposable gradient may be taken over instead of copied.
@@ -36,7 +36,7 @@ def store_gradient(buffer: Array, grad: Tensor | None, grad_req: str, is_disposa
         writes.overwrite(buffer, grad._data, is_disposable)
 
 
-def store_gradients(destinations: Sequence[tuple[Array, Tensor | None, str]], borrowed: Sequence[Array]) -> None:
+def store_gradients(destinations: Sequence[tuple[Tensor, Tensor | None, str]], borrowed: Sequence[Array]) -> None:
     """`store_gradient` for each (buffer, gradient, grad_req). The `borrowed` arrays belong to the caller."""
     buffers, taken, safe = set(), set(), []
     for buffer, _, _ in destinations:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbtensor.core.array import TRACED, Array, Hollow, Tensor, hollow
+from nbtensor.core.array import TRACED, Hollow, Tensor, hollow
 from nbtensor.core.dispatch import expand
 from nbtensor.core.graph import Entry, Node
 from nbtensor.core.modes import building, local
@@ -30,7 +30,7 @@ class Trace:
         self.keeps_composites = keeps_composites
         self.nodes: list[Node] = []
         self.variables: list[Node] = []
-        self.captured: dict[Node, Array] = {}
+        self.captured: dict[Node, Tensor] = {}
         # New nodes get `label`, or the `name` that their operator was given, in `labels`.
         self.label = ""
         self.labels: dict[Node, str] = {}
@@ -50,18 +50,18 @@ class Trace:
         self.labels[node] = self.label
         return hollow(spec, TRACED, (node, 0))
 
-    def entry_of(self, array: Array) -> Entry:
+    def entry_of(self, array: Tensor) -> Entry:
         """Where `array` is in this graph, capturing it if it comes from outside."""
         entry = array._entry
         if isinstance(array, Hollow) and entry is not None and entry[0] in self.labels:
             return entry
         identity = entry if isinstance(array, Hollow) else id(array)
         if identity not in self._stand_ins:
-            entry = self._stand_ins[identity] = self.variable(array._spec)._entry
-            self.captured[entry[0]] = array
+            self.variable(array._spec)
+            self._stand_ins[identity], self.captured[self.variables[-1]] = (self.variables[-1], 0), array
         return self._stand_ins[identity]
 
-    def apply(self, op: Op, inputs: Sequence[Array], common: Mapping[str, Any] | None, shares: bool) -> list[Tensor]:
+    def apply(self, op: Op, inputs: Sequence[Tensor], common: Mapping[str, Any] | None, shares: bool) -> list[Tensor]:
         """Add a node and return its outputs."""
         if op.is_composite and not self.keeps_composites:
             return expand(op, inputs)

@@ -12,11 +12,11 @@ from nbtensor.core.context import Context, backend_of
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.random_keys import next_key
 from nbtensor.core.spec import CSR, DENSE
-from nbtensor.core.storage import Buffer
 from nbtensor.core.writes import buffer_to_refill, check_writable
-from nbtensor.ndarray.conversion import HostArray, as_host, check_integers_fit
+from nbtensor.ndarray.conversion import as_host, check_integers_fit
 from nbtensor.ndarray.streamed import RowSource, row_spans
 from nbtensor_ops import random_bits
+from nbtensor_ops.backend import Buffer, HostArray
 
 # Makes a block from the random key, its first row and its shape.
 _BlockMaker = Callable[[int, int, Shape], Buffer]

@@ -14,7 +14,7 @@ from nbtensor.core.modes import Scope
 from nbtensor.core.spec import CSR, DENSE
 from nbtensor.io.batches import DataBatch, DataDesc, DataIter, WholeBatchIter, as_count
 from nbtensor.ndarray import NDArray, array
-from nbtensor.ndarray.conversion import HostArray
+from nbtensor_ops.backend import HostArray
 
 
 def _named_arrays(source: Any, default_name: str) -> list[tuple[str, NDArray]]:

@@ -15,7 +15,7 @@ from nbtensor.io.dialects import decimal_mark_of, delimiter_of, fields_of, is_he
 from nbtensor.io.lines import as_number, quoted, read_deferred, with_rows
 from nbtensor.io.streaming import Block, FileIter, check_hints, is_given, paired
 from nbtensor.io.text import BadLine, TextFile, decoded, files_at
-from nbtensor.ndarray.conversion import HostArray
+from nbtensor_ops.backend import HostArray
 from nbtensor_ops.cpu.text.parsing import parse_csv
 
 MAX_HEADINGS = 100

@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtensor.core.arguments import DType
 from nbtensor.io.text import BadLine, decoded
-from nbtensor.ndarray.conversion import HostArray
+from nbtensor_ops.backend import HostArray
 from nbtensor_ops.cpu.text.parsing import DEFERRED
 
 _NUMBER = re.compile(r"(?ai)[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)")

@@ -7,7 +7,8 @@ import numpy as np
 from nbtensor.core.arguments import INT64
 from nbtensor.core.array import Array, Tensor
 from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType
-from nbtensor.ndarray.conversion import HostArray, as_host
+from nbtensor.ndarray.conversion import as_host
+from nbtensor_ops.backend import HostArray
 
 Key = int | str
 

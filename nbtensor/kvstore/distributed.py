@@ -20,10 +20,10 @@ from nbtensor.kvstore.local import KVStore
 from nbtensor.kvstore.reduction import sum_over_ranks
 from nbtensor.kvstore.sharding import Table
 from nbtensor.kvstore.world import READ, STEP, the_world
-from nbtensor.ndarray.conversion import HostArray
 from nbtensor.optimizer import Optimizer, Updater, archive
 from nbtensor.optimizer.updater import Layout, layout_of
 from nbtensor.training.step import Gradients, sum_over_contexts, take_step
+from nbtensor_ops.backend import HostArray
 
 
 def _map_arrays(state: Any, change: Callable[[Tensor], Any]) -> Any:

@@ -13,10 +13,10 @@ from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 from nbtensor.core.writes import check_writable, overwrite
 from nbtensor.initializer.deferred import drawn_weight
 from nbtensor.kvstore.arguments import Key, distinct_rows, pairs
-from nbtensor.ndarray.conversion import HostArray
 from nbtensor.optimizer import Optimizer, Updater
 from nbtensor.optimizer.updater import Layout, layout_of
 from nbtensor.training.step import Gradients, UpdateRule, take_step
+from nbtensor_ops.backend import HostArray
 
 
 def _replace(key: Key, pushed: Tensor, stored: Tensor) -> None:

@@ -13,7 +13,7 @@ from nbtensor.core.spec import DENSE
 from nbtensor.kvstore.arguments import Key
 from nbtensor.kvstore.sharding import Table, host_rows, sum_of_parts
 from nbtensor.kvstore.world import World
-from nbtensor.ndarray.conversion import HostArray
+from nbtensor_ops.backend import HostArray
 
 # What a rank has for a key is a number of rows, or one of these.
 _NOTHING, _DENSE = -1, -2

@@ -16,8 +16,8 @@ from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec, spec_of
 from nbtensor.core.storage import RowSparse
 from nbtensor.kvstore.arguments import distinct_rows
 from nbtensor.kvstore.world import READ, World
-from nbtensor.ndarray.conversion import HostArray
 from nbtensor.ndarray.streamed import RowSource, row_spans, source_of, streamed
+from nbtensor_ops.backend import HostArray
 
 # Row numbers, and the values of those rows.
 HostRows = tuple[HostArray, HostArray]

@@ -22,8 +22,8 @@ import numpy as np
 from nbtensor.core.errors import MXNetError
 from nbtensor.core.files import FilePath
 from nbtensor.core.launch import launched_ranks, watch_exit_status
-from nbtensor.ndarray.conversion import HostArray
 from nbtensor_ops import launcher
+from nbtensor_ops.backend import HostArray
 
 # From the most urgent. Reads come before a step, so that a rank sees no step that it has not yet joined.
 READ, _WRITTEN, STEP, _MEETING = range(4)

@@ -9,7 +9,8 @@ import numpy
 
 from nbtensor.core.array import Array
 from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType
-from nbtensor.ndarray.conversion import HostArray, as_host, is_pandas
+from nbtensor.ndarray.conversion import as_host, is_pandas
+from nbtensor_ops.backend import HostArray
 
 Names = Sequence[str] | None
 _Class = TypeVar("_Class", bound=type)

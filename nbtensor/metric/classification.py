@@ -8,7 +8,7 @@ import numpy as np
 from nbtensor.core.arguments import as_float, as_int, resolve_axis
 from nbtensor.core.errors import InvalidArgument, OutOfRange
 from nbtensor.metric.base import Names, PerPair, Summarised, register, registered
-from nbtensor.ndarray.conversion import HostArray
+from nbtensor_ops.backend import HostArray
 
 
 def _flat_labels(label: HostArray, count: int, pred: HostArray) -> HostArray:

@@ -16,7 +16,8 @@ from nbtensor.metric.base import (
     register,
     registered,
 )
-from nbtensor.ndarray.conversion import HostArray, as_host
+from nbtensor.ndarray.conversion import as_host
+from nbtensor_ops.backend import HostArray
 
 
 def _errors(label: HostArray, pred: HostArray) -> HostArray:

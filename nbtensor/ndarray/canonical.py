@@ -10,7 +10,8 @@ from nbtensor.core.array import Tensor, adopt
 from nbtensor.core.context import Context, backend_of
 from nbtensor.core.errors import InvalidArgument, OutOfRange
 from nbtensor.core.storage import Csr, RowSparse
-from nbtensor.ndarray.conversion import HostArray, as_host, check_integers_fit
+from nbtensor.ndarray.conversion import as_host, check_integers_fit
+from nbtensor_ops.backend import HostArray
 
 
 def is_scipy(source: Any) -> bool:

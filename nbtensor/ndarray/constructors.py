@@ -1,7 +1,7 @@
 """Making arrays from data."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,11 +10,12 @@ from nbtensor.core.context import Context, as_context, synchronize_all
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 from nbtensor.ndarray.canonical import as_indices, from_compressed, from_coordinates, from_rows, from_scipy, is_scipy
-from nbtensor.ndarray.conversion import HostArray, as_host, default_dtype, from_numpy, is_pandas
+from nbtensor.ndarray.conversion import as_host, default_dtype, from_numpy, is_pandas
 from nbtensor.ndarray.dense_array import NDArray
 from nbtensor.ndarray.sparse_arrays import CSRNDArray, RowSparseNDArray
 from nbtensor.operators.shape import creation
 from nbtensor.operators.shape.joining import concat
+from nbtensor_ops.backend import HostArray
 
 
 def array(source_array: Any, ctx: Context | None = None, dtype: DTypeLike = None) -> NDArray:
@@ -93,7 +94,10 @@ def csr_matrix(
             as_indices(arg1[1], "indices"),
             as_indices(arg1[2], "indptr"),
         )
-        return from_compressed(values, indices, indptr, _shape_or(shape, max(len(indptr) - 1, 0), indices), ctx, dtype)
+        return cast(
+            CSRNDArray,
+            from_compressed(values, indices, indptr, _shape_or(shape, max(len(indptr) - 1, 0), indices), ctx, dtype),
+        )
     if (
         isinstance(arg1, tuple)
         and len(arg1) == 2
@@ -105,7 +109,7 @@ def csr_matrix(
             as_indices(arg1[1][0], "row"),
             as_indices(arg1[1][1], "col"),
         )
-        return from_coordinates(values, rows, columns, _shape_or(shape, rows, columns), ctx, dtype)
+        return cast(CSRNDArray, from_coordinates(values, rows, columns, _shape_or(shape, rows, columns), ctx, dtype))
     return _converted(arg1, CSR, shape, ctx, dtype)
 
 
@@ -136,7 +140,7 @@ def row_sparse_array(
     ctx = as_context(ctx)
     if isinstance(arg1, tuple) and len(arg1) == 2 and not isinstance(arg1[0], int | np.integer):
         (values, dtype), rows = _values(arg1[0], dtype), as_indices(arg1[1], "indices")
-        return from_rows(values, rows, _shape_or(shape, rows, *values.shape[1:]), ctx, dtype)
+        return cast(RowSparseNDArray, from_rows(values, rows, _shape_or(shape, rows, *values.shape[1:]), ctx, dtype))
     return _converted(arg1, ROW_SPARSE, shape, ctx, dtype)
 
 

@@ -9,8 +9,7 @@ from nbtensor.core.arguments import FLOAT16, FLOAT32, DType, as_dtype
 from nbtensor.core.array import Array, Tensor, adopt
 from nbtensor.core.context import Context, backend_of
 from nbtensor.core.errors import InvalidArgument, WrongType, user_frame, warn_of_rounded_integer
-
-HostArray = np.ndarray[Any, np.dtype[Any]]
+from nbtensor_ops.backend import HostArray
 
 
 def is_pandas(source: Any) -> bool:
@@ -88,7 +87,6 @@ def default_dtype(values: HostArray) -> DType:
 
 def like(model: Array, source: Any) -> Tensor:
     """An array, a SciPy matrix or other numbers, in the dtype and on the context of `model`."""
-    if not isinstance(source, Array):
+    if not isinstance(source, Tensor):
         return from_numpy(as_host(source, "the value"), model.ctx, model._spec.dtype)
-    array: Tensor = source
-    return array.astype(model.dtype, copy=False).as_in_context(model.ctx)
+    return source.astype(model.dtype, copy=False).as_in_context(model.ctx)

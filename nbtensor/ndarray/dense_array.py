@@ -229,7 +229,7 @@ class NDArray(Array, Methods):
         """`autograd.backward` with this array as the head. `out_grad` defaults to ones."""
         backward(self, out_grad, retain_graph, train_mode)
 
-    def detach(self) -> Self:
+    def detach(self) -> NDArray:
         """A view of the same values that has no history."""
         return alias(self, None) if local.mode.builder is None else casting.stop_gradient(self)
 

@@ -13,9 +13,9 @@ from nbtensor.core.context import Context, backend_of
 from nbtensor.core.errors import FormatError
 from nbtensor.core.launch import launched_ranks
 from nbtensor.core.spec import DENSE, Spec
-from nbtensor.core.storage import Buffer, RowSparse, Storage
-from nbtensor.ndarray.conversion import HostArray
+from nbtensor.core.storage import RowSparse, Storage
 from nbtensor.ndarray.streamed import BLOCK_ELEMENTS, RowSource, row_spans, source_of
+from nbtensor_ops.backend import Buffer, HostArray
 
 BLOCK_BYTES = 1 << 22
 _PAGE_BYTES = 1 << 12

@@ -19,12 +19,12 @@ from nbtensor.core.files import FilePath, atomic_write
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, spec_of
 from nbtensor.core.storage import values_of
 from nbtensor.ndarray.canonical import as_indices, from_compressed, from_rows
-from nbtensor.ndarray.conversion import HostArray
 from nbtensor.ndarray.dense_array import NDArray
 from nbtensor.ndarray.file_kinds import ARRAYS_START, known_kind
 from nbtensor.ndarray.file_rows import FileRows, HeldFile, is_worth_leaving, sparse_rows
 from nbtensor.ndarray.streamed import full_source_of, row_number_blocks, row_spans, streamed, write_once
 from nbtensor_ops import cpu as host
+from nbtensor_ops.backend import HostArray
 
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from nbtensor.core.arguments import DTYPES, as_bool, as_dtype
 from nbtensor.core.array import Array, Tensor, adopt
-from nbtensor.core.context import backend_of, cpu, gpu
+from nbtensor.core.context import backend_of, cpu, device_of, gpu
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.spec import DENSE
 from nbtensor.core.writes import check_writable, note_write
 from nbtensor.ndarray import conversion
-from nbtensor.ndarray.conversion import HostArray
+from nbtensor_ops.backend import HostArray
 
 # DLPack's device types.
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
@@ -41,7 +41,7 @@ def export(array: Array, **options: Any) -> Any:
         raise BufferError(f"a {array.stype} array cannot be shared through DLPack; share its data and indices")
     if array.ctx.device_type != "gpu":
         return array._data.__dlpack__(**{name: value for name, value in options.items() if value is not None})
-    device = backend_of(array.ctx).device
+    device = device_of(array.ctx)
     return device.run(device.to_dlpack, array._data, **options)
 
 
@@ -134,8 +134,8 @@ def _from_interface(source: Any, index: int | None = None) -> Tensor:
         raise InvalidArgument("from_dlpack: a masked array cannot be shared")
     address = interface["data"][0]
     if index is None:
-        index = backend_of(gpu()).device.index_of(address) if address else 0
-    return adopt(backend_of(gpu(index)).device.run(borrow, source, interface), gpu(index))
+        index = device_of(gpu()).index_of(address) if address else 0
+    return adopt(device_of(gpu(index)).run(borrow, source, interface), gpu(index))
 
 
 def from_dlpack(dlpack: Any) -> Tensor:
@@ -156,7 +156,7 @@ def from_dlpack(dlpack: Any) -> Tensor:
         return _from_host_producer(source)
     if kind not in (_CUDA, _MANAGED):
         raise InvalidArgument(f"from_dlpack: DLPack's device type {int(kind)} is neither the CPU nor a CUDA GPU")
-    device = backend_of(gpu(index)).device
+    device = device_of(gpu(index))
     return _from_interface(device.run(device.from_dlpack, source), index)
 
 

@@ -11,11 +11,10 @@ from nbtensor.core.array import ARRAY_CLASSES, Hollow, adopt
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.spec import CSR, ROW_SPARSE
-from nbtensor.core.storage import Buffer
 from nbtensor.ndarray.canonical import from_compressed, from_rows
-from nbtensor.ndarray.conversion import HostArray
 from nbtensor.ndarray.dense_array import NDArray
 from nbtensor.operators.lookup.rows import retain
+from nbtensor_ops.backend import Buffer, HostArray
 
 
 class BaseSparseNDArray(NDArray):

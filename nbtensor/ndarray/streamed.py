@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from nbtensor.core.array import ARRAY_CLASSES, Array, Tensor, adopt, wrap
 from nbtensor.core.context import Context, backend_of
 from nbtensor.core.files import FilePath
 from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec
-from nbtensor.core.storage import Buffer, RowSparse, Storage
-from nbtensor.ndarray.conversion import HostArray
+from nbtensor.core.storage import RowSparse, Storage
+from nbtensor_ops.backend import Buffer, HostArray
 
 BLOCK_ELEMENTS = 1 << 20
 _DATA_SLOT: Any = vars(Array)["_data"]  # holds the source while an array is streamed
@@ -94,7 +94,7 @@ def stream_into(array: Tensor, source: RowSource) -> Tensor:
 
 def streamed(spec: Spec, source: RowSource) -> Tensor:
     """A new array that takes its rows from `source`."""
-    return stream_into(wrap(None, spec), source)
+    return stream_into(wrap(cast(Storage, None), spec), source)
 
 
 def source_of(array: Any) -> RowSource | None:

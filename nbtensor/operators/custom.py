@@ -161,7 +161,7 @@ class Custom(Op):
 
     kernels = (_Hooked(python, (), DENSE, None, False),)
 
-    def gradient(self, step: Step, grads: list[Tensor | None], *inputs: Tensor) -> Sequence[Tensor]:
+    def gradient(self, step: Step, grads: list[Tensor | None], *inputs: Tensor) -> Sequence[Tensor | None]:
         count, (*outputs, carrier) = self.argument_count, map(step.result, range(len(grads)))
         heads = [
             zeros_of(out) if grad is None or not self.prop.need_top_grad_ else grad
@@ -205,7 +205,7 @@ class _CustomBackward(Op):
     def output_stypes(self, stypes: list[str]) -> tuple[str, ...]:
         return self.grad_stypes
 
-    def python(self, plan: Plan, *data: Storage) -> list[Storage]:
+    def python(self, plan: Plan, *data: Any) -> list[Storage]:
         arrays, grads, count = (
             list(map(wrap, data[:-1], plan.inputs)),
             _new_arrays(plan, plan.outputs),

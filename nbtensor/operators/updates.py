@@ -6,7 +6,7 @@ their weight and state. Pass `out=weight` to update in place; states always are.
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar, TypeGuard, Unpack
 
 from nbtensor.core import storage
 from nbtensor.core.alignment import store_rows, values_at
@@ -19,10 +19,11 @@ from nbtensor.core.modes import local
 from nbtensor.core.op import ANY, BUILDERS, OMITTED, OPERATORS, SPARSE, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, values_of
+from nbtensor.core.storage import Csr, RowSparse, Storage, values_of
 from nbtensor.operators.elementwise.pointwise import Rule
 from nbtensor.operators.shape.slicing import shifted
 from nbtensor_ops import update_rules
+from nbtensor_ops.backend import Buffer
 
 # A step over all rows makes a row-sparse gradient dense this many elements at a time.
 _BLOCK = 1 << 20
@@ -34,7 +35,7 @@ _LAZY_BY_DEFAULT: dict[Any, Any] = {
 }
 
 
-def _is_partial(data: Storage) -> bool:
+def _is_partial(data: Storage) -> TypeGuard[RowSparse]:
     return type(data) is RowSparse and not data.is_full
 
 
@@ -66,18 +67,18 @@ class Update(Op):
             raise InvalidArgument("the states must be csr exactly if the weight is")
         return common_shape((weight, grad))
 
-    def _is_lazy(self, weight: Storage, grad: Storage) -> bool:
-        is_wanted = type(weight) is RowSparse if self.lazy is None else self.lazy
-        return is_wanted and type(grad) is RowSparse and type(weight) is not Csr
+    def _is_lazy(self, weight: Storage) -> bool:
+        """Whether a row-sparse gradient changes only its own rows."""
+        return (type(weight) is RowSparse if self.lazy is None else self.lazy) and type(weight) is not Csr
 
     def written_rows(self, weight: Storage, grad: Storage, *states: Storage) -> Buffer | None:
-        return grad.indices if self._is_lazy(weight, grad) else None
+        return grad.indices if type(grad) is RowSparse and self._is_lazy(weight) else None
 
     def _launch(
         self, backend: Backend, rows: Buffer | None, grad: Buffer, tables: Sequence[Buffer], hyper: Any
     ) -> None:
         if self.rule is update_rules.row_adagrad:
-            backend.update_by_row(rows, grad, *tables, hyper)
+            backend.update_by_row(rows, grad, tables[0], tables[1], hyper)
         else:
             backend.update(self.rule, rows, grad, tables[0], tables[1:], hyper)
 
@@ -117,12 +118,12 @@ class Update(Op):
     @kernel(DENSE, ANY, ...)
     @kernel(SPARSE, ANY, ..., gives=SPARSE)
     def step(self, plan: Plan, weight: Storage, grad: Storage, *rest: Any) -> Storage:
-        backend, stype = plan.backend, plan.spec.stype
+        backend = plan.backend
         weight = weight if plan.aliases else storage.copy(backend, weight)
         tables, hyper = (weight, *rest[:-1]), rest[-1]
-        if stype == CSR:
-            self._step_entries(backend, grad, tables, hyper)
-        elif self._is_lazy(weight, grad):
+        if type(weight) is Csr:
+            self._step_entries(backend, grad, (weight, *rest[:-1]), hyper)
+        elif type(grad) is RowSparse and self._is_lazy(weight):
             self._step_lazily(backend, grad, tables, hyper)
         else:
             self._step_all_rows(backend, grad, tables, hyper)
@@ -140,7 +141,7 @@ class _UpdateInPlace(Update):
         return is_direct and self.rule is not update_rules.row_adagrad and all(s.stype == DENSE for s in states)
 
     @kernel(DENSE, ANY, ..., when=_is_one_launch)
-    def dense_step(self, plan: Plan, weight: Buffer, grad: Storage, *rest: Any) -> Buffer:
+    def dense_step(self, plan: Plan, weight: Buffer, grad: Buffer | RowSparse, *rest: Any) -> Buffer:
         if type(grad) is not RowSparse:
             plan.backend.update(self.rule, None, grad, weight, rest[:-1], rest[-1])
         elif len(grad.indices):

@@ -20,10 +20,11 @@ from nbtensor.core.errors import FormatError, MXNetError, WrongType
 from nbtensor.core.files import FilePath, atomic_write
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, spec_of
 from nbtensor.ndarray.canonical import from_compressed
-from nbtensor.ndarray.conversion import HostArray
 from nbtensor.ndarray.file_kinds import STATES_START, known_kind
 from nbtensor.ndarray.file_rows import BLOCK_BYTES, FileRows, HeldFile, copy_used_pages, is_worth_leaving, sparse_rows
 from nbtensor.ndarray.streamed import full_source_of, row_number_blocks, row_spans, streamed
+from nbtensor_ops import cpu as host
+from nbtensor_ops.backend import HostArray
 
 _VERSION = 1
 _PREFIX = struct.Struct("<8sIIQ")  # magic, version, the header's checksum and its length
@@ -161,7 +162,7 @@ class Reader:
 
     def _buffer(self, shape: Shape, dtype: DType) -> Any:
         blocks = self._blocks(math.prod(shape) * dtype.itemsize)
-        buffer = backend_of(cpu()).zeros(shape, dtype)
+        buffer = host.zeros(shape, dtype)
         target = buffer.reshape(buffer.size).view(np.uint8)
         for start, block in blocks:
             copy_used_pages(target[start : start + len(block)], block)

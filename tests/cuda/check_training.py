@@ -11,7 +11,6 @@ from nbtensor import autograd, gluon, nd
 from nbtensor.core.errors import StorageFallbackError, StorageFallbackWarning
 from nbtensor.operators.lookup.bags import embedding_bag
 from nbtensor_ops import cuda
-from nbtensor_ops.cuda.runtime.backend import Backend
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -124,16 +123,6 @@ def test_an_operator_on_the_host_warns_and_strict_mode_refuses_it():
         assert nd.dot(matrix, matrix).asnumpy().tolist() == [[6, 0], [0, 6]]
     with nd.sparse.strict_mode(), pytest.raises(StorageFallbackError, match="on the host"):
         nd.dot(matrix, matrix)
-
-
-def test_a_function_with_no_kernel_is_reported_and_runs_on_the_host(gpu, monkeypatch):
-    monkeypatch.delattr(cuda, "put_rows")
-    monkeypatch.delattr(cuda, "group")
-    reports = []
-    backend, table = Backend(gpu.device, reports.append), gpu.zeros((3,), np.dtype("int64"))
-    backend.put_rows(table, gpu.arange(3)[1:], gpu.arange(3)[1:], accumulate=True)
-    assert [gpu.to_host(part).tolist() for part in backend.group(table[1:], 3)] == [[1, 2], [0, 1]]
-    assert [report.split()[0] for report in reports] == ["put_rows", "group"]
 
 
 @pytest.mark.parametrize("kind,forward", [("embedding", 1), ("bag", 3), ("csr", 0)])

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from nbtensor_ops import cpu, cuda
+from nbtensor_ops.backend import Backend
 from nbtensor_ops.cuda.runtime import backend
 from nbtensor_ops.cuda.runtime.buffer import Buffer
 
@@ -22,8 +23,9 @@ def signatures(package):
     }
 
 
-def test_the_backends_have_the_same_functions():
-    assert signatures(cuda) == signatures(cpu)
+def test_the_backends_have_the_functions_of_the_interface_and_no_others():
+    declared = {name: parameters[1:] for name, parameters in signatures(Backend).items() if name[0] != "_"}
+    assert signatures(cuda) == signatures(cpu) == declared
 
 
 def test_without_a_gpu_the_error_says_what_to_install_and_nothing_heavy_is_imported():

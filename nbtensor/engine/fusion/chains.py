@@ -10,7 +10,7 @@ from nbtensor.core.graph import Entry, Node
 from nbtensor.core.op import Op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec
-from nbtensor.core.storage import Buffer, RowSparse
+from nbtensor.core.storage import RowSparse
 from nbtensor.operators.elementwise import binary
 from nbtensor.operators.elementwise.binary import Binary
 from nbtensor.operators.elementwise.unary import Unary
@@ -18,6 +18,7 @@ from nbtensor.operators.lookup.rows import ScatterRows, positions_of
 from nbtensor.operators.reductions.reduce import Sum
 from nbtensor.operators.shape.broadcasting import Stretch, broadcast_shape
 from nbtensor_ops import formulas, fused_formulas
+from nbtensor_ops.backend import Buffer
 
 # The operator and inputs that give a node's output.
 Call = tuple[Op, Sequence[Entry]]

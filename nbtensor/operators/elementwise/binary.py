@@ -15,7 +15,7 @@ from nbtensor.core.op import ANY, BUILDERS, OPERATORS, SPARSE, Common, PartialSh
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape, computing_dtype, one_dtype
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Sparse, Storage, as_dense, read_rows
+from nbtensor.core.storage import Csr, RowSparse, Sparse, Storage, as_dense, read_rows
 from nbtensor.operators.elementwise.pointwise import (
     Pointwise,
     Rule,
@@ -27,6 +27,7 @@ from nbtensor.operators.elementwise.pointwise import (
 )
 from nbtensor.operators.shape.broadcasting import broadcast_shape, unbroadcast
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 
 def _covers(a: Spec, b: Spec) -> bool:

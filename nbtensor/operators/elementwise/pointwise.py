@@ -9,8 +9,8 @@ from nbtensor.core.context import Backend
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import Op, PartialShape
 from nbtensor.core.spec import DENSE, common_shape
-from nbtensor.core.storage import Buffer
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 Rule = Callable[..., Any]
 

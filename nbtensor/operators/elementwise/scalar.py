@@ -17,11 +17,12 @@ from nbtensor.core.op import BUILDERS, OMITTED, OPERATORS, SPARSE, Common, build
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, Spec, one_dtype
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Sparse, Storage, as_dense, values_of, with_values
+from nbtensor.core.storage import Sparse, Storage, as_dense, values_of, with_values
 from nbtensor.operators.elementwise import binary
 from nbtensor.operators.elementwise.binary import Binary, masked
 from nbtensor.operators.elementwise.pointwise import Rule, SameShape, check_dtype, densely, evaluate
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 NUMBER_TYPES: tuple[Any, ...] = (int, float, numbers.Real, np.bool_)
 
@@ -192,7 +193,7 @@ class Clip(SameShape):
         return with_values(x, values)
 
     @kernel(SPARSE)
-    def dense_result(self, plan: Plan, x: Sparse, low: float, high: float) -> Buffer:
+    def dense_result(self, plan: Plan, x: Sparse, low: float, high: float) -> Storage:
         return self.stored_entries(plan, as_dense(plan.backend, x), low, high)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:

@@ -10,8 +10,8 @@ from nbtensor.core.dispatch import apply1
 from nbtensor.core.op import OMITTED, Common, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.pointwise import SameShape
+from nbtensor_ops.backend import Buffer
 
 
 class _Special(SameShape):

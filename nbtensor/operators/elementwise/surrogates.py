@@ -17,7 +17,7 @@ class _GradientMultiplier(Identity):
     name = "_contrib_gradientmultiplier"
     scalar: float
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         return [grad * self.scalar]
 
 

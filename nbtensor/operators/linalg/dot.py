@@ -15,10 +15,11 @@ from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec, one_dtype
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, as_dense, convert, read_rows, to_dense, values_of
+from nbtensor.core.storage import Csr, RowSparse, Storage, as_dense, convert, read_rows, to_dense, values_of
 from nbtensor.operators.elementwise.pointwise import check_dtype, densely
 from nbtensor.operators.shape.reshaping import move_axis, view_as
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 
 def _rows_for(backend: Backend, matrix: Csr, table: Storage) -> tuple[Buffer, Buffer]:
@@ -126,7 +127,7 @@ class Dot(Op):
         return a.with_values(product.reshape((len(product), *plan.shape[1:])))
 
     @kernel(ANY, ANY, prepares=True)
-    def gemm(self, plan: Plan, a: Spec, b: Spec) -> Callable[[Storage, Storage], Buffer]:
+    def gemm(self, plan: Plan, a: Spec, b: Spec) -> Callable[..., Buffer]:
         matmul, flip_a, flip_b = plan.backend.matmul, self.transpose_a, self.transpose_b
         if a.stype == b.stype == DENSE and a.ndim == b.ndim == 2:
             return lambda a, b: matmul(a, b, flip_a, flip_b)
@@ -270,7 +271,7 @@ class _BatchDot(Op):
     @kernel()
     def gemm(self, plan: Plan, a: Buffer, b: Buffer) -> Buffer:
         stacks = [x.reshape((math.prod(x.shape[:-2]), *x.shape[-2:])) for x in (a, b)]
-        return plan.backend.matmul(*stacks, self.transpose_a, self.transpose_b).reshape(plan.shape)
+        return plan.backend.matmul(stacks[0], stacks[1], self.transpose_a, self.transpose_b).reshape(plan.shape)
 
     def gradient(self, step: Step, grad: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
         flip_a, flip_b = self.transpose_a, self.transpose_b

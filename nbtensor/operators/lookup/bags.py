@@ -16,13 +16,14 @@ from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, expect_shape
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, RowSparse, Storage, as_dense, to_dense
+from nbtensor.core.storage import RowSparse, Storage, as_dense, to_dense
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.linalg.dot import dot
 from nbtensor.operators.lookup.rows import getnnz, positions_of
 from nbtensor.operators.shape.creation import arange, full
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 _CALLER = "EmbeddingBag"
 
@@ -228,9 +229,10 @@ class _EmbeddingBag(Op):
         flat = (ids.size,)
         weights = view_as(densely(optional[-1]), flat) if self.use_weights else full(flat, 1, ids.ctx, table.dtype)
         offsets = optional[0] if self.use_offsets else arange(len(ids), ctx=ids.ctx, dtype=INT64) * ids.shape[1]
-        bags, fields = (view_as(densely(ids), flat), offsets), {"table_shape": table.shape, "padding": self.padding_idx}
-        sums = apply(_Pool(**fields, sparse_grad=self.sparse_grad), (*bags, weights, table))
-        return sums if self.mode == "sum" else sums * _reciprocals(apply(_Sizes(**fields), bags), table.dtype)
+        bags = view_as(densely(ids), flat), offsets
+        pool = _Pool(table_shape=table.shape, padding=self.padding_idx, sparse_grad=self.sparse_grad)
+        sums = apply(pool, (*bags, weights, table))
+        return sums if self.mode == "sum" else sums * _reciprocals(apply(pool._like(_Sizes), bags), table.dtype)
 
 
 @builds("_embedding_bag")

@@ -9,11 +9,11 @@ from nbtensor.core.op import Op, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, Spec
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr
+from nbtensor.core.storage import Csr
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.lookup.rows import positions_of, scatter_rows
 from nbtensor.operators.shape.reshaping import view_as
-from nbtensor_ops.backend import HostArray
+from nbtensor_ops.backend import Buffer, HostArray
 
 
 def elements_at(backend: Backend, x: Csr, rows: HostArray, columns: HostArray) -> Buffer:

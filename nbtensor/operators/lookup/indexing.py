@@ -27,13 +27,14 @@ from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, Spec, common_shape, expect_shape
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr, Storage, as_dense
+from nbtensor.core.storage import Csr, Storage, as_dense
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.lookup.csr import GatherColumns, GatherElements, elements_at, has_flat_positions
 from nbtensor.operators.lookup.rows import GatherRows, positions_of
 from nbtensor.operators.shape.creation import arange, full, zeros_of
 from nbtensor.operators.shape.reshaping import move_axis, transpose, view_as
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 
 class GatherAlong(Op):

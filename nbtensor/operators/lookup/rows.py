@@ -21,9 +21,10 @@ from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel, 
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, expect_shape
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, read_rows, to_dense
+from nbtensor.core.storage import Csr, RowSparse, Storage, read_rows, to_dense
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 
 def positions_of(plan: Plan, ids: Buffer, limit: int, mode: str, caller: str, known: bool = False) -> Buffer:

@@ -77,7 +77,7 @@ class _LeakyReLU(Op):
         return apply2(_PRELU, x, gamma)
 
     def expand(self, x: Tensor, gamma: Tensor | None = None) -> Tensor:
-        if self.act_type == "prelu":
+        if gamma is not None:
             return self._prelu(x, gamma)
         if self.act_type in ("selu", "gelu"):
             return apply1(_SELU if self.act_type == "selu" else _GELU, x)

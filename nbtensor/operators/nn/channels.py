@@ -13,10 +13,10 @@ from nbtensor.core.op import Op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.shape.creation import filled_gradients, zeros_of
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 
 class _PerChannel(Op):

@@ -11,13 +11,13 @@ from nbtensor.core.op import Op, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, Spec, expect_shape
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.lookup.indexing import ScatterAlong
 from nbtensor.operators.lookup.rows import positions_of
 from nbtensor.operators.nn.layers import Normalise
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 _SOFTMAX = Normalise(axis=1, logarithm=False)
 

@@ -25,7 +25,7 @@ from nbtensor.core.plan import Plan
 from nbtensor.core.random_keys import next_key
 from nbtensor.core.spec import Spec, expect_shape
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Sparse, Storage
+from nbtensor.core.storage import Sparse, Storage
 from nbtensor.operators.elementwise import unary
 from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.elementwise.pointwise import SameShape, densely, unify
@@ -34,6 +34,7 @@ from nbtensor.operators.lookup.indexing import where
 from nbtensor.operators.shape.broadcasting import stretch
 from nbtensor.operators.shape.creation import arange, full
 from nbtensor.operators.shape.reshaping import view_as
+from nbtensor_ops.backend import Buffer
 
 
 class FullyConnected(Op):

@@ -11,7 +11,6 @@ from nbtensor.core.modes import Scope
 from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, computing_dtype, expect_shape, one_dtype, require_float
-from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.pointwise import SameShape, unify
 from nbtensor.operators.nn.channels import Affine, Standardise
 from nbtensor.operators.shape.broadcasting import tile
@@ -19,6 +18,7 @@ from nbtensor.operators.shape.creation import full, zeros_of
 from nbtensor.operators.shape.reshaping import move_axis, view_as
 from nbtensor.operators.vision.pooling import window_sums
 from nbtensor.operators.vision.sliding import as_count, widened
+from nbtensor_ops.backend import Buffer
 from nbtensor_ops.layout import around
 from nbtensor_ops.windows import Window
 

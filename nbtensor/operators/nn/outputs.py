@@ -11,7 +11,7 @@ from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, ker
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, Spec, expect_shape
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Storage
+from nbtensor.core.storage import Storage
 from nbtensor.operators.elementwise.casting import Identity
 from nbtensor.operators.elementwise.pointwise import densely, unify
 from nbtensor.operators.lookup.indexing import GatherAlong, ScatterAlong
@@ -19,6 +19,7 @@ from nbtensor.operators.nn.activations import softmax_by_channel, softmax_by_sam
 from nbtensor.operators.shape.broadcasting import stretch
 from nbtensor.operators.shape.creation import full, ones_of
 from nbtensor.operators.shape.reshaping import view_as
+from nbtensor_ops.backend import Buffer
 
 _NORMALIZATIONS = ("null", "batch", "valid")
 
@@ -293,7 +294,7 @@ class _Loss(Identity):
     def output_names(self) -> tuple[str, ...]:
         return ("loss",)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         return [ones_of(x)]
 
 
@@ -309,7 +310,7 @@ class _ScaledLoss(Identity):
     valid_thresh: float
     normalization: str
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         if self.normalization == "valid":
             scale = self.grad_scale / _count(densely(x) > self.valid_thresh)
             return [stretch(view_as(scale.astype(x.dtype, copy=False), ()), x.shape)]

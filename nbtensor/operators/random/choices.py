@@ -12,12 +12,13 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, require_float
-from nbtensor.core.storage import Buffer, Storage
+from nbtensor.core.storage import Storage
 from nbtensor.operators.elementwise.pointwise import SameShape
 from nbtensor.operators.lookup.indexing import GatherAlong
 from nbtensor.operators.lookup.rows import GatherRows
 from nbtensor.operators.random.distributions import generator
 from nbtensor.operators.shape.reshaping import view_as
+from nbtensor_ops.backend import Buffer
 
 
 class _Categories(Op):

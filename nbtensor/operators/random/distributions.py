@@ -18,10 +18,10 @@ from nbtensor.core.op import OPERATORS, Op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.random_keys import next_key
 from nbtensor.core.spec import Spec, common_shape, require_float
-from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.pointwise import SameShape
 from nbtensor.operators.shape.creation import Source
 from nbtensor_ops import formulas, random_bits
+from nbtensor_ops.backend import Buffer
 
 # What a parameter must be, and the test for it.
 Condition = tuple[str, Callable[[Any], Any]]

@@ -24,7 +24,6 @@ from nbtensor.core.dispatch import apply, apply1
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.op import OMITTED, Common, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.storage import Buffer
 from nbtensor.operators.random.distributions import (
     DISTRIBUTIONS,
     DrawEach,
@@ -34,6 +33,7 @@ from nbtensor.operators.random.distributions import (
     generator,
 )
 from nbtensor.operators.shape.creation import Source
+from nbtensor_ops.backend import Buffer
 
 Parameter = float | Value
 Sizes = ShapeLike | None

@@ -25,12 +25,12 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, Spec
-from nbtensor.core.storage import Buffer, Csr
+from nbtensor.core.storage import Csr
 from nbtensor.operators.lookup.indexing import GatherAlong, ScatterAlong
 from nbtensor.operators.reductions.reduce import row_extremes
 from nbtensor.operators.shape.creation import full
 from nbtensor.operators.shape.reshaping import view_as
-from nbtensor_ops.backend import HostArray
+from nbtensor_ops.backend import Buffer, HostArray
 
 
 def _holds_positions(dtype: DType, count: int) -> bool:
@@ -128,7 +128,7 @@ class _ArgMax(Op):
         backend, is_largest = plan.backend, self.finds_largest
         if self.axis is None:
             extremes = row_extremes(backend, x, is_largest)
-            row = extremes.argmax(keepdims=True) if is_largest else extremes.argmin(keepdims=True)
+            row = np.array([extremes.argmax() if is_largest else extremes.argmin()])
             found = row * x.shape[1] + _extreme_columns(
                 backend, x.take_rows(backend, backend.from_host(row, INT64)), is_largest
             )

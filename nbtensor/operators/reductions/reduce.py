@@ -26,17 +26,17 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import Keywords, apply1
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel, on_cpu
+from nbtensor.core.op import OMITTED, SPARSE, Common, Op, builds, cached_op, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, to_dense, values_of
+from nbtensor.core.storage import Csr, RowSparse, Sparse, to_dense, values_of
 from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.elementwise.pointwise import Rule, densely
 from nbtensor.operators.shape.broadcasting import stretch
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas
-from nbtensor_ops.backend import HostArray
+from nbtensor_ops.backend import Buffer, HostArray
 
 
 @functools.lru_cache(256)
@@ -114,8 +114,8 @@ class Sum(Reduction):
         total = x.with_values(terms).as_scipy(backend).T @ np.ones(x.shape[0], terms.dtype)
         return self.finish(plan, backend.from_host(total, terms.dtype)).reshape(plan.shape)
 
-    @kernel(ANY)
-    def stored_entries(self, plan: Plan, x: Storage) -> Buffer:
+    @kernel(SPARSE)
+    def stored_entries(self, plan: Plan, x: Sparse) -> Buffer:
         backend, axes, terms = plan.backend, self.axes(len(x.shape)), self.terms(plan, values_of(x))
         if type(x) is not Csr:
             total = backend.reduce(formulas.add, terms, axes)

@@ -23,7 +23,7 @@ class Update(NamedTuple):
 
     state: Tensor
     gates: tuple[Tensor, ...] = ()
-    memory: Tensor = None
+    memory: Any = None  # a Tensor, where the cell has one
 
 
 def named(prefix: str | None, name: str) -> dict[str, Any]:

@@ -12,13 +12,13 @@ from nbtensor.core.errors import InvalidArgument, OutOfRange
 from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, computing_dtype, expect_shape
-from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.casting import stop_gradient
 from nbtensor.operators.lookup.indexing import take, where
 from nbtensor.operators.nn.layers import log_softmax
 from nbtensor.operators.shape.creation import full
 from nbtensor.operators.shape.joining import split
 from nbtensor.operators.shape.reshaping import view_as
+from nbtensor_ops.backend import Buffer
 
 # The logarithm of zero. It is finite so that differences of it are numbers, and gradients zero.
 _NEVER = -1e30

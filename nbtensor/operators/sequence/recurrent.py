@@ -163,6 +163,7 @@ class RNN(Op):
 
     def _limit(self, cell: Tensor) -> Tensor:
         low, high = self.lstm_state_clip_min, self.lstm_state_clip_max
+        assert low is not None and high is not None
         if self.lstm_state_clip_nan:
             cell = where(cell == cell, cell, zeros_of(cell) + low)
         return cell.clip(low, high)

@@ -9,7 +9,6 @@ from nbtensor.core.errors import InvalidArgument, OutOfRange
 from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, expect_shape
-from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.elementwise.pointwise import unify
 from nbtensor.operators.lookup.rows import GatherRows
@@ -17,6 +16,7 @@ from nbtensor.operators.shape.creation import arange, full
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor.operators.shape.slicing import along, take_region
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 
 class _Lengths(Op):

@@ -11,7 +11,6 @@ from nbtensor.core.op import Op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.binary import relu_slope, tanh_slope
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.linalg.dot import dot
@@ -22,6 +21,7 @@ from nbtensor.operators.shape.creation import zeros_of
 from nbtensor.operators.shape.joining import concat, split, stack
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import cell_formulas, formulas
+from nbtensor_ops.backend import Buffer
 
 
 class Operands(NamedTuple):
@@ -150,7 +150,7 @@ def unrolled(
     mode: str,
     reverse: bool,
     given: Operands,
-    projection: Tensor = None,
+    projection: Tensor | None = None,
     limit: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[list[Tensor], list[_Visit]]:
     """What `Sweep` gives, and a record of its steps. An LSTM may have a `projection`, and a `limit` for its cell."""

@@ -32,7 +32,7 @@ class Timeline(NamedTuple):
 
     length: int
     layout: str
-    valid_length: Tensor
+    valid_length: Tensor | None
 
     @property
     def axis(self) -> int:
@@ -67,7 +67,7 @@ class Timeline(NamedTuple):
         return cell.unroll(self.length, inputs, begin_state=states, layout=self.layout, merge_outputs=merged, **more)
 
 
-def timeline_of(length: int, inputs: Any, layout: str, valid_length: Tensor = None) -> Timeline:
+def timeline_of(length: int, inputs: Any, layout: str, valid_length: Tensor | None = None) -> Timeline:
     """Check the arguments of `unroll`."""
     if not isinstance(layout, str) or sorted(layout[:2]) != ["N", "T"]:
         raise InvalidArgument(f"layout must start with NT or TN, as NTC does, but is {layout!r}")

@@ -11,8 +11,9 @@ from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, Spec
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Storage
+from nbtensor.core.storage import Storage
 from nbtensor.operators.shape.reshaping import view_as
+from nbtensor_ops.backend import Buffer
 
 
 def broadcast_shape(a: Shape, b: Shape) -> Shape:

@@ -32,8 +32,9 @@ from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Storage
+from nbtensor.core.storage import Storage
 from nbtensor.operators.elementwise.pointwise import SameShape
+from nbtensor_ops.backend import Buffer
 
 
 class Source(Op):

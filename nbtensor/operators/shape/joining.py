@@ -13,12 +13,13 @@ from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr, RowSparse
+from nbtensor.core.storage import Csr, RowSparse
 from nbtensor.operators.elementwise.binary import count_inputs
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.shape.creation import filled_gradients
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor.operators.shape.slicing import Region, along, csr_region, scipy_region, shifted, take_region
+from nbtensor_ops.backend import Buffer
 
 
 def _spans(sizes: Sequence[int]) -> list[range]:

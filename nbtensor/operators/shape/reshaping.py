@@ -22,7 +22,8 @@ from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, convert
+from nbtensor.core.storage import Csr, RowSparse, Storage, convert, to_csr
+from nbtensor_ops.backend import Buffer
 
 
 def _keeps_rows(op: "Reshaping", x: Spec, *others: Spec) -> bool:
@@ -248,10 +249,10 @@ class _Permuting(Op):
 
     @kernel(CSR, gives=CSR)
     @kernel(ROW_SPARSE, gives=CSR, when=lambda op, x: x.ndim == 2)
-    def sparse_matrix(self, plan: Plan, x: Storage) -> Csr:
+    def sparse_matrix(self, plan: Plan, x: Storage) -> Storage:
         if self.order(2) == (0, 1):
             return convert(plan.backend, x, CSR)
-        return (x if type(x) is Csr else convert(plan.backend, x, CSR)).transposed(plan.backend)
+        return to_csr(plan.backend, x).transposed(plan.backend)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
         return [transpose(grad, [self.order(x.ndim).index(axis) for axis in range(x.ndim)])]

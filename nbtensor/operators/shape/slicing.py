@@ -25,9 +25,10 @@ from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, zeros
+from nbtensor.core.storage import Csr, RowSparse, Storage
 from nbtensor.operators.shape.broadcasting import broadcast_shape, unbroadcast
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 # The positions taken on each axis.
 Region = tuple[range, ...]
@@ -85,7 +86,7 @@ def csr_region(backend: Backend, x: Csr, region: Region) -> Csr:
 def scipy_region(backend: Backend, x: Csr, region: Region) -> Csr:
     """Any region of `x`, cut by SciPy."""
     if not all(region):
-        return zeros(backend, tuple(map(len, region)), x.values.dtype, CSR)
+        return Csr.without_entries(backend, tuple(map(len, region)), x.values.dtype)
     key = tuple(builtins.slice(span.start, span.stop if span.stop >= 0 else None, span.step) for span in region)
     return Csr.from_scipy(backend, x.as_scipy(backend)[key], x.values.dtype)
 

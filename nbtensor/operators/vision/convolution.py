@@ -15,9 +15,9 @@ from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, expect_shape
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.pointwise import densely, unify
 from nbtensor.operators.vision.sliding import Sliding, as_count, as_kernel, as_layout, per_axis, widened
+from nbtensor_ops.backend import Buffer
 from nbtensor_ops.windows import Window
 
 

@@ -13,12 +13,12 @@ from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.shape.creation import full
 from nbtensor.operators.shape.slicing import place
 from nbtensor.operators.vision.convolution import Convolve
 from nbtensor.operators.vision.sliding import LAYOUTS, Sliding, as_count, as_kernel, as_layout, per_axis
+from nbtensor_ops.backend import Buffer
 from nbtensor_ops.windows import Window
 
 

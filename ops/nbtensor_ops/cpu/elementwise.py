@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from nbtensor_ops import activation_formulas, formulas, fused_formulas
-from nbtensor_ops.cpu.memory import Buffer, DType, broadcast, copy
+from nbtensor_ops.backend import DType
+from nbtensor_ops.cpu.memory import Buffer, broadcast, copy
 from nbtensor_ops.kernel import FLOATS, INT64, kernel
 from nbtensor_ops.language import Flat, FlatOut, Formula, Ids
 from nbtensor_ops.launcher import empty, producer

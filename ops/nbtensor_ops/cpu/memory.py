@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from nbtensor_ops import launcher
+from nbtensor_ops.backend import DType, HostArray
 from nbtensor_ops.kernel import FLOATS, kernel
 from nbtensor_ops.language import Flat, FlatOut
 from nbtensor_ops.layout import Shape
 from nbtensor_ops.simd import LANES, load, store
 
-Buffer = np.ndarray[Any, np.dtype[Any]]
-DType = np.dtype[Any]
+Buffer = HostArray
 
 _COPY_GRAIN = 16384
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from nbtensor_ops import formulas, maths
-from nbtensor_ops.cpu.memory import Buffer, DType, cast, copy
+from nbtensor_ops.backend import DType
+from nbtensor_ops.cpu.memory import Buffer, cast, copy
 from nbtensor_ops.formulas import add, maximum
 from nbtensor_ops.kernel import FLOAT32, FLOATS, grain_for, kernel
 from nbtensor_ops.language import Constant, Cube, CubeOut, Flat, FlatOut, Formula, Number, inline

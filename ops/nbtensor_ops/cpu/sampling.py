@@ -3,7 +3,8 @@
 import numpy as np
 
 from nbtensor_ops import random_bits
-from nbtensor_ops.cpu.memory import Buffer, DType
+from nbtensor_ops.backend import DType
+from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.kernel import FLOATS, kernel
 from nbtensor_ops.language import FlatOut, Formula, Real
 from nbtensor_ops.launcher import empty

@@ -1,6 +1,6 @@
-"""The CUDA backend: the functions of `nbtensor_ops.cpu`, whose docstrings are their contract, on device buffers.
+"""The CUDA backend: the functions of `nbtensor_ops.backend.Backend`, on device buffers.
 
-They act on the current device, so callers reach them through a `backend.Backend`. Importing
+They act on the current device, so callers reach them through a `DeviceBackend`. Importing
 this package loads neither Numba nor CuPy.
 """
 

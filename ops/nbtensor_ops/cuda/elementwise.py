@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from nbtensor_ops import activation_formulas, formulas, fused_formulas
+from nbtensor_ops.backend import DType
 from nbtensor_ops.cuda.kernel import DTYPES, FLOATS, kernel, pack_for, packed
 from nbtensor_ops.cuda.language import AXES, Flat, FlatOut, Packs, PacksOut, Real, Sizes, element, own_tasks, replaced
 from nbtensor_ops.cuda.memory import as_sizes, broadcast, cast, copy, empty, offsets_of
-from nbtensor_ops.cuda.runtime.buffer import Buffer, DType, Scalar
+from nbtensor_ops.cuda.runtime.buffer import Buffer, Scalar
 from nbtensor_ops.kernel import INT64
 from nbtensor_ops.language import Formula
 from nbtensor_ops.layout import Shape, broadcast_layout

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor_ops.backend import DType, HostArray
 from nbtensor_ops.cpu import memory as host
 from nbtensor_ops.cuda.kernel import DTYPES, index_kernel, kernel
 from nbtensor_ops.cuda.language import (
@@ -23,8 +24,8 @@ from nbtensor_ops.cuda.language import (
     own_tasks,
     split,
 )  # fmt: skip
-from nbtensor_ops.cuda.runtime.buffer import Buffer, DType, Scalar, byte_count, flat_view
-from nbtensor_ops.cuda.runtime.device import HostArray, active, current
+from nbtensor_ops.cuda.runtime.buffer import Buffer, Scalar, byte_count, flat_view
+from nbtensor_ops.cuda.runtime.device import active, current
 from nbtensor_ops.kernel import INT64
 from nbtensor_ops.language import inline
 from nbtensor_ops.layout import Shape

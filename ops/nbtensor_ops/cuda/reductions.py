@@ -6,12 +6,13 @@ from collections.abc import Callable
 import numpy as np
 
 from nbtensor_ops import maths
+from nbtensor_ops.backend import DType
 from nbtensor_ops.cuda.elementwise import binary, is_narrow, scalar
 from nbtensor_ops.cuda.kernel import DTYPES, FLOATS, kernel, team_for
 from nbtensor_ops.cuda.language import Flat, FlatOut, IdsOut, Real, element, fold, lane_in, split, strided, team_tasks
 from nbtensor_ops.cuda.library import stable_order
 from nbtensor_ops.cuda.memory import cast, copy, empty, take_region
-from nbtensor_ops.cuda.runtime.buffer import Buffer, DType
+from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.cuda.runtime.device import current
 from nbtensor_ops.formulas import add, maximum, minimum, multiply, subtract
 from nbtensor_ops.kernel import FLOAT32, INT64

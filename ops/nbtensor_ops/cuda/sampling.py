@@ -3,10 +3,11 @@
 import numpy as np
 
 from nbtensor_ops import random_bits
+from nbtensor_ops.backend import DType
 from nbtensor_ops.cuda.kernel import FLOATS, kernel
 from nbtensor_ops.cuda.language import FlatOut, Real, element, own_tasks
 from nbtensor_ops.cuda.memory import empty
-from nbtensor_ops.cuda.runtime.buffer import Buffer, DType
+from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.language import Formula
 from nbtensor_ops.layout import Shape
 

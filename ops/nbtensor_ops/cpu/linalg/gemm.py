@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor_ops.backend import DType
 from nbtensor_ops.cpu.linalg.packing import PANEL, pack_panel, pack_panels, transpose_stack
 from nbtensor_ops.cpu.linalg.zero_skipping import multiply_nonzeros, pays_to_skip
-from nbtensor_ops.cpu.memory import Buffer, DType, cast
+from nbtensor_ops.cpu.memory import Buffer, cast
 from nbtensor_ops.cpu.reductions import fold
 from nbtensor_ops.formulas import add
 from nbtensor_ops.kernel import FLOAT32, grain_for, kernel

@@ -23,7 +23,8 @@ def ptx_of(variant: Variant) -> str:
     """The PTX of a variant, whose entry point is called ENTRY_NAME."""
     static = [types.Omitted(translated(value)) for value in variant.static]
     signature = (*map(type_of, variant.parameters), *static)
-    # Numba asks the driver what to compile device functions for, even when it has been told.
+    # A fault of numba-cuda 0.30: its `CUDADispatcher.compile_device` ignores the `cc` given to `compile_ptx` and asks
+    # the driver, which a machine without a GPU lacks. It has no setting for that, so it is patched while we compile.
     target = python.SimpleNamespace(compute_capability=_CAPABILITY)
     with global_compiler_lock, mock.patch.object(dispatcher, "get_current_device", lambda: target):
         function = with_translated_names(variant.function)

@@ -15,10 +15,10 @@ import numpy as np
 from llvmlite import ir
 
 from nbtensor_ops import maths
+from nbtensor_ops.backend import DType
 from nbtensor_ops.cuda import language
 from nbtensor_ops.cuda.compiler.toolkit import cuda
 from nbtensor_ops.cuda.kernel import Parameter
-from nbtensor_ops.cuda.runtime.buffer import DType
 from nbtensor_ops.cuda.runtime.device import Device
 from nbtensor_ops.language import INLINE_FUNCTIONS, Number
 

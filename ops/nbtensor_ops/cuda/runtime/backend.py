@@ -8,14 +8,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from nbtensor_ops import cpu
-from nbtensor_ops.cuda.memory import assign, from_host, to_host
+from nbtensor_ops import cuda
+from nbtensor_ops.backend import Backend
 from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.cuda.runtime.device import Device
-
-Reporter = Callable[[str], None]
 
 _CUDA_13 = 13000
 
@@ -64,47 +60,18 @@ def open_device(index: int) -> Device:
     return Gpu(index)
 
 
-def _map_leaves(kind: type, change: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(_map_leaves(kind, change, item) for item in value)
-    return change(value) if isinstance(value, kind) else value
+class DeviceBackend:
+    """The functions of this package, each of which runs with `device` as the current one."""
 
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        functions: Backend[Buffer] = cuda
+        for name in vars(Backend):
+            if not name.startswith("_"):
+                setattr(self, name, self._bound(name, getattr(functions, name)))
 
-def _through_host(name: str, report: Reporter, /, *arguments: Any, **keywords: Any) -> Any:
-    report(f"{name} has no CUDA kernel and is computed on the host")
-    copies: dict[Buffer, Any] = {}
-
-    def fetch(x: Buffer) -> Any:
-        return copies[x] if x in copies else copies.setdefault(x, to_host(x))
-
-    named = {key: _map_leaves(Buffer, fetch, value) for key, value in keywords.items()}
-    result = getattr(cpu, name)(*_map_leaves(Buffer, fetch, arguments), **named)
-    for x, values in copies.items():  # the function may have written to any of them
-        if values.tobytes() != to_host(x).tobytes():
-            assign(x, from_host(values, x.dtype))
-    return _map_leaves(np.ndarray, lambda values: from_host(values, values.dtype), result)
-
-
-class Backend:
-    """The functions of `nbtensor_ops.cpu`, on one device.
-
-    One that this package lacks runs on host copies, after `report` has been told and not objected.
-    """
-
-    def __init__(self, device: Device, report: Reporter) -> None:
-        self.device, self._report = device, report
-
-    def _bound(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.partial(self.device.run, function)
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name.startswith("_") or not callable(getattr(cpu, name, None)):
-            raise AttributeError(f"no backend has a function {name!r}")
-        function = getattr(sys.modules["nbtensor_ops.cuda"], name, None) or functools.partial(
-            _through_host, name, self._report
-        )
-        bound = self._bound(function)
-        # What `prepare_*` returns is called later, and needs the device as well.
-        method = (lambda *arguments: self._bound(bound(*arguments))) if name.startswith("prepare_") else bound
-        setattr(self, name, method)
-        return method
+    def _bound(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        bound = functools.partial(self.device.run, function)
+        if name.startswith("prepare_"):  # what these return is called later, and needs the device as well
+            return lambda *arguments: functools.partial(self.device.run, bound(*arguments))
+        return bound

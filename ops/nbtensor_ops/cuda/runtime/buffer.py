@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor_ops.backend import DType
 from nbtensor_ops.layout import Shape
-
-DType = np.dtype[Any]
 
 
 class Buffer:
-    """A C-contiguous array on a device, with no more than `nbtensor_ops.cpu` lets callers use.
+    """A C-contiguous array on a device, with no more than `nbtensor_ops.backend.Buffer` asks for.
 
     `owner` keeps the memory alive, and hands it back to the pool once the last view is gone.
     """

@@ -5,12 +5,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from nbtensor_ops.cuda.runtime.buffer import Buffer, DType
+from nbtensor_ops.backend import DType, HostArray
+from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.layout import Shape
 
-HostArray = np.ndarray[Any, DType]
 # Takes the number of blocks, the threads in each, and then the kernel's arguments.
 Launcher = Callable[..., None]
 

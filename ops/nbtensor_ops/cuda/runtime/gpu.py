@@ -8,11 +8,12 @@ from typing import Any
 import cupy
 import numpy as np
 
+from nbtensor_ops.backend import DType, HostArray
 from nbtensor_ops.cuda.compiler.cubins import ENTRY_NAME, cubin_of
 from nbtensor_ops.cuda.kernel import SLOT, Variant
 from nbtensor_ops.cuda.runtime.backend import load_driver
-from nbtensor_ops.cuda.runtime.buffer import Buffer, DType, byte_count
-from nbtensor_ops.cuda.runtime.device import Device, HostArray, Launcher, active
+from nbtensor_ops.cuda.runtime.buffer import Buffer, byte_count
+from nbtensor_ops.cuda.runtime.device import Device, Launcher, active
 from nbtensor_ops.kernel import INT64
 from nbtensor_ops.layout import Shape
 

@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor_ops.backend import DType, HostArray
 from nbtensor_ops.cuda.compiler.toolkit import cuda
 from nbtensor_ops.cuda.kernel import SLOT, Parameter, Variant
 from nbtensor_ops.cuda.language import AXES, computed_as, simulated
-from nbtensor_ops.cuda.runtime.buffer import Buffer, DType, byte_count
-from nbtensor_ops.cuda.runtime.device import Device, HostArray, Launcher
+from nbtensor_ops.cuda.runtime.buffer import Buffer, byte_count
+from nbtensor_ops.cuda.runtime.device import Device, Launcher
 from nbtensor_ops.kernel import INT64
 from nbtensor_ops.layout import Shape
 
