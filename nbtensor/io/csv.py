@@ -11,10 +11,11 @@ import numpy as np
 from nbtensor.core.arguments import DType, DTypeLike, Shape, ShapeLike, as_choice, as_dtype, as_shape
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.files import FilePath
+from nbtensor.io.charsets import decoded
 from nbtensor.io.dialects import decimal_mark_of, delimiter_of, fields_of, is_heading, plain_number, without_comment
 from nbtensor.io.lines import as_number, quoted, read_deferred, with_rows
 from nbtensor.io.streaming import Block, FileIter, check_hints, is_given, paired
-from nbtensor.io.text import BadLine, TextFile, decoded, files_at
+from nbtensor.io.text import BadLine, TextFile, files_at
 from nbtensor.ndarray.conversion import HostArray
 from nbtensor_ops.cpu.text.parsing import parse_csv
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from nbtensor.core.arguments import DType
-from nbtensor.io.text import BadLine, decoded
+from nbtensor.io.charsets import decoded
+from nbtensor.io.text import BadLine
 from nbtensor.ndarray.conversion import HostArray
 from nbtensor_ops.cpu.text.parsing import DEFERRED
 

@@ -1,7 +1,6 @@
-"""Text files as people save them, turned into chunks of whole UTF-8 lines that end in line feeds."""
+"""Text files as people save them, as chunks of whole lines, in a narrow encoding, that end in line feeds."""
 
 import codecs
-import contextlib
 import importlib
 import itertools
 import os
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from nbtensor.core.errors import FormatError, WrongType
 from nbtensor.core.files import FilePath
+from nbtensor.io.charsets import SAMPLE_BYTES, WIDE, file_encoding
 
 CHUNK_BYTES = 2**20  # small enough to stay in cache, and for the allocator to reuse its pages
 MAX_LINE_BYTES = 2**27
@@ -25,14 +25,6 @@ _UNREADABLE = {
     rb"PAR1\x15": "a Parquet file; export it as text",
     rb"(?s).{257}ustar[\0 ]": "a tar archive; unpack it",
 }
-# A byte-order mark, or else the zero bytes of a first character that is ASCII.
-_WIDE_ENCODINGS = {
-    rb"\xff\xfe\0\0|[^\0]\0\0\0": "utf-32-le",
-    rb"\0\0\xfe\xff|\0\0\0[^\0]": "utf-32-be",
-    rb"\xff\xfe|[^\0]\0": "utf-16-le",
-    rb"\xfe\xff|\0[^\0]": "utf-16-be",
-}
-_SIGNATURE_BYTES = 512
 
 Parsed = TypeVar("Parsed")
 
@@ -49,13 +41,13 @@ def _recognise(signatures: dict[bytes, str], start: bytes) -> str | None:
     return next((kind for pattern, kind in signatures.items() if re.match(pattern, start)), None)
 
 
-def _as_utf8(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
+def _narrowed(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
     first = next(blocks, b"")
     if kind := _recognise(_UNREADABLE, first):
         raise FormatError(f"{name} is not text: it looks like {kind}")
-    encoding = _recognise(_WIDE_ENCODINGS, first)
+    encoding = file_encoding(first)
     blocks = itertools.chain([first], blocks)
-    if encoding:  # what cannot be decoded is left for the parser, which knows the line
+    if encoding in WIDE:  # what cannot be decoded is left for the parser, which knows the line
         blocks = (text.encode() for text in codecs.iterdecode(blocks, encoding, "replace"))
     yield next(blocks, b"").removeprefix(codecs.BOM_UTF8)
     yield from blocks
@@ -93,7 +85,8 @@ class TextFile(NamedTuple):
         if not os.path.isfile(self.name):
             return False
         with open(self.name, "rb") as file:
-            return not _recognise(_COMPRESSIONS | _WIDE_ENCODINGS | _UNREADABLE, file.read(_SIGNATURE_BYTES))
+            start = file.read(SAMPLE_BYTES)
+        return not _recognise(_COMPRESSIONS | _UNREADABLE, start) and file_encoding(start) not in WIDE
 
     def _blocks(self) -> Iterator[bytes]:
         with open(self.name, "rb") as file:
@@ -101,7 +94,7 @@ class TextFile(NamedTuple):
                 file.seek(self.start)
                 for at in range(self.start, self.stop, CHUNK_BYTES):
                     yield file.read(min(CHUNK_BYTES, self.stop - at))
-            elif compression := _recognise(_COMPRESSIONS, file.peek(_SIGNATURE_BYTES)):
+            elif compression := _recognise(_COMPRESSIONS, file.peek(SAMPLE_BYTES)):
                 yield from self._unpacked(file, importlib.import_module(compression))
             else:
                 yield from iter(lambda: file.read(CHUNK_BYTES), b"")
@@ -117,7 +110,7 @@ class TextFile(NamedTuple):
 
     def chunks(self) -> Iterator[bytes]:
         """The text, a bounded amount at a time."""
-        return _whole_lines(self._blocks() if self.start else _as_utf8(self._blocks(), self.name))
+        return _whole_lines(self._blocks() if self.start else _narrowed(self._blocks(), self.name))
 
     def parsed(self, parse: Callable[[bytes], tuple[Parsed, int]]) -> Iterator[Parsed]:
         """What `parse` makes of each chunk. It also returns the number of lines, and raises BadLine."""
@@ -170,10 +163,3 @@ def part_of(files: list[TextFile], parts: int, index: int) -> list[TextFile]:
             pieces.append(TextFile(file.name, start, stop))
         before += size
     return pieces
-
-
-def decoded(line: bytes) -> str:
-    """One line as a string, without the marks that editors leave at the ends of a file."""
-    with contextlib.suppress(UnicodeDecodeError):
-        return line.decode().lstrip("\ufeff").rstrip("\x1a")
-    return line.decode("cp1252", "replace")
