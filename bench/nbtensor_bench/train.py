@@ -7,7 +7,7 @@ import contextlib
 import io
 import math
 import os
-import sys
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from nbtensor_bench.datasets import Blocks, Dataset
 
 _DEFAULT_RANK = 8
-_BAR_WIDTH = 24
 
 
 def _bounded(kind: Callable[[str], float], lowest: float, highest: float) -> Callable[[str], float]:
@@ -73,10 +72,12 @@ def _store() -> Any:
     return mx.kv.create("dist_sync" if is_launched else "local")
 
 
-def _status(text: str) -> None:
-    """Show passing progress on a terminal, in place of what was shown before."""
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+def _progress(title: str, **options: Any) -> contextlib.AbstractContextManager[Any]:
+    """A tqdm bar that is drawn only on a terminal, and erased at the end."""
+    from tqdm import tqdm  # it would slow down the other commands
+
+    columns, lines = shutil.get_terminal_size()  # left to itself, tqdm draws nothing on a terminal that gives no size
+    return tqdm(desc=title, leave=False, disable=None, ncols=columns - 1, nrows=lines, **options)
 
 
 def _batches(blocks: Blocks, size: int, ctx: mx.Context, shuffle: bool) -> Iterator[tuple[Any, Any]]:
@@ -99,20 +100,18 @@ def _train_epoch(
     model: Any, trainer: Any, batches: Iterator[tuple[Any, Any]], title: str, examples: int, ranks: int
 ) -> float:
     """Take a step for each batch, and return the mean loss of this rank's examples."""
-    total, seen, shown_at = 0.0, 0, 0.0
-    for x, y in batches:
-        with mx.autograd.record():
-            loss = nd.sum(nd.Activation(model(x) * -y, act_type="softrelu"))
-        loss.backward()
-        trainer.step(len(y) * ranks)
-        total, seen = total + float(loss.asscalar()), seen + len(y)
-        if not math.isfinite(total):
-            raise CommandError("the training diverged; try a smaller --learning-rate")
-        if time.monotonic() > shown_at + 0.1:
-            bar = "#" * min(_BAR_WIDTH * seen * ranks // examples, _BAR_WIDTH)
-            _status(f"{title}  [{bar:.<{_BAR_WIDTH}}]  training loss {total / seen:.4f}")
-            shown_at = time.monotonic()
-    _status("")
+    total, seen = 0.0, 0
+    with _progress(title, total=examples, unit=" examples", unit_scale=True) as bar:
+        for x, y in batches:
+            with mx.autograd.record():
+                loss = nd.sum(nd.Activation(model(x) * -y, act_type="softrelu"))
+            loss.backward()
+            trainer.step(len(y) * ranks)
+            total, seen = total + float(loss.asscalar()), seen + len(y)
+            if not math.isfinite(total):
+                raise CommandError("the training diverged; try a smaller --learning-rate")
+            bar.set_postfix_str(f"training loss {total / seen:.4f}", refresh=False)
+            bar.update(min(seen * ranks, examples) - bar.n)
     return total / max(seen, 1)
 
 
@@ -158,14 +157,11 @@ def _run(options: argparse.Namespace, store: Any) -> None:
 
     np.random.seed(options.seed)
     mx.random.seed(options.seed)
-    try:
-        _status("preparing the data...")
+    with _progress("preparing the data...", bar_format="{desc}"):
         if options.file is None:
             data = datasets.synthetic_clicks(options.seed)
         else:
             data = datasets.from_files(options.file, options.test, options.seed)
-    finally:
-        _status("")
     print(f"data      {data.description}, {data.features:,} features")
     rank, ctx = options.rank or _DEFAULT_RANK, mx.Context(options.device)
     is_linear = options.model == "linear"

@@ -35,6 +35,16 @@ def test_learns(train, model):
     assert result["accuracy"] > 0.9 and result["AUC"] > 0.98 and result["log loss"] < 0.4
 
 
+def test_progress_is_shown_only_on_a_terminal(tmp_path, capsys, monkeypatch):
+    (tmp_path / "rows").write_text(examples(100))
+    arguments = ["train", str(tmp_path / "rows"), "--epochs", "1"]
+    assert main(arguments) == 0 and not capsys.readouterr().err
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    assert main(arguments) == 0
+    shown = capsys.readouterr().err
+    assert "preparing the data" in shown and "epoch 1/1" in shown and "\n" not in shown
+
+
 def test_only_fm_learns_a_product(train):
     rows = np.random.default_rng(0).integers(0, 2, (800, 2))
     content = "".join(f"{a ^ b} {a}:1 {2 + b}:1\n" for a, b in rows) + "0\n" * 40

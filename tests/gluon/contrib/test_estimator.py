@@ -1,4 +1,6 @@
 import io
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -124,6 +126,26 @@ def test_progress_bar_on_a_terminal(monkeypatch):
         monkeypatch.setattr("sys.stderr", stream)
         linear().fit(loader(), epochs=1)
         assert ("] 1/2 training l2loss" in stream.getvalue()) == is_drawn
+
+
+@pytest.mark.parametrize(("data", "shown"), [(loader(2), "] 1/5 "), (iter(loader(2)), "Epoch 0 1 ")])
+def test_the_progress_bar_fits_its_line_and_is_erased(monkeypatch, data, shown):
+    monkeypatch.setenv("COLUMNS", "50")
+    stream = io.StringIO()
+    linear().fit(data, batches=3, event_handlers=[loops.ProgressBarHandler(stream)])
+    frames = list(filter(None, stream.getvalue().split("\r")))
+    assert shown in frames[0] and max(map(len, frames)) < 50 and "\n" not in stream.getvalue()
+    assert frames[-1] == " " * len(frames[-2].rstrip())
+
+
+def test_the_progress_bar_starts_no_thread_and_leaves_the_start_method_open():
+    code = """if True:
+        import io, multiprocessing, threading
+        from nbtensor.gluon.contrib.estimator.epoch_bar import EpochBar
+        bar = EpochBar(0, 1, 2, str, io.StringIO())
+        print(threading.active_count(), multiprocessing.get_start_method(allow_none=True))
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["1", "None"]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """The handlers that report on training: the log and the progress bar."""
 
 import math
-import shutil
 import sys
 import time
 from typing import Any, TextIO
@@ -61,38 +60,40 @@ class LoggingHandler(Counting, TrainEnd, EpochBegin, BatchBegin):
         self.batch_index += 1
 
 
-class ProgressBarHandler(BatchEnd, EpochEnd):
+class ProgressBarHandler(EpochBegin, BatchEnd, EpochEnd, TrainEnd):
     """Redraws one line of `stream`, by default stderr, with the epoch's progress and training metrics.
 
     `fit` adds one by itself when stderr is a terminal.
     """
 
     priority = -500  # after the metrics have been updated
-    _WIDTH, _SECONDS_PER_FRAME = 24, 0.1
 
     def __init__(self, stream: TextIO | None = None) -> None:
-        self._stream, self._drawn_at, self._drawn = stream, -math.inf, 0
+        self._stream = stream
+        self._bar: Any = None
 
-    def _draw(self, line: str) -> None:
-        line, stream = line[: shutil.get_terminal_size().columns - 1], self._stream or sys.stderr
-        stream.write(f"\r{line.ljust(self._drawn)}\r")  # the cursor stays in front, so a log line overwrites the bar
-        stream.flush()
-        self._drawn = len(line)
+    def _clear(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def epoch_begin(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
+        self._clear()  # an error may have ended the last `fit`
 
     def batch_end(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
-        done, total, now = estimator._run.batch, estimator._run.length, time.perf_counter()
-        if done == total:
-            self.epoch_end(estimator)  # validation logs next
-        elif now - self._drawn_at >= self._SECONDS_PER_FRAME:
-            bar = (
-                f"[{'#' * min(self._WIDTH * done // total, self._WIDTH):{self._WIDTH}}] {done}/{total}"
-                if total
-                else done
-            )
-            self._draw(f"Epoch {estimator._run.epoch} {bar} {_values(estimator.train_metrics)}")
-            self._drawn_at = now
+        run = estimator._run
+        if run.batch == run.length:
+            self._clear()  # validation logs next
+        elif self._bar is not None:
+            self._bar.update()
+        else:
+            from nbtensor.gluon.contrib.estimator.epoch_bar import EpochBar
+
+            metrics, stream = estimator.train_metrics, self._stream or sys.stderr
+            self._bar = EpochBar(run.epoch, run.batch, run.length, lambda: _values(metrics), stream)
 
     def epoch_end(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
-        if self._drawn:
-            self._draw("")
-        self._drawn_at = -math.inf
+        self._clear()
+
+    def train_end(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
+        self._clear()
