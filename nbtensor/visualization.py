@@ -58,20 +58,20 @@ def print_summary(
     """Print each layer with its inputs and, given the `shape` of the data, its output shape and parameter count.
 
     `positions` are the ends of the four columns, in characters or as fractions of `line_length`.
+    A column grows if its text needs more room.
     """
+    from tabulate import simple_separated_format, tabulate
+
     if len(positions) != 4:
         raise InvalidArgument(f"positions must have the ends of 4 columns, not {positions}")
     parameters, shapes = _parameters(symbol, shape or {}), _shapes(symbol, shape)
     hidden = parameters | set(symbol._variables()[1])
     ends = [0, *[int(end * line_length if positions[-1] <= 1 else end) for end in positions]]
-
-    def print_row(*cells: object) -> None:
-        widths = [stop - start for start, stop in itertools.pairwise(ends)]
-        print("".join(f"{cell!s:<{width - 1}} " for cell, width in zip(cells, widths, strict=True)).rstrip())
-
-    print("_" * line_length)
-    print_row("Layer (type)", "Output Shape", "Param #", "Previous Layer")
-    print("=" * line_length)
+    titles = "Layer (type)", "Output Shape", "Param #", "Previous Layer"
+    # tabulate takes no least widths, so the padded titles are a row that sets them.
+    rows = [
+        [title.ljust(end - start - 1) for title, (start, end) in zip(titles, itertools.pairwise(ends), strict=True)]
+    ]
     total = 0
     for node in symbol._nodes():
         if node not in hidden:
@@ -81,8 +81,10 @@ def print_summary(
             total += count
             previous = ", ".join(source.name for source, _ in node.inputs if source not in hidden)
             title = f"{node.name}({node.op.name if node.op else 'null'})"
-            print_row(title, _per_sample(shapes.get((node, 0))), count if shapes else "", previous)
-    print("=" * line_length)
+            rows.append([title, _per_sample(shapes.get((node, 0))), str(count) if shapes else "", previous])
+    table = tabulate(rows, tablefmt=simple_separated_format(" "), disable_numparse=True, preserve_whitespace=True)
+    header, _, body = table.partition("\n")
+    print("_" * line_length, header, "=" * line_length, body, "=" * line_length, sep="\n")
     print(f"Total params: {total if shapes else 'unknown without shapes'}")
     print("_" * line_length)
 

@@ -27,6 +27,24 @@ def test_summary_without_shapes_claims_no_count(capsys):
         mx.viz.print_summary(network(), {})
 
 
+@pytest.mark.parametrize(
+    "options", [{"line_length": 80, "positions": (0.5, 0.7, 0.8, 1)}, {"positions": (40, 56, 64, 80)}]
+)
+def test_summary_columns_end_at_their_positions(capsys, options):
+    mx.viz.print_summary(network(), {"data": (1, 3, 4, 4)}, **options)
+    rule, header, _, _, conv, *_ = capsys.readouterr().out.splitlines()
+    assert len(rule) == options.get("line_length", 120)
+    assert [header.index(title) for title in ("Output", "Param", "Previous")] == [40, 56, 64]
+    assert [conv.index(cell) for cell in ("2x2x2", "56", "data")] == [40, 56, 64]
+
+
+@pytest.mark.parametrize("name", ["1e5", "007", "long" * 30])
+def test_summary_prints_names_as_they_are(capsys, name):
+    mx.viz.print_summary(sym.exp(sym.var(name), name="grow"))
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert rows[3:5] == [[f"{name}(null)"], ["grow(exp)", name]]
+
+
 def test_plot_labels_edges_and_hides_weights():
     pytest.importorskip("graphviz")
     shape, dtype = {"data": (1, 3, 4, 4)}, {"data": "float64"}

@@ -29,11 +29,12 @@ def _rows(direction: str, program: Program) -> list[tuple[str, ...]]:
 
 def explain(function: Function) -> str:
     """One line for each kernel call of a Function, and a count of the fallbacks."""
+    from tabulate import tabulate
+
     programs = {"forward": function.programs.forward}
     if any(function.wanted):
         programs["backward"] = function.gradient(function.output_stypes).backward.program
-    rows = [_COLUMNS, *[row for direction, program in programs.items() for row in _rows(direction, program)]]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    rows = [row for direction, program in programs.items() for row in _rows(direction, program)]
+    table = tabulate(rows, _COLUMNS, "plain", disable_numparse=True, preserve_whitespace=True)
     fallbacks = sum(node.plan.is_fallback for program in programs.values() for node in program.nodes)
-    return "\n".join([*lines, f"kernel calls: {len(rows) - 1}; on dense copies of sparse inputs: {fallbacks}"])
+    return f"{table}\nkernel calls: {len(rows)}; on dense copies of sparse inputs: {fallbacks}"

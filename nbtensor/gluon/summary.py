@@ -10,8 +10,6 @@ from nbtensor.gluon.base_block import Block
 from nbtensor.gluon.nesting import values_in
 from nbtensor.gluon.parameter import Parameter
 
-_WIDTH = 80
-
 
 def _shapes(nest: Any) -> str:
     return ", ".join(str(value.shape) for value in values_in(nest) if isinstance(value, Array))
@@ -21,8 +19,13 @@ def _count(parameters: Iterable[Parameter]) -> int:
     return sum(math.prod(parameter.shape or (0,)) for parameter in parameters)
 
 
-def _row(layer: str, shapes: str, count: object) -> str:
-    return f"{layer:>20}  {shapes:>42} {count:>15}"
+def _table(rows: list[tuple[str, str, int]], totals: list[str]) -> str:
+    from tabulate import tabulate
+
+    titles = "Layer (type)", "Output Shape", "Param #"
+    header, *body = tabulate(rows, titles, "plain", stralign="right", disable_numparse=True).splitlines()
+    width = max(map(len, [header, *totals]))
+    return "\n".join(["-" * width, header, "=" * width, *body, "=" * width, *totals, "-" * width])
 
 
 def summarize(block: Block, inputs: tuple[Any, ...]) -> str:
@@ -38,11 +41,9 @@ def summarize(block: Block, inputs: tuple[Any, ...]) -> str:
     total, unique = _count(used), _count(set(used))
     trainable = _count(parameter for parameter in used if parameter.grad_req != "null")
     rows = [
-        _row(f"{type(layer).__name__}-{number}", shapes, _count(layer.params.values()))
+        (f"{type(layer).__name__}-{number}", shapes, _count(layer.params.values()))
         for number, (layer, shapes) in enumerate(calls, 1)
     ]
-    lines = ["-" * _WIDTH, _row("Layer (type)", "Output Shape", "Param #"), "=" * _WIDTH]
-    lines += [_row("Input", _shapes(inputs), 0), *rows, "=" * _WIDTH]
-    lines += [f"Total params: {total}", f"Trainable params: {trainable}", f"Non-trainable params: {total - trainable}"]
-    lines += [f"Shared params: {total - unique}", f"Unique parameters in model: {unique}", "-" * _WIDTH]
-    return "\n".join(lines)
+    totals = [f"Total params: {total}", f"Trainable params: {trainable}", f"Non-trainable params: {total - trainable}"]
+    totals += [f"Shared params: {total - unique}", f"Unique parameters in model: {unique}"]
+    return _table([("Input", _shapes(inputs), 0), *rows], totals)

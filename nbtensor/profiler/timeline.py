@@ -69,14 +69,12 @@ class Timeline:
 
 def as_table(summary: dict[str, dict[str, dict[str, float]]]) -> str:
     """A summary as text."""
+    from tabulate import tabulate
+
+    titles = "Name", "Total Count", "Time (ms)", "Min Time (ms)", "Max Time (ms)", "Avg Time (ms)"
     lines = []
-    for category, rows in summary.items():
-        width = max(map(len, ["Name", *rows]))
-        titles = ("Total Count", "Time (ms)", "Min Time (ms)", "Max Time (ms)", "Avg Time (ms)")
-        header = "Name".ljust(width) + "".join(title.rjust(15) for title in titles)
-        lines += [category, "=" * len(header), header]
-        for name, row in rows.items():
-            count, *times = row.values()
-            lines.append(f"{name:{width}}{count:15}" + "".join(f"{value:15.4f}" for value in times))
-        lines.append("")
+    for category, totals in summary.items():
+        rows = [(name, *row.values()) for name, row in totals.items()]
+        table = tabulate(rows, titles, "plain", floatfmt=".4f", disable_numparse=[0], preserve_whitespace=True)
+        lines += [category, "=" * table.index("\n"), table, ""]
     return "\n".join(lines)

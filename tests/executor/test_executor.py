@@ -182,6 +182,13 @@ def test_explain_lists_both_passes_and_marks_fallbacks():
     assert [key for key, line in rows.items() if "FALLBACK" in line] == [("forward", "grow")]
 
 
+def test_explain_prints_names_as_they_are_and_needs_no_kernel():
+    x = sym.var("x")
+    lines = sym.sin(sym.exp(x, name="1e5"), name="007").bind(mx.cpu(), [nd.ones(2)]).explain().splitlines()
+    assert [line.split()[1] for line in lines[1:-1]] == ["1e5", "007"]
+    assert "kernel calls: 0" in x.bind(mx.cpu(), [nd.ones(2)]).explain()
+
+
 def test_variables_of_one_name_take_one_array_in_bind():
     twice = sym.var("x") * sym.var("x")
     executor = twice.bind(mx.cpu(), {"x": nd.array([3])}, {"x": nd.zeros(1)})

@@ -8,6 +8,7 @@ import nbtensor as mx
 from nbtensor import autograd, gluon, nd, profiler, sym
 from nbtensor.gluon import nn
 from nbtensor.profiler.recorder import Recorder
+from nbtensor.profiler.timeline import as_table
 from nbtensor_ops import launcher
 
 
@@ -125,6 +126,12 @@ def test_kinds_can_be_left_out_and_the_table_is_sorted(tmp_path):
         ["exp", "1"],
     ]
     assert not memory()
+
+
+def test_the_table_prints_names_as_they_are():
+    row = {"Count": 12345678, "Total": 3.0, "Min": 1e-5, "Max": 2.0, "Avg": 1.5}
+    rows = [line.split() for line in as_table({"tasks": {"1e5": row, "007": row}}).splitlines()[3:]]
+    assert rows == [[name, "12345678", "3.0000", "0.0000", "2.0000", "1.5000"] for name in ("1e5", "007")]
 
 
 @pytest.mark.parametrize(
