@@ -1,9 +1,9 @@
 """Splitting batches over devices, clipping gradients, and fetching files."""
 
-import contextlib
 import hashlib
 import math
 import os
+import shutil
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from nbtensor import ndarray as nd
 from nbtensor.core.arguments import FLOAT32, FLOAT64, as_float, as_int, resolve_axis
 from nbtensor.core.array import Tensor, check_writable
 from nbtensor.core.context import Context, as_context
-from nbtensor.core.errors import FormatError, InvalidArgument, WrongType, user_frame
+from nbtensor.core.errors import FormatError, InvalidArgument, MXNetError, WrongType, user_frame
 from nbtensor.core.files import FilePath, atomic_write
 from nbtensor.core.modes import Scope
 from nbtensor.engine.tape import array_list
@@ -89,22 +89,23 @@ def check_sha1(filename: FilePath, sha1_hash: str) -> bool:
         return hashlib.file_digest(file, "sha1").hexdigest() == sha1_hash.lower()
 
 
-def _fetch(url: str, target: str, sha1_hash: str | None, verify_ssl: bool) -> None:
-    import ssl  # these two are slow to import
-    import urllib.request
+def _downloader(url: str, verify_ssl: bool) -> Any:
+    """What pooch is to fetch `url` with."""
+    from urllib.request import urlretrieve
 
-    context = ssl.create_default_context()
-    if not verify_ssl:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    digest, size = hashlib.sha1(), 0
-    with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS, context=context) as source, atomic_write(target) as file:
-        while chunk := source.read(1 << 20):
-            digest.update(chunk)
-            size += file.write(chunk)
-        if size != int(source.headers.get("Content-Length", size)):
-            raise ConnectionError(f"{url} ended after {size} of {source.headers['Content-Length']} bytes")
-        if sha1_hash and digest.hexdigest() != sha1_hash.lower():
-            raise FormatError(f"{url} has the SHA-1 digest {digest.hexdigest()}, not {sha1_hash}")
+    try:
+        import pooch
+    except ImportError:
+        raise MXNetError("download needs the pooch package: pip install 'nbtensor[download]'") from None
+    scheme = url.partition(":")[0].lower()
+    if scheme in ("http", "https"):
+        headers = {"Accept-Encoding": "identity"}  # or a server may send a .gz file in a way that unpacks it
+        return pooch.HTTPDownloader(chunk_size=2**20, timeout=_TIMEOUT_SECONDS, verify=verify_ssl, headers=headers)
+    if scheme == "ftp":
+        return pooch.FTPDownloader(timeout=_TIMEOUT_SECONDS)
+    if scheme == "file":
+        return lambda url, output, _: urlretrieve(url, output)
+    raise InvalidArgument(f"url must start with http:, https:, ftp: or file:, but is {url!r}")
 
 
 def download(
@@ -115,7 +116,10 @@ def download(
     retries: int = 5,
     verify_ssl: bool = True,
 ) -> str:
-    """Fetch `url` into the file or folder `path`, unless a matching file is there, and return the file's name."""
+    """Fetch `url` into the file or folder `path`, unless a matching file is there, and return the file's name.
+
+    It needs the `pooch` package. A failed HTTP request or a wrong digest is tried `retries` more times.
+    """
     target = os.path.expanduser(path or "")
     if not target or os.path.isdir(target):
         target = os.path.join(target, url.partition("?")[0].rpartition("/")[2])
@@ -123,12 +127,23 @@ def download(
         raise InvalidArgument(f"download needs a file name in {url!r} or in path, and retries of 0 or more")
     if not overwrite and os.path.exists(target) and (not sha1_hash or check_sha1(target, sha1_hash)):
         return target
-    os.makedirs(os.path.dirname(os.path.abspath(target)), exist_ok=True)
-    for _ in range(retries):
-        with contextlib.suppress(OSError, FormatError):
-            _fetch(url, target, sha1_hash, verify_ssl)
-            return target
-    _fetch(url, target, sha1_hash, verify_ssl)
+    downloader, (folder, name) = _downloader(url, verify_ssl), os.path.split(os.path.abspath(target))
+    from tempfile import TemporaryDirectory  # slow to import
+
+    from pooch import Pooch
+
+    os.makedirs(folder, exist_ok=True)
+    # In its own folder pooch would keep a file that is to be overwritten, and make a new one private to its owner.
+    with TemporaryDirectory(prefix=".nbtensor-", dir=folder) as scratch:
+        source = Pooch(scratch, "", {name: f"sha1:{sha1_hash}" if sha1_hash else None}, {name: url}, retries)
+        try:
+            fetched = source.fetch(name, downloader=downloader)
+        except ValueError as error:
+            if isinstance(error, OSError) or not sha1_hash:  # a bad URL, say
+                raise
+            raise FormatError(f"{url} does not have the SHA-1 digest {sha1_hash}: {error}") from None
+        with open(fetched, "rb") as content, atomic_write(target) as file:
+            shutil.copyfileobj(content, file)
     return target
 
 
