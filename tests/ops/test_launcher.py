@@ -30,10 +30,14 @@ def test_pooled_buffers_are_aligned_reused_and_cleared_on_request(size):
         ({"a/cpu.max": "150000 100000", "a/b/cpu.max": "400000 100000"}, 1.5),
         ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
         ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
+        ({"cpu/c/d/cpu.cfs_quota_us": "50000", "cpu/c/d/cpu.cfs_period_us": "100000"}, 0.5),
+        ({"cpu/c/cpu.cfs_quota_us": "200000", "cpu/c/cpu.cfs_period_us": "100000", "a/cpu.max": "3 1"}, 2),
+        ({"cpu/e/cpu.cfs_quota_us": "200000", "cpu/e/cpu.cfs_period_us": "100000", "c/cpu.max": "3 1"}, math.inf),
     ],
 )
 def test_the_cpu_quota_is_the_tightest_of_the_control_groups(tmp_path, files, cores):
-    for name, text in {**files, "membership": "0::/a/b\n"}.items():
+    membership = "3:cpuset:/e\n2:cpu,cpuacct:/c/d\n1:name=systemd:/e f\n0::/a/b\n"
+    for name, text in {**files, "membership": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert launcher._cpu_quota(str(tmp_path), str(tmp_path / "membership")) == cores
