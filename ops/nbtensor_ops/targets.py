@@ -4,15 +4,18 @@ import functools
 import os
 import platform
 
+# A private part of NumPy, but already loaded. archspec would add 22 ms, a tenth of `import nbtensor`.
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found,unused-ignore]
 
 # Best first. Each level also needs the features of those after it.
 _X86_LEVELS = {
     "x86-64-v4": ("AVX512F", "AVX512CD", "AVX512VL", "AVX512BW", "AVX512DQ"),
-    "x86-64-v3": ("AVX", "AVX2", "FMA3", "F16C"),
-    "x86-64-v2": ("SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT"),
+    "x86-64-v3": ("AVX", "AVX2", "FMA3", "F16C", "BMI", "BMI2", "LZCNT", "MOVBE"),
+    "x86-64-v2": ("SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT", "CX16", "LAHF"),
     "x86-64": (),
 }
+# An older NumPy does not list these. Real CPUs with the rest of a level have them; only a virtual one may hide them.
+_LISTED_SINCE_NUMPY_2_4 = ("BMI", "BMI2", "LZCNT", "MOVBE", "CX16", "LAHF")
 
 
 def known() -> list[str]:
@@ -24,9 +27,10 @@ def known() -> list[str]:
 def supported() -> list[str]:
     """The instruction sets that this CPU runs, best first, none above NBTENSOR_MAX_TARGET."""
     levels = known()
+    features = dict.fromkeys(_LISTED_SINCE_NUMPY_2_4, True) | __cpu_features__
     runnable: list[str] = []
     for level in reversed(levels):
-        if not all(__cpu_features__.get(feature) for feature in _X86_LEVELS.get(level, ())):
+        if not all(features.get(feature) for feature in _X86_LEVELS.get(level, ())):
             break
         runnable.insert(0, level)
     limit = os.environ.get("NBTENSOR_MAX_TARGET") or levels[0]
