@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypedDict, TypeVar, dataclass_transform
 
 from nbtensor.core.arguments import DType, Shape
-from nbtensor.core.spec import DENSE, Spec
+from nbtensor.core.spec import DENSE, Spec, one_dtype, require_float
+from nbtensor_ops.backend import Buffer
 
 if TYPE_CHECKING:
     from nbtensor.core.array import Tensor
@@ -84,6 +85,11 @@ def kernel(
     return register
 
 
+def on_cpu(op: Op, first: Spec, *others: Spec) -> bool:
+    """A kernel's `when`, for a route through SciPy that stands before one of ours which serves the GPU."""
+    return first.ctx.device_type != "gpu"
+
+
 # Every operator's name, and the function that builds each name found in a saved graph.
 OPERATORS: dict[str, type[Op]] = {}
 BUILDERS: dict[str, Callable[..., Any]] = {}
@@ -103,8 +109,8 @@ def builds(*names: str) -> Callable[[Function], Function]:
 class Op:
     """An operator with its attributes, which are the hashable, annotated fields of a subclass.
 
-    A primitive defines `infer`, kernels and `gradient`. A composite defines `expand` alone, and
-    gets all three from the operators that it is written with.
+    A primitive defines `infer_shape`, kernels and `gradient`. A composite defines `expand` instead, and gets
+    all three from the operators that it is written with. Both have `infer_dtype`, whose default suits most.
     """
 
     # As MXNet saves it. Names of our own start with an underscore.
@@ -117,12 +123,18 @@ class Op:
     input_names: ClassVar[tuple[str, ...]] = ("data",)
     # The inputs that kernels write in place; in a symbol they are auxiliary states.
     writes: ClassVar[tuple[int, ...]] = ()
+    # The inputs that may have any dtype, such as ids, and those of them that in a symbol default to the data's.
+    free_inputs: ClassVar[tuple[int, ...]] = ()
+    follows_data: ClassVar[tuple[int, ...]] = ()
+    # By position, the dtype of an input about which nothing else in a symbol says anything.
+    default_dtypes: ClassVar[dict[int, DType]] = {}
+    float_only: ClassVar[bool] = False
     # Fields that are not attributes of the saved node.
     unsaved: ClassVar[tuple[str, ...]] = ()
     # An operator with a `training` field gets it from the thread's flag when it is applied.
     follows_training: ClassVar[bool] = False
     is_composite: ClassVar[bool] = False
-    # Whether a composite's `expand` is given sparse inputs as they are, rather than falling back.
+    # Whether a composite's `expand` takes all sparse inputs as they are. See `takes_sparse`.
     expands_sparse: ClassVar[bool] = False
     kernels: ClassVar[tuple[KernelEntry, ...]] = ()
     fields: ClassVar[tuple[str, ...]] = ()
@@ -162,9 +174,38 @@ class Op:
         """The outputs that callers get. Any further ones are kept for the gradient alone."""
         return ("output",)
 
-    def infer(self, *inputs: Any) -> Meta | list[Meta]:
+    def infer(self, *inputs: Spec) -> Meta | list[Meta]:
         """Check the inputs' specs, and return the output's shape and dtype, or a list for several."""
+        shapes, dtypes = self.infer_shape(*inputs), self.output_dtypes(*inputs)
+        if isinstance(shapes, list):
+            return list(zip(shapes, dtypes if isinstance(dtypes, list) else [dtypes] * len(shapes), strict=True))
+        assert not isinstance(dtypes, list)
+        return shapes, dtypes
+
+    def infer_shape(self, *inputs: Any) -> Shape | list[Shape]:
+        """Check the shapes in the inputs' specs, and return the output's, or a list for several."""
         raise NotImplementedError
+
+    def infer_dtype(self, *inputs: Any) -> DType | list[DType]:
+        """Check the inputs' dtypes, and return that of every output, or a list with one for each.
+
+        Execution and a symbol's type inference both call it. By default the inputs share their dtype with the outputs.
+        """
+        free = self.free_inputs
+        dtype = one_dtype([dtype for at, dtype in enumerate(inputs) if at not in free] if free else inputs)
+        return require_float(dtype) if self.float_only else dtype
+
+    def output_dtypes(self, *inputs: Any) -> DType | list[DType]:
+        """`infer_dtype` for specs. An operator that gives positions widens a dtype here that would round them."""
+        return self.infer_dtype(*[spec.dtype for spec in inputs])
+
+    def complete_dtypes(self, inputs: list[DType | None]) -> None:
+        """Fill in, in place, the dtypes that a symbol leaves open, such as a weight's from the data's."""
+        free = self.free_inputs
+        known = next((dtype for at, dtype in enumerate(inputs) if at not in free and dtype is not None), None)
+        for at, dtype in enumerate(inputs):
+            if dtype is None and (at not in free or at in self.follows_data):
+                inputs[at] = known
 
     def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
         """Fill in, in place, whatever follows from partly known shapes, such as a weight's from the data's."""
@@ -173,12 +214,20 @@ class Op:
         """Whether the kernel for these specs returns the memory of the first input."""
         return False
 
+    def written_rows(self, *inputs: Any) -> Buffer | None:
+        """Given the inputs' storage, the rows of the `writes` inputs that the kernel changes; None if any may."""
+        return None
+
     def gradient(self, step: Step, grad: Any, /, *inputs: Any) -> Sequence[Tensor | None]:
-        """The gradient of each input, written with operators; None, or too short a result, means zero.
+        """The gradient of each input, written with operators; None means zero, which is the default.
 
         With several outputs `grad` is a list, which has None for each that nothing used.
         """
-        return ()
+        return [None] * len(inputs)
+
+    def takes_sparse(self, *inputs: Any) -> bool:
+        """Whether a composite's `expand` is given inputs of these specs as they are, rather than falling back."""
+        return self.expands_sparse
 
     def expand(self, *inputs: Any) -> Any:
         """The outputs of a composite, written with other operators."""

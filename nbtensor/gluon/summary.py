@@ -1,17 +1,24 @@
 """The table that `Block.summary` prints."""
 
-import contextlib
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from nbtensor.core.array import Array
-from nbtensor.gluon.base_block import Block
 from nbtensor.gluon.nesting import values_in
 from nbtensor.gluon.parameter import Parameter
 
 
-def _shapes(nest: Any) -> str:
+class LayerCall(NamedTuple):
+    """What the table says of one call of a layer."""
+
+    kind: str
+    output_shapes: str
+    parameters: list[Parameter]
+
+
+def shapes_in(nest: object) -> str:
+    """The shapes of the arrays in nested arguments or results."""
     return ", ".join(str(value.shape) for value in values_in(nest) if isinstance(value, Array))
 
 
@@ -28,22 +35,12 @@ def _table(rows: list[tuple[str, str, int]], totals: list[str]) -> str:
     return "\n".join(["-" * width, header, "=" * width, *body, "=" * width, *totals, "-" * width])
 
 
-def summarize(block: Block, inputs: tuple[Any, ...]) -> str:
-    """Call `block`, and describe each call of a layer in the order in which they finish."""
-    from nbtensor.gluon.nn import HybridSequential, Sequential
-
-    calls: list[tuple[Block, str]] = []
-    with contextlib.ExitStack() as hooks:
-        for layer in {layer for _, layer in block._walk() if type(layer) not in (Sequential, HybridSequential)}:
-            hooks.enter_context(layer.register_forward_hook(lambda done, _, out: calls.append((done, _shapes(out)))))
-        block(*inputs)
-    used = [parameter for layer, _ in calls for parameter in layer.params.values()]
+def summary_table(input_shapes: str, calls: Sequence[LayerCall]) -> str:
+    """A row for each call, in the order in which they finished, and the numbers of parameters."""
+    used = [parameter for call in calls for parameter in call.parameters]
     total, unique = _count(used), _count(set(used))
     trainable = _count(parameter for parameter in used if parameter.grad_req != "null")
-    rows = [
-        (f"{type(layer).__name__}-{number}", shapes, _count(layer.params.values()))
-        for number, (layer, shapes) in enumerate(calls, 1)
-    ]
+    rows = [(f"{call.kind}-{at}", call.output_shapes, _count(call.parameters)) for at, call in enumerate(calls, 1)]
     totals = [f"Total params: {total}", f"Trainable params: {trainable}", f"Non-trainable params: {total - trainable}"]
     totals += [f"Shared params: {total - unique}", f"Unique parameters in model: {unique}"]
-    return _table([("Input", _shapes(inputs), 0), *rows], totals)
+    return _table([("Input", input_shapes, 0), *rows], totals)

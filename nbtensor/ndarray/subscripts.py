@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.core import storage
+from nbtensor.core import storage, writes
 from nbtensor.core.arguments import INT64, Shape, fit_number
-from nbtensor.core.array import Array, Tensor, check_writable, overwrite, wrap
+from nbtensor.core.array import Array, Tensor, view_of
 from nbtensor.core.context import backend_of
 from nbtensor.core.dispatch import apply, apply2, assign, view
 from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType
-from nbtensor.core.graph import tick
 from nbtensor.core.modes import local
 from nbtensor.core.plan import plan_for
 from nbtensor.core.spec import CSR, DENSE, spec_of
@@ -20,6 +19,7 @@ from nbtensor.ndarray.canonical import from_scipy, is_scipy
 from nbtensor.ndarray.conversion import as_host, from_numpy, like
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.elementwise.scalar import NUMBER_TYPES
+from nbtensor.operators.lookup.csr import GatherColumns
 from nbtensor.operators.lookup.indexing import ReplaceRows, gather_nd
 from nbtensor.operators.lookup.rows import GatherRows
 from nbtensor.operators.shape.broadcasting import broadcast_shape, stretch
@@ -29,6 +29,7 @@ from nbtensor.operators.shape.slicing import ReplaceRegion, Slice
 
 _ALL = slice(None)
 _ROWS = GatherRows(mode="python", caller="indexing")
+_COLUMNS = GatherColumns(mode="python", caller="indexing")
 _REPLACE_ROWS = ReplaceRows(caller="indexing")
 
 
@@ -99,11 +100,41 @@ def _row_ids(x: Tensor, items: list[Any]) -> Tensor | None:
     first = items[0]
     if _is_basic(first) or not all(isinstance(item, slice) for item in items[1:]):
         return None
-    if isinstance(first, Array):
-        return first.as_in_context(x.ctx)  # type: ignore[attr-defined]
-    if first.dtype.kind == "b":
-        return from_numpy(np.flatnonzero(first), x.ctx) if first.shape == x.shape[:1] else None
-    return from_numpy(first, x.ctx, INT64)
+    return _ids_along(x, 0, first)
+
+
+def _ids_along(x: Tensor, axis: int, item: Any) -> Tensor | None:
+    """An array of ids or a mask as ids on the context of `x`. None for a mask that does not fit the axis."""
+    if isinstance(item, Array):
+        return item.as_in_context(x.ctx)  # type: ignore[attr-defined]
+    if item.dtype.kind == "b":
+        return from_numpy(np.flatnonzero(item), x.ctx) if item.shape == x.shape[axis : axis + 1] else None
+    return from_numpy(item, x.ctx, INT64)
+
+
+def _read_csr(x: Tensor, items: list[Any]) -> Tensor | None:
+    """Chosen columns, submatrices and elements of a CSR matrix. None for what SciPy cannot index either."""
+    if len(items) == 1 and items[0].dtype == np.bool_ and items[0].shape == x.shape:
+        items = list(np.nonzero(items[0]))
+    if len(items) != 2 or any(item is None for item in items) or isinstance(items[1], slice):
+        return None
+    rows, columns = (np.array(item) if isinstance(item, int) else item for item in items)
+    column_ids = _ids_along(x, 1, columns)
+    if column_ids is None:
+        return None
+    if isinstance(rows, slice):
+        return apply2(_COLUMNS, read(x, rows), column_ids) if column_ids.ndim == 1 else None
+    row_ids = _ids_along(x, 0, rows)
+    if row_ids is None:
+        return None
+    if row_ids.shape[1:] == (1,) and column_ids.shape[:-1] in ((), (1,)) and column_ids.ndim:  # as from `numpy.ix_`
+        return apply2(_COLUMNS, apply2(_ROWS, x, row_ids.reshape(-1)), column_ids.reshape(-1))
+    try:
+        shape = broadcast_shape(row_ids.shape, column_ids.shape)
+    except InvalidArgument as error:
+        raise OutOfRange(str(error)) from None
+    dtype = np.result_type(row_ids.dtype, column_ids.dtype, INT64)  # a float stays one, so that a NaN is refused
+    return gather_nd(x, stack(*[stretch(ids.astype(dtype, copy=False), shape) for ids in (row_ids, column_ids)]))
 
 
 def _flat_ids(x: Tensor, items: list[Any]) -> Tensor:
@@ -124,7 +155,7 @@ def read(x: Tensor, key: Any) -> Tensor:
     spec, mode = x._spec, local.mode
     if type(key) is int and spec.stype == DENSE and spec.ndim and not mode.recording and mode.builder is None:
         row, shape = _checked(key, spec.shape[0]) % spec.shape[0], spec.shape[1:] or (1,)
-        return wrap(x._data[row : row + 1].reshape(shape), spec_of(shape, spec.dtype, DENSE, spec.ctx), x._stamp)
+        return view_of(x, x._data[row : row + 1].reshape(shape), spec_of(shape, spec.dtype, DENSE, spec.ctx))
     items = _items(key, spec.shape)
     if all(map(_is_basic, items)):
         return x if spec.stype != DENSE and all(item == _ALL for item in items) else _read_basic(x, items)
@@ -134,6 +165,8 @@ def read(x: Tensor, key: Any) -> Tensor:
         return _read_basic(rows, [_ALL] * ids.ndim + items[1:]) if items[1:] else rows
     if all(isinstance(item, Array) and item._spec is items[0]._spec for item in items):
         return gather_nd(x, stack(*items))
+    if spec.stype == CSR and (chosen := _read_csr(x, items)) is not None:
+        return chosen
     return apply2(_ROWS, view_as(x, (spec.size,)), _flat_ids(x, items))
 
 
@@ -155,23 +188,22 @@ def _fitted(x: Tensor, value: Any, shape: Shape) -> Tensor:
 
 def write_all(x: Tensor, value: Any) -> None:
     """`x[:] = value`, for every storage type."""
-    check_writable(x)
+    writes.check_writable(x)
     spec, backend, is_followed = x._spec, backend_of(x.ctx), _is_followed(x, value)
     if isinstance(value, NUMBER_TYPES) and not is_followed and (spec.stype == DENSE or value == 0):
         if spec.stype == DENSE:
-            backend.fill(x._data, fit_number(value, spec.dtype))
-            x._stamp[0] = tick()
+            writes.fill(x, fit_number(value, spec.dtype))
         else:
-            overwrite(x, storage.zeros(backend, spec.shape, spec.dtype, spec.stype), True)
+            writes.clear(x)
         return
     value = _fitted(x, value, spec.shape)
     value = value if value.shape == spec.shape else stretch(densely(value), spec.shape)
     if is_followed:
         assign(x, value.copy())
     elif value.stype == spec.stype:
-        overwrite(x, value._data, False)
+        writes.overwrite(x, value._data, False)
     else:
-        overwrite(x, storage.convert(backend, value._data, spec.stype), True)
+        writes.overwrite(x, storage.convert(backend, value._data, spec.stype), True)
 
 
 def _write_region(x: Tensor, items: list[Any], value: Any) -> None:
@@ -184,8 +216,7 @@ def _write_region(x: Tensor, items: list[Any], value: Any) -> None:
     if _is_followed(x, value):
         assign(x, apply2(ReplaceRegion(spans=region), x, value))
     else:
-        backend_of(x.ctx).put_region(x._data, region, value._data)
-        x._stamp[0] = tick()
+        writes.put_region(x, region, value._data)
 
 
 def _write_rows(x: Tensor, items: list[Any], value: Any) -> None:
@@ -201,8 +232,8 @@ def _write_rows(x: Tensor, items: list[Any], value: Any) -> None:
         assign(x, view_as(apply(_REPLACE_ROWS, (table, ids, rows)), x.shape))
     else:
         plan = plan_for(_REPLACE_ROWS, (spec_of(shape, x._spec.dtype, DENSE, x.ctx), ids._spec, rows._spec))
-        _REPLACE_ROWS.write(plan, x._data.reshape(shape), ids._data, rows._data)
-        x._stamp[0] = tick()
+        written = _REPLACE_ROWS.write(plan, x._data.reshape(shape), ids._data, rows._data)
+        writes.note_write(x, written if shape == x.shape else None)
 
 
 def write(x: Tensor, key: Any, value: Any) -> None:
@@ -213,5 +244,5 @@ def write(x: Tensor, key: Any, value: Any) -> None:
         return
     if x.stype != DENSE:
         raise InvalidArgument(f"a {x.stype} array can only be assigned as a whole, with x[:] = value")
-    check_writable(x)
+    writes.check_writable(x)
     (_write_region if all(map(_is_basic, items)) else _write_rows)(x, items, value)

@@ -6,23 +6,24 @@ their weight and state. Pass `out=weight` to update in place; states always are.
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar, TypeGuard, Unpack
 
 from nbtensor.core import storage
-from nbtensor.core.alignment import union, values_at
-from nbtensor.core.arguments import as_bool, as_float
+from nbtensor.core.alignment import store_rows, values_at
+from nbtensor.core.arguments import Shape, as_bool, as_float
 from nbtensor.core.array import Array, T
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply, view
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import local
-from nbtensor.core.op import ANY, BUILDERS, OMITTED, OPERATORS, SPARSE, Common, Meta, Op, builds, kernel
+from nbtensor.core.op import ANY, BUILDERS, OMITTED, OPERATORS, SPARSE, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape, float_dtype
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, values_of
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape
+from nbtensor.core.storage import Csr, RowSparse, Storage, values_of
 from nbtensor.operators.elementwise.pointwise import Rule
 from nbtensor.operators.shape.slicing import shifted
 from nbtensor_ops import update_rules
+from nbtensor_ops.backend import Buffer
 
 # A step over all rows makes a row-sparse gradient dense this many elements at a time.
 _BLOCK = 1 << 20
@@ -34,23 +35,14 @@ _LAZY_BY_DEFAULT: dict[Any, Any] = {
 }
 
 
-def _is_partial(data: Storage) -> bool:
+def _is_partial(data: Storage) -> TypeGuard[RowSparse]:
     return type(data) is RowSparse and not data.is_full
-
-
-def _store_rows(backend: Backend, table: RowSparse, rows: Buffer) -> Buffer:
-    """Make `table` store `rows`, adding zeros for new ones, and return where they are."""
-    slots = backend.search(table.indices, rows, True)
-    if len(backend.nonzero_rows(shifted(backend, slots, 1))) < len(rows):
-        pattern = union(backend, table, RowSparse(None, rows, table.shape))
-        storage.take_over(table, pattern.with_values(values_at(backend, table, pattern)))
-        slots = backend.search(table.indices, rows, True)
-    return slots
 
 
 class Update(Op):
     """One step of `rule` on `(weight, grad, *states)`, giving a new weight. `hyper` is as `update_rules` says."""
 
+    float_only = True
     writes: ClassVar[tuple[int, ...]] = (2, 3, 4)
     name: str
     rule: Rule
@@ -66,20 +58,27 @@ class Update(Op):
     def attributes(self) -> dict[str, Any]:
         return dict(self.options)
 
-    def infer(self, weight: Spec, grad: Spec, *states: Spec) -> Meta:
+    def infer_shape(self, weight: Spec, grad: Spec, *states: Spec) -> Shape:
         if self.rule is not update_rules.row_adagrad:
             common_shape((weight, *states))
         elif weight.stype == CSR or not weight.ndim or states[0].shape not in (weight.shape[:1], (weight.shape[0], 1)):
             raise InvalidArgument(f"needs one element of history for each row of a weight of shape {weight.shape}")
         if any((state.stype == CSR) != (weight.stype == CSR) for state in states):
             raise InvalidArgument("the states must be csr exactly if the weight is")
-        return common_shape((weight, grad)), float_dtype(weight, grad, *states)
+        return common_shape((weight, grad))
+
+    def _is_lazy(self, weight: Storage) -> bool:
+        """Whether a row-sparse gradient changes only its own rows."""
+        return (type(weight) is RowSparse if self.lazy is None else self.lazy) and type(weight) is not Csr
+
+    def written_rows(self, weight: Storage, grad: Storage, *states: Storage) -> Buffer | None:
+        return grad.indices if type(grad) is RowSparse and self._is_lazy(weight) else None
 
     def _launch(
         self, backend: Backend, rows: Buffer | None, grad: Buffer, tables: Sequence[Buffer], hyper: Any
     ) -> None:
         if self.rule is update_rules.row_adagrad:
-            backend.update_by_row(rows, grad, *tables, hyper)
+            backend.update_by_row(rows, grad, tables[0], tables[1], hyper)
         else:
             backend.update(self.rule, rows, grad, tables[0], tables[1:], hyper)
 
@@ -89,7 +88,7 @@ class Update(Op):
         if not any(map(_is_partial, tables)):
             self._launch(backend, grad.indices, grad.values, list(map(values_of, tables)), hyper)
             return
-        places = [_store_rows(backend, table, grad.indices) if _is_partial(table) else grad.indices for table in tables]
+        places = [store_rows(backend, table, grad.indices) if _is_partial(table) else grad.indices for table in tables]
         touched = [backend.gather_rows(values_of(table), at) for table, at in zip(tables, places, strict=True)]
         self._launch(backend, None, grad.values, touched, hyper)
         for table, at, rows in zip(tables, places, touched, strict=True):
@@ -97,7 +96,7 @@ class Update(Op):
 
     def _step_all_rows(self, backend: Backend, grad: Storage, tables: Sequence[Storage], hyper: Any) -> None:
         for table in filter(_is_partial, tables):
-            _store_rows(backend, table, backend.arange(table.shape[0]))
+            store_rows(backend, table, backend.arange(table.shape[0]))
         buffers = list(map(values_of, tables))
         if not _is_partial(grad):
             self._launch(backend, None, storage.as_dense(backend, grad), buffers, hyper)
@@ -119,12 +118,12 @@ class Update(Op):
     @kernel(DENSE, ANY, ...)
     @kernel(SPARSE, ANY, ..., gives=SPARSE)
     def step(self, plan: Plan, weight: Storage, grad: Storage, *rest: Any) -> Storage:
-        backend, stype = plan.backend, plan.spec.stype
+        backend = plan.backend
         weight = weight if plan.aliases else storage.copy(backend, weight)
         tables, hyper = (weight, *rest[:-1]), rest[-1]
-        if stype == CSR:
-            self._step_entries(backend, grad, tables, hyper)
-        elif type(grad) is RowSparse and (stype == ROW_SPARSE if self.lazy is None else self.lazy):
+        if type(weight) is Csr:
+            self._step_entries(backend, grad, (weight, *rest[:-1]), hyper)
+        elif type(grad) is RowSparse and self._is_lazy(weight):
             self._step_lazily(backend, grad, tables, hyper)
         else:
             self._step_all_rows(backend, grad, tables, hyper)
@@ -142,7 +141,7 @@ class _UpdateInPlace(Update):
         return is_direct and self.rule is not update_rules.row_adagrad and all(s.stype == DENSE for s in states)
 
     @kernel(DENSE, ANY, ..., when=_is_one_launch)
-    def dense_step(self, plan: Plan, weight: Buffer, grad: Storage, *rest: Any) -> Buffer:
+    def dense_step(self, plan: Plan, weight: Buffer, grad: Buffer | RowSparse, *rest: Any) -> Buffer:
         if type(grad) is not RowSparse:
             plan.backend.update(self.rule, None, grad, weight, rest[:-1], rest[-1])
         elif len(grad.indices):

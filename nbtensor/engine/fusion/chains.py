@@ -5,11 +5,12 @@ Fusion happens after gradients are derived, so a fused operator needs no gradien
 
 from collections.abc import Callable, Sequence
 
+from nbtensor.core.arguments import Shape
 from nbtensor.core.graph import Entry, Node
-from nbtensor.core.op import Meta, Op, kernel
+from nbtensor.core.op import Op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec
-from nbtensor.core.storage import Buffer, RowSparse
+from nbtensor.core.storage import RowSparse
 from nbtensor.operators.elementwise import binary
 from nbtensor.operators.elementwise.binary import Binary
 from nbtensor.operators.elementwise.unary import Unary
@@ -17,6 +18,7 @@ from nbtensor.operators.lookup.rows import ScatterRows, positions_of
 from nbtensor.operators.reductions.reduce import Sum
 from nbtensor.operators.shape.broadcasting import Stretch, broadcast_shape
 from nbtensor_ops import formulas, fused_formulas
+from nbtensor_ops.backend import Buffer
 
 # The operator and inputs that give a node's output.
 Call = tuple[Op, Sequence[Entry]]
@@ -64,8 +66,8 @@ class _RowDots(Op):
     name: str
     shape: tuple[int, ...]
 
-    def infer(self, a: Spec, b: Spec) -> Meta:
-        return self.shape, a.dtype
+    def infer_shape(self, a: Spec, b: Spec) -> Shape:
+        return self.shape
 
     @kernel()
     def row_dots(self, plan: Plan, a: Buffer, b: Buffer) -> Buffer:
@@ -87,12 +89,13 @@ def _multiply_then_sum(node: Node, producer: Producer) -> Call | None:
 class _ScatterScaledRows(Op):
     """A row-sparse gradient whose rows are each scaled by one number on the way."""
 
+    free_inputs = (2,)
     name: str
     shape: tuple[int, ...]
     mode: str
 
-    def infer(self, scales: Spec, rows: Spec, ids: Spec) -> Meta:
-        return self.shape, rows.dtype
+    def infer_shape(self, scales: Spec, rows: Spec, ids: Spec) -> Shape:
+        return self.shape
 
     @kernel(gives=ROW_SPARSE)
     def scaled_sums_by_row(self, plan: Plan, scales: Buffer, rows: Buffer, ids: Buffer) -> RowSparse:

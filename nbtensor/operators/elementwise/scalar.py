@@ -9,19 +9,20 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from nbtensor.core.arguments import as_number, fit_number
+from nbtensor.core.arguments import DType, as_number, fit_number
 from nbtensor.core.array import Array, T, Tensor, Value
 from nbtensor.core.dispatch import Keywords, apply1, apply2
 from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.core.op import BUILDERS, OMITTED, OPERATORS, SPARSE, Common, Meta, builds, kernel
+from nbtensor.core.op import BUILDERS, OMITTED, OPERATORS, SPARSE, Common, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import DENSE, Spec
+from nbtensor.core.spec import DENSE, Spec, one_dtype
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Sparse, Storage, as_dense, values_of, with_values
+from nbtensor.core.storage import Sparse, Storage, as_dense, values_of, with_values
 from nbtensor.operators.elementwise import binary
 from nbtensor.operators.elementwise.binary import Binary, masked
 from nbtensor.operators.elementwise.pointwise import Rule, SameShape, check_dtype, densely, evaluate
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 NUMBER_TYPES: tuple[Any, ...] = (int, float, numbers.Real, np.bool_)
 
@@ -52,8 +53,8 @@ class WithScalar(SameShape):
     def attributes(self) -> dict[str, Any]:
         return {"scalar": self.scalar}
 
-    def infer(self, x: Spec) -> Meta:
-        return x.shape, check_dtype(self.formula, x.dtype)
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return check_dtype(self.formula, one_dtype(inputs))
 
     def _evaluate(self, plan: Plan, values: Buffer, k: float) -> Buffer:
         if self.formula is formulas.power and k == 2 and not self.is_reversed:
@@ -80,8 +81,8 @@ class WithScalar(SameShape):
     def dense_result(self, plan: Plan, x: Sparse, k: float) -> Buffer:
         return self._evaluate(plan, as_dense(plan.backend, x), k)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        return [] if self.slope is None else [self.slope(step, grad, x, self.scalar)]
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
+        return [None if self.slope is None else self.slope(step, grad, x, self.scalar)]
 
 
 # For each operator on two arrays, the names of its forms with a number on the right and on the left.
@@ -181,9 +182,6 @@ class Clip(SameShape):
     def __post_init__(self) -> None:
         self.key, self.varying = (Clip, self.a_min <= 0 <= self.a_max), (self.a_min, self.a_max)
 
-    def infer(self, x: Spec) -> Meta:
-        return x.shape, x.dtype
-
     @kernel(DENSE)
     @kernel(SPARSE, gives=SPARSE, when=lambda op, x: op.key[1])
     def stored_entries(self, plan: Plan, x: Storage, low: float, high: float) -> Storage:
@@ -195,7 +193,7 @@ class Clip(SameShape):
         return with_values(x, values)
 
     @kernel(SPARSE)
-    def dense_result(self, plan: Plan, x: Sparse, low: float, high: float) -> Buffer:
+    def dense_result(self, plan: Plan, x: Sparse, low: float, high: float) -> Storage:
         return self.stored_entries(plan, as_dense(plan.backend, x), low, high)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:

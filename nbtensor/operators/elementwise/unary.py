@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any, Unpack
 
+from nbtensor.core.arguments import DType
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1
-from nbtensor.core.op import OMITTED, OPERATORS, SPARSE, Common, Meta, builds, kernel
+from nbtensor.core.op import OMITTED, OPERATORS, SPARSE, Common, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import DENSE, Spec
+from nbtensor.core.spec import DENSE, Spec, one_dtype
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Sparse
 from nbtensor.operators.elementwise.binary import relu_slope, sigmoid_slope, softrelu_slope, square_slope, tanh_slope
@@ -24,8 +25,8 @@ class Unary(Pointwise):
     from_output: bool
     keeps_zero: bool
 
-    def infer(self, x: Spec) -> Meta:
-        return x.shape, check_dtype(self.formula, x.dtype)
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return check_dtype(self.formula, one_dtype(inputs))
 
     @kernel(DENSE, prepares=True)
     def dense(self, plan: Plan, x: Spec) -> Callable[..., Any]:
@@ -37,9 +38,9 @@ class Unary(Pointwise):
     def stored_entries(self, plan: Plan, x: Sparse) -> Sparse:
         return x.with_values(evaluate(plan.backend, self.formula, x.values))
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         slope = self.slope
-        return [] if slope is None else [slope(grad, step.result() if self.from_output else x)]
+        return [None if slope is None else slope(grad, step.result() if self.from_output else x)]
 
 
 def _unary(name: str, formula: Rule, slope: Rule | None, from_output: bool = False, keeps_zero: bool = True) -> Unary:
@@ -50,7 +51,7 @@ def _unary(name: str, formula: Rule, slope: Rule | None, from_output: bool = Fal
 ABS = _unary("abs", formulas.absolute, lambda g, x: g * x.sign())
 SIGN = _unary("sign", formulas.sign, None)
 NEGATIVE = _unary("negative", formulas.negative, lambda g, x: -g)
-SQUARE = _unary("square", formulas.square, square_slope)
+SQUARE: Unary = _unary("square", formulas.square, square_slope)
 RELU = _unary("relu", formulas.relu, relu_slope, from_output=True)
 ROUND = _unary("round", formulas.round_half_away, None)
 RINT = _unary("rint", formulas.round_half_down, None)
@@ -62,7 +63,7 @@ LOGICAL_NOT = _unary("logical_not", formulas.logical_not, None, keeps_zero=False
 RECIPROCAL = _unary("reciprocal", formulas.reciprocal, lambda g, y: -(g * y * y), from_output=True, keeps_zero=False)
 SQRT = _unary("sqrt", formulas.sqrt, lambda g, y: g / (2 * densely(y)), from_output=True)
 RSQRT = _unary("rsqrt", formulas.rsqrt, lambda g, y: -0.5 * g * y * y * y, from_output=True, keeps_zero=False)
-CBRT = _unary("cbrt", formulas.cbrt, lambda g, y: g / (3 * densely(y).square()), from_output=True)
+CBRT = _unary("cbrt", formulas.cbrt, lambda g, y: g / (3 * apply1(SQUARE, densely(y))), from_output=True)
 RCBRT = _unary("rcbrt", formulas.rcbrt, lambda g, y: g * y.square().square() / -3, from_output=True, keeps_zero=False)
 EXP = _unary("exp", formulas.exp, lambda g, y: g * y, from_output=True, keeps_zero=False)
 EXPM1 = _unary("expm1", formulas.expm1, lambda g, y: g * (y + 1), from_output=True)
@@ -72,21 +73,21 @@ LOG2 = _unary("log2", formulas.log2, lambda g, x: g / (x * math.log(2)), keeps_z
 LOG10 = _unary("log10", formulas.log10, lambda g, x: g / (x * math.log(10)), keeps_zero=False)
 SIGMOID = _unary("sigmoid", formulas.sigmoid, sigmoid_slope, from_output=True, keeps_zero=False)
 SOFTSIGN = _unary("softsign", formulas.softsign, lambda g, x: g / (x.abs() + 1).square())
-ERF = _unary("erf", formulas.erf, lambda g, x: g * (-densely(x).square()).exp() * (2 / math.sqrt(math.pi)))
+ERF = _unary("erf", formulas.erf, lambda g, x: g * (-apply1(SQUARE, densely(x))).exp() * (2 / math.sqrt(math.pi)))
 DEGREES = _unary("degrees", formulas.degrees, lambda g, x: g.degrees())
 RADIANS = _unary("radians", formulas.radians, lambda g, x: g.radians())
-SIN = _unary("sin", formulas.sin, lambda g, x: g * densely(x).cos())
-COS = _unary("cos", formulas.cos, lambda g, x: -(g * x.sin()), keeps_zero=False)
+SIN = _unary("sin", formulas.sin, lambda g, x: g * apply1(COS, densely(x)))
+COS: Unary = _unary("cos", formulas.cos, lambda g, x: -(g * x.sin()), keeps_zero=False)
 TAN = _unary("tan", formulas.tan, lambda g, y: g * (y.square() + 1), from_output=True)
-ARCSIN = _unary("arcsin", formulas.asin, lambda g, x: g * (1 - densely(x).square()).rsqrt())
+ARCSIN = _unary("arcsin", formulas.asin, lambda g, x: g * (1 - apply1(SQUARE, densely(x))).rsqrt())
 ARCCOS = _unary("arccos", formulas.acos, lambda g, x: -g * (1 - x.square()).rsqrt(), keeps_zero=False)
 ARCTAN = _unary("arctan", formulas.atan, lambda g, x: g / (x.square() + 1))
-SINH = _unary("sinh", formulas.sinh, lambda g, x: g * densely(x).cosh())
-COSH = _unary("cosh", formulas.cosh, lambda g, x: g * x.sinh(), keeps_zero=False)
+SINH = _unary("sinh", formulas.sinh, lambda g, x: g * apply1(COSH, densely(x)))
+COSH: Unary = _unary("cosh", formulas.cosh, lambda g, x: g * x.sinh(), keeps_zero=False)
 TANH = _unary("tanh", formulas.tanh, tanh_slope, from_output=True)
 ARCSINH = _unary("arcsinh", formulas.asinh, lambda g, x: g * (x.square() + 1).rsqrt())
 ARCCOSH = _unary("arccosh", formulas.acosh, lambda g, x: g * (x.square() - 1).rsqrt(), keeps_zero=False)
-ARCTANH = _unary("arctanh", formulas.atanh, lambda g, x: g / (1 - densely(x).square()))
+ARCTANH = _unary("arctanh", formulas.atanh, lambda g, x: g / (1 - apply1(SQUARE, densely(x))))
 SOFTRELU = Unary(
     name="Activation", formula=formulas.softrelu, slope=softrelu_slope, from_output=False, keeps_zero=False
 )

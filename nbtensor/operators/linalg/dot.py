@@ -5,20 +5,21 @@ from collections.abc import Callable
 from typing import Unpack
 
 from nbtensor.core.alignment import values_at
-from nbtensor.core.arguments import FLOAT16, FLOAT32, INT64, Shape, as_bool, as_choice, as_float, as_int, resolve_axis
+from nbtensor.core.arguments import INT64, DType, Shape, as_bool, as_choice, as_float, as_int, resolve_axis
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import shared_work
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec, common_dtype
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec, one_dtype
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, as_dense, convert, read_rows, to_dense, values_of
+from nbtensor.core.storage import Csr, RowSparse, Storage, as_dense, convert, read_rows, to_dense, values_of
 from nbtensor.operators.elementwise.pointwise import check_dtype, densely
 from nbtensor.operators.shape.reshaping import move_axis, view_as
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 
 def _rows_for(backend: Backend, matrix: Csr, table: Storage) -> tuple[Buffer, Buffer]:
@@ -59,7 +60,7 @@ class Dot(Op):
     transpose_a: bool
     transpose_b: bool
 
-    def infer(self, a: Spec, b: Spec) -> Meta:
+    def infer_shape(self, a: Spec, b: Spec) -> Shape:
         if not a.ndim or not b.ndim or a.shape[0 if self.transpose_a else -1] != b.shape[-1 if self.transpose_b else 0]:
             flags = f"transpose_a={self.transpose_a}, transpose_b={self.transpose_b}"
             raise InvalidArgument(f"the shapes {a.shape} and {b.shape} do not line up with {flags}")
@@ -67,7 +68,10 @@ class Dot(Op):
             a.shape[1:] if self.transpose_a else a.shape[:-1],
             b.shape[:-1] if self.transpose_b else b.shape[1:],
         )
-        return left + right or (1,), check_dtype(formulas.add, common_dtype((a, b)))
+        return left + right or (1,)
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return check_dtype(formulas.add, one_dtype(inputs))
 
     def _left(self, plan: Plan, a: Storage) -> Buffer:
         return as_dense(plan.backend, a).reshape(_as_matrix(a.shape, self.transpose_a))
@@ -77,17 +81,9 @@ class Dot(Op):
 
     @kernel(CSR, CSR, gives=CSR)
     def csr_times_csr_on_host(self, plan: Plan, a: Csr, b: Csr) -> Csr:
-        from scipy import sparse  # slow to import
-
-        backend, dtype = plan.backend, FLOAT32 if plan.dtype == FLOAT16 else plan.dtype
-        left, right = (
-            sparse.csr_array(tuple(map(backend.to_host, (backend.cast(x.values, dtype), x.indices, x.indptr))), x.shape)
-            for x in (a, b)
-        )
-        product = ((left.T if self.transpose_a else left) @ (right.T if self.transpose_b else right)).tocsr()
-        product.sum_duplicates()
-        indices, indptr = backend.from_host(product.indices, INT64), backend.from_host(product.indptr, INT64)
-        return Csr(backend.from_host(product.data, plan.dtype), indices, indptr, plan.shape)
+        left, right = a.as_scipy(plan.backend), b.as_scipy(plan.backend)
+        product = (left.T if self.transpose_a else left) @ (right.T if self.transpose_b else right)
+        return Csr.from_scipy(plan.backend, product, plan.dtype)
 
     @kernel(CSR, ANY, when=lambda op, a, b: not op.transpose_a)
     def csr_times_dense(self, plan: Plan, a: Csr, b: Storage) -> Buffer:
@@ -131,7 +127,7 @@ class Dot(Op):
         return a.with_values(product.reshape((len(product), *plan.shape[1:])))
 
     @kernel(ANY, ANY, prepares=True)
-    def gemm(self, plan: Plan, a: Spec, b: Spec) -> Callable[[Storage, Storage], Buffer]:
+    def gemm(self, plan: Plan, a: Spec, b: Spec) -> Callable[..., Buffer]:
         matmul, flip_a, flip_b = plan.backend.matmul, self.transpose_a, self.transpose_b
         if a.stype == b.stype == DENSE and a.ndim == b.ndim == 2:
             return lambda a, b: matmul(a, b, flip_a, flip_b)
@@ -183,11 +179,12 @@ class _SampledDot(Op):
     """`a @ b.T`, only where a CSR matrix stores entries."""
 
     name = "_sampled_dot"
+    free_inputs = (0,)
 
-    def infer(self, pattern: Spec, a: Spec, b: Spec) -> Meta:
+    def infer_shape(self, pattern: Spec, a: Spec, b: Spec) -> Shape:
         if (a.ndim, b.ndim) != (2, 2) or (*pattern.shape, a.shape[1]) != (a.shape[0], *b.shape):
             raise InvalidArgument(f"the shapes {pattern.shape}, {a.shape} and {b.shape} do not line up")
-        return pattern.shape, common_dtype((a, b))
+        return pattern.shape
 
     @kernel(CSR, ANY, ANY, gives=CSR)
     def on_pattern(self, plan: Plan, pattern: Csr, a: Storage, b: Storage) -> Csr:
@@ -207,16 +204,17 @@ class _Restrict(Op):
     """An array's values where a CSR matrix stores entries."""
 
     name = "_restrict"
+    free_inputs = (1,)
 
-    def infer(self, x: Spec, pattern: Spec) -> Meta:
-        return pattern.shape, x.dtype
+    def infer_shape(self, x: Spec, pattern: Spec) -> Shape:
+        return pattern.shape
 
     @kernel(ANY, CSR, gives=CSR)
     def on_pattern(self, plan: Plan, x: Storage, pattern: Csr) -> Csr:
         return pattern.with_values(plan.backend.broadcast(values_at(plan.backend, x, pattern), pattern.indices.shape))
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, pattern: Tensor) -> list[Tensor]:
-        return [apply2(self, grad, pattern)]
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, pattern: Tensor) -> list[Tensor | None]:
+        return [apply2(self, grad, pattern), None]
 
 
 class _StoredDot(Op):
@@ -260,17 +258,20 @@ class _BatchDot(Op):
     transpose_a: bool
     transpose_b: bool
 
-    def infer(self, a: Spec, b: Spec) -> Meta:
+    def infer_shape(self, a: Spec, b: Spec) -> Shape:
         left, right = a.shape[-2:][:: -1 if self.transpose_a else 1], b.shape[-2:][:: -1 if self.transpose_b else 1]
         if min(a.ndim, b.ndim) < 2 or a.shape[:-2] != b.shape[:-2] or left[1] != right[0]:
             flags = f"transpose_a={self.transpose_a}, transpose_b={self.transpose_b}"
             raise InvalidArgument(f"the shapes {a.shape} and {b.shape} do not line up with {flags}")
-        return (*a.shape[:-2], left[0], right[1]), check_dtype(formulas.add, common_dtype((a, b)))
+        return (*a.shape[:-2], left[0], right[1])
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return check_dtype(formulas.add, one_dtype(inputs))
 
     @kernel()
     def gemm(self, plan: Plan, a: Buffer, b: Buffer) -> Buffer:
         stacks = [x.reshape((math.prod(x.shape[:-2]), *x.shape[-2:])) for x in (a, b)]
-        return plan.backend.matmul(*stacks, self.transpose_a, self.transpose_b).reshape(plan.shape)
+        return plan.backend.matmul(stacks[0], stacks[1], self.transpose_a, self.transpose_b).reshape(plan.shape)
 
     def gradient(self, step: Step, grad: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
         flip_a, flip_b = self.transpose_a, self.transpose_b
@@ -296,6 +297,11 @@ def batch_dot(
     return apply2(op, lhs, rhs, common)
 
 
+def are_matrices_with_csr(*operands: Spec) -> bool:
+    """Whether these are matrices, each CSR or dense, which `gemm2` hands to `dot`."""
+    return all(x.ndim == 2 and x.stype != ROW_SPARSE for x in operands)
+
+
 class _Gemm2(Op):
     name = "_linalg_gemm2"
     input_names = ("A", "B")
@@ -304,12 +310,18 @@ class _Gemm2(Op):
     alpha: float
     axis: int
 
+    def takes_sparse(self, a: Spec, b: Spec) -> bool:
+        return are_matrices_with_csr(a, b)
+
     def expand(self, a: Tensor, b: Tensor) -> Tensor:
         axis = resolve_axis(self.axis, a.ndim)
         if a.ndim != b.ndim or axis == a.ndim - 1:
             raise InvalidArgument(f"the shapes {a.shape} and {b.shape} hold no matrices with rows on axis {self.axis}")
         a, b = (move_axis(x, axis, x.ndim - 2) for x in (a, b))
-        product = batch_dot(a, b, self.transpose_a, self.transpose_b)
+        if a.stype == b.stype == DENSE:
+            product = batch_dot(a, b, self.transpose_a, self.transpose_b)
+        else:
+            product = dot(a, b, self.transpose_a, self.transpose_b, CSR if a.stype == b.stype else DENSE)
         return move_axis(product if self.alpha == 1 else product * self.alpha, a.ndim - 2, axis)
 
 

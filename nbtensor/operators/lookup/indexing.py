@@ -3,6 +3,8 @@
 import math
 from typing import Unpack
 
+import numpy as np
+
 from nbtensor.core.arguments import (
     INT64,
     DType,
@@ -12,6 +14,7 @@ from nbtensor.core.arguments import (
     as_bool,
     as_choice,
     as_dtype,
+    as_int,
     as_number,
     as_optional_int,
     as_shape,
@@ -20,31 +23,34 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import DENSE, Spec, common_dtype, common_shape, expect_shape
+from nbtensor.core.spec import CSR, DENSE, Spec, common_shape, expect_shape
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Storage, as_dense
+from nbtensor.core.storage import Csr, Storage, as_dense
 from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.lookup.csr import GatherColumns, GatherElements, elements_at, has_flat_positions
 from nbtensor.operators.lookup.rows import GatherRows, positions_of
 from nbtensor.operators.shape.creation import arange, full, zeros_of
-from nbtensor.operators.shape.reshaping import view_as
+from nbtensor.operators.shape.reshaping import move_axis, transpose, view_as
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 
 class GatherAlong(Op):
     """Elements chosen along `axis`. The indices have the data's shape on the other axes."""
 
     name = "_gather_along"
+    free_inputs = (1,)
     axis: int
     mode: str
     caller: str
 
-    def infer(self, x: Spec, ids: Spec) -> Meta:
+    def infer_shape(self, x: Spec, ids: Spec) -> Shape:
         expect_shape(
             ids, (*x.shape[: self.axis], *ids.shape[self.axis :][:1], *x.shape[self.axis + 1 :]), "the indices"
         )
-        return ids.shape, x.dtype
+        return ids.shape
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer, ids: Buffer) -> Buffer:
@@ -52,9 +58,18 @@ class GatherAlong(Op):
             x, positions_of(plan, ids, x.shape[self.axis], self.mode, self.caller), self.axis
         )
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor]:
+    @kernel(CSR, DENSE)
+    def with_scipy_on_host(self, plan: Plan, x: Csr, ids: Buffer) -> Buffer:
+        chosen = plan.backend.to_host(positions_of(plan, ids, x.shape[self.axis], self.mode, self.caller))
+        rows, columns = np.indices(plan.shape, sparse=True)
+        return elements_at(plan.backend, x, *((rows, chosen) if self.axis else (chosen, columns)))
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor | None]:
         return [
-            apply2(ScatterAlong(axis=self.axis, mode=self.mode, caller=self.caller, size=x.shape[self.axis]), grad, ids)
+            apply2(
+                ScatterAlong(axis=self.axis, mode=self.mode, caller=self.caller, size=x.shape[self.axis]), grad, ids
+            ),
+            None,
         ]
 
 
@@ -62,30 +77,62 @@ class ScatterAlong(Op):
     """Zeros with `size` on `axis`, and the values added at the indices along it."""
 
     name = "_scatter_along"
+    free_inputs = (1,)
     axis: int
     mode: str
     caller: str
     size: int
 
-    def infer(self, values: Spec, ids: Spec) -> Meta:
+    def infer_shape(self, values: Spec, ids: Spec) -> Shape:
         shape = common_shape((values, ids))
-        return (*shape[: self.axis], self.size, *shape[self.axis + 1 :]), values.dtype
+        return (*shape[: self.axis], self.size, *shape[self.axis + 1 :])
 
     @kernel()
     def dense(self, plan: Plan, values: Buffer, ids: Buffer) -> Buffer:
         positions = positions_of(plan, ids, self.size, self.mode, self.caller)
         return plan.backend.scatter_along(values, positions, self.axis, plan.shape)
 
-    def gradient(self, step: Step, grad: Tensor, values: Tensor, ids: Tensor) -> list[Tensor]:
-        return [apply2(GatherAlong(axis=self.axis, mode=self.mode, caller=self.caller), grad, ids)]
+    def gradient(self, step: Step, grad: Tensor, values: Tensor, ids: Tensor) -> list[Tensor | None]:
+        return [apply2(GatherAlong(axis=self.axis, mode=self.mode, caller=self.caller), grad, ids), None]
+
+
+class _Take(Op):
+    name = "take"
+    input_names = ("a", "indices")
+    expands_sparse = True
+    free_inputs = (1,)
+    axis: int
+    mode: str
+
+    def expand(self, x: Tensor, ids: Tensor) -> Tensor:
+        axis, rank = resolve_axis(self.axis, x.ndim), ids.ndim
+        if (x.stype, axis, rank) == (CSR, 1, 1):
+            return apply2(GatherColumns(mode=self.mode, caller=self.name), x, densely(ids))
+        rows = apply2(GatherRows(mode=self.mode, caller=self.name), move_axis(x, axis, 0), ids)
+        order = [*range(rank, rank + axis), *range(rank), *range(rank + axis, rows.ndim)]
+        return transpose(rows, order) if axis else rows
+
+
+@builds()
+def take(a: T = OMITTED, indices: T = OMITTED, axis: int = 0, mode: str = "clip", **common: Unpack[Common]) -> T:
+    """The slices of `a` at `indices` along `axis`. Out of range, `mode` is to `clip`, `wrap` or `raise`.
+
+    Rows of a CSR matrix stay CSR. If `a` has a row-sparse gradient buffer, its gradient never becomes dense.
+    """
+    op = _Take(axis=as_int(axis, "axis"), mode=as_choice(mode, "mode", ("clip", "wrap", "raise")))
+    return apply2(op, a, indices, common)
 
 
 class _Pick(Op):
     name = "pick"
     input_names = ("data", "index")
+    free_inputs = (1,)
     axis: int | None
     keepdims: bool
     mode: str
+
+    def takes_sparse(self, x: Spec, ids: Spec) -> bool:
+        return (x.stype, ids.stype) == (CSR, DENSE)
 
     def expand(self, x: Tensor, ids: Tensor) -> Tensor:
         axis = resolve_axis(-1 if self.axis is None else self.axis, x.ndim)
@@ -114,6 +161,10 @@ def pick(
 class _BatchTake(Op):
     name = "batch_take"
     input_names = ("a", "indices")
+    free_inputs = (1,)
+
+    def takes_sparse(self, x: Spec, ids: Spec) -> bool:
+        return (x.stype, ids.stype) == (CSR, DENSE)
 
     def expand(self, x: Tensor, ids: Tensor) -> Tensor:
         if x.ndim < 2 or ids.size != math.prod(x.shape[:-1]):
@@ -136,6 +187,9 @@ class _OneHot(Op):
     on_value: float
     off_value: float
     dtype: DType
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return self.dtype
 
     def expand(self, ids: Tensor) -> Tensor:
         ids = view_as(ids, (*ids.shape, 1))
@@ -170,11 +224,12 @@ def one_hot(
 class _Where(Op):
     name = "where"
     input_names = ("condition", "x", "y")
+    free_inputs = (0,)
 
-    def infer(self, condition: Spec, x: Spec, y: Spec) -> Meta:
+    def infer_shape(self, condition: Spec, x: Spec, y: Spec) -> Shape:
         if condition.shape not in (common_shape((x, y)), x.shape[:1]):
             raise InvalidArgument(f"the condition must have shape {x.shape} or {x.shape[:1]}, not {condition.shape}")
-        return x.shape, common_dtype((x, y))
+        return x.shape
 
     @kernel(ANY, DENSE, DENSE)
     def dense(self, plan: Plan, condition: Storage, x: Buffer, y: Buffer) -> Buffer:
@@ -204,8 +259,11 @@ class FlatPositions(Op):
     shape: Shape
     caller: str
 
-    def infer(self, coordinates: Spec) -> Meta:
-        return coordinates.shape[1:] or (1,), INT64
+    def infer_shape(self, coordinates: Spec) -> Shape:
+        return coordinates.shape[1:] or (1,)
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return INT64
 
     @kernel()
     def dense(self, plan: Plan, coordinates: Buffer) -> Buffer:
@@ -232,9 +290,15 @@ def _rows_at(coordinates: Tensor, shape: Shape, caller: str) -> tuple[Tensor, Sh
 class _GatherNd(Op):
     name = "gather_nd"
     input_names = ("data", "indices")
+    free_inputs = (1,)
+
+    def takes_sparse(self, x: Spec, coordinates: Spec) -> bool:
+        return has_flat_positions(x) and coordinates.stype == DENSE and coordinates.shape[:1] == (2,)
 
     def expand(self, x: Tensor, coordinates: Tensor) -> Tensor:
         rows, merged = _rows_at(coordinates, x.shape, self.name)
+        if x.stype == CSR:
+            return apply2(GatherElements(), x, rows)
         return apply2(GatherRows(mode="raise", caller=self.name), view_as(x, merged), rows)
 
 
@@ -248,20 +312,22 @@ class ReplaceRows(Op):
     """A copy of a table with the rows at some ids replaced. Of several rows for one id, the last wins."""
 
     name = "_replace_rows"
+    free_inputs = (1,)
     caller: str
 
-    def infer(self, table: Spec, ids: Spec, rows: Spec) -> Meta:
+    def infer_shape(self, table: Spec, ids: Spec, rows: Spec) -> Shape:
         expect_shape(rows, ids.shape + table.shape[1:], "the values")
-        return table.shape, common_dtype((table, rows))
+        return table.shape
 
-    def write(self, plan: Plan, table: Buffer, ids: Buffer, rows: Buffer) -> None:
-        """Replace the rows in `table` itself."""
+    def write(self, plan: Plan, table: Buffer, ids: Buffer, rows: Buffer) -> Buffer:
+        """Replace the rows in `table` itself, and return which they are."""
         backend = plan.backend
         positions = positions_of(plan, ids, len(table), "python", self.caller).reshape(ids.size)
         distinct, slots = backend.group(positions, len(table))
         starts, order, _ = backend.order_by_slot(slots, len(distinct), slots[:0], slots[:0])
         last = backend.gather_rows(order, backend.binary(formulas.subtract, starts[1:], backend.scalar(1, INT64)))
         backend.put_rows(table, distinct, backend.gather_rows(rows.reshape((ids.size, *table.shape[1:])), last))
+        return distinct
 
     @kernel()
     def dense(self, plan: Plan, table: Buffer, ids: Buffer, rows: Buffer) -> Buffer:
@@ -280,6 +346,7 @@ class ReplaceRows(Op):
 class _IndexCopy(Op):
     name = "_contrib_index_copy"
     input_names = ("old_tensor", "index_vector", "new_tensor")
+    free_inputs = (1,)
 
     def expand(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
         if not table.ndim or ids.ndim != 1:
@@ -298,6 +365,7 @@ def index_copy(
 class _ScatterNd(Op):
     name = "scatter_nd"
     input_names = ("data", "indices")
+    free_inputs = (1,)
     shape: Shape
 
     def expand(self, values: Tensor, coordinates: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from nbtensor.core.arguments import (
     DTypeLike,
     Shape,
     as_bool,
-    as_choice,
     as_dtype,
     as_int,
     as_optional_int,
@@ -18,14 +17,14 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1, apply2
 from nbtensor.core.errors import InvalidArgument, OutOfRange
-from nbtensor.core.op import OMITTED, Common, Meta, Op, PartialShape, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, expect_shape
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, read_rows, to_dense
+from nbtensor.core.storage import Csr, RowSparse, Storage, read_rows, to_dense
 from nbtensor.operators.elementwise.pointwise import densely
-from nbtensor.operators.shape.reshaping import move_axis, transpose
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 
 def positions_of(plan: Plan, ids: Buffer, limit: int, mode: str, caller: str, known: bool = False) -> Buffer:
@@ -45,13 +44,14 @@ class GatherRows(Op):
     """`table[ids]`. `mode` says what an id out of range means; `caller` is named in errors."""
 
     name = "_gather_rows"
+    free_inputs = (1,)
     mode: str
     caller: str
 
-    def infer(self, table: Spec, ids: Spec) -> Meta:
+    def infer_shape(self, table: Spec, ids: Spec) -> Shape:
         if not table.ndim:
             raise InvalidArgument("cannot index an array with no axes")
-        return ids.shape + table.shape[1:], table.dtype
+        return ids.shape + table.shape[1:]
 
     @kernel(CSR, DENSE, gives=CSR, when=lambda op, table, ids: ids.ndim == 1)
     def csr_rows(self, plan: Plan, table: Csr, ids: Buffer) -> Csr:
@@ -62,22 +62,23 @@ class GatherRows(Op):
     def gather(self, plan: Plan, table: Storage, ids: Buffer) -> Buffer:
         return read_rows(plan.backend, table, positions_of(plan, ids, table.shape[0], self.mode, self.caller))
 
-    def gradient(self, step: Step, grad: Tensor, table: Tensor, ids: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, table: Tensor, ids: Tensor) -> list[Tensor | None]:
         stype = ROW_SPARSE if step.wants(0) == ROW_SPARSE else DENSE
-        return [scatter_rows(grad, ids, table.shape, self.mode, stype)]
+        return [scatter_rows(grad, ids, table.shape, self.mode, stype), None]
 
 
 class ScatterRows(Op):
     """See `scatter_rows`."""
 
     name = "_scatter_rows"
+    free_inputs = (1,)
     shape: Shape
     mode: str
     stype: str
 
-    def infer(self, rows: Spec, ids: Spec) -> Meta:
+    def infer_shape(self, rows: Spec, ids: Spec) -> Shape:
         expect_shape(rows, ids.shape + self.shape[1:], "the rows")
-        return self.shape, rows.dtype
+        return self.shape
 
     @kernel(DENSE, DENSE, gives=ROW_SPARSE, when=lambda op, rows, ids: op.stype == ROW_SPARSE)
     def sums_by_row(self, plan: Plan, rows: Buffer, ids: Buffer) -> RowSparse:
@@ -91,8 +92,8 @@ class ScatterRows(Op):
     def dense(self, plan: Plan, rows: Buffer, ids: Buffer) -> Buffer:
         return to_dense(plan.backend, self.sums_by_row(plan, rows, ids))
 
-    def gradient(self, step: Step, grad: Tensor, rows: Tensor, ids: Tensor) -> list[Tensor]:
-        return [apply2(GatherRows(mode=self.mode, caller=self.name), grad, ids)]
+    def gradient(self, step: Step, grad: Tensor, rows: Tensor, ids: Tensor) -> list[Tensor | None]:
+        return [apply2(GatherRows(mode=self.mode, caller=self.name), grad, ids), None]
 
 
 def scatter_rows(rows: Tensor, ids: Tensor, shape: Shape, mode: str, stype: str) -> Tensor:
@@ -105,6 +106,8 @@ class Embedding(Op):
 
     name = "Embedding"
     input_names = ("data", "weight")
+    free_inputs = (0,)
+    default_dtypes = {1: FLOAT32}
     # The storage type of a weight variable that a symbol creates.
     weight_stype: ClassVar[str] = DENSE
     input_dim: int
@@ -112,11 +115,18 @@ class Embedding(Op):
     dtype: DType
     sparse_grad: bool
 
-    def infer(self, ids: Spec, weight: Spec) -> Meta:
+    def infer_shape(self, ids: Spec, weight: Spec) -> Shape:
         expect_shape(weight, (self.input_dim, self.output_dim), "the weight, by input_dim and output_dim,")
-        if self.dtype not in (FLOAT32, weight.dtype):
-            raise InvalidArgument(f"dtype is {self.dtype}, but the weight has dtype {weight.dtype}")
-        return (*ids.shape, self.output_dim), weight.dtype
+        return (*ids.shape, self.output_dim)
+
+    def infer_dtype(self, ids: DType, weight: DType) -> DType:
+        if self.dtype not in (FLOAT32, weight):
+            raise InvalidArgument(f"dtype is {self.dtype}, but the weight has dtype {weight}")
+        return weight
+
+    def complete_dtypes(self, inputs: list[DType | None]) -> None:
+        if inputs[1] is None and self.dtype != FLOAT32:  # float32 is also what `dtype` is when nobody set it
+            inputs[1] = self.dtype
 
     def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
         inputs[1] = inputs[1] or (self.input_dim, self.output_dim)
@@ -133,7 +143,7 @@ class Embedding(Op):
 
     def gradient(self, step: Step, grad: Tensor, ids: Tensor, weight: Tensor) -> list[Tensor | None]:
         if not step.needs[1]:
-            return []
+            return [None, None]
         stype = ROW_SPARSE if self.sparse_grad or step.wants(1) == ROW_SPARSE else DENSE
         return [None, scatter_rows(grad, ids, weight.shape, self._mode(weight._spec), stype)]
 
@@ -184,36 +194,13 @@ def sparse_embedding(
     return apply2(op, data, weight, common)
 
 
-class _Take(Op):
-    name = "take"
-    input_names = ("a", "indices")
-    expands_sparse = True
-    axis: int
-    mode: str
-
-    def expand(self, x: Tensor, ids: Tensor) -> Tensor:
-        axis, rank = resolve_axis(self.axis, x.ndim), ids.ndim
-        rows = apply2(GatherRows(mode=self.mode, caller=self.name), move_axis(x, axis, 0), ids)
-        order = [*range(rank, rank + axis), *range(rank), *range(rank + axis, rows.ndim)]
-        return transpose(rows, order) if axis else rows
-
-
-@builds()
-def take(a: T = OMITTED, indices: T = OMITTED, axis: int = 0, mode: str = "clip", **common: Unpack[Common]) -> T:
-    """The slices of `a` at `indices` along `axis`. Out of range, `mode` is to `clip`, `wrap` or `raise`.
-
-    Rows of a CSR matrix stay CSR. If `a` has a row-sparse gradient buffer, its gradient never becomes dense.
-    """
-    op = _Take(axis=as_int(axis, "axis"), mode=as_choice(mode, "mode", ("clip", "wrap", "raise")))
-    return apply2(op, a, indices, common)
-
-
 class _Retain(Op):
     name = "_sparse_retain"
     input_names = ("data", "indices")
+    free_inputs = (1,)
 
-    def infer(self, x: Spec, ids: Spec) -> Meta:
-        return x.shape, x.dtype
+    def infer_shape(self, x: Spec, ids: Spec) -> Shape:
+        return x.shape
 
     @kernel(ROW_SPARSE, DENSE, gives=ROW_SPARSE)
     @kernel(DENSE, DENSE, gives=ROW_SPARSE)
@@ -222,8 +209,8 @@ class _Retain(Op):
         rows, _ = plan.backend.group(positions, x.shape[0])
         return RowSparse(read_rows(plan.backend, x, rows), rows, x.shape)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor]:
-        return [retain(grad, ids)]
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor | None]:
+        return [retain(grad, ids), None]
 
 
 @builds("_sparse_retain")
@@ -236,10 +223,17 @@ class _CountEntries(Op):
     name = "_contrib_getnnz"
     axis: int | None
 
-    def infer(self, x: Spec) -> Meta:
+    def infer_shape(self, x: Spec) -> Shape:
         if x.stype != CSR:
             raise InvalidArgument(f"needs a csr array, not a {x.stype} one")
-        return (1,) if self.axis is None else (x.shape[1 - resolve_axis(self.axis, 2)],), INT64
+        return (1,) if self.axis is None else (x.shape[1 - resolve_axis(self.axis, 2)],)
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return INT64
+
+    @kernel(CSR, when=lambda op, x: op.axis in (0, -2) and on_cpu(op, x))
+    def with_scipy(self, plan: Plan, x: Csr) -> Buffer:
+        return plan.backend.from_host(x.as_scipy(plan.backend, "csr_matrix").getnnz(0), INT64)
 
     @kernel(CSR)
     def counts(self, plan: Plan, x: Csr) -> Buffer:

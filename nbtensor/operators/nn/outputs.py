@@ -7,11 +7,11 @@ from nbtensor.core.arguments import FLOAT32, FLOAT64, Shape, as_bool, as_choice,
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, PartialShape, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import DENSE, Spec, expect_shape, float_dtype
+from nbtensor.core.spec import DENSE, Spec, expect_shape
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Storage
+from nbtensor.core.storage import Storage
 from nbtensor.operators.elementwise.casting import Identity
 from nbtensor.operators.elementwise.pointwise import densely, unify
 from nbtensor.operators.lookup.indexing import GatherAlong, ScatterAlong
@@ -19,6 +19,7 @@ from nbtensor.operators.nn.activations import softmax_by_channel, softmax_by_sam
 from nbtensor.operators.shape.broadcasting import stretch
 from nbtensor.operators.shape.creation import full, ones_of
 from nbtensor.operators.shape.reshaping import view_as
+from nbtensor_ops.backend import Buffer
 
 _NORMALIZATIONS = ("null", "batch", "valid")
 
@@ -26,6 +27,8 @@ _NORMALIZATIONS = ("null", "batch", "valid")
 class _OutputLayer(Op):
     input_names = ("data", "label")
     expands_sparse = True
+    free_inputs = follows_data = (1,)
+    float_only = True
 
     def label_shape(self, data: Shape) -> Shape:
         """The usual shape of the label."""
@@ -49,7 +52,6 @@ class _OutputLayer(Op):
             inputs[1] = unify(label, self.label_shape(data))
 
     def expand(self, x: Tensor, label: Tensor) -> Tensor:
-        float_dtype(x._spec)
         if not x.ndim:
             raise InvalidArgument("the data needs at least one axis")
         if not self.accepts(x.shape, label.shape):
@@ -77,14 +79,15 @@ class _LossGradient(Op):
     """
 
     name = "_loss_gradient"
+    free_inputs = (1, 2)
     layer: _OutputLayer
 
     def __post_init__(self) -> None:
         self.key = _LossGradient, self.layer.name
         self.fallback = f"{self.layer.name} has no kernel for sparse data and falls back on dense copies"
 
-    def infer(self, prediction: Spec, x: Spec, label: Spec) -> Meta:
-        return prediction.shape, prediction.dtype
+    def infer_shape(self, prediction: Spec, x: Spec, label: Spec) -> Shape:
+        return prediction.shape
 
     def aliases(self, *inputs: Spec) -> bool:
         return True
@@ -94,7 +97,7 @@ class _LossGradient(Op):
         return prediction
 
     def gradient(self, step: Step, grad: Tensor, prediction: Tensor, x: Tensor, label: Tensor) -> list[Tensor | None]:
-        return [None, self.layer.loss_gradient(prediction, densely(label), grad)]
+        return [None, self.layer.loss_gradient(prediction, densely(label), grad), None]
 
 
 def _one_hot(values: Tensor, classes: Tensor, count: int, caller: str) -> Tensor:
@@ -291,7 +294,7 @@ class _Loss(Identity):
     def output_names(self) -> tuple[str, ...]:
         return ("loss",)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         return [ones_of(x)]
 
 
@@ -307,7 +310,7 @@ class _ScaledLoss(Identity):
     valid_thresh: float
     normalization: str
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         if self.normalization == "valid":
             scale = self.grad_scale / _count(densely(x) > self.valid_thresh)
             return [stretch(view_as(scale.astype(x.dtype, copy=False), ()), x.shape)]
@@ -338,6 +341,7 @@ def scaled_loss(
 class _SoftmaxCrossEntropy(Op):
     name = "softmax_cross_entropy"
     input_names = ("data", "label")
+    free_inputs = follows_data = (1,)
 
     def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
         if inputs[0]:

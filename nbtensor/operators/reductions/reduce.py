@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Unpack
 
+import numpy as np
+
 from nbtensor.core.arguments import (
     FLOAT16,
     FLOAT32,
@@ -21,18 +23,20 @@ from nbtensor.core.arguments import (
     resolve_axes,
 )
 from nbtensor.core.array import T, Tensor
+from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import Keywords, apply1
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, cached_op, kernel
+from nbtensor.core.op import OMITTED, SPARSE, Common, Op, builds, cached_op, kernel, on_cpu
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, to_dense, values_of
+from nbtensor.core.storage import Csr, RowSparse, Sparse, to_dense, values_of
 from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.elementwise.pointwise import Rule, densely
 from nbtensor.operators.shape.broadcasting import stretch
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer, HostArray
 
 
 @functools.lru_cache(256)
@@ -59,10 +63,10 @@ class Reduction(Op):
         """`shape` with 1 for each reduced axis."""
         return _reduced(self, shape)[0]
 
-    def infer(self, x: Spec) -> Meta:
+    def infer_shape(self, x: Spec) -> Shape:
         axes = self.axes(x.ndim)
         remaining = tuple(size for axis, size in enumerate(x.shape) if axis not in axes) or (1,)
-        return self.kept_shape(x.shape) if self.keepdims else remaining, x.dtype
+        return self.kept_shape(x.shape) if self.keepdims else remaining
 
     @kernel(DENSE, prepares=True)
     def dense(self, plan: Plan, x: Spec) -> Any:
@@ -80,8 +84,8 @@ class Sum(Reduction):
     name = "sum"
     formula = formulas.add
 
-    def infer(self, x: Spec) -> Meta:
-        return super().infer(x)[0], INT64 if x.dtype.kind == "b" else x.dtype
+    def infer_dtype(self, x: DType) -> DType:
+        return INT64 if x.kind == "b" else x
 
     def working_dtype(self, dtype: DType) -> DType:
         """The dtype to sum in, for a result in `dtype`."""
@@ -104,8 +108,14 @@ class Sum(Reduction):
             return add_up
         return lambda x: self.finish(plan, add_up(self.terms(plan, x)))
 
-    @kernel(ANY)
-    def stored_entries(self, plan: Plan, x: Storage) -> Buffer:
+    @kernel(CSR, when=lambda op, x: op.axes(2) == (0,) and on_cpu(op, x))
+    def with_scipy(self, plan: Plan, x: Csr) -> Buffer:
+        backend, terms = plan.backend, self.terms(plan, x.values)
+        total = x.with_values(terms).as_scipy(backend).T @ np.ones(x.shape[0], terms.dtype)
+        return self.finish(plan, backend.from_host(total, terms.dtype)).reshape(plan.shape)
+
+    @kernel(SPARSE)
+    def stored_entries(self, plan: Plan, x: Sparse) -> Buffer:
         backend, axes, terms = plan.backend, self.axes(len(x.shape)), self.terms(plan, values_of(x))
         if type(x) is not Csr:
             total = backend.reduce(formulas.add, terms, axes)
@@ -133,8 +143,8 @@ class Mean(Sum):
 
     name = "mean"
 
-    def infer(self, x: Spec) -> Meta:
-        return super().infer(x)[0], FLOAT32 if x.dtype.kind == "b" else x.dtype
+    def infer_dtype(self, x: DType) -> DType:
+        return FLOAT32 if x.kind == "b" else x
 
     def working_dtype(self, dtype: DType) -> DType:
         return super().working_dtype(dtype) if dtype.kind == "f" else FLOAT64
@@ -184,15 +194,30 @@ class _Product(Reduction):
         return [masked(scaled / factors, others_are_nonzero)]
 
 
+def row_extremes(backend: Backend, x: Csr, is_largest: bool) -> HostArray:
+    """The largest or smallest element of each row, stored or not, by SciPy."""
+    matrix = x.as_scipy(backend)
+    return (matrix.max(1) if is_largest else matrix.min(1)).toarray().ravel()
+
+
 class _Extreme(Reduction):
-    def infer(self, x: Spec) -> Meta:
+    def infer_shape(self, x: Spec) -> Shape:
         if any(x.shape[axis] == 0 for axis in self.axes(x.ndim)):
             raise InvalidArgument(f"has no value over an empty axis of the shape {x.shape}")
-        return super().infer(x)
+        return super().infer_shape(x)
+
+    @kernel(CSR, when=lambda op, x: bool(op.axes(2)))
+    def with_scipy_on_host(self, plan: Plan, x: Csr) -> Buffer:
+        backend, axes, is_largest = plan.backend, self.axes(2), type(self).formula is formulas.maximum
+        if len(axes) == 2:
+            found = np.asarray(x.as_scipy(backend).max() if is_largest else x.as_scipy(backend).min())
+        else:  # our transposition is quicker than SciPy's
+            found = row_extremes(backend, x if axes == (1,) else x.transposed(backend), is_largest)
+        return backend.from_host(found.reshape(plan.shape), plan.dtype)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
         kept = self.kept_shape(x.shape)
-        return [masked(view_as(grad, kept), x == view_as(step.result(), kept))]
+        return [masked(view_as(grad, kept), densely(x) == view_as(step.result(), kept))]
 
 
 class _Max(_Extreme):
@@ -270,9 +295,12 @@ class _Norm(Op):
     out_dtype: DType | None
     keepdims: bool
 
+    def infer_dtype(self, x: DType) -> DType:
+        return self.out_dtype or (x if x.kind == "f" else FLOAT32)
+
     def expand(self, x: Tensor) -> Tensor:
         dtype = x._spec.dtype
-        result_dtype = self.out_dtype or (dtype if dtype.kind == "f" else FLOAT32)
+        result_dtype = self.infer_dtype(dtype)
         # A float32 square can overflow or vanish where the norm does not.
         is_wide = FLOAT64 in (dtype, result_dtype) or (self.ord == 2 and dtype != FLOAT16)
         x = x.astype(FLOAT64 if is_wide else FLOAT32, copy=False)

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from nbtensor.core.arguments import INT64
+from nbtensor.core.arguments import INT64, Shape
 from nbtensor.core.array import Tensor
 from nbtensor.core.dispatch import apply
 from nbtensor.core.modes import local
-from nbtensor.core.op import Meta, Op, kernel
+from nbtensor.core.op import Op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer
 from nbtensor.operators.elementwise.binary import relu_slope, tanh_slope
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.linalg.dot import dot
@@ -22,6 +21,7 @@ from nbtensor.operators.shape.creation import zeros_of
 from nbtensor.operators.shape.joining import concat, split, stack
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import cell_formulas, formulas
+from nbtensor_ops.backend import Buffer
 
 
 class Operands(NamedTuple):
@@ -41,18 +41,19 @@ class Sweep(Op):
     """Takes `Operands`, and gives the state after each step, the final state and the final cell."""
 
     name = "_recurrent_sweep"
+    free_inputs = (7,)
     mode: str
     reverse: bool
 
     def output_names(self) -> tuple[str, ...]:
         return "output", "state", "cell"
 
-    def infer(self, *inputs: Spec) -> list[Meta]:
+    def infer_shape(self, *inputs: Spec) -> list[Shape]:
         given = Operands(*inputs)
         steps, state = given.x.shape[0], given.state.shape
         gates = steps, state[0], given.h2h_weight.shape[0]
         memory = steps + 1 if self.mode in ("lstm", "gru") else 0, *state
-        return [(shape, given.x.dtype) for shape in ((steps, *state), state, state, gates, (steps + 1, *state), memory)]
+        return [(steps, *state), state, state, gates, (steps + 1, *state), memory]
 
     def _bias(self, plan: Plan, given: Operands) -> Buffer:
         bias = plan.backend.add_all([given.i2h_bias, given.h2h_bias])
@@ -83,15 +84,16 @@ class Sweep(Op):
         specs = step.node.plan.outputs[:3]
         heads = [zeros_of(spec) if grad is None else densely(grad) for grad, spec in zip(grads, specs, strict=False)]
         if local.mode.recording:
-            return _differentiable_gradient(self.mode, self.reverse, Operands(*inputs), *heads)
+            return [*_differentiable_gradient(self.mode, self.reverse, Operands(*inputs), *heads), None]
         op = _SweepGradient(mode=self.mode, reverse=self.reverse, for_x=bool(step.needs[0]))
         # It takes every input, so that a Program keeps all that `_differentiable_gradient` would read.
         found = apply(op, (*heads, step.result(3), step.result(4), step.result(5), *inputs))
-        return found if op.for_x else [None, *found]
+        return [*found, None] if op.for_x else [None, *found, None]
 
 
 class _SweepGradient(Op):
     name = "_recurrent_sweep_gradient"
+    free_inputs = (13,)
     mode: str
     reverse: bool
     for_x: bool
@@ -99,9 +101,9 @@ class _SweepGradient(Op):
     def output_names(self) -> tuple[str, ...]:
         return Operands._fields[0 if self.for_x else 1 : -1]
 
-    def infer(self, *inputs: Spec) -> list[Meta]:
+    def infer_shape(self, *inputs: Spec) -> list[Shape]:
         given = Operands(*inputs[6:])
-        return [(getattr(given, name).shape, given.x.dtype) for name in self.output_names()]
+        return [getattr(given, name).shape for name in self.output_names()]
 
     @kernel()
     def fused(self, plan: Plan, *inputs: Buffer) -> list[Buffer]:
@@ -148,7 +150,7 @@ def unrolled(
     mode: str,
     reverse: bool,
     given: Operands,
-    projection: Tensor = None,
+    projection: Tensor | None = None,
     limit: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[list[Tensor], list[_Visit]]:
     """What `Sweep` gives, and a record of its steps. An LSTM may have a `projection`, and a `limit` for its cell."""

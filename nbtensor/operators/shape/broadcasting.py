@@ -7,12 +7,13 @@ from nbtensor.core.arguments import Axes, Shape, ShapeLike, as_int, as_ints, as_
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, cached_op, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, Spec
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Storage
+from nbtensor.core.storage import Storage
 from nbtensor.operators.shape.reshaping import view_as
+from nbtensor_ops.backend import Buffer
 
 
 def broadcast_shape(a: Shape, b: Shape) -> Shape:
@@ -34,21 +35,23 @@ def unbroadcast(grad: Tensor, shape: Shape) -> Tensor:
 
 
 class _Broadcasting(Op):
+    free_inputs = (1,)
+
     def new_shape(self, shape: Shape, *others: Shape) -> Shape:
         raise NotImplementedError
 
-    def infer(self, x: Spec, *others: Spec) -> Meta:
+    def infer_shape(self, x: Spec, *others: Spec) -> Shape:
         shape = self.new_shape(x.shape, *[other.shape for other in others])
         if min(shape, default=0) < 0 or broadcast_shape(x.shape, shape) != shape:
             raise InvalidArgument(f"cannot broadcast the shape {x.shape} to {shape}")
-        return shape, x.dtype
+        return shape
 
     @kernel(DENSE, ANY, ...)
     def dense(self, plan: Plan, x: Buffer, *others: Storage) -> Buffer:
         return plan.backend.broadcast(x, plan.shape)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, *others: Tensor) -> list[Tensor]:
-        return [unbroadcast(grad, x.shape)]
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, *others: Tensor) -> list[Tensor | None]:
+        return [unbroadcast(grad, x.shape), *[None] * len(others)]
 
 
 class Stretch(_Broadcasting):

@@ -18,33 +18,36 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import Array, T, Tensor
 from nbtensor.core.dispatch import apply1, apply2, view
 from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, cached_op, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage, convert
+from nbtensor.core.storage import Csr, RowSparse, Storage, convert, to_csr
+from nbtensor_ops.backend import Buffer
 
 
 def _keeps_rows(op: "Reshaping", x: Spec, *others: Spec) -> bool:
-    return op.infer(x, *others)[0][:1] == x.shape[:1]
+    return op.infer_shape(x, *others)[:1] == x.shape[:1]
 
 
 def _is_matrix(op: "Reshaping", x: Spec, *others: Spec) -> bool:
-    return len(op.infer(x, *others)[0]) == 2 and 0 < x.size < 2**63
+    return len(op.infer_shape(x, *others)) == 2 and 0 < x.size < 2**63
 
 
 class Reshaping(Op):
     """The same elements in the same order, under the shape that `new_shape` gives."""
 
+    free_inputs = (1,)
+
     def new_shape(self, shape: Shape, *others: Shape) -> Shape:
         """The output's shape, from those of the inputs."""
         raise NotImplementedError
 
-    def infer(self, x: Spec, *others: Spec) -> Meta:
+    def infer_shape(self, x: Spec, *others: Spec) -> Shape:
         shape = self.new_shape(x.shape, *[other.shape for other in others])
         if math.prod(shape) != x.size:
             raise InvalidArgument(f"cannot give an array of shape {x.shape} the shape {shape}")
-        return shape, x.dtype
+        return shape
 
     def aliases(self, x: Spec, *others: Spec) -> bool:
         return x.stype == DENSE
@@ -63,8 +66,8 @@ class Reshaping(Op):
             plan.backend, plan.backend.copy(x.values), x.flat_positions(plan.backend), plan.shape
         )
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, *others: Tensor) -> list[Tensor]:
-        return [view_as(grad, x.shape)]
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, *others: Tensor) -> list[Tensor | None]:
+        return [view_as(grad, x.shape), *[None] * len(others)]
 
 
 class _ViewAs(Reshaping):
@@ -233,8 +236,8 @@ class _Permuting(Op):
     def order(self, rank: int) -> Shape:
         raise NotImplementedError
 
-    def infer(self, x: Spec) -> Meta:
-        return tuple(x.shape[axis] for axis in self.order(x.ndim)), x.dtype
+    def infer_shape(self, x: Spec) -> Shape:
+        return tuple(x.shape[axis] for axis in self.order(x.ndim))
 
     @kernel(DENSE)
     def dense(self, plan: Plan, x: Buffer) -> Buffer:
@@ -246,10 +249,10 @@ class _Permuting(Op):
 
     @kernel(CSR, gives=CSR)
     @kernel(ROW_SPARSE, gives=CSR, when=lambda op, x: x.ndim == 2)
-    def sparse_matrix(self, plan: Plan, x: Storage) -> Csr:
+    def sparse_matrix(self, plan: Plan, x: Storage) -> Storage:
         if self.order(2) == (0, 1):
             return convert(plan.backend, x, CSR)
-        return (x if type(x) is Csr else convert(plan.backend, x, CSR)).transposed(plan.backend)
+        return to_csr(plan.backend, x).transposed(plan.backend)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
         return [transpose(grad, [self.order(x.ndim).index(axis) for axis in range(x.ndim)])]

@@ -21,13 +21,14 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply1, apply2, view
 from nbtensor.core.errors import InvalidArgument, OutOfRange
-from nbtensor.core.op import ANY, OMITTED, Common, Meta, Op, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel, on_cpu
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_dtype
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Buffer, Csr, RowSparse, Storage
+from nbtensor.core.storage import Csr, RowSparse, Storage
 from nbtensor.operators.shape.broadcasting import broadcast_shape, unbroadcast
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 # The positions taken on each axis.
 Region = tuple[range, ...]
@@ -66,8 +67,34 @@ def _ascends(axis: int) -> Any:
     return lambda op, x, *others: op.region(x.shape, *[other.shape for other in others])[axis].step > 0
 
 
+def _cuts_columns(op: "Slicing", x: Spec, *others: Spec) -> bool:
+    return op.region(x.shape, *[other.shape for other in others])[1] != range(x.shape[1])
+
+
+def csr_region(backend: Backend, x: Csr, region: Region) -> Csr:
+    """A region of `x` whose columns ascend. For whole rows it is quicker than SciPy."""
+    rows, columns = region
+    positions = backend.binary(formulas.multiply, backend.arange(len(rows)), backend.scalar(rows.step, INT64))
+    x = x.take_rows(backend, shifted(backend, positions, rows.start))
+    if columns == range(x.shape[1]):
+        return x
+    chosen, numbers = _select(backend, x.indices, columns)
+    values, indptr = backend.gather_rows(x.values, chosen), backend.search(chosen, x.indptr, False)
+    return Csr(values, numbers, indptr, (len(rows), len(columns)))
+
+
+def scipy_region(backend: Backend, x: Csr, region: Region) -> Csr:
+    """Any region of `x`, cut by SciPy."""
+    if not all(region):
+        return Csr.without_entries(backend, tuple(map(len, region)), x.values.dtype)
+    key = tuple(builtins.slice(span.start, span.stop if span.stop >= 0 else None, span.step) for span in region)
+    return Csr.from_scipy(backend, x.as_scipy(backend)[key], x.values.dtype)
+
+
 class Slicing(Op):
     """The elements in the region that `region` gives."""
+
+    free_inputs = (1,)
 
     def region(self, shape: Shape, *others: Shape) -> Region:
         """The region to take, from the shapes of the inputs."""
@@ -76,8 +103,8 @@ class Slicing(Op):
     def _planned(self, plan: Plan) -> Region:
         return self.region(*[spec.shape for spec in plan.inputs])
 
-    def infer(self, x: Spec, *others: Spec) -> Meta:
-        return tuple(map(len, self.region(x.shape, *[other.shape for other in others]))), x.dtype
+    def infer_shape(self, x: Spec, *others: Spec) -> Shape:
+        return tuple(map(len, self.region(x.shape, *[other.shape for other in others])))
 
     def aliases(self, x: Spec, *others: Spec) -> bool:
         region = self.region(x.shape, *[other.shape for other in others])
@@ -93,15 +120,14 @@ class Slicing(Op):
             return lambda x, *others: x.reshape(size)[start:stop].reshape(plan.shape)
         return lambda x, *others: plan.backend.take_region(x, region)
 
-    @kernel(CSR, ANY, ..., gives=CSR, when=_ascends(1))
+    @kernel(CSR, ANY, ..., gives=CSR, when=lambda op, *inputs: _cuts_columns(op, *inputs) and on_cpu(op, *inputs))
+    @kernel(CSR, ANY, ..., gives=CSR, when=lambda op, *inputs: not _ascends(1)(op, *inputs))
+    def with_scipy_on_host(self, plan: Plan, x: Csr, *others: Storage) -> Csr:
+        return scipy_region(plan.backend, x, self._planned(plan))
+
+    @kernel(CSR, ANY, ..., gives=CSR)
     def entries(self, plan: Plan, x: Csr, *others: Storage) -> Csr:
-        backend, (rows, columns) = plan.backend, self._planned(plan)
-        positions = backend.binary(formulas.multiply, backend.arange(len(rows)), backend.scalar(rows.step, INT64))
-        x = x.take_rows(backend, shifted(backend, positions, rows.start))
-        if columns == range(x.shape[1]):
-            return x
-        chosen, numbers = _select(backend, x.indices, columns)
-        return Csr(backend.gather_rows(x.values, chosen), numbers, backend.search(chosen, x.indptr, False), plan.shape)
+        return csr_region(plan.backend, x, self._planned(plan))
 
     @kernel(ROW_SPARSE, ANY, ..., gives=ROW_SPARSE, when=_ascends(0))
     def stored_rows(self, plan: Plan, x: RowSparse, *others: Storage) -> RowSparse:
@@ -112,9 +138,9 @@ class Slicing(Op):
         values = backend.take_region(backend.gather_rows(x.values[first:stop], chosen), (range(len(chosen)), *within))
         return RowSparse(values, numbers, plan.shape)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, *others: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, *others: Tensor) -> list[Tensor | None]:
         dense = grad if grad.stype == DENSE else grad.tostype(DENSE)
-        return [place(dense, self._planned(step.node.plan), x.shape)]
+        return [place(dense, self._planned(step.node.plan), x.shape), *[None] * len(others)]
 
 
 class _TakeRegion(Slicing):
@@ -135,8 +161,8 @@ class _Place(Op):
     spans: Region
     shape: Shape
 
-    def infer(self, x: Spec) -> Meta:
-        return self.shape, x.dtype
+    def infer_shape(self, x: Spec) -> Shape:
+        return self.shape
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer) -> Buffer:
@@ -159,11 +185,11 @@ class ReplaceRegion(Op):
     name = "_replace_region"
     spans: Region
 
-    def infer(self, x: Spec, value: Spec) -> Meta:
+    def infer_shape(self, x: Spec, value: Spec) -> Shape:
         shape = tuple(map(len, self.spans))
         if broadcast_shape(value.shape, shape) != shape:
             raise InvalidArgument(f"cannot broadcast the shape {value.shape} to {shape}")
-        return x.shape, common_dtype((x, value))
+        return x.shape
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer, value: Buffer) -> Buffer:
