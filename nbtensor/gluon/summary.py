@@ -8,8 +8,6 @@ from nbtensor.core.array import Array
 from nbtensor.gluon.nesting import values_in
 from nbtensor.gluon.parameter import Parameter
 
-_WIDTH = 80
-
 
 class LayerCall(NamedTuple):
     """What the table says of one call of a layer."""
@@ -28,8 +26,13 @@ def _count(parameters: Iterable[Parameter]) -> int:
     return sum(math.prod(parameter.shape or (0,)) for parameter in parameters)
 
 
-def _row(layer: str, shapes: str, count: object) -> str:
-    return f"{layer:>20}  {shapes:>42} {count:>15}"
+def _table(rows: list[tuple[str, str, int]], totals: list[str]) -> str:
+    from tabulate import tabulate
+
+    titles = "Layer (type)", "Output Shape", "Param #"
+    header, *body = tabulate(rows, titles, "plain", stralign="right", disable_numparse=True).splitlines()
+    width = max(map(len, [header, *totals]))
+    return "\n".join(["-" * width, header, "=" * width, *body, "=" * width, *totals, "-" * width])
 
 
 def summary_table(input_shapes: str, calls: Sequence[LayerCall]) -> str:
@@ -37,12 +40,7 @@ def summary_table(input_shapes: str, calls: Sequence[LayerCall]) -> str:
     used = [parameter for call in calls for parameter in call.parameters]
     total, unique = _count(used), _count(set(used))
     trainable = _count(parameter for parameter in used if parameter.grad_req != "null")
-    rows = [
-        _row(f"{call.kind}-{number}", call.output_shapes, _count(call.parameters))
-        for number, call in enumerate(calls, 1)
-    ]
-    lines = ["-" * _WIDTH, _row("Layer (type)", "Output Shape", "Param #"), "=" * _WIDTH]
-    lines += [_row("Input", input_shapes, 0), *rows, "=" * _WIDTH]
-    lines += [f"Total params: {total}", f"Trainable params: {trainable}", f"Non-trainable params: {total - trainable}"]
-    lines += [f"Shared params: {total - unique}", f"Unique parameters in model: {unique}", "-" * _WIDTH]
-    return "\n".join(lines)
+    rows = [(f"{call.kind}-{at}", call.output_shapes, _count(call.parameters)) for at, call in enumerate(calls, 1)]
+    totals = [f"Total params: {total}", f"Trainable params: {trainable}", f"Non-trainable params: {total - trainable}"]
+    totals += [f"Shared params: {total - unique}", f"Unique parameters in model: {unique}"]
+    return _table([("Input", input_shapes, 0), *rows], totals)
