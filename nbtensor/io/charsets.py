@@ -1,44 +1,44 @@
-"""Which encoding bytes are in, as charset-normalizer finds it."""
+"""Which encoding bytes are in, as charset-normalizer finds it.
+
+It judges a sample by how much it looks like prose, and takes a row such as "+.5|+.5" for UTF-16. So the samples here
+keep only the bytes that bear on the question.
+"""
 
 import functools
 import math
 import re
 
 # These agree on ASCII, so the kernels read them all as they are. Latin-1 has the five bytes that Windows-1252 lacks.
-NARROW = ("ascii", "utf_8", "cp1252", "latin_1")
+_NARROW = ("ascii", "utf_8", "cp1252", "latin_1")
 WIDE = ("utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
-SAMPLE_BYTES = 1024
+SAMPLE_BYTES = 16  # in a longer sample, a few zeros weigh too little to tell the byte order
 
-# Two low bytes that end at a multiple of four end a character, in each of the encodings.
-_WHOLE_CHARACTERS = re.compile(rb"(?s)(?:....)*..[\0-\x7f]{2}|.{,3}\Z|")
+# Leaves zeros and byte-order marks. No longer character survives it, so the sample is never cut inside one.
+_BLANKED = bytes.maketrans(bytes(range(1, 254)), b"\n" * 253)
 _BEYOND_ASCII = re.compile(rb"[\x80-\xff]+")
-_FIELD_END = re.compile(r"[\t\n\r ,;|#]|[!-~]\Z")
-
-
-def _likeness_to_rows(text: str) -> float:
-    return len(_FIELD_END.findall(text)) / (1 + text.count("\0"))
 
 
 @functools.lru_cache(maxsize=32)
-def _encoding_of(sample: bytes, encodings: tuple[str, ...]) -> str:
-    """Of the `encodings` that fit `sample`, the first in which it is most like rows of fields."""
-    from charset_normalizer import from_bytes
+def _encoding_of(sample: bytes, encodings: tuple[str, ...], judged_bytes: int) -> str:
+    from charset_normalizer import from_bytes  # slow to import
 
-    # The library's measure of mess is made for prose, and its `best` takes "+1|+1|+1" for UTF-16. So it has no limit
-    # here and is kept short: 64 bytes are few enough that one zero among them makes the library look past ASCII.
     matches = from_bytes(
-        sample, steps=1, chunk_size=64, threshold=math.inf, cp_isolation=list(encodings), preemptive_behaviour=False
+        sample,
+        steps=1,
+        chunk_size=judged_bytes,
+        threshold=math.inf,
+        cp_isolation=list(encodings),
+        preemptive_behaviour=False,
     )
-    fitting = [encoding for match in matches for encoding in match.could_be_from_charset]
-    return max(sorted(fitting, key=encodings.index), key=lambda name: _likeness_to_rows(sample.decode(name)))
+    return matches[0].encoding
 
 
 def file_encoding(start: bytes) -> str:
-    """The encoding of the `start` of a file. If that is narrow, later lines may be in another narrow one."""
-    return _encoding_of(_WHOLE_CHARACTERS.findall(start[:SAMPLE_BYTES])[0], NARROW + WIDE)
+    """The encoding of a file with this `start`, if that is one of the `WIDE` ones. Other files go line by line."""
+    return _encoding_of(start[:SAMPLE_BYTES].translate(_BLANKED), ("ascii", "latin_1", *WIDE), SAMPLE_BYTES)
 
 
 def decoded(line: bytes) -> str:
     """One line in a narrow encoding as a string, without the marks that editors leave at the ends of a file."""
-    sample = b" ".join(sorted({*_BEYOND_ASCII.findall(line)}))  # the same for most lines, so the answer is cached
-    return line.decode(_encoding_of(sample, NARROW)).lstrip("\ufeff").rstrip("\x1a")
+    sample = b" ".join([b"", *sorted({*_BEYOND_ASCII.findall(line)})])  # the same for most lines, so it is cached
+    return line.decode(_encoding_of(sample, _NARROW, 1)).lstrip("\ufeff").rstrip("\x1a")

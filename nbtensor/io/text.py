@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from nbtensor.core.errors import FormatError, WrongType
 from nbtensor.core.files import FilePath
-from nbtensor.io.charsets import SAMPLE_BYTES, WIDE, file_encoding
+from nbtensor.io.charsets import WIDE, file_encoding
 
 CHUNK_BYTES = 2**20  # small enough to stay in cache, and for the allocator to reuse its pages
 MAX_LINE_BYTES = 2**27
@@ -25,6 +25,7 @@ _UNREADABLE = {
     rb"PAR1\x15": "a Parquet file; export it as text",
     rb"(?s).{257}ustar[\0 ]": "a tar archive; unpack it",
 }
+_SIGNATURE_BYTES = 512
 
 Parsed = TypeVar("Parsed")
 
@@ -85,7 +86,7 @@ class TextFile(NamedTuple):
         if not os.path.isfile(self.name):
             return False
         with open(self.name, "rb") as file:
-            start = file.read(SAMPLE_BYTES)
+            start = file.read(_SIGNATURE_BYTES)
         return not _recognise(_COMPRESSIONS | _UNREADABLE, start) and file_encoding(start) not in WIDE
 
     def _blocks(self) -> Iterator[bytes]:
@@ -94,7 +95,7 @@ class TextFile(NamedTuple):
                 file.seek(self.start)
                 for at in range(self.start, self.stop, CHUNK_BYTES):
                     yield file.read(min(CHUNK_BYTES, self.stop - at))
-            elif compression := _recognise(_COMPRESSIONS, file.peek(SAMPLE_BYTES)):
+            elif compression := _recognise(_COMPRESSIONS, file.peek(_SIGNATURE_BYTES)):
                 yield from self._unpacked(file, importlib.import_module(compression))
             else:
                 yield from iter(lambda: file.read(CHUNK_BYTES), b"")
