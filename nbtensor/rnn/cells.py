@@ -1,6 +1,6 @@
 """The base of the symbolic cells, and those that compute a step themselves."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nbtensor import initializer
@@ -11,7 +11,6 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.operators.sequence import cells
 from nbtensor.operators.sequence.recurrent import GATE_NAMES, architecture_of
 from nbtensor.operators.sequence.unrolling import (
-    States,
     Timeline,
     Unrolled,
     as_rate,
@@ -21,10 +20,12 @@ from nbtensor.operators.sequence.unrolling import (
     timeline_of,
     unroll_stateless,
 )
+from nbtensor.symbol import Symbol
 
 Weights = dict[str, Tensor]
-
-# What each gate adds to the name of an unpacked parameter.
+States = list[Symbol]
+# The output and the new states.
+Step = tuple[Symbol, States]
 
 
 def take_weight(weights: Weights, name: str) -> Tensor:
@@ -39,9 +40,9 @@ class RNNParams:
 
     def __init__(self, prefix: str = "") -> None:
         self._prefix = prefix
-        self._params: dict[str, sym.Symbol] = {}
+        self._params: dict[str, Symbol] = {}
 
-    def get(self, name: str, **kwargs: Any) -> sym.Symbol:
+    def get(self, name: str, **kwargs: Any) -> Symbol:
         """The variable `prefix + name`, created with `kwargs` if absent."""
         name = self._prefix + name
         if name not in self._params:
@@ -60,7 +61,7 @@ class BaseRNNCell:
         """Number the steps and states from 0 again, before building another graph."""
         self._init_counter = self._counter = -1
 
-    def __call__(self, inputs: Tensor, states: States) -> Unrolled:
+    def __call__(self, inputs: Symbol, states: States) -> Step:
         raise NotImplementedError(f"{type(self).__name__} does not define __call__")
 
     @property
@@ -82,7 +83,7 @@ class BaseRNNCell:
     def _gate_names(self) -> tuple[str, ...]:
         return ()
 
-    def begin_state(self, func: Callable[..., Any] = sym.zeros, **kwargs: Any) -> States:
+    def begin_state(self, func: Callable[..., Symbol] = sym.zeros, **kwargs: object) -> States:
         """The initial states, each made by `func(name=..., shape=..., **kwargs)`, such as `sym.Variable`."""
         states = []
         for info in self.state_info:
@@ -116,11 +117,11 @@ class BaseRNNCell:
     def unroll(
         self,
         length: int,
-        inputs: Any,
+        inputs: Symbol | Sequence[Symbol],
         begin_state: States | None = None,
         layout: str = "NTC",
         merge_outputs: bool | None = None,
-    ) -> Unrolled:
+    ) -> tuple[Any, list[Any]]:
         """The outputs for `length` steps, and the final states. The states start from zeros unless given.
 
         `inputs` is a list of steps, or is merged in `layout`; `merge_outputs` chooses the same for the outputs.
@@ -129,7 +130,9 @@ class BaseRNNCell:
         self.reset()
         return self._unroll(timeline, inputs, begin_state, merge_outputs)
 
-    def _unroll(self, timeline: Timeline, inputs: Any, states: States | None, merged: bool | None) -> Unrolled:
+    def _unroll(
+        self, timeline: Timeline, inputs: Symbol | Sequence[Symbol], states: States | None, merged: bool | None
+    ) -> Unrolled[Symbol]:
         return step_by_step(self, timeline, inputs, self.begin_state() if states is None else states, merged)
 
 
@@ -149,7 +152,7 @@ class _GatedCell(BaseRNNCell):
     def _gate_names(self) -> tuple[str, ...]:
         return GATE_NAMES[self._architecture.mode]
 
-    def _start_step(self, inputs: Tensor, states: States, infix: str = "") -> tuple[Tensor, Tensor, Tensor, str]:
+    def _start_step(self, inputs: Symbol, states: States, infix: str = "") -> tuple[Symbol, Symbol, Symbol, str]:
         """The projections of the input and of the first state, the last state, and the prefix of the step."""
         states = checked_states(states, len(self.state_info), self)
         self._counter += 1
@@ -171,7 +174,7 @@ class RNNCell(_GatedCell):
         super().__init__("rnn_tanh", num_hidden, prefix, params)
         self._activation = activation
 
-    def __call__(self, inputs: Tensor, states: States) -> Unrolled:
+    def __call__(self, inputs: Symbol, states: States) -> Step:
         i2h, h2h, _, prefix = self._start_step(inputs, states)
         state = cells.plain(i2h, h2h, self._activation, prefix).state
         return state, [state]
@@ -185,7 +188,7 @@ class LSTMCell(_GatedCell):
     ) -> None:
         super().__init__("lstm", num_hidden, prefix, params, init=initializer.LSTMBias(forget_bias=forget_bias))
 
-    def __call__(self, inputs: Tensor, states: States) -> Unrolled:
+    def __call__(self, inputs: Symbol, states: States) -> Step:
         state, _, cell = cells.lstm(*self._start_step(inputs, states))
         return state, [state, cell]
 
@@ -196,7 +199,7 @@ class GRUCell(_GatedCell):
     def __init__(self, num_hidden: int, prefix: str = "gru_", params: RNNParams | None = None) -> None:
         super().__init__("gru", num_hidden, prefix, params)
 
-    def __call__(self, inputs: Tensor, states: States) -> Unrolled:
+    def __call__(self, inputs: Symbol, states: States) -> Step:
         state = cells.gru(*self._start_step(inputs, states, "_")).state
         return state, [state]
 
@@ -213,8 +216,10 @@ class DropoutCell(BaseRNNCell):
         """An empty list."""
         return []
 
-    def __call__(self, inputs: Tensor, states: States) -> Unrolled:
+    def __call__(self, inputs: Symbol, states: States) -> Step:
         return sym.Dropout(inputs, p=self.dropout) if self.dropout else inputs, states
 
-    def _unroll(self, timeline: Timeline, inputs: Any, states: States | None, merged: bool | None) -> Unrolled:
+    def _unroll(
+        self, timeline: Timeline, inputs: Symbol | Sequence[Symbol], states: States | None, merged: bool | None
+    ) -> Unrolled[Symbol]:
         return unroll_stateless(self, timeline, inputs, merged)

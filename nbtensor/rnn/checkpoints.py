@@ -1,12 +1,13 @@
 """Checkpoints with the cells' parameters split by gate, which fused and unfused cells can both load."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from nbtensor import model
 from nbtensor.core.arguments import as_int
+from nbtensor.core.array import Tensor
 from nbtensor.core.files import FilePath
 from nbtensor.rnn.cells import BaseRNNCell, Weights
+from nbtensor.symbol import Symbol
 
 Cells = BaseRNNCell | Sequence[BaseRNNCell]
 
@@ -19,9 +20,9 @@ def save_rnn_checkpoint(
     cells: Cells,
     prefix: FilePath,
     epoch: int,
-    symbol: Any,
-    arg_params: Mapping[str, Any],
-    aux_params: Mapping[str, Any],
+    symbol: Symbol | None,
+    arg_params: Mapping[str, Tensor],
+    aux_params: Mapping[str, Tensor],
 ) -> None:
     """`model.save_checkpoint`, after `unpack_weights` of each cell."""
     for cell in _listed(cells):
@@ -29,7 +30,7 @@ def save_rnn_checkpoint(
     model.save_checkpoint(prefix, epoch, symbol, arg_params, aux_params)
 
 
-def load_rnn_checkpoint(cells: Cells, prefix: FilePath, epoch: int) -> tuple[Any, Weights, Weights]:
+def load_rnn_checkpoint(cells: Cells, prefix: FilePath, epoch: int) -> tuple[Symbol, Weights, Weights]:
     """`model.load_checkpoint`, followed by `pack_weights` of each cell."""
     symbol, arg_params, aux_params = model.load_checkpoint(prefix, epoch)
     for cell in _listed(cells):
@@ -41,7 +42,7 @@ def do_rnn_checkpoint(cells: Cells, prefix: FilePath, period: int = 1) -> Callab
     """An `epoch_end_callback` that calls `save_rnn_checkpoint` every `period` epochs."""
     period = max(1, as_int(period, "period"))
 
-    def save(iter_no: int, sym: Any, arg: Weights, aux: Weights) -> None:
+    def save(iter_no: int, sym: Symbol | None, arg: Weights, aux: Weights) -> None:
         if (iter_no + 1) % period == 0:
             save_rnn_checkpoint(cells, prefix, iter_no + 1, sym, arg, aux)
 

@@ -1,7 +1,7 @@
 """The symbolic cell on the fused `RNN` operator."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbtensor import initializer
@@ -10,9 +10,21 @@ from nbtensor import symbol as sym
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument, MXNetError
 from nbtensor.operators.sequence.recurrent import architecture_of
-from nbtensor.operators.sequence.unrolling import States, Timeline, Unrolled, as_rate, checked_states
-from nbtensor.rnn.cells import BaseRNNCell, DropoutCell, GRUCell, LSTMCell, RNNCell, RNNParams, Weights, take_weight
+from nbtensor.operators.sequence.unrolling import Timeline, Unrolled, as_rate, checked_states
+from nbtensor.rnn.cells import (
+    BaseRNNCell,
+    DropoutCell,
+    GRUCell,
+    LSTMCell,
+    RNNCell,
+    RNNParams,
+    States,
+    Step,
+    Weights,
+    take_weight,
+)
 from nbtensor.rnn.wrappers import BidirectionalCell, SequentialRNNCell
+from nbtensor.symbol import Symbol
 
 
 class FusedRNNCell(BaseRNNCell):
@@ -48,7 +60,7 @@ class FusedRNNCell(BaseRNNCell):
         """The `shape`, with 0 for the batch size, and the `__layout__` of each state."""
         return [{"shape": shape, "__layout__": "LNC"} for shape in self._architecture.state_shapes(0)]
 
-    def __call__(self, inputs: Tensor, states: States) -> Unrolled:
+    def __call__(self, inputs: Symbol, states: States) -> Step:
         raise MXNetError("a FusedRNNCell cannot take one step; use unroll, or unfuse it")
 
     def _pieces(self, input_size: int) -> dict[str, tuple[int, ...]]:
@@ -75,7 +87,9 @@ class FusedRNNCell(BaseRNNCell):
             parts.append(part.reshape(-1))
         return weights | {self._parameter.name: nd.concat(*parts, dim=0)}
 
-    def _unroll(self, timeline: Timeline, inputs: Any, states: States | None, merged: bool | None) -> Unrolled:
+    def _unroll(
+        self, timeline: Timeline, inputs: Symbol | Sequence[Symbol], states: States | None, merged: bool | None
+    ) -> Unrolled[Symbol]:
         net, x = self._architecture, timeline.arranged(inputs, True)
         states = checked_states(self.begin_state() if states is None else states, len(self.state_info), self)
         result = sym.RNN(

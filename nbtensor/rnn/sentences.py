@@ -14,6 +14,7 @@ from nbtensor import ndarray as nd
 from nbtensor.core.arguments import DTypeLike, as_choice, as_dtype, as_int, as_ints
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.io import DataBatch, DataDesc, DataIter
+from nbtensor_ops.backend import HostArray
 
 
 def encode_sentences(
@@ -89,7 +90,7 @@ class BucketSentenceIter(DataIter):
         ]
         self.reset()
 
-    def _padded(self, sentences: Sequence[Sequence[int]], sizes: list[int]) -> list[Any]:
+    def _padded(self, sentences: Sequence[Sequence[int]], sizes: list[int]) -> list[HostArray]:
         """A table of sentences for each bucket that gets any."""
         groups = collections.defaultdict(list)
         for sentence in sentences:
@@ -107,7 +108,7 @@ class BucketSentenceIter(DataIter):
             tables.append(self._in_own_dtype(table))
         return tables
 
-    def _in_own_dtype(self, table: Any) -> Any:
+    def _in_own_dtype(self, table: HostArray) -> HostArray:
         with np.errstate(all="ignore"):
             ids = table.astype(as_dtype(self.dtype))
         changed = table[(ids != table) & (table == np.trunc(table))]

@@ -1,6 +1,6 @@
 """The symbolic cells that are made of other cells."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nbtensor import symbol as sym
@@ -8,7 +8,6 @@ from nbtensor.core.array import Tensor
 from nbtensor.core.errors import MXNetError, WrongType
 from nbtensor.operators.sequence.cells import zoneout
 from nbtensor.operators.sequence.unrolling import (
-    States,
     Timeline,
     Unrolled,
     as_rate,
@@ -17,7 +16,8 @@ from nbtensor.operators.sequence.unrolling import (
     unroll_residual,
     unroll_stack,
 )
-from nbtensor.rnn.cells import BaseRNNCell, RNNParams, Weights
+from nbtensor.rnn.cells import BaseRNNCell, RNNParams, States, Step, Weights
+from nbtensor.symbol import Symbol
 
 
 class _Wrapper(BaseRNNCell):
@@ -46,7 +46,7 @@ class _Wrapper(BaseRNNCell):
         """The `shape`, with 0 for the batch size, and the `__layout__` of each state."""
         return [info for cell in self._cells for info in cell.state_info]
 
-    def begin_state(self, func: Callable[..., Any] = sym.zeros, **kwargs: Any) -> States:
+    def begin_state(self, func: Callable[..., Symbol] = sym.zeros, **kwargs: object) -> States:
         """The initial states of all cells."""
         return [state for cell in self._cells for state in cell.begin_state(func=func, **kwargs)]
 
@@ -73,10 +73,12 @@ class SequentialRNNCell(_Wrapper):
         """Put a cell on top."""
         self._add(cell)
 
-    def __call__(self, inputs: Tensor, states: States) -> Unrolled:
+    def __call__(self, inputs: Symbol, states: States) -> Step:
         return step_stack(self._cells, inputs, states)
 
-    def _unroll(self, timeline: Timeline, inputs: Any, states: States | None, merged: bool | None) -> Unrolled:
+    def _unroll(
+        self, timeline: Timeline, inputs: Symbol | Sequence[Symbol], states: States | None, merged: bool | None
+    ) -> Unrolled[Symbol]:
         return unroll_stack(self._cells, timeline, inputs, states, merged)
 
 
@@ -89,10 +91,12 @@ class BidirectionalCell(_Wrapper):
         super().__init__((l_cell, r_cell), params)
         self._output_prefix = output_prefix
 
-    def __call__(self, inputs: Tensor, states: States) -> Unrolled:
+    def __call__(self, inputs: Symbol, states: States) -> Step:
         raise MXNetError("a BidirectionalCell needs the whole sequence, so it cannot take one step; use unroll")
 
-    def _unroll(self, timeline: Timeline, inputs: Any, states: States | None, merged: bool | None) -> Unrolled:
+    def _unroll(
+        self, timeline: Timeline, inputs: Symbol | Sequence[Symbol], states: States | None, merged: bool | None
+    ) -> Unrolled[Any]:
         outputs, *final = unroll_both_ways(self._cells, timeline, inputs, states, merged, self._output_prefix)
         return outputs, final
 
@@ -108,11 +112,13 @@ class ModifierCell(_Wrapper):
 class ResidualCell(ModifierCell):
     """Adds the input to the output of `base_cell`."""
 
-    def __call__(self, inputs: Tensor, states: States) -> Unrolled:
+    def __call__(self, inputs: Symbol, states: States) -> Step:
         output, states = self.base_cell(inputs, states)
         return sym.elemwise_add(output, inputs, name=f"{output.name}_plus_residual"), states
 
-    def _unroll(self, timeline: Timeline, inputs: Any, states: States | None, merged: bool | None) -> Unrolled:
+    def _unroll(
+        self, timeline: Timeline, inputs: Symbol | Sequence[Symbol], states: States | None, merged: bool | None
+    ) -> Unrolled[Symbol]:
         return unroll_residual(self.base_cell, timeline, inputs, states, merged)
 
 
@@ -123,14 +129,14 @@ class ZoneoutCell(ModifierCell):
         super().__init__(base_cell)
         self.zoneout_outputs = as_rate(zoneout_outputs, "zoneout_outputs")
         self.zoneout_states = as_rate(zoneout_states, "zoneout_states")
-        self.prev_output = None
+        self.prev_output: Symbol | None = None
 
     def reset(self) -> None:
         """Forget the previous output."""
         super().reset()
         self.prev_output = None
 
-    def __call__(self, inputs: Tensor, states: States) -> Unrolled:
+    def __call__(self, inputs: Symbol, states: States) -> Step:
         output, new_states = self.base_cell(inputs, states)
         output = self.prev_output = zoneout(output, self.prev_output, self.zoneout_outputs)
         return output, [zoneout(new, old, self.zoneout_states) for new, old in zip(new_states, states, strict=True)]

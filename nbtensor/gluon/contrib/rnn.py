@@ -1,9 +1,10 @@
 """The recurrent cells that MXNet keeps under `contrib`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from nbtensor import ndarray as nd
-from nbtensor.core.array import Tensor
+from nbtensor.core.array import T, Tensor
 from nbtensor.core.errors import WrongType
 from nbtensor.gluon.rnn.base_cell import RecurrentCell
 from nbtensor.gluon.rnn.cells import GatedCell, Shared
@@ -11,7 +12,7 @@ from nbtensor.gluon.rnn.wrappers import BidirectionalCell, Modifying
 from nbtensor.missing import explain_missing
 from nbtensor.operators.sequence import cells
 from nbtensor.operators.sequence.recurrent import architecture_of
-from nbtensor.operators.sequence.unrolling import States, Timeline, Unrolled, as_rate
+from nbtensor.operators.sequence.unrolling import Timeline, Unrolled, as_rate
 
 __all__ = ["LSTMPCell", "VariationalDropoutCell"]
 
@@ -50,14 +51,14 @@ class LSTMPCell(GatedCell):
     def hybrid_forward(
         self,
         F: Any,
-        inputs: Tensor,
-        states: States,
+        inputs: Any,
+        states: list[Any],
         i2h_weight: Any,
         h2h_weight: Any,
         h2r_weight: Any,
         i2h_bias: Any,
         h2h_bias: Any,
-    ) -> Unrolled:
+    ) -> tuple[Any, list[Any]]:
         """The output, and a list of it and the new cell."""
         state, _, cell = cells.lstm(*self._project(F, inputs, states, [i2h_weight, h2h_weight, i2h_bias, h2h_bias]))
         output = F.FullyConnected(state, h2r_weight, num_hidden=self._architecture.projection, no_bias=True)
@@ -97,13 +98,15 @@ class VariationalDropoutCell(Modifying):
             self._masks[role] = cells.dropout_mask(x, rate)
         return x * self._masks[role] if rate else x
 
-    def forward(self, inputs: Tensor, states: States) -> Unrolled:
+    def forward(self, inputs: Any, states: list[Any]) -> tuple[Any, list[Any]]:
         """The output and the new states."""
         states = [*[self._thinned(first, "state", self.drop_states) for first in states[:1]], *states[1:]]
         output, states = self.base_cell(self._thinned(inputs, "input", self.drop_inputs), states)
         return self._thinned(output, "output", self.drop_outputs), states
 
-    def _unroll(self, timeline: Timeline, inputs: Any, states: States | None, merged: bool | None) -> Unrolled:
+    def _unroll(
+        self, timeline: Timeline, inputs: T | Sequence[T], states: list[T] | None, merged: bool | None
+    ) -> Unrolled[T]:
         if self.drop_states:
             return super()._unroll(timeline, inputs, states, merged)
         inputs = nd.Dropout(timeline.arranged(inputs, True), self.drop_inputs, axes=timeline.axis)

@@ -1,18 +1,18 @@
 """The base classes of Gluon's recurrent cells."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 from nbtensor import ndarray as nd
-from nbtensor.core.array import Array, Tensor, Value
+from nbtensor.core.array import Array, T, Value
 from nbtensor.core.modes import local
 from nbtensor.gluon.block import Block, HybridBlock
 from nbtensor.gluon.parameter import Parameter
-from nbtensor.operators.sequence.unrolling import States, Timeline, Unrolled, make_state, step_by_step, timeline_of
+from nbtensor.operators.sequence.unrolling import Timeline, Unrolled, make_state, step_by_step, timeline_of
 
 
-def zeros_for_batch(x: Tensor, batch_axis: int, shape: tuple[int, ...], **_: Any) -> Tensor:
+def zeros_for_batch(x: Any, batch_axis: int, shape: tuple[int, ...], **_: object) -> Any:
     """Zeros of `shape`, whose `batch_axis` has the size of that in `x`.
 
     In a graph they are derived from `x`, so that an exported model takes any batch size.
@@ -33,7 +33,7 @@ class RecurrentCell(Block):
         super().__init__(prefix, params)
         self._init_counter = self._counter = -1
 
-    def _remember(self, **attributes: Any) -> None:
+    def _remember(self, **attributes: object) -> None:
         """Set attributes that change from step to step, without putting cached graphs out of date."""
         vars(self).update(attributes)
 
@@ -52,7 +52,7 @@ class RecurrentCell(Block):
         """The `shape` and `__layout__` of each state."""
         raise NotImplementedError(f"{type(self).__name__} does not define state_info")
 
-    def begin_state(self, batch_size: int = 0, func: Callable[..., Any] = nd.zeros, **kwargs: Any) -> States:
+    def begin_state(self, batch_size: int = 0, func: Callable[..., Value] = nd.zeros, **kwargs: object) -> list[Any]:
         """The initial states, each made by `func(name=..., shape=..., **kwargs)`."""
         states = []
         for info in self.state_info(batch_size):
@@ -63,12 +63,12 @@ class RecurrentCell(Block):
     def unroll(
         self,
         length: int,
-        inputs: Any,
-        begin_state: States | None = None,
+        inputs: T | Sequence[T],
+        begin_state: list[T] | None = None,
         layout: str = "NTC",
         merge_outputs: bool | None = None,
-        valid_length: Tensor = None,
-    ) -> Unrolled:
+        valid_length: T | None = None,
+    ) -> Unrolled[T]:
         """The outputs for `length` steps, and the final states. The states start from zeros unless given.
 
         `inputs` is a list of steps, or is merged in `layout`; `merge_outputs` chooses the same for the outputs. With a
@@ -78,12 +78,15 @@ class RecurrentCell(Block):
         self.reset()
         return self._unroll(timeline, inputs, begin_state, merge_outputs)
 
-    def _unroll(self, timeline: Timeline, inputs: Any, states: States | None, merged: bool | None) -> Unrolled:
+    def _unroll(
+        self, timeline: Timeline, inputs: T | Sequence[T], states: list[T] | None, merged: bool | None
+    ) -> Unrolled[T]:
         steps = timeline.arranged(inputs, False)
         if states is None:
             batch = steps[0].shape[0] if isinstance(steps[0], Array) else 0
             states = self.begin_state(batch_size=batch, func=functools.partial(zeros_for_batch, steps[0], 0))
-        return step_by_step(self, timeline, steps, [states] if isinstance(states, Value) else states, merged)
+        listed = [cast(T, states)] if isinstance(states, Value) else states  # a lone state is tolerated
+        return step_by_step(self, timeline, steps, listed, merged)
 
 
 class HybridRecurrentCell(RecurrentCell, HybridBlock):

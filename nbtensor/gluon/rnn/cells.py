@@ -1,18 +1,18 @@
 """The cells that compute a step themselves."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbtensor import ndarray as nd
 from nbtensor.core.arguments import Axes, as_choice, as_ints
-from nbtensor.core.array import Tensor
+from nbtensor.core.array import T, Tensor
 from nbtensor.core.errors import WrongType
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.rnn.base_cell import HybridRecurrentCell
 from nbtensor.operators.sequence import cells
 from nbtensor.operators.sequence.recurrent import Architecture, architecture_of
-from nbtensor.operators.sequence.unrolling import States, Timeline, Unrolled, as_rate, checked_states, unroll_stateless
+from nbtensor.operators.sequence.unrolling import Timeline, Unrolled, as_rate, checked_states, unroll_stateless
 
 Shared = Mapping[str, Parameter] | None
 
@@ -62,7 +62,7 @@ class GatedCell(HybridRecurrentCell):
     def _prefix_of_step(self, F: Any) -> str | None:
         return None if F is nd else f"t{self._counter}_"
 
-    def _project(self, F: Any, inputs: Tensor, states: States, parameters: list[Tensor]) -> tuple[Any, Any, Any]:
+    def _project(self, F: Any, inputs: T, states: list[T], parameters: list[T]) -> tuple[T, T, T]:
         """The projections of the input and of the first state, and the last state."""
         states = checked_states(states, 2 if self._architecture.mode == "lstm" else 1, self)
         width = self.i2h_weight.shape[0]
@@ -104,8 +104,8 @@ class RNNCell(GatedCell):
         self._activation = _checked_activation(activation, "activation")
 
     def hybrid_forward(
-        self, F: Any, inputs: Tensor, states: States, i2h_weight: Any, h2h_weight: Any, i2h_bias: Any, h2h_bias: Any
-    ) -> Unrolled:
+        self, F: Any, inputs: Any, states: list[Any], i2h_weight: Any, h2h_weight: Any, i2h_bias: Any, h2h_bias: Any
+    ) -> tuple[Any, list[Any]]:
         """The output, and a list that holds it as the new state."""
         i2h, h2h, _ = self._project(F, inputs, states, [i2h_weight, h2h_weight, i2h_bias, h2h_bias])
         state = cells.plain(i2h, h2h, _unnamed(self._activation), self._prefix_of_step(F)).state
@@ -145,8 +145,8 @@ class LSTMCell(GatedCell):
         self._recurrent_activation = _checked_activation(recurrent_activation, "recurrent_activation")
 
     def hybrid_forward(
-        self, F: Any, inputs: Tensor, states: States, i2h_weight: Any, h2h_weight: Any, i2h_bias: Any, h2h_bias: Any
-    ) -> Unrolled:
+        self, F: Any, inputs: Any, states: list[Any], i2h_weight: Any, h2h_weight: Any, i2h_bias: Any, h2h_bias: Any
+    ) -> tuple[Any, list[Any]]:
         """The output, and a list of it and the new cell."""
         i2h, h2h, cell = self._project(F, inputs, states, [i2h_weight, h2h_weight, i2h_bias, h2h_bias])
         activations = _unnamed(self._activation), _unnamed(self._recurrent_activation)
@@ -180,8 +180,8 @@ class GRUCell(GatedCell):
         )
 
     def hybrid_forward(
-        self, F: Any, inputs: Tensor, states: States, i2h_weight: Any, h2h_weight: Any, i2h_bias: Any, h2h_bias: Any
-    ) -> Unrolled:
+        self, F: Any, inputs: Any, states: list[Any], i2h_weight: Any, h2h_weight: Any, i2h_bias: Any, h2h_bias: Any
+    ) -> tuple[Any, list[Any]]:
         """The output, and a list that holds it as the new state."""
         i2h, h2h, state = self._project(F, inputs, states, [i2h_weight, h2h_weight, i2h_bias, h2h_bias])
         state = cells.gru(i2h, h2h, state, self._prefix_of_step(F)).state
@@ -202,11 +202,13 @@ class DropoutCell(HybridRecurrentCell):
         """An empty list."""
         return []
 
-    def hybrid_forward(self, F: Any, inputs: Tensor, states: States) -> Unrolled:
+    def hybrid_forward(self, F: Any, inputs: Any, states: list[Any]) -> tuple[Any, list[Any]]:
         """The input, thinned out if in training, and the states as they came."""
         return F.Dropout(inputs, p=self._rate, axes=self._axes) if self._rate else inputs, states
 
-    def _unroll(self, timeline: Timeline, inputs: Any, states: States | None, merged: bool | None) -> Unrolled:
+    def _unroll(
+        self, timeline: Timeline, inputs: T | Sequence[T], states: list[T] | None, merged: bool | None
+    ) -> Unrolled[T]:
         return unroll_stateless(self, timeline, inputs, merged)
 
     def __repr__(self) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from nbtensor import ndarray as nd
 from nbtensor.core.arguments import DTypeLike, as_bool, as_choice
-from nbtensor.core.array import Array, Tensor
+from nbtensor.core.array import Array, Tensor, Value
 from nbtensor.core.dispatch import apply
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import local
@@ -17,7 +17,7 @@ from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.rnn.base_cell import zeros_for_batch
 from nbtensor.operators.sequence import recurrent
 from nbtensor.operators.sequence.recurrent import Architecture, architecture_of
-from nbtensor.operators.sequence.unrolling import States, as_rate, checked_states, make_state
+from nbtensor.operators.sequence.unrolling import as_rate, checked_states, make_state
 
 
 class _Layer(HybridBlock):
@@ -75,7 +75,7 @@ class _Layer(HybridBlock):
         shapes, dtype = self._architecture.state_shapes(batch_size), np.dtype(self.l0_i2h_weight.dtype).name
         return [{"shape": shape, "__layout__": "LNC", "dtype": dtype} for shape in shapes]
 
-    def begin_state(self, batch_size: int = 0, func: Callable[..., Any] = nd.zeros, **kwargs: Any) -> States:
+    def begin_state(self, batch_size: int = 0, func: Callable[..., Value] = nd.zeros, **kwargs: object) -> list[Any]:
         """The initial states, each made by `func(name=..., shape=..., dtype=..., **kwargs)`."""
         infos = enumerate(self.state_info(batch_size))
         return [make_state(func, f"{self.prefix}h0_{index}", info, kwargs) for index, info in infos]
@@ -94,7 +94,7 @@ class _Layer(HybridBlock):
             weight.shape = weight.shape[0], inputs.shape[2]
 
     def hybrid_forward(
-        self, F: Any, inputs: Tensor, states: Any = None, sequence_length: Tensor = None, **parameters: Any
+        self, F: Any, inputs: Any, states: Any = None, sequence_length: Any = None, **parameters: Any
     ) -> Any:
         """The top layer's outputs; and if `states` is given, a list of the final states too.
 
@@ -102,7 +102,7 @@ class _Layer(HybridBlock):
         """
         if self._operator.use_sequence_length != (sequence_length is not None):
             raise InvalidArgument("pass a sequence_length if and only if the layer has use_sequence_length=True")
-        if isinstance(inputs, Array):
+        if isinstance(inputs, Tensor):
             self._check(inputs)
         x = F.swapaxes(inputs, 0, 1) if self._layout == "NTC" else inputs
         shapes = self._architecture.state_shapes(x.shape[1] if isinstance(x, Array) else 0)

@@ -1,15 +1,14 @@
 """The cells that are made of other cells."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from nbtensor import ndarray as nd
-from nbtensor.core.array import Tensor
+from nbtensor.core.array import T, Value
 from nbtensor.core.errors import MXNetError, WrongType
 from nbtensor.gluon.rnn.base_cell import HybridRecurrentCell, RecurrentCell
 from nbtensor.operators.sequence.cells import zoneout
 from nbtensor.operators.sequence.unrolling import (
-    States,
     Timeline,
     Unrolled,
     as_rate,
@@ -20,7 +19,7 @@ from nbtensor.operators.sequence.unrolling import (
 )
 
 
-def _checked_cell(cell: Any) -> Any:
+def _checked_cell(cell: RecurrentCell) -> RecurrentCell:
     if not isinstance(cell, RecurrentCell):
         raise WrongType(f"expected a recurrent cell, not {type(cell).__name__}")
     return cell
@@ -36,7 +35,7 @@ class _Wrapper(RecurrentCell):
         """The `shape` and `__layout__` of each state."""
         return [info for cell in self._cells() for info in cell.state_info(batch_size)]
 
-    def begin_state(self, batch_size: int = 0, func: Callable[..., Any] = nd.zeros, **kwargs: Any) -> States:
+    def begin_state(self, batch_size: int = 0, func: Callable[..., Value] = nd.zeros, **kwargs: object) -> list[Any]:
         """The initial states, each made by `func(name=..., shape=..., **kwargs)`."""
         return [
             state for cell in self._cells() for state in cell.begin_state(batch_size=batch_size, func=func, **kwargs)
@@ -63,11 +62,13 @@ class SequentialRNNCell(_Wrapper):
     def __len__(self) -> int:
         return len(self._cells())
 
-    def forward(self, inputs: Tensor, states: States) -> Unrolled:
+    def forward(self, inputs: Any, states: list[Any]) -> tuple[Any, list[Any]]:
         """The top cell's output, and the new states of all."""
         return step_stack(self._cells(), inputs, states)
 
-    def _unroll(self, timeline: Timeline, inputs: Any, states: States | None, merged: bool | None) -> Unrolled:
+    def _unroll(
+        self, timeline: Timeline, inputs: T | Sequence[T], states: list[T] | None, merged: bool | None
+    ) -> Unrolled[T]:
         return unroll_stack(self._cells(), timeline, inputs, states, merged)
 
 
@@ -85,7 +86,9 @@ class BidirectionalCell(_Wrapper, HybridRecurrentCell):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise MXNetError("a BidirectionalCell needs the whole sequence, so it cannot take one step; use unroll")
 
-    def _unroll(self, timeline: Timeline, inputs: Any, states: States | None, merged: bool | None) -> Unrolled:
+    def _unroll(
+        self, timeline: Timeline, inputs: T | Sequence[T], states: list[T] | None, merged: bool | None
+    ) -> Unrolled[T]:
         outputs, forward, backward = unroll_both_ways(
             self._cells(), timeline, inputs, states, merged, self._output_prefix
         )
@@ -113,12 +116,14 @@ class ModifierCell(Modifying, HybridRecurrentCell):
 class ResidualCell(ModifierCell):
     """Adds the input to the output of `base_cell`."""
 
-    def hybrid_forward(self, F: Any, inputs: Tensor, states: States) -> Unrolled:
+    def hybrid_forward(self, F: Any, inputs: Any, states: list[Any]) -> tuple[Any, list[Any]]:
         """The sum, and the new states."""
         output, states = self.base_cell(inputs, states)
         return F.elemwise_add(output, inputs), states
 
-    def _unroll(self, timeline: Timeline, inputs: Any, states: States | None, merged: bool | None) -> Unrolled:
+    def _unroll(
+        self, timeline: Timeline, inputs: T | Sequence[T], states: list[T] | None, merged: bool | None
+    ) -> Unrolled[T]:
         return unroll_residual(self.base_cell, timeline, inputs, states, merged)
 
 
@@ -131,7 +136,7 @@ class ZoneoutCell(Modifying):
         super().__init__(base_cell)
         self.zoneout_outputs = as_rate(zoneout_outputs, "zoneout_outputs")
         self.zoneout_states = as_rate(zoneout_states, "zoneout_states")
-        self._prev_output = None
+        self._prev_output: Value | None = None
 
     def _alias(self) -> str:
         return "zoneout"
@@ -141,7 +146,7 @@ class ZoneoutCell(Modifying):
         super().reset()
         self._remember(_prev_output=None)
 
-    def forward(self, inputs: Tensor, states: States) -> Unrolled:
+    def forward(self, inputs: Any, states: list[Any]) -> tuple[Any, list[Any]]:
         """The output and the new states."""
         output, new_states = self.base_cell(inputs, states)
         output = zoneout(output, self._prev_output, self.zoneout_outputs)

@@ -5,9 +5,9 @@ With a `prefix`, the nodes get the names that they have in MXNet.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
-from nbtensor.core.array import Tensor
+from nbtensor.core.array import T
 from nbtensor.operators.elementwise.arithmetic import elemwise_add, elemwise_mul
 from nbtensor.operators.lookup.indexing import where
 from nbtensor.operators.nn import layers
@@ -18,12 +18,12 @@ from nbtensor.operators.shape.joining import split
 Activation = str | Callable[..., Any]
 
 
-class Update(NamedTuple):
+class Update(NamedTuple, Generic[T]):
     """The new state, the activated gates, and an LSTM's new cell or what a GRU's reset gate scales."""
 
-    state: Tensor
-    gates: tuple[Tensor, ...] = ()
-    memory: Any = None  # a Tensor, where the cell has one
+    state: T
+    gates: tuple[T, ...] = ()
+    memory: Any = None  # like `state`, where the cell has one
 
 
 def named(prefix: str | None, name: str) -> dict[str, Any]:
@@ -31,13 +31,11 @@ def named(prefix: str | None, name: str) -> dict[str, Any]:
     return {} if prefix is None else {"name": prefix + name}
 
 
-def _activate(x: Tensor, activation: Activation, **name: Any) -> Tensor:
+def _activate(x: T, activation: Activation, **name: Any) -> T:
     return layers.activation(x, activation, **name) if isinstance(activation, str) else activation(x, **name)
 
 
-def projections(
-    x: Tensor, state: Tensor, parameters: Sequence[Tensor], width: int, prefix: str | None
-) -> tuple[Tensor, Tensor]:
+def projections(x: T, state: T, parameters: Sequence[T], width: int, prefix: str | None) -> tuple[T, T]:
     """`i2h` and `h2h`, from the parameters: the weights of each, then their biases."""
     return (
         layers.fully_connected(x, parameters[0], parameters[2], width, **named(prefix, "i2h")),
@@ -45,20 +43,20 @@ def projections(
     )
 
 
-def plain(i2h: Tensor, h2h: Tensor, activation: Activation, prefix: str | None = None) -> Update:
+def plain(i2h: T, h2h: T, activation: Activation, prefix: str | None = None) -> Update[T]:
     """One step of an Elman cell."""
     return Update(_activate(elemwise_add(i2h, h2h), activation, **named(prefix, "out")))
 
 
 def lstm(
-    i2h: Tensor,
-    h2h: Tensor,
-    cell: Tensor,
+    i2h: T,
+    h2h: T,
+    cell: T,
     prefix: str | None = None,
     activation: Activation = "tanh",
     gate_activation: Activation = "sigmoid",
-    limit: Callable[[Tensor], Tensor] | None = None,
-) -> Update:
+    limit: Callable[[T], T] | None = None,
+) -> Update[T]:
     """One step of an LSTM. `limit` is applied to the new cell."""
     sums = split(elemwise_add(i2h, h2h), 4, **named(prefix, "slice"))
     admit, keep, candidate, emit = gates = tuple(
@@ -70,7 +68,7 @@ def lstm(
     return Update(elemwise_mul(emit, _activate(cell, activation), **named(prefix, "out")), gates, cell)
 
 
-def gru(i2h: Tensor, h2h: Tensor, state: Tensor, prefix: str | None = None) -> Update:
+def gru(i2h: T, h2h: T, state: T, prefix: str | None = None) -> Update[T]:
     """One step of a GRU, whose reset gate acts after the projection."""
     given, recalled = split(i2h, 3, **named(prefix, "_i2h_slice")), split(h2h, 3, **named(prefix, "_h2h_slice"))
     reset = _activate(given[0] + recalled[0], "sigmoid", **named(prefix, "_r_act"))
@@ -80,11 +78,11 @@ def gru(i2h: Tensor, h2h: Tensor, state: Tensor, prefix: str | None = None) -> U
     return Update(state, (reset, update, candidate), recalled[2])
 
 
-def dropout_mask(like: Tensor, rate: float) -> Tensor:
+def dropout_mask(like: T, rate: float) -> T:
     """What dropout would multiply by: ones outside training."""
     return layers.dropout(ones_like(like), rate)
 
 
-def zoneout(new: Tensor, old: Tensor | None, rate: float) -> Tensor:
+def zoneout(new: T, old: T | None, rate: float) -> T:
     """`new`, except that in training each element keeps its `old` value, or else 0, with probability `rate`."""
     return where(dropout_mask(new, rate), new, zeros_like(new) if old is None else old) if rate else new

@@ -9,15 +9,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbtensor.core.arguments import as_float, as_int
-from nbtensor.core.array import Array, Tensor, Value
+from nbtensor.core.array import Array, T, Value
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.operators.elementwise.arithmetic import elemwise_add
 from nbtensor.operators.sequence.sequences import sequence_last, sequence_mask, sequence_reverse
 from nbtensor.operators.shape.joining import concat, split, stack
 
-States = list[Tensor]
-# A sequence and the states after it.
-Unrolled = tuple[Any, States]
+# A sequence, merged or not, and the states after it.
+Unrolled = tuple[Any, list[T]]
 
 
 def as_rate(rate: float, what: str) -> float:
@@ -32,7 +31,7 @@ class Timeline(NamedTuple):
 
     length: int
     layout: str
-    valid_length: Tensor | None
+    valid_length: Any  # None, or of the same kind as the sequences
 
     @property
     def axis(self) -> int:
@@ -54,20 +53,20 @@ class Timeline(NamedTuple):
             return sequence
         return sequence_mask(self.arranged(sequence, True), self.valid_length, True, axis=self.axis)
 
-    def backwards(self, sequence: Any) -> list[Tensor]:
+    def backwards(self, sequence: T | Sequence[T]) -> list[T]:
         """The valid steps in reverse order, followed by the padding."""
         steps = self.arranged(sequence, False)
         if self.valid_length is None:
             return list(reversed(steps))
         return self._replace(layout="TN").arranged(sequence_reverse(stack(*steps), self.valid_length, True), False)
 
-    def through(self, cell: Any, inputs: Any, states: States | None, merged: bool | None) -> Unrolled:
+    def through(self, cell: Any, inputs: T | Sequence[T], states: list[T] | None, merged: bool | None) -> Unrolled[T]:
         """Call `cell.unroll`. Only Gluon's cells know of valid lengths."""
         more = {} if self.valid_length is None else {"valid_length": self.valid_length}
         return cell.unroll(self.length, inputs, begin_state=states, layout=self.layout, merge_outputs=merged, **more)
 
 
-def timeline_of(length: int, inputs: Any, layout: str, valid_length: Tensor | None = None) -> Timeline:
+def timeline_of(length: int, inputs: Any, layout: str, valid_length: Value | None = None) -> Timeline:
     """Check the arguments of `unroll`."""
     if not isinstance(layout, str) or sorted(layout[:2]) != ["N", "T"]:
         raise InvalidArgument(f"layout must start with NT or TN, as NTC does, but is {layout!r}")
@@ -83,7 +82,7 @@ def timeline_of(length: int, inputs: Any, layout: str, valid_length: Tensor | No
     return Timeline(length, layout, valid_length)
 
 
-def make_state(func: Callable[..., Any], name: str, info: Mapping[str, Any] | None, given: Mapping[str, Any]) -> Tensor:
+def make_state(func: Callable[..., T], name: str, info: Mapping[str, object] | None, given: Mapping[str, object]) -> T:
     """One initial state for `begin_state`. Only a variable has a use for the layout."""
     arguments = {**(info or {}), **given}
     if getattr(func, "__name__", "") not in ("var", "Variable"):
@@ -91,7 +90,7 @@ def make_state(func: Callable[..., Any], name: str, info: Mapping[str, Any] | No
     return func(name=name, **arguments)
 
 
-def checked_states(states: Any, count: int, cell: Any) -> States:
+def checked_states(states: T | list[T] | tuple[T, ...], count: int, cell: object) -> list[T]:
     """The states that a user passed, as a list."""
     listed = list(states) if isinstance(states, list | tuple) else [states]
     if len(listed) != count:
@@ -99,7 +98,7 @@ def checked_states(states: Any, count: int, cell: Any) -> States:
     return listed
 
 
-def _shares(cells: Sequence[Any], states: States | None) -> list[Any]:
+def _shares(cells: Sequence[Any], states: list[T] | None) -> list[Any]:
     """The states that belong to each cell."""
     if states is None:
         return [None] * len(cells)
@@ -109,7 +108,9 @@ def _shares(cells: Sequence[Any], states: States | None) -> list[Any]:
     return [list(states[start:stop]) for start, stop in itertools.pairwise(itertools.accumulate(counts, initial=0))]
 
 
-def step_by_step(cell: Any, timeline: Timeline, inputs: Any, states: States, merged: bool | None) -> Unrolled:
+def step_by_step(
+    cell: Any, timeline: Timeline, inputs: T | Sequence[T], states: list[T], merged: bool | None
+) -> Unrolled[T]:
     """Call a cell at each step. With valid lengths, each sample's states are those after its last valid step."""
     outputs, visited = [], []
     for x in timeline.arranged(inputs, False):
@@ -121,7 +122,7 @@ def step_by_step(cell: Any, timeline: Timeline, inputs: Any, states: States, mer
     return timeline.arranged(timeline.masked(outputs), merged), states
 
 
-def step_stack(cells: Sequence[Any], x: Tensor, states: States) -> Unrolled:
+def step_stack(cells: Sequence[Any], x: T, states: list[T]) -> tuple[T, list[T]]:
     """One step of stacked cells."""
     new_states = []
     for cell, own in zip(cells, _shares(cells, states), strict=True):
@@ -131,8 +132,8 @@ def step_stack(cells: Sequence[Any], x: Tensor, states: States) -> Unrolled:
 
 
 def unroll_stack(
-    cells: Sequence[Any], timeline: Timeline, inputs: Any, states: States | None, merged: bool | None
-) -> Unrolled:
+    cells: Sequence[Any], timeline: Timeline, inputs: T | Sequence[T], states: list[T] | None, merged: bool | None
+) -> Unrolled[T]:
     """Unroll each cell over the outputs of the one before."""
     new_states = []
     for position, (cell, own) in enumerate(zip(cells, _shares(cells, states), strict=True), 1):
@@ -142,8 +143,13 @@ def unroll_stack(
 
 
 def unroll_both_ways(
-    cells: Sequence[Any], timeline: Timeline, inputs: Any, states: States | None, merged: bool | None, prefix: str
-) -> tuple[Any, States, States]:
+    cells: Sequence[Any],
+    timeline: Timeline,
+    inputs: T | Sequence[T],
+    states: list[T] | None,
+    merged: bool | None,
+    prefix: str,
+) -> tuple[Any, list[T], list[T]]:
     """The joined outputs of a forward and a backward cell, and the final states of each."""
     steps, (forward, backward) = timeline.arranged(inputs, False), _shares(cells, states)
     left, forward = timeline.through(cells[0], steps, forward, merged)
@@ -155,7 +161,9 @@ def unroll_both_ways(
     return [concat(*pair, dim=1, name=f"{prefix}t{time}") for time, pair in pairs], forward, backward
 
 
-def unroll_residual(cell: Any, timeline: Timeline, inputs: Any, states: States | None, merged: bool | None) -> Unrolled:
+def unroll_residual(
+    cell: Any, timeline: Timeline, inputs: T | Sequence[T], states: list[T] | None, merged: bool | None
+) -> Unrolled[T]:
     """Unroll a cell, and add its inputs to its outputs."""
     outputs, states = timeline.through(cell, inputs, states, merged)
     inputs = timeline.arranged(timeline.masked(inputs), isinstance(outputs, Value))
@@ -164,7 +172,7 @@ def unroll_residual(cell: Any, timeline: Timeline, inputs: Any, states: States |
     return list(map(elemwise_add, outputs, inputs)), states
 
 
-def unroll_stateless(cell: Any, timeline: Timeline, inputs: Any, merged: bool | None) -> Unrolled:
+def unroll_stateless(cell: Any, timeline: Timeline, inputs: T | Sequence[T], merged: bool | None) -> Unrolled[T]:
     """Unroll an elementwise cell, in a single call if the sequence is merged."""
     inputs = timeline.arranged(inputs, merged)
     if isinstance(inputs, Value):
