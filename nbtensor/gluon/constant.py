@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nbtensor.core.array import Array, Tensor
+from nbtensor.core.array import Tensor
 from nbtensor.core.context import current_context
 from nbtensor.core.errors import WrongType
 from nbtensor.gluon.initial_values import Contexts, as_contexts, real_arrays
@@ -19,7 +19,7 @@ class Constant(Parameter):
         if value is None:
             raise WrongType(f"the Constant {name!r} needs a value")
         with real_arrays():
-            self.value: Tensor = value if isinstance(value, Array) else new_array(value)
+            self.value: Tensor = value if isinstance(value, Tensor) else new_array(value)
         super().__init__(name, "null", self.value.shape, self.value.dtype, differentiable=False)
 
     def initialize(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.core.arguments import as_choice
-from nbtensor.core.array import Array, Tensor
+from nbtensor.core.array import Tensor
 from nbtensor.core.errors import FormatError, InvalidArgument, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.core.writes import memory_id
@@ -116,7 +116,7 @@ def load_values(
 
 
 def _check(parameter: Parameter, name: str, value: Any, cast_dtype: bool) -> None:
-    if not isinstance(value, Array):
+    if not isinstance(value, Tensor):
         raise WrongType(f"the value of parameter {name!r} must be an NDArray, not {type(value).__name__}")
     parameter._check_value(value, name)
     if value.dtype != parameter.dtype and not cast_dtype:

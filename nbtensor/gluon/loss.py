@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from nbtensor.core.arguments import as_bool, as_choice, as_float, as_int
-from nbtensor.core.array import Array
+from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.gluon.block import HybridBlock
 from nbtensor.gluon.tracing.graph_cache import MisleadingShape
@@ -47,7 +47,7 @@ def _long_axes(x: Any) -> list[int]:
 
 def _fitted_weight(weight: Any, loss: Any) -> Any:
     """A weight that does not stretch the loss, as a vector would stretch a column into a square."""
-    if not isinstance(weight, Array) or not isinstance(loss, Array):
+    if not isinstance(weight, Tensor) or not isinstance(loss, Tensor):
         return weight
     if math.prod(broadcast_shape(weight.shape, loss.shape)) == loss.size:
         return weight

@@ -7,10 +7,10 @@ import sys
 import threading
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from nbtensor.core.arguments import DTypeLike, Shape, as_choice, as_dtype, as_ints
-from nbtensor.core.array import Array, Hollow, Tensor, alias, leaf_of
+from nbtensor.core.array import Hollow, Tensor, alias, leaf_of
 from nbtensor.core.context import Context, as_context, current_context
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
 from nbtensor.core.graph import Leaf
@@ -224,7 +224,7 @@ class Parameter:
         """Copy `data`, of any storage type and dtype, into the values on every context."""
         if isinstance(data, Hollow) or local.mode.builder is not None:
             raise MXNetError(f"parameter {self.name!r} cannot be set inside a hybridized forward")
-        value = data if isinstance(data, Array) else new_array(data, dtype=self._dtype)
+        value = data if isinstance(data, Tensor) else new_array(data, dtype=self._dtype)
         self._check_value(value)
         self._assign(value, None, value is not data)
 
@@ -258,8 +258,8 @@ class Parameter:
             for ctx, old in self._arrays.items():
                 new = arrays[ctx] = old.astype(dtype)
                 self._attach(new, None if old.grad is None else old.grad.astype(dtype))
-                if old.grad is not None:
-                    new._entry[0].is_fresh = old._entry[0].is_fresh
+                if (old_leaf := leaf_of(old)) and (new_leaf := leaf_of(new)):
+                    new_leaf.is_fresh = old_leaf.is_fresh
         self._dtype, self._arrays, self._var = dtype, arrays, None
         if arrays:
             changes.note_replaced_arrays()
@@ -281,7 +281,8 @@ class Parameter:
         """One value for all contexts. Only statistics, such as BatchNorm's, differ between them."""
         first, *others = self.list_data()
         if source_of(first) is not None:
-            return fixed_table(first) if self._table is None else self._table.whole()
+            # Until it is sharded, a parameter is streamed only from a fixed source.
+            return cast(Tensor, fixed_table(first)) if self._table is None else self._table.whole()
         with real_arrays():
             others = [other.as_in_context(first.ctx) for other in others]
             if self._grad_req != "null" or self._dtype.kind != "f" or not others:
@@ -360,16 +361,15 @@ class Parameter:
         """A row-sparse copy of the rows `row_id`, on their context. Its gradient is the parameter's."""
         if symbolic_call.variables is not None:
             return self.var()
-        if not isinstance(row_id, Array):
+        if not isinstance(row_id, Tensor):
             raise WrongType(f"row_id must be an NDArray, not {type(row_id).__name__}")
         return self._rows(self._on(row_id.ctx), row_id)
 
     def list_row_sparse_data(self, row_id: Tensor) -> list[Tensor]:
         """`row_sparse_data` on each context."""
-        if not isinstance(row_id, Array):
+        if not isinstance(row_id, Tensor):
             raise WrongType(f"row_id must be an NDArray, not {type(row_id).__name__}")
-        ids: Tensor = row_id
-        return [self._rows(array, ids.as_in_context(array.ctx)) for array in self.list_data()]
+        return [self._rows(array, row_id.as_in_context(array.ctx)) for array in self.list_data()]
 
     def _rows(self, array: Tensor, row_id: Tensor) -> Tensor:
         if local.mode.builder is not None:

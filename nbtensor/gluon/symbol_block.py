@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbtensor.core.arguments import as_float
-from nbtensor.core.array import Array
+from nbtensor.core.array import Array, Value
 from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.files import FilePath
@@ -143,6 +143,7 @@ class SymbolBlock(HybridBlock):
         from nbtensor.symbol.evaluation import evaluate
 
         inputs, first = self._named_inputs(args), values_in(args)[0]
+        outputs: Sequence[Value]
         if isinstance(first, Array):
             if not all(parameter._has_shape for parameter in self.params.values()):
                 self.infer_shape(*args)

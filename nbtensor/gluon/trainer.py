@@ -3,12 +3,12 @@
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from nbtensor import kvstore as kv
 from nbtensor import optimizer as optimizers
 from nbtensor.core.arguments import as_bool, as_float
-from nbtensor.core.array import Tensor
+from nbtensor.core.array import Tensor, leaf_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.core.graph import Leaf
@@ -101,7 +101,7 @@ class Trainer:
             if param._grad_req == "null":
                 continue
             for array in (param._arrays or param._copies()).values():
-                leaf = array._entry[0]
+                leaf: Leaf = array._entry[0]  # type: ignore[index, assignment]  # it has a gradient
                 if leaf.is_fresh:
                     fresh.append(leaf)
                     gradients.setdefault(index, []).append(leaf.grad)
@@ -137,7 +137,7 @@ class Trainer:
                 for array in self._params[index].list_data():
                     if array.grad is not summed:
                         summed.copyto(array.grad)
-                    array._entry[0].is_fresh = True
+                    cast(Leaf, leaf_of(array)).is_fresh = True
 
     def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """The rest of `step`, after `allreduce_grads`."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.core.array import Array, Tensor, adopt
+from nbtensor.core.array import Tensor, adopt
 from nbtensor.core.context import cpu
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.files import FilePath
@@ -29,7 +29,7 @@ from nbtensor_ops.backend import HostArray
 def _map_arrays(state: Any, change: Callable[[Tensor], Any]) -> Any:
     if type(state) in (tuple, list):
         return type(state)(_map_arrays(item, change) for item in state)
-    return change(state) if isinstance(state, Array) else state
+    return change(state) if isinstance(state, Tensor) else state
 
 
 def _row_states(state: Any, rows: int) -> list[Tensor]:

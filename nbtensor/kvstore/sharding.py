@@ -46,10 +46,10 @@ def host_rows(array: Tensor) -> HostRows:
 def sum_of_parts(spec: Spec, rows: HostArray, values: HostArray, counts: HostArray) -> Tensor:
     """The row_sparse sum, in the order of the ranks, of the `counts[r]` rows that came from each rank r."""
     backend, bounds = backend_of(spec.ctx), counts.cumsum()[:-1]
-    rows, values = backend.from_host(rows, INT64), backend.from_host(values, spec.dtype)
+    ids, data = backend.from_host(rows, INT64), backend.from_host(values, spec.dtype)
     spans = zip([0, *bounds.tolist()], counts.tolist(), strict=True)
-    terms = [RowSparse(values[at : at + n], rows[at : at + n], spec.shape) for at, n in spans if n]
-    return adopt(sum_row_sparse(backend, terms) if len(terms) > 1 else RowSparse(values, rows, spec.shape), spec.ctx)
+    terms = [RowSparse(data[at : at + n], ids[at : at + n], spec.shape) for at, n in spans if n]
+    return adopt(sum_row_sparse(backend, terms) if len(terms) > 1 else RowSparse(data, ids, spec.shape), spec.ctx)
 
 
 def _blocks_of(array: Tensor) -> Iterator[HostRows]:

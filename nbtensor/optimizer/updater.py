@@ -3,13 +3,13 @@
 import io
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from nbtensor import lr_scheduler
-from nbtensor.core.arguments import FLOAT16, FLOAT32
-from nbtensor.core.array import Array, Tensor, hollow
+from nbtensor.core.arguments import FLOAT16, FLOAT32, DTypeLike, Shape
+from nbtensor.core.array import Tensor, hollow
 from nbtensor.core.context import Context
 from nbtensor.core.errors import FormatError, InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
@@ -26,7 +26,17 @@ _NOT_SETTINGS = ("param_dict", "sym_info", "idx2name", "lr_scheduler", "num_upda
 _SNAPSHOT = {"optimizer": str, "states": dict, "layouts": dict, "counts": dict, "num_update": int, "progress": dict}
 
 
-def layout_of(weight: Tensor) -> Layout:
+class Weight(Protocol):
+    """An array, or what stands for one: a Parameter or a sharded table."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> DTypeLike: ...
+
+
+def layout_of(weight: Weight) -> Layout:
     """What a state must agree with."""
     return weight.shape, np.dtype(weight.dtype).name
 
@@ -99,7 +109,7 @@ class Updater:
         """`state` with its arrays on `context`."""
         if type(state) in (tuple, list):
             return type(state)(self.sync_state_context(item, context) for item in state)
-        return state.as_in_context(context) if isinstance(state, Array) else state  # type: ignore[attr-defined]
+        return state.as_in_context(context) if isinstance(state, Tensor) else state
 
     def get_states(self, dump_optimizer: bool = False) -> bytes:
         """The states and step counts as bytes; with `dump_optimizer` also the hyperparameters and the schedule."""

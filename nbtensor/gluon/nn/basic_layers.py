@@ -1,5 +1,6 @@
 """Fully connected layers, embeddings, dropout and flattening."""
 
+import functools
 import math
 from typing import Any
 
@@ -40,10 +41,10 @@ class Dense(HybridBlock):
     ) -> None:
         super().__init__(**kwargs)
         self._units, self._flatten = positive_size(units, "units"), as_bool(flatten, "flatten")
-        options = {"dtype": dtype, "allow_deferred_init": True}
-        self.weight = Parameter("weight", shape=(units, in_units), init=weight_initializer, **options)
+        deferred = functools.partial(Parameter, dtype=dtype, allow_deferred_init=True)
+        self.weight = deferred("weight", shape=(units, in_units), init=weight_initializer)
         has_bias = as_bool(use_bias, "use_bias")
-        self.bias = Parameter("bias", shape=(units,), init=bias_initializer, **options) if has_bias else None
+        self.bias = deferred("bias", shape=(units,), init=bias_initializer) if has_bias else None
         with self.name_scope():
             self.act = None if activation is None else Activation(activation, prefix=f"{activation}_")
 

@@ -88,7 +88,7 @@ class _Graph:
 
 
 def _gradient_stype(array: Tensor) -> str:
-    node = array._entry[0]
+    node = array._entry[0]  # type: ignore[index]  # the caller has checked
     return (node.grad if type(node) is Leaf else array)._spec.stype
 
 
