@@ -5,13 +5,13 @@ from typing import Any
 from nbtensor.core.array import Tensor
 from nbtensor.core.launch import launched_ranks
 from nbtensor.core.spec import ROW_SPARSE, Spec
-from nbtensor.initializer.base import InitDesc, Mixed, create
+from nbtensor.initializer.base import Filler, InitDesc, Initializer, Load, Mixed, create
 from nbtensor.initializer.filling import Recipe
 from nbtensor.initializer.standard import Constant, MSRAPrelu, Normal, One, Uniform, Xavier, Zero
 from nbtensor.ndarray.streamed import streamed
 from nbtensor.operators.shape.creation import zeros_of
 
-# Any other initializer may need to see the array.
+# These can fill a Recipe in place of an array. Any other initializer may need to see the array.
 _BLOCKWISE = (Zero, One, Constant, Uniform, Normal, Xavier, MSRAPrelu)
 
 
@@ -29,12 +29,12 @@ def deferred_table(init: Any, desc: InitDesc, spec: Spec) -> Tensor | None:
     return streamed(spec, recipe)
 
 
-def as_weight(init: Any, name: str) -> InitDesc:
+def as_weight(init: Filler, name: str) -> InitDesc:
     """The description under which `init` takes `name` for a weight, whatever it ends in."""
     return InitDesc(name, {"__init__": init} if hasattr(init, "_init_weight") else {})
 
 
-def drawn(init: Any, desc: InitDesc, spec: Spec) -> Tensor:
+def drawn(init: Filler, desc: InitDesc, spec: Spec) -> Tensor:
     """A new array that `init` has filled, or will."""
     array = deferred_table(init, desc, spec)
     if array is None:
@@ -43,7 +43,7 @@ def drawn(init: Any, desc: InitDesc, spec: Spec) -> Tensor:
     return array
 
 
-def drawn_weight(init: Any, name: str, spec: Spec) -> Tensor:
+def drawn_weight(init: str | Initializer | Mixed | Load, name: str, spec: Spec) -> Tensor:
     """`drawn` for a weight, with an initializer or the name of one."""
-    init = create(init)
-    return drawn(init, as_weight(init, name), spec)
+    chosen = create(init)
+    return drawn(chosen, as_weight(chosen, name), spec)

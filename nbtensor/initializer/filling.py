@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.core.arguments import Shape, as_dtype
-from nbtensor.core.array import Array, adopt
+from nbtensor.core.arguments import DTypeLike, Shape, as_dtype
+from nbtensor.core.array import Array, Tensor, adopt
 from nbtensor.core.context import Context, backend_of
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.random_keys import next_key
@@ -17,6 +17,7 @@ from nbtensor.ndarray.conversion import as_host, check_integers_fit
 from nbtensor.ndarray.streamed import RowSource, row_spans
 from nbtensor_ops import random_bits
 from nbtensor_ops.backend import Buffer, HostArray
+from nbtensor_ops.language import Formula
 
 # Makes a block from the random key, its first row and its shape.
 _BlockMaker = Callable[[int, int, Shape], Buffer]
@@ -28,7 +29,7 @@ class Recipe(RowSource):
     make_block: _BlockMaker | None = None  # None: zeros
     key = 0
 
-    def __init__(self, shape: Shape, dtype: Any, ctx: Context) -> None:
+    def __init__(self, shape: Shape, dtype: DTypeLike, ctx: Context) -> None:
         self.shape, self.dtype, self.ctx = shape, as_dtype(dtype), ctx
 
     @property
@@ -41,7 +42,7 @@ class Recipe(RowSource):
             return np.zeros(shape, self.dtype)
         return backend.to_host(self.make_block(self.key, start, shape))
 
-    def write(self, arr: Any) -> None:
+    def write(self, arr: Tensor) -> None:
         """Write the values into `arr`."""
         if self.make_block is None:
             arr[:] = 0
@@ -56,20 +57,24 @@ class Recipe(RowSource):
             backend_of(arr.ctx).assign(target, self.make_block(self.key, start, target.shape))
 
 
-def _fill(arr: Any, make_block: _BlockMaker | None, key: int = 0) -> None:
+# What an initializer writes to.
+Fillable = Tensor | Recipe
+
+
+def _fill(arr: Fillable, make_block: _BlockMaker | None, key: int = 0) -> None:
     recipe = arr if isinstance(arr, Recipe) else Recipe(arr.shape, arr.dtype, arr.ctx)
     recipe.make_block, recipe.key = make_block, key
-    if recipe is not arr:
+    if not isinstance(arr, Recipe):
         recipe.write(arr)
 
 
-def fill_with(arr: Any, value: Any) -> None:
+def fill_with(arr: Fillable, value: Any) -> None:
     """Overwrite an array or a Recipe with a number, or with an array that broadcasts to it."""
     if np.isscalar(value) and value == 0:
         _fill(arr, None)
         return
-    if isinstance(value, Array) and value.stype != DENSE and isinstance(arr, Array):
-        arr[:] = value  # type: ignore[index]
+    if isinstance(value, Array) and value.stype != DENSE and isinstance(arr, Tensor):
+        arr[:] = value
         return
     values, backend, dtype = as_host(value, "the initial value"), backend_of(arr.ctx), as_dtype(arr.dtype)
     check_integers_fit(values, dtype)
@@ -80,7 +85,7 @@ def fill_with(arr: Any, value: Any) -> None:
     _fill(arr, lambda _, start, shape: backend.from_host(values[start : start + shape[0]] if shape else values, dtype))
 
 
-def _draw(arr: Any, distribution: Any, offset: float, scale: float) -> None:
+def _draw(arr: Fillable, distribution: Formula, offset: float, scale: float) -> None:
     backend, dtype = backend_of(arr.ctx), as_dtype(arr.dtype)
     if dtype.kind != "f":
         raise InvalidArgument(f"a random initializer needs a floating-point array, not {dtype}")
@@ -92,11 +97,11 @@ def _draw(arr: Any, distribution: Any, offset: float, scale: float) -> None:
     _fill(arr, make_block, next_key(arr.ctx))
 
 
-def draw_uniform(arr: Any, scale: float) -> None:
+def draw_uniform(arr: Fillable, scale: float) -> None:
     """Overwrite an array or a Recipe with numbers between `-scale` and `scale`."""
     _draw(arr, random_bits.uniform, -scale, 2 * scale)
 
 
-def draw_normal(arr: Any, sigma: float) -> None:
+def draw_normal(arr: Fillable, sigma: float) -> None:
     """Overwrite an array or a Recipe with normal numbers."""
     _draw(arr, random_bits.normal, 0, sigma)

@@ -7,7 +7,7 @@ import numpy as np
 
 from nbtensor import ndarray as nd
 from nbtensor.core.arguments import as_choice, as_float
-from nbtensor.core.array import Array
+from nbtensor.core.array import Array, Tensor
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.initializer.base import InitDesc, Initializer, _not_negative, _registry, create, register
 from nbtensor.initializer.filling import draw_normal, draw_uniform, fill_with
@@ -48,7 +48,7 @@ class Constant(Initializer):
         super().__init__(value=value)
         self.value = value
 
-    def _init_weight(self, name: str, arr: Any) -> None:
+    def _init_weight(self, name: str, arr: Tensor) -> None:
         fill_with(arr, self.value)
 
 
@@ -60,7 +60,7 @@ class Uniform(Initializer):
         super().__init__(scale=scale)
         self.scale = _not_negative(scale, "scale")
 
-    def _init_weight(self, name: str, arr: Any) -> None:
+    def _init_weight(self, name: str, arr: Tensor) -> None:
         draw_uniform(arr, self.scale)
 
 
@@ -72,7 +72,7 @@ class Normal(Initializer):
         super().__init__(sigma=sigma)
         self.sigma = _not_negative(sigma, "sigma")
 
-    def _init_weight(self, name: str, arr: Any) -> None:
+    def _init_weight(self, name: str, arr: Tensor) -> None:
         draw_normal(arr, self.sigma)
 
 
@@ -84,7 +84,7 @@ class Orthogonal(Initializer):
         super().__init__(scale=scale, rand_type=rand_type)
         self.scale, self.rand_type = as_float(scale, "scale"), as_choice(rand_type, "rand_type", ("uniform", "normal"))
 
-    def _init_weight(self, name: str, arr: Any) -> None:
+    def _init_weight(self, name: str, arr: Tensor) -> None:
         shape = arr.shape[0], math.prod(arr.shape[1:])
         draw, first = (nd.random.uniform, -1) if self.rand_type == "uniform" else (nd.random.normal, 0)
         left, _, right = np.linalg.svd(draw(first, 1, shape=shape, dtype="float64").asnumpy(), full_matrices=False)
@@ -101,7 +101,7 @@ class Xavier(Initializer):
         self.factor_type = as_choice(factor_type, "factor_type", ("avg", "in", "out"))
         self.magnitude = float(_not_negative(magnitude, "magnitude"))
 
-    def _init_weight(self, name: str, arr: Any) -> None:
+    def _init_weight(self, name: str, arr: Tensor) -> None:
         if len(arr.shape) < 2:
             raise InvalidArgument(f"Xavier needs at least 2 axes, but {name} has shape {arr.shape}")
         fan_out, fan_in = (size * math.prod(arr.shape[2:]) for size in arr.shape[:2])
@@ -140,7 +140,7 @@ class LSTMBias(Initializer):
         super().__init__(forget_bias=forget_bias)
         self.forget_bias = as_float(forget_bias, "forget_bias")
 
-    def _init_weight(self, name: str, arr: Any) -> None:
+    def _init_weight(self, name: str, arr: Tensor) -> None:
         values, hidden = np.zeros(arr.shape), arr.shape[0] // 4
         values[hidden : 2 * hidden] = self.forget_bias
         fill_with(arr, values)
@@ -152,7 +152,7 @@ class FusedRNN(Initializer):
 
     def __init__(
         self,
-        init: Any,
+        init: str | Initializer | None,
         num_hidden: int,
         num_layers: int,
         mode: str,
@@ -162,12 +162,12 @@ class FusedRNN(Initializer):
         self._init = None if init is None else create(init)
         self._net = architecture_of(mode, num_hidden, num_layers, bidirectional)
         super().__init__(
-            init=None if init is None else self._init.dumps(),  # type: ignore[union-attr]
+            init=None if self._init is None else self._init.dumps(),
             **{"num_hidden": num_hidden, "num_layers": num_layers, "mode": mode},
             **{"bidirectional": bidirectional, "forget_bias": forget_bias},
         )
 
-    def _init_weight(self, name: str, arr: Any) -> None:
+    def _init_weight(self, name: str, arr: Tensor) -> None:
         fallback, start = getattr(name, "global_init", None), 0
         initializer = self._init or fallback
         if initializer is None or initializer is self:
