@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from nbtensor import ndarray as nd
 from nbtensor.core.arguments import DTypeLike, as_dtype
+from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
 from nbtensor.core.files import FilePath
 from nbtensor.core.graph import tick
 from nbtensor.core.modes import local
 from nbtensor.core.observation import OBSERVER
-from nbtensor.gluon.initial_values import Contexts
+from nbtensor.gluon.initial_values import Contexts, InitLike
 from nbtensor.gluon.loading import load_values, read_named
 from nbtensor.gluon.parameter import Parameter, symbolic_call
 from nbtensor.gluon.parameter_dict import CollectedParameters, ParameterDict, as_parameters, reconcile
@@ -31,10 +32,19 @@ def _is_building_a_graph() -> bool:
     return local.mode.builder is not None or symbolic_call.variables is not None
 
 
+class Naming(TypedDict, total=False):
+    """The keywords that a layer passes on to `Block`."""
+
+    prefix: str | None
+    params: Mapping[str, Parameter] | None
+
+
 class HookHandle:
     """What registering a hook returns. `detach()`, or the end of a `with` block, removes the hook."""
 
-    def __init__(self, block: Block, hooks: dict[HookHandle, Callable[..., Any]], hook: Callable[..., Any]) -> None:
+    def __init__(
+        self, block: Block, hooks: dict[HookHandle, Callable[..., object]], hook: Callable[..., object]
+    ) -> None:
         if not callable(hook):
             raise WrongType(f"a hook must be callable, not {type(hook).__name__}")
         self._block, self._hooks = block, hooks
@@ -65,8 +75,8 @@ class Block:
         self._scope = new_scope(self._alias(), prefix, params)
         self._children: dict[str, Block] = {}
         self._reg_params: dict[str, Parameter] = {}  # those that are attributes
-        self._forward_pre_hooks: dict[HookHandle, Callable[..., Any]] = {}
-        self._forward_hooks: dict[HookHandle, Callable[..., Any]] = {}
+        self._forward_pre_hooks: dict[HookHandle, Callable[..., object]] = {}
+        self._forward_hooks: dict[HookHandle, Callable[..., object]] = {}
 
     def _alias(self) -> str:
         """The stem of an automatic prefix."""
@@ -95,11 +105,11 @@ class Block:
         """Compute the outputs. Subclasses define it."""
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
 
-    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> HookHandle:
+    def register_forward_pre_hook(self, hook: Callable[..., object]) -> HookHandle:
         """Call `hook(block, inputs)` before each call."""
         return HookHandle(self, self._forward_pre_hooks, hook)
 
-    def register_forward_hook(self, hook: Callable[..., Any]) -> HookHandle:
+    def register_forward_hook(self, hook: Callable[..., object]) -> HookHandle:
         """Call `hook(block, inputs, outputs)` after each call."""
         return HookHandle(self, self._forward_hooks, hook)
 
@@ -108,7 +118,7 @@ class Block:
         for child in self._children.values():
             child.hybridize(active, **hints)
 
-    def summary(self, *inputs: Any) -> None:
+    def summary(self, *inputs: object) -> None:
         """Call the block on `inputs`, and print each layer's output shape and number of parameters."""
         layers = {layer for _, layer in self._walk() if layer._is_summarized()}
         calls: list[LayerCall] = []
@@ -133,7 +143,7 @@ class Block:
         self.__dict__["_changed_at"] = tick()
         changes.note()
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         old = self.__dict__.get(name)
         is_same = name in self.__dict__ and type(value) is type(old) in _PLAIN_VALUES and value == old
         is_structural = isinstance(value, Block | Parameter) or isinstance(old, Block | Parameter)
@@ -147,7 +157,7 @@ class Block:
             setattr(self, name, None)
         super().__delattr__(name)
 
-    def _register_attribute(self, name: str, old: Any, value: Any) -> Any:
+    def _register_attribute(self, name: str, old: object, value: object) -> object:
         if "_reg_params" not in self.__dict__:
             raise MXNetError(f"{type(self).__name__}.__init__ must call super().__init__() before it assigns {name!r}")
         for kind in (Block, Parameter):
@@ -199,7 +209,7 @@ class Block:
         for name, child in self._children.items():
             yield from child._walk(f"{path}{name}.")
 
-    def apply(self, fn: Callable[[Block], Any]) -> Self:
+    def apply(self, fn: Callable[[Block], object]) -> Self:
         """Call `fn` on every block inside this one, children first, and then on this one."""
         for child in list(self._children.values()):
             child.apply(fn)
@@ -273,7 +283,7 @@ class Block:
             self._note_change()
 
     def initialize(
-        self, init: Any = None, ctx: Contexts = None, verbose: bool = False, force_reinit: bool = False
+        self, init: InitLike = None, ctx: Contexts = None, verbose: bool = False, force_reinit: bool = False
     ) -> None:
         """Initialize each parameter by its own `init`, else by `init`, which defaults to `Uniform()`."""
         self._warn_of_unregistered_blocks()
@@ -307,7 +317,7 @@ class Block:
         """Move every parameter to one context or a list of them."""
         self.collect_params().reset_ctx(ctx)
 
-    def setattr(self, name: str, value: Any) -> None:
+    def setattr(self, name: str, value: object) -> None:
         """Set an attribute, such as `grad_req` or `lr_mult`, of every parameter."""
         self.collect_params().setattr(name, value)
 
@@ -348,7 +358,7 @@ class Block:
 
     def load_dict(
         self,
-        param_dict: Mapping[str, Any],
+        param_dict: Mapping[str, Tensor],
         ctx: Contexts = None,
         allow_missing: bool = False,
         ignore_extra: bool = False,
@@ -358,9 +368,19 @@ class Block:
         """`load_parameters` from a dict of arrays, which are copied."""
         self._load_named(param_dict, (ctx, allow_missing, ignore_extra, cast_dtype, dtype_source), None)
 
-    def _load_named(self, values: Mapping[str, Any], options: tuple[Any, ...], file: FilePath | None) -> None:
-        naming: dict[str, Any] = {"prefix": self.params.prefix, "aliases": self._by_saved_name()}
-        load_values(self.collect_params(), values, *options, **naming, file=file, is_disposable=file is not None)
+    def _load_named(
+        self, values: Mapping[str, Tensor], options: tuple[Contexts, bool, bool, bool, str], file: FilePath | None
+    ) -> None:
+        prefix, aliases = self.params.prefix, self._by_saved_name()
+        load_values(
+            self.collect_params(),
+            values,
+            *options,
+            prefix=prefix,
+            aliases=aliases,
+            file=file,
+            is_disposable=file is not None,
+        )
 
     def save_params(self, filename: FilePath) -> None:
         """Save the parameters under their 1.x names, less this block's prefix. Prefer `save_parameters`."""

@@ -5,7 +5,7 @@ from typing import Any
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import current_context
 from nbtensor.core.errors import WrongType
-from nbtensor.gluon.initial_values import Contexts, as_contexts, real_arrays
+from nbtensor.gluon.initial_values import Contexts, InitLike, as_contexts, real_arrays
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.ndarray.constructors import array as new_array
 
@@ -23,7 +23,7 @@ class Constant(Parameter):
         super().__init__(name, "null", self.value.shape, self.value.dtype, differentiable=False)
 
     def initialize(
-        self, init: Any = None, ctx: Contexts = None, default_init: Any = None, force_reinit: bool = False
+        self, init: InitLike = None, ctx: Contexts = None, default_init: InitLike = None, force_reinit: bool = False
     ) -> None:
         """Put the value on `ctx`. A constant has no use for an initializer."""
         if force_reinit or not self._arrays:

@@ -1,11 +1,11 @@
 """A Trainer's parameters across the ranks of an MPI job."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from nbtensor.context import current_context
+from nbtensor.core.arguments import Shape
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import Scope
@@ -19,6 +19,7 @@ from nbtensor.kvstore.reduction import sum_over_ranks
 from nbtensor.kvstore.sharding import Unavailable
 from nbtensor.kvstore.world import READ, STEP
 from nbtensor.ndarray.streamed import stream_into, streamed
+from nbtensor.optimizer import Optimizer
 from nbtensor.training.step import Gradients
 
 
@@ -29,13 +30,13 @@ def _is_table(param: Parameter) -> bool:
 class ParameterStore(DistributedStore):
     """A store whose values are the parameters' own arrays, so that a step copies nothing back."""
 
-    def __init__(self, kind: str, params: Mapping[Key, Parameter], optimizer: Any) -> None:
+    def __init__(self, kind: str, params: Mapping[Key, Parameter], optimizer: Optimizer) -> None:
         for param in params.values():
             if CSR in (param.stype, param.grad_stype):
                 raise InvalidArgument(f"a distributed kvstore cannot train the csr parameter {param.name!r}")
         self._check_optimizer(optimizer, any(map(_is_table, params.values())))
         super().__init__(kind)
-        self._params: Mapping[Any, Parameter] = params
+        self._params = params
         self._adoption = self._world.register(READ, self._serve_adoption)
         self._summing = self._world.register(STEP, self._serve_sums)
         self._summed_step = self._world.register(STEP, self._serve_summed_step)
@@ -43,7 +44,7 @@ class ParameterStore(DistributedStore):
         self.set_optimizer(optimizer)
         self._serve_adoption(None)
 
-    def _new_shapes(self) -> dict[int, Any]:
+    def _new_shapes(self) -> dict[Key, Shape]:
         """The parameters that have been given values, but not yet the same ones on every rank."""
         return {index: p.shape for index, p in self._params.items() if index not in self._values and p._arrays}
 
@@ -64,7 +65,7 @@ class ParameterStore(DistributedStore):
                 param._assign(streamed(spec, Recipe(spec.shape, spec.dtype, spec.ctx)), None, True)
             self._adopt(index, param, next(rank for rank, offer in enumerate(offers) if index in offer))
 
-    def _adopt(self, index: int, param: Parameter, root: int) -> None:
+    def _adopt(self, index: Key, param: Parameter, root: int) -> None:
         first = param.list_data()[0]
         with Scope(False, None):
             if not _is_table(param):

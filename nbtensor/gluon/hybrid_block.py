@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from nbtensor import ndarray as nd
 from nbtensor.core.arguments import DTypeLike, as_bool
-from nbtensor.core.array import Array
+from nbtensor.core.array import Array, Value
 from nbtensor.core.context import Context, current_context
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.core.modes import local
+from nbtensor.core.spec import Spec
 from nbtensor.gluon.base_block import Block
-from nbtensor.gluon.nesting import flatten, values_in
+from nbtensor.gluon.nesting import Layout, flatten, values_in
 from nbtensor.gluon.parameter import DeferredInitializationError, Parameter, symbolic_call
 from nbtensor.gluon.tracing.graph_cache import BlockTrace, GraphCache
 from nbtensor.missing import explain_missing_members
@@ -79,7 +81,7 @@ class HybridBlock(Block):
         self._last_call.signature = layout, specs
         return result
 
-    def _on_symbols(self, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Any]) -> Any:
+    def _on_symbols(self, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: Sequence[Value]) -> Any:
         from nbtensor.gluon.v1.symbolic import symbol_scope  # training on arrays does without symbols
 
         if any(isinstance(value, Array) for value in inputs):
@@ -128,7 +130,7 @@ class HybridBlock(Block):
             parameters = {name: item._on(ctx) for name, item in self._reg_params.items()}
         return self.hybrid_forward(nd, *args, **kwargs, **parameters)
 
-    def _context_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Context | None:
+    def _context_of(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Context | None:
         """Where a call with these arguments computes. None for a call on symbols."""
         values = values_in((args, kwargs))
         if values:
@@ -139,7 +141,7 @@ class HybridBlock(Block):
                 raise WrongType(f"{type(self).__name__} needs an NDArray or a Symbol, not a {found}; see nd.array")
         return current_context() if symbolic_call.variables is None else None
 
-    def hybrid_forward(self, F: Any, *args: Any, **kwargs: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, *args: Any, **kwargs: Any) -> Any:
         """Compute the outputs with the operators of `F`. Subclasses define this or `forward`."""
         raise NotImplementedError(f"{type(self).__name__} defines neither forward nor hybrid_forward")
 
@@ -168,9 +170,9 @@ class LastCall:
     __slots__ = ("signature",)
 
     def __init__(self) -> None:
-        self.signature: tuple[Any, Any] | None = None
+        self.signature: tuple[Layout, list[Spec]] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[LastCall], tuple[()]]:
         return LastCall, ()  # a constant among the arguments may not be copyable
 
 

@@ -1,8 +1,8 @@
 """What initializing a parameter needs: its contexts, its initializer and its first value."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context, as_context, backend_of
@@ -11,7 +11,14 @@ from nbtensor.core.modes import Scope, building
 from nbtensor.core.spec import Spec
 from nbtensor.operators.shape.creation import zeros
 
+if TYPE_CHECKING:
+    from nbtensor.initializer.base import Filler
+else:
+    Filler = Callable  # inference does without the initializers
+
 Contexts = Context | Sequence[Context] | None
+# An initializer or its name. None leaves the choice to the default.
+InitLike = str | Filler | None
 
 
 @contextlib.contextmanager
@@ -33,7 +40,7 @@ def as_contexts(ctx: Contexts) -> list[Context] | None:
     return contexts
 
 
-def as_initializer(init: Any) -> Any:
+def as_initializer(init: InitLike) -> Filler:
     """An initializer, from itself or its name."""
     from nbtensor import initializer  # inference does without it
 
@@ -43,7 +50,7 @@ def as_initializer(init: Any) -> Any:
     return init
 
 
-def initial_value(init: Any, name: str, spec: Spec) -> Tensor:
+def initial_value(init: Filler, name: str, spec: Spec) -> Tensor:
     """A new dense or streamed array filled by `init`, which treats it as a weight whatever its name ends in."""
     from nbtensor.initializer.deferred import as_weight, deferred_table
 

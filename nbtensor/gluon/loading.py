@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -65,7 +64,7 @@ def _match(
 
 def load_values(
     parameters: Mapping[str, Parameter],
-    values: Mapping[str, Any],
+    values: Mapping[str, Tensor],
     ctx: Contexts,
     allow_missing: bool,
     ignore_extra: bool,
@@ -115,7 +114,7 @@ def load_values(
         parameter._assign(value, contexts, is_disposable)
 
 
-def _check(parameter: Parameter, name: str, value: Any, cast_dtype: bool) -> None:
+def _check(parameter: Parameter, name: str, value: object, cast_dtype: bool) -> None:
     if not isinstance(value, Tensor):
         raise WrongType(f"the value of parameter {name!r} must be an NDArray, not {type(value).__name__}")
     parameter._check_value(value, name)

@@ -4,13 +4,16 @@ A loss is multiplied by the number `weight`, and by `sample_weight`, which must 
 """
 
 import math
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar, Unpack
 
 from nbtensor.core.arguments import as_bool, as_choice, as_float, as_int
-from nbtensor.core.array import Tensor
+from nbtensor.core.array import Tensor, Value
 from nbtensor.core.errors import InvalidArgument
+from nbtensor.gluon.base_block import Naming
 from nbtensor.gluon.block import HybridBlock
 from nbtensor.gluon.tracing.graph_cache import MisleadingShape
+from nbtensor.operators.methods import Methods
 from nbtensor.operators.nn.class_loss import class_loss
 from nbtensor.operators.shape.broadcasting import broadcast_shape
 from nbtensor.operators.shape.reshaping import view_as
@@ -22,15 +25,19 @@ __all__ = [
 ]  # fmt: skip
 
 _TINY = 1e-12
+# An array or a symbol, with its arithmetic.
+_Operand = TypeVar("_Operand", bound=Methods)
 
 
 # Losses in MXNet programs import these two helpers, so they keep its names and arguments.
-def _apply_weighting(F: Any, loss: Any, weight: float | None = None, sample_weight: Any = None) -> Any:
+def _apply_weighting(
+    F: ModuleType, loss: _Operand, weight: float | None = None, sample_weight: Value | None = None
+) -> _Operand:
     loss = loss if sample_weight is None else F.broadcast_mul(loss, _fitted_weight(sample_weight, loss))
     return loss if weight is None or weight == 1 else loss * weight
 
 
-def _reshape_like(F: Any, x: Any, y: Any) -> Any:
+def _reshape_like(F: ModuleType, x: Any, y: Any) -> Any:
     shape = getattr(x, "shape", None)
     if shape is not None:
         if shape == y.shape:
@@ -41,11 +48,11 @@ def _reshape_like(F: Any, x: Any, y: Any) -> Any:
     return F.reshape_like(x, y)
 
 
-def _long_axes(x: Any) -> list[int]:
+def _long_axes(x: Tensor) -> list[int]:
     return [size for size in x.shape if size != 1]
 
 
-def _fitted_weight(weight: Any, loss: Any) -> Any:
+def _fitted_weight(weight: Value, loss: Value) -> Value:
     """A weight that does not stretch the loss, as a vector would stretch a column into a square."""
     if not isinstance(weight, Tensor) or not isinstance(loss, Tensor):
         return weight
@@ -56,7 +63,7 @@ def _fitted_weight(weight: Any, loss: Any) -> Any:
     raise MisleadingShape(f"a weight of shape {weight.shape} does not broadcast to a loss of shape {loss.shape}")
 
 
-def _logistic(F: Any, logit: Any, label: Any, pos_weight: Any = None) -> Any:
+def _logistic(F: ModuleType, logit: _Operand, label: _Operand, pos_weight: _Operand | None = None) -> _Operand:
     """Cross-entropy from logits, in a form that is accurate for large ones and smooth at zero."""
     positive = F.Activation(-logit, act_type="softrelu") * label
     return _apply_weighting(F, positive, None, pos_weight) + F.Activation(logit, act_type="softrelu") * (1 - label)
@@ -65,7 +72,7 @@ def _logistic(F: Any, logit: Any, label: Any, pos_weight: Any = None) -> Any:
 class Loss(HybridBlock):
     """The base of losses. `batch_axis` is the axis along which samples lie."""
 
-    def __init__(self, weight: float | None, batch_axis: int, **kwargs: Any) -> None:
+    def __init__(self, weight: float | None, batch_axis: int, **kwargs: Unpack[Naming]) -> None:
         super().__init__(**kwargs)
         self._weight = None if weight is None else as_float(weight, "weight")
         self._batch_axis = None if batch_axis is None else as_int(batch_axis, "batch_axis")
@@ -73,17 +80,17 @@ class Loss(HybridBlock):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(batch_axis={self._batch_axis}, w={self._weight})"
 
-    def _per_sample(self, F: Any, loss: Any, sample_weight: Any) -> Any:
+    def _per_sample(self, F: ModuleType, loss: _Operand, sample_weight: _Operand | None) -> _Operand:
         return F.mean(_apply_weighting(F, loss, self._weight, sample_weight), axis=self._batch_axis, exclude=True)
 
 
 class L2Loss(Loss):
     """`(label - pred)**2 / 2`."""
 
-    def __init__(self, weight: float | None = 1.0, batch_axis: int = 0, **kwargs: Any) -> None:
+    def __init__(self, weight: float | None = 1.0, batch_axis: int = 0, **kwargs: Unpack[Naming]) -> None:
         super().__init__(weight, batch_axis, **kwargs)
 
-    def hybrid_forward(self, F: Any, pred: Any, label: Any, sample_weight: Any = None) -> Any:
+    def hybrid_forward(self, F: ModuleType, pred: Any, label: Any, sample_weight: Any = None) -> Any:
         """The loss of each sample. `label` has the size of `pred`."""
         return self._per_sample(F, F.square(pred - _reshape_like(F, label, pred)) * 0.5, sample_weight)
 
@@ -91,10 +98,10 @@ class L2Loss(Loss):
 class L1Loss(Loss):
     """`|label - pred|`."""
 
-    def __init__(self, weight: float | None = None, batch_axis: int = 0, **kwargs: Any) -> None:
+    def __init__(self, weight: float | None = None, batch_axis: int = 0, **kwargs: Unpack[Naming]) -> None:
         super().__init__(weight, batch_axis, **kwargs)
 
-    def hybrid_forward(self, F: Any, pred: Any, label: Any, sample_weight: Any = None) -> Any:
+    def hybrid_forward(self, F: ModuleType, pred: Any, label: Any, sample_weight: Any = None) -> Any:
         """The loss of each sample. `label` has the size of `pred`."""
         return self._per_sample(F, F.abs(pred - _reshape_like(F, label, pred)), sample_weight)
 
@@ -102,13 +109,15 @@ class L1Loss(Loss):
 class HuberLoss(Loss):
     """`d**2 / (2 * rho)` for a distance `d` up to `rho`, and `d - rho / 2` beyond."""
 
-    def __init__(self, rho: float = 1, weight: float | None = None, batch_axis: int = 0, **kwargs: Any) -> None:
+    def __init__(
+        self, rho: float = 1, weight: float | None = None, batch_axis: int = 0, **kwargs: Unpack[Naming]
+    ) -> None:
         if not as_float(rho, "rho") > 0:
             raise InvalidArgument(f"rho must be positive, not {rho}")
         super().__init__(weight, batch_axis, **kwargs)
         self._rho = rho
 
-    def hybrid_forward(self, F: Any, pred: Any, label: Any, sample_weight: Any = None) -> Any:
+    def hybrid_forward(self, F: ModuleType, pred: Any, label: Any, sample_weight: Any = None) -> Any:
         """The loss of each sample. `label` has the size of `pred`."""
         error = pred - _reshape_like(F, label, pred)
         distance = F.abs(error)
@@ -120,12 +129,14 @@ class SigmoidBinaryCrossEntropyLoss(Loss):
     """Binary cross-entropy of logits, or with `from_sigmoid` of probabilities."""
 
     def __init__(
-        self, from_sigmoid: bool = False, weight: float | None = None, batch_axis: int = 0, **kwargs: Any
+        self, from_sigmoid: bool = False, weight: float | None = None, batch_axis: int = 0, **kwargs: Unpack[Naming]
     ) -> None:
         super().__init__(weight, batch_axis, **kwargs)
         self._from_sigmoid = as_bool(from_sigmoid, "from_sigmoid")
 
-    def hybrid_forward(self, F: Any, pred: Any, label: Any, sample_weight: Any = None, pos_weight: Any = None) -> Any:
+    def hybrid_forward(
+        self, F: ModuleType, pred: Any, label: Any, sample_weight: Any = None, pos_weight: Any = None
+    ) -> Any:
         """The loss of each sample, for labels from 0 to 1. `pos_weight` multiplies the term of the positive class."""
         label = _reshape_like(F, label, pred)
         if not self._from_sigmoid:
@@ -138,12 +149,12 @@ class LogisticLoss(Loss):
     """`log(1 + exp(-pred * label))`, for labels of -1 and 1 (`signed`) or of 0 and 1 (`binary`)."""
 
     def __init__(
-        self, weight: float | None = None, batch_axis: int = 0, label_format: str = "signed", **kwargs: Any
+        self, weight: float | None = None, batch_axis: int = 0, label_format: str = "signed", **kwargs: Unpack[Naming]
     ) -> None:
         super().__init__(weight, batch_axis, **kwargs)
         self._label_format = as_choice(label_format, "label_format", ("signed", "binary"))
 
-    def hybrid_forward(self, F: Any, pred: Any, label: Any, sample_weight: Any = None) -> Any:
+    def hybrid_forward(self, F: ModuleType, pred: Any, label: Any, sample_weight: Any = None) -> Any:
         """The loss of each sample. `label` has the size of `pred`."""
         label = _reshape_like(F, label, pred)
         label = (label + 1) * 0.5 if self._label_format == "signed" else label
@@ -160,14 +171,14 @@ class SoftmaxCrossEntropyLoss(Loss):
         from_logits: bool = False,
         weight: float | None = None,
         batch_axis: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[Naming],
     ) -> None:
         super().__init__(weight, batch_axis, **kwargs)
         self._axis = as_int(axis, "axis")
         self._sparse_label = as_bool(sparse_label, "sparse_label")
         self._from_logits = as_bool(from_logits, "from_logits")
 
-    def hybrid_forward(self, F: Any, pred: Any, label: Any, sample_weight: Any = None) -> Any:
+    def hybrid_forward(self, F: ModuleType, pred: Any, label: Any, sample_weight: Any = None) -> Any:
         """The loss of each sample. `label` holds class numbers, or without `sparse_label` distributions."""
         is_usual = self._sparse_label and not self._from_logits and self._axis in (1, -1) and self._batch_axis == 0
         if is_usual and sample_weight is None and (fused := class_loss(pred, label)) is not None:
@@ -184,12 +195,17 @@ class KLDivLoss(Loss):
     """`label * (log(label) - pred)`. Without `from_logits`, `pred` first goes through `log_softmax` along `axis`."""
 
     def __init__(
-        self, from_logits: bool = True, axis: int = -1, weight: float | None = None, batch_axis: int = 0, **kwargs: Any
+        self,
+        from_logits: bool = True,
+        axis: int = -1,
+        weight: float | None = None,
+        batch_axis: int = 0,
+        **kwargs: Unpack[Naming],
     ) -> None:
         super().__init__(weight, batch_axis, **kwargs)
         self._from_logits, self._axis = as_bool(from_logits, "from_logits"), as_int(axis, "axis")
 
-    def hybrid_forward(self, F: Any, pred: Any, label: Any, sample_weight: Any = None) -> Any:
+    def hybrid_forward(self, F: ModuleType, pred: Any, label: Any, sample_weight: Any = None) -> Any:
         """The loss of each sample, summed over the other axes. `label` holds probabilities."""
         pred = pred if self._from_logits else F.log_softmax(pred, axis=self._axis)
         # float16 loses _TINY, so a zero is also replaced, by a number whose logarithm is 0.
@@ -200,14 +216,16 @@ class KLDivLoss(Loss):
 class HingeLoss(Loss):
     """`max(0, margin - pred * label)`, for labels of -1 and 1."""
 
-    def __init__(self, margin: float = 1, weight: float | None = None, batch_axis: int = 0, **kwargs: Any) -> None:
+    def __init__(
+        self, margin: float = 1, weight: float | None = None, batch_axis: int = 0, **kwargs: Unpack[Naming]
+    ) -> None:
         super().__init__(weight, batch_axis, **kwargs)
         self._margin = as_float(margin, "margin")
 
-    def _penalty(self, F: Any, shortfall: Any) -> Any:
+    def _penalty(self, F: ModuleType, shortfall: _Operand) -> _Operand:
         return shortfall
 
-    def hybrid_forward(self, F: Any, pred: Any, label: Any, sample_weight: Any = None) -> Any:
+    def hybrid_forward(self, F: ModuleType, pred: Any, label: Any, sample_weight: Any = None) -> Any:
         """The loss of each sample. `label` has the size of `pred`."""
         shortfall = F.relu(self._margin - pred * _reshape_like(F, label, pred))
         return self._per_sample(F, self._penalty(F, shortfall), sample_weight)
@@ -216,18 +234,20 @@ class HingeLoss(Loss):
 class SquaredHingeLoss(HingeLoss):
     """`max(0, margin - pred * label)**2`, for labels of -1 and 1."""
 
-    def _penalty(self, F: Any, shortfall: Any) -> Any:
+    def _penalty(self, F: ModuleType, shortfall: _Operand) -> _Operand:
         return F.square(shortfall)
 
 
 class TripletLoss(Loss):
     """`max(0, |pred - positive|**2 - |pred - negative|**2 + margin)`, with distances over each whole sample."""
 
-    def __init__(self, margin: float = 1, weight: float | None = None, batch_axis: int = 0, **kwargs: Any) -> None:
+    def __init__(
+        self, margin: float = 1, weight: float | None = None, batch_axis: int = 0, **kwargs: Unpack[Naming]
+    ) -> None:
         super().__init__(weight, batch_axis, **kwargs)
         self._margin = as_float(margin, "margin")
 
-    def hybrid_forward(self, F: Any, pred: Any, positive: Any, negative: Any, sample_weight: Any = None) -> Any:
+    def hybrid_forward(self, F: ModuleType, pred: Any, positive: Any, negative: Any, sample_weight: Any = None) -> Any:
         """The loss of each sample."""
         near, far = (F.square(pred - _reshape_like(F, other, pred)) for other in (positive, negative))
         loss = F.relu(F.sum(near - far, axis=self._batch_axis, exclude=True) + self._margin)
@@ -246,13 +266,15 @@ class PoissonNLLLoss(Loss):
         from_logits: bool = True,
         batch_axis: int = 0,
         compute_full: bool = False,
-        **kwargs: Any,
+        **kwargs: Unpack[Naming],
     ) -> None:
         super().__init__(weight, batch_axis, **kwargs)
         self._from_logits = as_bool(from_logits, "from_logits")
         self._compute_full = as_bool(compute_full, "compute_full")
 
-    def hybrid_forward(self, F: Any, pred: Any, target: Any, sample_weight: Any = None, epsilon: float = 1e-8) -> Any:
+    def hybrid_forward(
+        self, F: ModuleType, pred: Any, target: Any, sample_weight: Any = None, epsilon: float = 1e-8
+    ) -> Any:
         """One mean over the whole batch, as in MXNet."""
         target = _reshape_like(F, target, pred)
         loss = F.exp(pred) - target * pred if self._from_logits else pred - target * F.log(pred + epsilon)
@@ -265,11 +287,13 @@ class PoissonNLLLoss(Loss):
 class CosineEmbeddingLoss(Loss):
     """`1 - cos` for pairs labelled 1, and `max(0, cos - margin)` for those labelled -1."""
 
-    def __init__(self, weight: float | None = None, batch_axis: int = 0, margin: float = 0, **kwargs: Any) -> None:
+    def __init__(
+        self, weight: float | None = None, batch_axis: int = 0, margin: float = 0, **kwargs: Unpack[Naming]
+    ) -> None:
         super().__init__(weight, batch_axis, **kwargs)
         self._margin = as_float(margin, "margin")
 
-    def hybrid_forward(self, F: Any, input1: Any, input2: Any, label: Any, sample_weight: Any = None) -> Any:
+    def hybrid_forward(self, F: ModuleType, input1: Any, input2: Any, label: Any, sample_weight: Any = None) -> Any:
         """A column with the loss of each pair of vectors, which lie along the last axis."""
         input1 = _reshape_like(F, input1, input2)
         lengths = F.norm(input1, axis=-1) * F.norm(input2, axis=-1)
@@ -283,12 +307,16 @@ class SDMLLoss(Loss):
     """Smoothed deep metric learning: each row of `x1` should be nearest to the same row of `x2`."""
 
     def __init__(
-        self, smoothing_parameter: float = 0.3, weight: float | None = 1.0, batch_axis: int = 0, **kwargs: Any
+        self,
+        smoothing_parameter: float = 0.3,
+        weight: float | None = 1.0,
+        batch_axis: int = 0,
+        **kwargs: Unpack[Naming],
     ) -> None:
         super().__init__(weight, as_choice(batch_axis, "batch_axis", (0,)), **kwargs)
         self.smoothing_parameter = as_float(smoothing_parameter, "smoothing_parameter")
 
-    def hybrid_forward(self, F: Any, x1: Any, x2: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x1: Any, x2: Any) -> Any:
         """For each row, the divergence of the softmax of its negated squared distances from the smoothed truth."""
         if x1.ndim != 2 or x1.shape != x2.shape or len(x1) < 2:
             raise InvalidArgument(f"SDMLLoss needs two equal matrices of 2 or more rows, not {x1.shape} and {x2.shape}")
@@ -303,7 +331,7 @@ class CTCLoss(Loss):
     """Connectionist temporal classification. The last class is the blank, and labels are padded with -1."""
 
     def __init__(
-        self, layout: str = "NTC", label_layout: str = "NT", weight: float | None = None, **kwargs: Any
+        self, layout: str = "NTC", label_layout: str = "NT", weight: float | None = None, **kwargs: Unpack[Naming]
     ) -> None:
         self._layout = as_choice(layout, "layout", ("NTC", "TNC"))
         self._label_layout = as_choice(label_layout, "label_layout", ("NT", "TN"))
@@ -311,7 +339,7 @@ class CTCLoss(Loss):
 
     def hybrid_forward(
         self,
-        F: Any,
+        F: ModuleType,
         pred: Any,
         label: Any,
         pred_lengths: Any = None,

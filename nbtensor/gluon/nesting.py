@@ -1,15 +1,20 @@
 """The arrays or symbols inside nested arguments and results."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Literal
 
 from nbtensor.core.array import Value
 
-# A hashable description of where the values were, and of everything else.
-Layout = Any
+# A hashable description of where the values were, and of everything else. None is the place of one value.
+Layout = (
+    tuple[Literal["items"], type, tuple["Layout", ...]]
+    | tuple[Literal["named"], type, tuple[tuple[Hashable, "Layout"], ...]]
+    | tuple[Literal["constant"], type, object]
+    | None
+)
 
 
-def flatten(nest: Any, values: list[Any]) -> Layout:
+def flatten(nest: object, values: list[Any]) -> Layout:
     """Append the arrays and symbols in lists, tuples and dicts to `values`, and return the layout."""
     if isinstance(nest, Value):
         values.append(nest)
@@ -21,26 +26,26 @@ def flatten(nest: Any, values: list[Any]) -> Layout:
     return "constant", type(nest), nest
 
 
-def unflatten(layout: Layout, values: Iterator[Any]) -> Any:
+def unflatten(layout: Layout, values: Iterator[object]) -> Any:
     """The nest with this layout and these values."""
     if layout is None:
         return next(values)
-    kind, container, content = layout
-    if kind == "items":
-        items = [unflatten(item, values) for item in content]
+    container = layout[1]
+    if layout[0] == "items":
+        items = [unflatten(item, values) for item in layout[2]]
         return container(*items) if hasattr(container, "_fields") else container(items)
-    if kind == "named":
-        return container({key: unflatten(item, values) for key, item in content})
-    return content
+    if layout[0] == "named":
+        return container({key: unflatten(item, values) for key, item in layout[2]})
+    return layout[2]
 
 
-def values_in(nest: Any) -> list[Any]:
+def values_in(nest: object) -> list[Any]:
     """The arrays and symbols in `nest`."""
     values: list[Any] = []
     flatten(nest, values)
     return values
 
 
-def as_arguments(layout: Layout, values: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def as_arguments(layout: Layout, values: Sequence[Value]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The positional and keyword arguments with this layout. Without one, they are just `values`."""
     return (tuple(values), {}) if layout is None else unflatten(layout, iter(values))

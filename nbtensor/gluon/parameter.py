@@ -7,9 +7,9 @@ import sys
 import threading
 import warnings
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-from nbtensor.core.arguments import DTypeLike, Shape, as_choice, as_dtype, as_ints
+from nbtensor.core.arguments import DType, DTypeLike, Shape, as_choice, as_dtype, as_ints
 from nbtensor.core.array import Hollow, Tensor, alias, leaf_of
 from nbtensor.core.context import Context, as_context, current_context
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
@@ -17,13 +17,18 @@ from nbtensor.core.graph import Leaf
 from nbtensor.core.modes import Scope, local
 from nbtensor.core.spec import DENSE, ROW_SPARSE, STYPES, spec_of
 from nbtensor.engine.gradient_buffers import GRAD_REQS
-from nbtensor.gluon.initial_values import Contexts, as_contexts, as_initializer, initial_value, real_arrays
+from nbtensor.gluon.initial_values import Contexts, InitLike, as_contexts, as_initializer, initial_value, real_arrays
 from nbtensor.gluon.stored_values import placed_as, stored_as, write_values
 from nbtensor.gluon.tracing.changes import changes
 from nbtensor.ndarray.constructors import array as new_array
 from nbtensor.ndarray.streamed import fixed_table, source_of
 from nbtensor.operators.lookup.rows import retain
 from nbtensor.operators.shape.creation import zeros_of
+
+if TYPE_CHECKING:
+    from nbtensor.initializer.base import Filler
+    from nbtensor.kvstore.sharding import Table
+    from nbtensor.symbol import Symbol
 
 __all__ = ["DeferredInitializationError", "Parameter"]
 
@@ -34,7 +39,7 @@ class DeferredInitializationError(MXNetError):
 
 class _SymbolicCall(threading.local):
     # While a block runs on symbols: the variable that stands for each parameter.
-    variables: dict[Parameter, Any] | None = None
+    variables: dict[Parameter, Symbol] | None = None
 
 
 symbolic_call = _SymbolicCall()
@@ -54,7 +59,7 @@ class Parameter:
     """
 
     # Set once a distributed Trainer has sharded the values. The arrays then have only their gradients.
-    _table: Any = None
+    _table: Table | None = None
 
     def __init__(
         self,
@@ -64,7 +69,7 @@ class Parameter:
         dtype: DTypeLike = "float32",
         lr_mult: float = 1.0,
         wd_mult: float = 1.0,
-        init: Any = None,
+        init: InitLike = None,
         allow_deferred_init: bool = False,
         differentiable: bool = True,
         stype: str = DENSE,
@@ -80,8 +85,8 @@ class Parameter:
         self._dtype = as_dtype(dtype)
         self._arrays: dict[Context, Tensor] = {}
         # The initializer and the contexts, from `initialize` until the shape is known.
-        self._deferred: tuple[Any, list[Context]] | None = None
-        self._var: Any = None
+        self._deferred: tuple[Filler, list[Context]] | None = None
+        self._var: Symbol | None = None
         self._shape: Shape | None = None
         self._shape = self._merged_shape(shape)
         self.grad_req = grad_req
@@ -128,7 +133,7 @@ class Parameter:
         return self._shape is not None and all(self._shape)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         """The NumPy dtype of the values and the gradient. Assigning is `cast`."""
         return self._dtype
 
@@ -165,7 +170,7 @@ class Parameter:
     # ---- getting values
 
     def initialize(
-        self, init: Any = None, ctx: Contexts = None, default_init: Any = None, force_reinit: bool = False
+        self, init: InitLike = None, ctx: Contexts = None, default_init: InitLike = None, force_reinit: bool = False
     ) -> None:
         """Draw values from `init`, else the parameter's own `init`, else `default_init`, else `Uniform()`."""
         if self._arrays and not force_reinit:
@@ -187,7 +192,7 @@ class Parameter:
                 "give every size, or pass allow_deferred_init=True"
             )
 
-    def _draw(self, init: Any, contexts: list[Context]) -> None:
+    def _draw(self, init: Filler, contexts: list[Context]) -> None:
         with real_arrays():
             spec = spec_of(self.shape, self._dtype, self._stype, contexts[0])
             self._install(initial_value(init, self.name, spec), contexts, True)
@@ -325,7 +330,7 @@ class Parameter:
     def data(self, ctx: Context | None = None) -> Tensor:
         """The values on `ctx`, by default the only context or else the current one. Not a copy."""
         if symbolic_call.variables is not None:
-            return self.var()
+            return cast(Tensor, self.var())  # a forward written for arrays is running on symbols
         return self._on(ctx)
 
     def list_data(self) -> list[Tensor]:
@@ -360,7 +365,7 @@ class Parameter:
     def row_sparse_data(self, row_id: Tensor) -> Tensor:
         """A row-sparse copy of the rows `row_id`, on their context. Its gradient is the parameter's."""
         if symbolic_call.variables is not None:
-            return self.var()
+            return cast(Tensor, self.var())  # a forward written for arrays is running on symbols
         if not isinstance(row_id, Tensor):
             raise WrongType(f"row_id must be an NDArray, not {type(row_id).__name__}")
         return self._rows(self._on(row_id.ctx), row_id)
@@ -382,14 +387,16 @@ class Parameter:
         rows._entry = array._entry  # so that the rows may be fetched before recording starts
         return rows
 
-    def var(self) -> Any:
+    def var(self) -> Symbol:
         """The symbol that stands for this parameter."""
         known = (symbolic_call.variables or {}).get(self)
-        if known is None and self._var is None:
+        if known is not None:
+            return known
+        if self._var is None:
             self._var = self._new_var(self.name)
-        return self._var if known is None else known
+        return self._var
 
-    def _new_var(self, name: str) -> Any:
+    def _new_var(self, name: str) -> Symbol:
         from nbtensor import symbol  # training on arrays does without it
 
         init = self.init if isinstance(self.init, str) or hasattr(self.init, "dumps") else None

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
 
 from nbtensor import ndarray as nd
+from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.core.spec import DENSE
 from nbtensor.gluon.constant import Constant
-from nbtensor.gluon.initial_values import Contexts, as_contexts, as_initializer
+from nbtensor.gluon.initial_values import Contexts, InitLike, as_contexts, as_initializer
 from nbtensor.gluon.loading import load_values, read_named
 from nbtensor.gluon.parameter import Parameter
 
@@ -118,7 +119,7 @@ class ParameterDict(dict[str, Parameter]):
     # ---- acting on every parameter
 
     def initialize(
-        self, init: Any = None, ctx: Contexts = None, verbose: bool = False, force_reinit: bool = False
+        self, init: InitLike = None, ctx: Contexts = None, verbose: bool = False, force_reinit: bool = False
     ) -> None:
         """Initialize each parameter by its own `init`, else by `init`, which defaults to `Uniform()`."""
         default = as_initializer("uniform" if init is None else init)
@@ -147,7 +148,7 @@ class ParameterDict(dict[str, Parameter]):
         """The contexts that hold any of the parameters."""
         return list(dict.fromkeys(ctx for parameter in self.values() for ctx in parameter.list_ctx()))
 
-    def setattr(self, name: str, value: Any) -> None:
+    def setattr(self, name: str, value: object) -> None:
         """Set an attribute, such as `grad_req` or `lr_mult`, of every parameter."""
         if name not in _SETTABLE:
             raise InvalidArgument(f"setattr can set {', '.join(_SETTABLE)}, not {name!r}")
@@ -182,7 +183,7 @@ class ParameterDict(dict[str, Parameter]):
 
     def load_dict(
         self,
-        param_dict: Mapping[str, Any],
+        param_dict: Mapping[str, Tensor],
         ctx: Contexts = None,
         allow_missing: bool = False,
         ignore_extra: bool = False,
@@ -213,7 +214,7 @@ class CollectedParameters(ParameterDict):
         return super().get(name, self._named(self._prefix + name) or next(iter(default), None))
 
 
-def as_parameters(parameters: Any, caller: str) -> Mapping[str, Parameter]:
+def as_parameters(parameters: object, caller: str) -> Mapping[str, Parameter]:
     """Check that `parameters` maps names to Parameters."""
     if not isinstance(parameters, Mapping):
         raise InvalidArgument(f"{caller} needs a dict such as collect_params() gives, not {type(parameters).__name__}")
@@ -223,7 +224,7 @@ def as_parameters(parameters: Any, caller: str) -> Mapping[str, Parameter]:
     return parameters
 
 
-def reconcile(known: Parameter, asked: Parameter, attributes: Any = ("dtype",)) -> None:
+def reconcile(known: Parameter, asked: Parameter, attributes: Container[str] = ("dtype",)) -> None:
     """Check that `known` can stand in for `asked` in shape, sparsity and `attributes`, and complete its shape."""
     shape = known._merged_shape(asked.shape)
     for attribute in ("dtype", "stype", "grad_stype", "grad_req", "lr_mult", "wd_mult"):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nbtensor.core.arguments import as_float
-from nbtensor.core.array import Array, Value
+from nbtensor.core.arguments import Shape, as_float
+from nbtensor.core.array import Array, Tensor, Value
 from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.files import FilePath
@@ -19,8 +19,13 @@ from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.parameter_dict import as_parameters
 from nbtensor.operators.shape.creation import zeros
 
+if TYPE_CHECKING:
+    from nbtensor.symbol import Symbol
 
-def _symbols_in(nest: Any, what: str) -> list[Any]:
+    Symbols = Symbol | Sequence["Symbols"] | Mapping[str, "Symbols"]
+
+
+def _symbols_in(nest: object, what: str) -> list[Symbol]:
     """The single symbols in a symbol, a group, or a list of them."""
     items = values_in(nest)
     if not items or any(isinstance(item, Array) for item in items):
@@ -47,7 +52,7 @@ def _parameter_for(name: str, attrs: Mapping[str, str], is_fixed: bool) -> Param
     )
 
 
-def _labels_of(graph: Any) -> set[str]:
+def _labels_of(graph: Symbol) -> set[str]:
     """The variables that only output layers use, as labels. They affect gradients, but no output."""
     uses = [
         (source.name, node.op.name.endswith("Output") and node.input_name(position) == "label")
@@ -65,7 +70,7 @@ class SymbolBlock(HybridBlock):
     The label of an output layer such as `SoftmaxOutput` need be among the inputs only for training.
     """
 
-    def __init__(self, outputs: Any, inputs: Any, params: Mapping[str, Parameter] | None = None) -> None:
+    def __init__(self, outputs: Symbols, inputs: Symbols, params: Mapping[str, Parameter] | None = None) -> None:
         from nbtensor import symbol  # training on arrays does without it
 
         super().__init__(prefix="", params={})
@@ -109,14 +114,14 @@ class SymbolBlock(HybridBlock):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self._input_names)} -> {', '.join(self._symbol.list_outputs())})"
 
-    def _named_inputs(self, args: tuple[Any, ...]) -> dict[str, Any]:
+    def _named_inputs(self, args: tuple[object, ...]) -> dict[str, Any]:
         values = values_in(args)
         if len(values) != len(self._input_names):
             kinds = ", ".join(type(arg).__name__ for arg in args)
             raise WrongType(f"this SymbolBlock takes an NDArray for each of {self._input_names}, but got ({kinds})")
         return {name: value for name, value in zip(self._input_names, values, strict=True) if name in self._used}
 
-    def _inferred_shapes(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def _inferred_shapes(self, inputs: Mapping[str, Tensor]) -> dict[str, Shape]:
         shapes = {name: array.shape for name, array in inputs.items()}
         shapes |= {name: parameter.shape for name, parameter in self.params.items() if parameter._has_shape}
         with real_arrays():
@@ -130,7 +135,7 @@ class SymbolBlock(HybridBlock):
         for name, parameter in self.params.items():
             parameter.shape = shapes[name] or None
 
-    def _placeholder_labels(self, inputs: Mapping[str, Any], ctx: Context) -> dict[str, Any]:
+    def _placeholder_labels(self, inputs: Mapping[str, Tensor], ctx: Context) -> dict[str, Tensor]:
         if not self._absent_labels:
             return {}
         if local.mode.recording:
@@ -150,5 +155,6 @@ class SymbolBlock(HybridBlock):
             parameters = {name: parameter._on(first.ctx) for name, parameter in self.params.items()}
             outputs = evaluate(self._symbol, inputs | parameters | self._placeholder_labels(inputs, first.ctx))
         else:
-            outputs = list(self._symbol(**inputs, **{name: item.var() for name, item in self.params.items()}))
+            variables: dict[str, Any] = {name: item.var() for name, item in self.params.items()}
+            outputs = list(self._symbol(**inputs, **variables))
         return outputs[0] if len(outputs) == 1 else outputs

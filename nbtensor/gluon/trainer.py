@@ -1,9 +1,11 @@
 """The Trainer, which applies an optimizer to parameters."""
 
+from __future__ import annotations
+
 import math
 import os
-from collections.abc import Mapping
-from typing import Any, cast
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 from nbtensor import kvstore as kv
 from nbtensor import optimizer as optimizers
@@ -16,8 +18,11 @@ from nbtensor.core.modes import Scope
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.optimizer import archive
 from nbtensor.optimizer.base import Index
-from nbtensor.optimizer.updater import layout_of
+from nbtensor.optimizer.updater import Layout, layout_of
 from nbtensor.training.step import Gradients, sum_over_contexts, take_step
+
+if TYPE_CHECKING:
+    from nbtensor.gluon.distributed import ParameterStore
 
 __all__ = ["Trainer"]
 
@@ -49,11 +54,11 @@ class Trainer:
 
     def __init__(
         self,
-        params: Any,
-        optimizer: Any,
-        optimizer_params: Mapping[str, Any] | None = None,
-        kvstore: Any = "device",
-        compression_params: Mapping[str, Any] | None = None,
+        params: Mapping[str, Parameter] | Sequence[Parameter],
+        optimizer: str | optimizers.Optimizer,
+        optimizer_params: Mapping[str, object] | None = None,
+        kvstore: str | kv.KVStore | None = "device",
+        compression_params: Mapping[str, object] | None = None,
         update_on_kvstore: bool | None = None,
     ) -> None:
         self._params = _distinct_parameters(params)
@@ -65,7 +70,7 @@ class Trainer:
             as_bool(update_on_kvstore, "update_on_kvstore")
         store = kvstore if isinstance(kvstore, kv.KVStore) else kv.create(kvstore or "local")
         store.set_gradient_compression(compression_params)
-        self._store: Any = None
+        self._store: ParameterStore | None = None
         if store.type.startswith("dist"):
             from nbtensor.gluon.distributed import ParameterStore  # a single process does without it
 
@@ -77,7 +82,7 @@ class Trainer:
         self._shares_statistics_next = bool(kvstore) and self._store is None
         optimizer.param_dict = self._params
         self._optimizer, self._scale = optimizer, optimizer.rescale_grad
-        self._updater = optimizers.Updater(optimizer) if self._store is None else self._store._updater
+        self._updater = optimizers.Updater(optimizer) if self._store is None else self._store._optimizer_updater()
 
     @property
     def optimizer(self) -> Any:
@@ -190,5 +195,5 @@ class Trainer:
         """Raise what `load_states` would, without loading."""
         self._updater._check_snapshot(archive.read_file(fname), os.fspath(fname), self._layouts())
 
-    def _layouts(self) -> dict[Any, Any]:
+    def _layouts(self) -> dict[Index, Layout | None]:
         return {index: layout_of(param) if param._has_shape else None for index, param in self._params.items()}

@@ -1,15 +1,19 @@
 """The layers that MXNet keeps under `contrib`."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any, Unpack
 
 from nbtensor import ndarray as nd
 from nbtensor.core.arguments import DTypeLike, as_int, as_items
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.spec import ROW_SPARSE
+from nbtensor.gluon.base_block import Naming
 from nbtensor.gluon.block import HybridBlock
+from nbtensor.gluon.initial_values import InitLike
 from nbtensor.gluon.nn.basic_layers import Table, positive_size
 from nbtensor.gluon.nn.containers import HybridSequential, Sequential
+from nbtensor.gluon.parameter import Parameter
 from nbtensor.missing import explain_missing
 
 __all__ = [
@@ -19,11 +23,13 @@ __all__ = [
 
 
 class _Branches:
-    def __init__(self, axis: int = -1, prefix: str | None = None, params: Any = None) -> None:
+    def __init__(
+        self, axis: int = -1, prefix: str | None = None, params: Mapping[str, Parameter] | None = None
+    ) -> None:
         super().__init__(prefix, params)  # type: ignore[call-arg]
         self.axis = as_int(axis, "axis")
 
-    def _joined(self: Any, F: Any, *args: Any) -> Any:
+    def _joined(self: Any, F: ModuleType, *args: Any) -> Any:
         return F.concat(*[block(*args) for block in self], dim=self.axis)
 
     def _empty_like(self: Any) -> Any:
@@ -41,7 +47,7 @@ class Concurrent(_Branches, Sequential):
 class HybridConcurrent(_Branches, HybridSequential):
     """A `Concurrent` that hybridizes into one graph."""
 
-    def hybrid_forward(self, F: Any, x: Any, *others: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Any, *others: Any) -> Any:
         """The joined outputs."""
         return self._joined(F, x, *others)
 
@@ -49,7 +55,7 @@ class HybridConcurrent(_Branches, HybridSequential):
 class Identity(HybridBlock):
     """Returns its input, for a shortcut in a `Concurrent`."""
 
-    def hybrid_forward(self, F: Any, x: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Any) -> Any:
         """`x`."""
         return x
 
@@ -62,8 +68,8 @@ class SparseEmbedding(Table):
         input_dim: int,
         output_dim: int,
         dtype: DTypeLike = "float32",
-        weight_initializer: Any = None,
-        **kwargs: Any,
+        weight_initializer: InitLike = None,
+        **kwargs: Unpack[Naming],
     ) -> None:
         super().__init__(input_dim, output_dim, dtype, weight_initializer, (ROW_SPARSE, ROW_SPARSE), **kwargs)
 
@@ -72,7 +78,7 @@ class SparseEmbedding(Table):
             return super()._run(args, kwargs)
         return self.hybrid_forward(nd, args[0], self.weight.row_sparse_data(args[0]))  # no graph can fetch rows
 
-    def hybrid_forward(self, F: Any, x: Any, weight: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Any, weight: Any) -> Any:
         """The rows, in an array with one more axis than `x`."""
         return self._look_up(F, x, weight)
 
@@ -80,14 +86,14 @@ class SparseEmbedding(Table):
 class _PixelShuffle(HybridBlock):
     _rank: int
 
-    def __init__(self, factor: int | Sequence[int], **kwargs: Any) -> None:
+    def __init__(self, factor: int | Sequence[int], **kwargs: Unpack[Naming]) -> None:
         super().__init__(**kwargs)
         factors = tuple([positive_size(size, "factor") for size in as_items(factor)])
         if len(factors) not in (1, self._rank):
             raise InvalidArgument(f"factor must be one number or {self._rank}, not {factor!r}")
         self._factors = factors * (self._rank // len(factors))
 
-    def hybrid_forward(self, F: Any, x: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Any) -> Any:
         """`x` with its channels spread over its other axes."""
         # One axis at a time, since the last factor varies fastest among the channels. Reshape's
         # special sizes (0 keeps an axis, -4 splits one, -3 merges two) leave every size open.

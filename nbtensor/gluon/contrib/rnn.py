@@ -1,11 +1,13 @@
 """The recurrent cells that MXNet keeps under `contrib`."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from nbtensor import ndarray as nd
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.errors import WrongType
+from nbtensor.gluon.initial_values import InitLike
 from nbtensor.gluon.rnn.base_cell import RecurrentCell
 from nbtensor.gluon.rnn.cells import GatedCell, Shared
 from nbtensor.gluon.rnn.wrappers import BidirectionalCell, Modifying
@@ -24,11 +26,11 @@ class LSTMPCell(GatedCell):
         self,
         hidden_size: int,
         projection_size: int,
-        i2h_weight_initializer: Any = None,
-        h2h_weight_initializer: Any = None,
-        h2r_weight_initializer: Any = None,
-        i2h_bias_initializer: Any = "zeros",
-        h2h_bias_initializer: Any = "zeros",
+        i2h_weight_initializer: InitLike = None,
+        h2h_weight_initializer: InitLike = None,
+        h2r_weight_initializer: InitLike = None,
+        i2h_bias_initializer: InitLike = "zeros",
+        h2h_bias_initializer: InitLike = "zeros",
         input_size: int = 0,
         prefix: str | None = None,
         params: Shared = None,
@@ -50,7 +52,7 @@ class LSTMPCell(GatedCell):
 
     def hybrid_forward(
         self,
-        F: Any,
+        F: ModuleType,
         inputs: Any,
         states: list[Any],
         i2h_weight: Any,

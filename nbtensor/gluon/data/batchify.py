@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from nbtensor import ndarray as nd
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.spec import CSR
 from nbtensor.ndarray.canonical import is_scipy
 from nbtensor.ndarray.conversion import as_host
+from nbtensor_ops.backend import HostArray
 
 
 def default_batchify_fn(data: Sequence[Any]) -> Any:
@@ -41,7 +40,7 @@ def default_batchify_fn(data: Sequence[Any]) -> Any:
     return from_host(as_host(data, "the batch"))
 
 
-def from_host(values: np.ndarray[Any, Any]) -> nd.NDArray:
+def from_host(values: HostArray) -> nd.NDArray:
     """A NumPy array as an NDArray of the same dtype."""
     return nd.array(values, dtype=values.dtype.newbyteorder("="))
 

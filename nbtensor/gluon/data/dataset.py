@@ -48,7 +48,7 @@ class Dataset:
         """The examples at the indices that one pass over `sampler` gives."""
         return _Sampled(self, list(sampler))
 
-    def transform(self, fn: Callable[..., Any], lazy: bool = True) -> Dataset:
+    def transform(self, fn: Callable[..., object], lazy: bool = True) -> Dataset:
         """The results of `fn`, which gets the fields of a tuple as arguments. Unless `lazy`, they are computed now."""
         transformed = _Transformed(self, _checked_function(fn))
         return transformed if lazy else SimpleDataset(list(transformed))
@@ -58,7 +58,7 @@ class Dataset:
         return self.transform(_OnFirst(_checked_function(fn)), lazy)
 
 
-def _checked_function(fn: Any) -> Callable[..., Any]:
+def _checked_function(fn: Callable[..., object]) -> Callable[..., object]:
     if not callable(fn):
         raise WrongType(f"a transform must be callable, not {type(fn).__name__}")
     return fn
@@ -126,7 +126,7 @@ class _Sampled(Dataset):
 
 
 class _Transformed(Dataset):
-    def __init__(self, source: Dataset, fn: Callable[..., Any]) -> None:
+    def __init__(self, source: Dataset, fn: Callable[..., object]) -> None:
         self.source, self.fn = source, fn
 
     def __getitem__(self, idx: Any) -> Any:
@@ -140,7 +140,7 @@ class _Transformed(Dataset):
 class _OnFirst:
     """A class rather than a closure, so that the dataset pickles."""
 
-    def __init__(self, fn: Callable[[Any], Any]) -> None:
+    def __init__(self, fn: Callable[..., object]) -> None:
         self.fn = fn
 
     def __call__(self, first: Any, *others: Any) -> Any:

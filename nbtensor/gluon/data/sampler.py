@@ -10,7 +10,7 @@ from nbtensor.core.arguments import as_choice, as_int
 from nbtensor.core.errors import InvalidArgument
 
 
-def at_least(minimum: int, value: Any, what: str) -> int:
+def at_least(minimum: int, value: object, what: str) -> int:
     """A whole number that is `minimum` or more."""
     number = as_int(value, what)
     if number < minimum:

@@ -1,5 +1,7 @@
 """Reading batches ahead, in processes or threads, and in order."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import multiprocessing
@@ -10,8 +12,8 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -21,16 +23,20 @@ from nbtensor.core.errors import MXNetError
 from nbtensor.core.modes import Mode, local
 from nbtensor.runtime import set_num_threads
 
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
 Reader = Callable[[Any], Any]
+_Item = TypeVar("_Item")
 
 
 def _too_slow(timeout: float) -> MXNetError:
     return MXNetError(f"a DataLoader worker gave no batch within the timeout of {timeout} seconds")
 
 
-def _ahead(tickets: Iterable[Any], prefetch: int) -> Iterator[Any]:
+def _ahead(tickets: Iterable[_Item], prefetch: int) -> Iterator[_Item]:
     """`tickets`, each given once `prefetch` more have been drawn."""
-    waiting: collections.deque[Any] = collections.deque()
+    waiting: collections.deque[_Item] = collections.deque()
     for ticket in tickets:
         waiting.append(ticket)
         if len(waiting) > prefetch:
@@ -43,7 +49,6 @@ def read_in_threads(read: Reader, batches: Iterable[Any], count: int, prefetch: 
     """`map(read, batches)` on `count` threads."""
     pool = ThreadPoolExecutor(count, "DataLoader")
     try:
-        future: Future[Any]
         for future in _ahead((pool.submit(read, indices) for indices in batches), prefetch):
             if not wait([future], timeout).done:
                 raise _too_slow(timeout)
@@ -63,7 +68,7 @@ def _portable(error: Exception) -> Exception:
     return copy
 
 
-def _serve(read: Reader, connection: Any, parent_ends: list[Any]) -> None:
+def _serve(read: Reader, connection: Connection, parent_ends: list[Connection]) -> None:
     """A worker's life: answer each request, until the parent goes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops its workers
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -93,7 +98,7 @@ def _serve(read: Reader, connection: Any, parent_ends: list[Any]) -> None:
 
 
 class _Worker:
-    def __init__(self, read: Reader, others: list["_Worker"]) -> None:
+    def __init__(self, read: Reader, others: list[_Worker]) -> None:
         # Fork needs no pickling of the dataset, and the kernels' thread pool is safe across it.
         can_fork = "fork" in multiprocessing.get_all_start_methods()
         context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
@@ -103,7 +108,7 @@ class _Worker:
         self.process.start()
         far_end.close()
 
-    def request(self, seed: int, indices: Any) -> "_Worker":
+    def request(self, seed: int, indices: object) -> _Worker:
         with contextlib.suppress(OSError):  # `result` reports a death, after the batches that came before it
             self.connection.send((seed, indices))
         return self

@@ -2,12 +2,16 @@
 
 import functools
 import math
-from typing import Any
+from types import ModuleType
+from typing import Any, Unpack
 
 from nbtensor.core.arguments import Axes, DTypeLike, as_bool, as_choice, as_float, as_int, as_ints, as_optional_int
+from nbtensor.core.array import T, Tensor
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.spec import DENSE, ROW_SPARSE
+from nbtensor.gluon.base_block import Naming
 from nbtensor.gluon.block import HybridBlock
+from nbtensor.gluon.initial_values import InitLike
 from nbtensor.gluon.nn.activations import Activation
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.v1.naming import named
@@ -34,10 +38,10 @@ class Dense(HybridBlock):
         use_bias: bool = True,
         flatten: bool = True,
         dtype: DTypeLike = "float32",
-        weight_initializer: Any = None,
-        bias_initializer: Any = "zeros",
+        weight_initializer: InitLike = None,
+        bias_initializer: InitLike = "zeros",
         in_units: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[Naming],
     ) -> None:
         super().__init__(**kwargs)
         self._units, self._flatten = positive_size(units, "units"), as_bool(flatten, "flatten")
@@ -48,11 +52,11 @@ class Dense(HybridBlock):
         with self.name_scope():
             self.act = None if activation is None else Activation(activation, prefix=f"{activation}_")
 
-    def infer_shape(self, x: Any, *_: Any) -> None:
+    def infer_shape(self, x: Tensor, *_: object) -> None:
         """Take `in_units` from `x`."""
         self.weight.shape = self._units, math.prod(x.shape[1:] if self._flatten else x.shape[-1:])
 
-    def hybrid_forward(self, F: Any, x: Any, weight: Any, bias: Any = None) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Any, weight: Any, bias: Any = None) -> Any:
         """The layer's output."""
         out = F.FullyConnected(
             x, weight, bias, num_hidden=self._units, no_bias=bias is None, flatten=self._flatten, **named(F)
@@ -67,7 +71,13 @@ class Table(HybridBlock):
     """A block whose `weight` has a row of `output_dim` numbers for each of `input_dim` ids."""
 
     def __init__(
-        self, input_dim: int, output_dim: int, dtype: DTypeLike, init: Any, stypes: tuple[str, str], **kwargs: Any
+        self,
+        input_dim: int,
+        output_dim: int,
+        dtype: DTypeLike,
+        init: InitLike,
+        stypes: tuple[str, str],
+        **kwargs: Unpack[Naming],
     ) -> None:
         super().__init__(**kwargs)
         shape = positive_size(input_dim, "input_dim"), positive_size(output_dim, "output_dim")
@@ -75,7 +85,7 @@ class Table(HybridBlock):
         self._sparse_grad = stypes[1] == ROW_SPARSE
         self.weight = Parameter("weight", shape=shape, dtype=dtype, init=init, stype=stypes[0], grad_stype=stypes[1])
 
-    def _look_up(self, F: Any, ids: Any, weight: Any) -> Any:
+    def _look_up(self, F: ModuleType, ids: T, weight: T) -> T:
         sizes = {"input_dim": self._input_dim, "output_dim": self._output_dim}
         return F.Embedding(ids, weight, **sizes, dtype=self.weight.dtype, sparse_grad=self._sparse_grad, **named(F))
 
@@ -94,14 +104,14 @@ class Embedding(Table):
         input_dim: int,
         output_dim: int,
         dtype: DTypeLike = "float32",
-        weight_initializer: Any = None,
+        weight_initializer: InitLike = None,
         sparse_grad: bool = False,
-        **kwargs: Any,
+        **kwargs: Unpack[Naming],
     ) -> None:
         stypes = DENSE, ROW_SPARSE if as_bool(sparse_grad, "sparse_grad") else DENSE
         super().__init__(input_dim, output_dim, dtype, weight_initializer, stypes, **kwargs)
 
-    def hybrid_forward(self, F: Any, x: Any, weight: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Any, weight: Any) -> Any:
         """The rows, in an array with one more axis than `x`."""
         return self._look_up(F, x, weight)
 
@@ -125,17 +135,17 @@ class EmbeddingBag(Table):
         output_dim: int,
         mode: str = "sum",
         dtype: DTypeLike = "float32",
-        weight_initializer: Any = None,
+        weight_initializer: InitLike = None,
         sparse_grad: bool = True,
         padding_idx: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[Naming],
     ) -> None:
         self._mode = as_choice(mode, "mode", ("sum", "mean"))
         self._padding_idx = as_optional_int(padding_idx, "padding_idx")
         stypes = DENSE, ROW_SPARSE if as_bool(sparse_grad, "sparse_grad") else DENSE
         super().__init__(input_dim, output_dim, dtype, weight_initializer, stypes, **kwargs)
 
-    def hybrid_forward(self, F: Any, ids: Any, offsets: Any = None, weights: Any = None, *, weight: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, ids: Any, offsets: Any = None, weights: Any = None, *, weight: Any) -> Any:
         """A row for each bag."""
         return embedding_bag(
             ids,
@@ -153,13 +163,13 @@ class EmbeddingBag(Table):
 class Dropout(HybridBlock):
     """In training, zeroes each element with probability `rate` and scales up the rest. `axes` share one choice."""
 
-    def __init__(self, rate: float, axes: Axes = (), **kwargs: Any) -> None:
+    def __init__(self, rate: float, axes: Axes = (), **kwargs: Unpack[Naming]) -> None:
         if not 0 <= as_float(rate, "rate") <= 1:
             raise InvalidArgument(f"rate must be from 0 to 1, not {rate}")
         super().__init__(**kwargs)
         self._rate, self._axes = rate, as_ints(axes, "axes")
 
-    def hybrid_forward(self, F: Any, x: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Any) -> Any:
         """`x`, thinned out if in training."""
         return F.Dropout(x, p=self._rate, axes=self._axes, **named(F))
 
@@ -170,7 +180,7 @@ class Dropout(HybridBlock):
 class Flatten(HybridBlock):
     """Merges all axes but the first."""
 
-    def hybrid_forward(self, F: Any, x: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Any) -> Any:
         """`x` as a matrix."""
         return F.Flatten(x)
 

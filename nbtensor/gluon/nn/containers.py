@@ -1,6 +1,7 @@
 """Blocks made of other blocks, or of one function."""
 
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from nbtensor import ndarray as nd
@@ -44,7 +45,7 @@ class _Chain(Block):
     def _is_summarized(self) -> bool:
         return type(self) not in (Sequential, HybridSequential)
 
-    def _empty_like(self) -> Any:
+    def _empty_like(self) -> "_Chain":
         return (HybridSequential if isinstance(self, HybridBlock) else Sequential)(prefix=self.prefix)
 
 
@@ -59,12 +60,12 @@ class Sequential(_Chain):
 class HybridSequential(_Chain, HybridBlock):
     """A `Sequential` that hybridizes into one graph."""
 
-    def hybrid_forward(self, F: Any, x: Any, *others: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Any, *others: Any) -> Any:
         """Pass the arguments through each block."""
         return self._call_in_turn(x, *others)
 
 
-def _function_name(function: Any) -> str:
+def _function_name(function: object) -> str:
     if isinstance(function, str):
         if function not in nd.__all__ or not callable(getattr(nd, function)):
             raise InvalidArgument(f"there is no operator called {function!r}")
@@ -77,7 +78,7 @@ def _function_name(function: Any) -> str:
 class Lambda(Block):
     """`function(*args)` as a block. `function` may be the name of an operator."""
 
-    def __init__(self, function: str | Callable[..., Any], prefix: str | None = None) -> None:
+    def __init__(self, function: str | Callable[..., object], prefix: str | None = None) -> None:
         super().__init__(prefix)
         self._function_name, self._function = _function_name(function), function
 
@@ -92,11 +93,11 @@ class Lambda(Block):
 class HybridLambda(HybridBlock):
     """`function(F, *args)` as a block. `function` may be the name of an operator."""
 
-    def __init__(self, function: str | Callable[..., Any], prefix: str | None = None) -> None:
+    def __init__(self, function: str | Callable[..., object], prefix: str | None = None) -> None:
         super().__init__(prefix)
         self._function_name, self._function = _function_name(function), function
 
-    def hybrid_forward(self, F: Any, *args: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, *args: Any) -> Any:
         """Call the function."""
         return getattr(F, self._function)(*args) if isinstance(self._function, str) else self._function(F, *args)
 

@@ -1,10 +1,14 @@
 """Convolutional layers and their transposes."""
 
-from typing import Any
+from types import ModuleType
+from typing import Any, Unpack
 
 from nbtensor.core.arguments import Shape, ShapeLike, as_bool, as_choice, as_int, as_ints
+from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument
+from nbtensor.gluon.base_block import Naming
 from nbtensor.gluon.block import HybridBlock
+from nbtensor.gluon.initial_values import InitLike
 from nbtensor.gluon.nn.activations import Activation
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.v1.naming import named
@@ -35,10 +39,10 @@ class _Conv(HybridBlock):
         layout: str,
         activation: str | None,
         use_bias: bool,
-        weight_initializer: Any,
-        bias_initializer: Any,
+        weight_initializer: InitLike,
+        bias_initializer: InitLike,
         in_channels: int,
-        **kwargs: Any,
+        **kwargs: Unpack[Naming],
     ) -> None:
         super().__init__(**kwargs)
         self._channels, self._groups = as_count(channels, "channels"), as_count(groups, "groups")
@@ -78,14 +82,14 @@ class _Conv(HybridBlock):
         kernel, share = self._kwargs["kernel"], grouped // self._groups
         return (whole, *kernel, share) if self._channels_last else (whole, share, *kernel)
 
-    def infer_shape(self, x: Any, *_: Any) -> None:
+    def infer_shape(self, x: Tensor, *_: object) -> None:
         """Take `in_channels` from `x`."""
         layout = self._kwargs["layout"]
         if x.ndim != len(layout):
             raise InvalidArgument(f"{type(self).__name__} needs data with the axes {layout}, not of shape {x.shape}")
         self.weight.shape = self._weight_shape(x.shape[layout.index("C")])
 
-    def hybrid_forward(self, F: Any, x: Any, weight: Any, bias: Any = None) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Any, weight: Any, bias: Any = None) -> Any:
         """The layer's output."""
         operator = F.Deconvolution if self._is_transposed else F.Convolution
         out = operator(x, weight, bias, **self._kwargs, **named(F))
@@ -113,8 +117,8 @@ class Conv1D(_Conv):
     def __init__(
         self, channels: int, kernel_size: ShapeLike, strides: ShapeLike = 1, padding: ShapeLike = 0,
         dilation: ShapeLike = 1, groups: int = 1, layout: str = "NCW",
-        activation: str | None = None, use_bias: bool = True, weight_initializer: Any = None,
-        bias_initializer: Any = "zeros", in_channels: int = 0, **kwargs: Any,
+        activation: str | None = None, use_bias: bool = True, weight_initializer: InitLike = None,
+        bias_initializer: InitLike = "zeros", in_channels: int = 0, **kwargs: Unpack[Naming],
     ) -> None:  # fmt: skip
         super().__init__(
             1, channels, kernel_size, strides, padding, None, dilation, groups, layout, activation, use_bias,
@@ -128,8 +132,8 @@ class Conv2D(_Conv):
     def __init__(
         self, channels: int, kernel_size: ShapeLike, strides: ShapeLike = (1, 1), padding: ShapeLike = (0, 0),
         dilation: ShapeLike = (1, 1), groups: int = 1, layout: str = "NCHW",
-        activation: str | None = None, use_bias: bool = True, weight_initializer: Any = None,
-        bias_initializer: Any = "zeros", in_channels: int = 0, **kwargs: Any,
+        activation: str | None = None, use_bias: bool = True, weight_initializer: InitLike = None,
+        bias_initializer: InitLike = "zeros", in_channels: int = 0, **kwargs: Unpack[Naming],
     ) -> None:  # fmt: skip
         super().__init__(
             2, channels, kernel_size, strides, padding, None, dilation, groups, layout, activation, use_bias,
@@ -143,8 +147,8 @@ class Conv3D(_Conv):
     def __init__(
         self, channels: int, kernel_size: ShapeLike, strides: ShapeLike = (1, 1, 1), padding: ShapeLike = (0, 0, 0),
         dilation: ShapeLike = (1, 1, 1), groups: int = 1, layout: str = "NCDHW",
-        activation: str | None = None, use_bias: bool = True, weight_initializer: Any = None,
-        bias_initializer: Any = "zeros", in_channels: int = 0, **kwargs: Any,
+        activation: str | None = None, use_bias: bool = True, weight_initializer: InitLike = None,
+        bias_initializer: InitLike = "zeros", in_channels: int = 0, **kwargs: Unpack[Naming],
     ) -> None:  # fmt: skip
         super().__init__(
             3, channels, kernel_size, strides, padding, None, dilation, groups, layout, activation, use_bias,
@@ -158,8 +162,8 @@ class Conv1DTranspose(_Conv):
     def __init__(
         self, channels: int, kernel_size: ShapeLike, strides: ShapeLike = 1, padding: ShapeLike = 0,
         output_padding: ShapeLike = 0, dilation: ShapeLike = 1, groups: int = 1, layout: str = "NCW",
-        activation: str | None = None, use_bias: bool = True, weight_initializer: Any = None,
-        bias_initializer: Any = "zeros", in_channels: int = 0, **kwargs: Any,
+        activation: str | None = None, use_bias: bool = True, weight_initializer: InitLike = None,
+        bias_initializer: InitLike = "zeros", in_channels: int = 0, **kwargs: Unpack[Naming],
     ) -> None:  # fmt: skip
         super().__init__(
             1, channels, kernel_size, strides, padding, output_padding, dilation, groups, layout, activation, use_bias,
@@ -173,8 +177,8 @@ class Conv2DTranspose(_Conv):
     def __init__(
         self, channels: int, kernel_size: ShapeLike, strides: ShapeLike = (1, 1), padding: ShapeLike = (0, 0),
         output_padding: ShapeLike = (0, 0), dilation: ShapeLike = (1, 1), groups: int = 1, layout: str = "NCHW",
-        activation: str | None = None, use_bias: bool = True, weight_initializer: Any = None,
-        bias_initializer: Any = "zeros", in_channels: int = 0, **kwargs: Any,
+        activation: str | None = None, use_bias: bool = True, weight_initializer: InitLike = None,
+        bias_initializer: InitLike = "zeros", in_channels: int = 0, **kwargs: Unpack[Naming],
     ) -> None:  # fmt: skip
         super().__init__(
             2, channels, kernel_size, strides, padding, output_padding, dilation, groups, layout, activation, use_bias,
@@ -188,8 +192,8 @@ class Conv3DTranspose(_Conv):
     def __init__(
         self, channels: int, kernel_size: ShapeLike, strides: ShapeLike = (1, 1, 1), padding: ShapeLike = (0, 0, 0),
         output_padding: ShapeLike = (0, 0, 0), dilation: ShapeLike = (1, 1, 1), groups: int = 1, layout: str = "NCDHW",
-        activation: str | None = None, use_bias: bool = True, weight_initializer: Any = None,
-        bias_initializer: Any = "zeros", in_channels: int = 0, **kwargs: Any,
+        activation: str | None = None, use_bias: bool = True, weight_initializer: InitLike = None,
+        bias_initializer: InitLike = "zeros", in_channels: int = 0, **kwargs: Unpack[Naming],
     ) -> None:  # fmt: skip
         super().__init__(
             3, channels, kernel_size, strides, padding, output_padding, dilation, groups, layout, activation, use_bias,

@@ -1,16 +1,20 @@
 """Normalisation layers. In each, `scale` and `center` say whether `gamma` and `beta` are learned."""
 
 from collections.abc import Mapping
-from typing import Any
+from types import ModuleType
+from typing import Any, Unpack
 
 from nbtensor.core.arguments import FLOAT16, FLOAT32, DTypeLike, as_bool, as_dtype, as_float, as_int, resolve_axis
+from nbtensor.core.array import Tensor
+from nbtensor.gluon.base_block import Naming
 from nbtensor.gluon.block import HybridBlock
+from nbtensor.gluon.initial_values import InitLike
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.v1.naming import named
 from nbtensor.operators.vision.sliding import as_count
 
 
-def _vector(name: str, length: int, init: Any, is_learned: bool, differentiable: bool = True) -> Parameter:
+def _vector(name: str, length: int, init: InitLike, is_learned: bool, differentiable: bool = True) -> Parameter:
     grad_req = "write" if is_learned else "null"
     return Parameter(name, grad_req, (length,), init=init, allow_deferred_init=True, differentiable=differentiable)
 
@@ -24,9 +28,9 @@ class _Normalisation(HybridBlock):
         epsilon: float,
         center: bool,
         scale: bool,
-        initializers: tuple[Any, Any],
+        initializers: tuple[InitLike, InitLike],
         length: int,
-        **kwargs: Any,
+        **kwargs: Unpack[Naming],
     ) -> None:
         super().__init__(**kwargs)
         self._axis, self._epsilon = as_int(axis, "axis"), as_float(epsilon, "epsilon")
@@ -34,7 +38,7 @@ class _Normalisation(HybridBlock):
         self.gamma = _vector("gamma", length, initializers[0], self._scale)
         self.beta = _vector("beta", length, initializers[1], self._center)
 
-    def infer_shape(self, x: Any, *_: Any) -> None:
+    def infer_shape(self, x: Tensor, *_: object) -> None:
         """Take `in_channels` from `x`."""
         shape = (x.shape[resolve_axis(self._axis, x.ndim)],)
         for parameter in self._reg_params.values():
@@ -59,15 +63,15 @@ class BatchNorm(_Normalisation):
         center: bool = True,
         scale: bool = True,
         use_global_stats: bool = False,
-        beta_initializer: Any = "zeros",
-        gamma_initializer: Any = "ones",
-        running_mean_initializer: Any = "zeros",
-        running_variance_initializer: Any = "ones",
+        beta_initializer: InitLike = "zeros",
+        gamma_initializer: InitLike = "ones",
+        running_mean_initializer: InitLike = "zeros",
+        running_variance_initializer: InitLike = "ones",
         in_channels: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[Naming],
     ) -> None:
         super().__init__(axis, epsilon, center, scale, (gamma_initializer, beta_initializer), in_channels, **kwargs)
-        self._kwargs: dict[str, Any] = {
+        self._kwargs: dict[str, object] = {
             "axis": self._axis,
             "eps": self._epsilon,
             "momentum": as_float(momentum, "momentum"),
@@ -83,7 +87,7 @@ class BatchNorm(_Normalisation):
         """Convert the parameters to `dtype`. For float16 they become float32, which the statistics need."""
         super().cast(FLOAT32 if as_dtype(dtype) == FLOAT16 else dtype)
 
-    def hybrid_forward(self, F: Any, x: Any, gamma: Any, beta: Any, running_mean: Any, running_var: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Any, gamma: Any, beta: Any, running_mean: Any, running_var: Any) -> Any:
         """The normalised `x`."""
         return F.BatchNorm(x, gamma, beta, running_mean, running_var, **self._kwargs, **named(F))
 
@@ -101,8 +105,8 @@ class LayerNorm(_Normalisation):
         epsilon: float = 1e-5,
         center: bool = True,
         scale: bool = True,
-        beta_initializer: Any = "zeros",
-        gamma_initializer: Any = "ones",
+        beta_initializer: InitLike = "zeros",
+        gamma_initializer: InitLike = "ones",
         in_channels: int = 0,
         prefix: str | None = None,
         params: Mapping[str, Parameter] | None = None,
@@ -110,7 +114,7 @@ class LayerNorm(_Normalisation):
         initializers = gamma_initializer, beta_initializer
         super().__init__(axis, epsilon, center, scale, initializers, in_channels, prefix=prefix, params=params)
 
-    def hybrid_forward(self, F: Any, x: Any, gamma: Any, beta: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Any, gamma: Any, beta: Any) -> Any:
         """The normalised `x`."""
         return F.LayerNorm(x, gamma, beta, axis=self._axis, eps=self._epsilon)
 
@@ -124,14 +128,14 @@ class InstanceNorm(_Normalisation):
         epsilon: float = 1e-5,
         center: bool = True,
         scale: bool = False,
-        beta_initializer: Any = "zeros",
-        gamma_initializer: Any = "ones",
+        beta_initializer: InitLike = "zeros",
+        gamma_initializer: InitLike = "ones",
         in_channels: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[Naming],
     ) -> None:
         super().__init__(axis, epsilon, center, scale, (gamma_initializer, beta_initializer), in_channels, **kwargs)
 
-    def hybrid_forward(self, F: Any, x: Any, gamma: Any, beta: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Any, gamma: Any, beta: Any) -> Any:
         """The normalised `x`."""
         x = x if self._axis == 1 else F.swapaxes(x, 1, self._axis)
         out = F.InstanceNorm(x, gamma, beta, eps=self._epsilon, **named(F))
@@ -147,8 +151,8 @@ class GroupNorm(_Normalisation):
         epsilon: float = 1e-5,
         center: bool = True,
         scale: bool = True,
-        beta_initializer: Any = "zeros",
-        gamma_initializer: Any = "ones",
+        beta_initializer: InitLike = "zeros",
+        gamma_initializer: InitLike = "ones",
         prefix: str | None = None,
         params: Mapping[str, Parameter] | None = None,
     ) -> None:
@@ -156,10 +160,10 @@ class GroupNorm(_Normalisation):
         super().__init__(1, epsilon, center, scale, initializers, groups, prefix=prefix, params=params)
         self._num_groups = groups
 
-    def infer_shape(self, *_: Any) -> None:
+    def infer_shape(self, *_: object) -> None:
         """The parameters' shapes do not depend on the input."""
 
-    def hybrid_forward(self, F: Any, x: Any, gamma: Any, beta: Any) -> Any:
+    def hybrid_forward(self, F: ModuleType, x: Any, gamma: Any, beta: Any) -> Any:
         """The normalised `x`."""
         return F.GroupNorm(x, gamma, beta, num_groups=self._num_groups, eps=self._epsilon)
 

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from nbtensor import ndarray as nd
 from nbtensor.core.arguments import Axes, as_choice, as_ints
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.errors import WrongType
+from nbtensor.gluon.initial_values import InitLike
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.rnn.base_cell import HybridRecurrentCell
 from nbtensor.operators.sequence import cells
@@ -39,7 +41,7 @@ class GatedCell(HybridRecurrentCell):
     h2h_bias: Parameter
 
     def __init__(
-        self, architecture: Architecture, input_size: int, prefix: str | None, params: Shared, **initializers: Any
+        self, architecture: Architecture, input_size: int, prefix: str | None, params: Shared, **initializers: InitLike
     ) -> None:
         self._architecture, self._hidden_size = architecture, architecture.units  # the prefix depends on it
         super().__init__(prefix, params)
@@ -55,14 +57,14 @@ class GatedCell(HybridRecurrentCell):
         """The `shape` and `__layout__` of each state."""
         return [{"shape": shape[1:], "__layout__": "NC"} for shape in self._architecture.state_shapes(batch_size)]
 
-    def infer_shape(self, inputs: Tensor, *_: Any, **__: Any) -> None:
+    def infer_shape(self, inputs: Tensor, *_: object, **__: object) -> None:
         """Take the input size from `inputs`."""
         self.i2h_weight.shape = self.i2h_weight.shape[0], math.prod(inputs.shape[1:])
 
-    def _prefix_of_step(self, F: Any) -> str | None:
+    def _prefix_of_step(self, F: ModuleType) -> str | None:
         return None if F is nd else f"t{self._counter}_"
 
-    def _project(self, F: Any, inputs: T, states: list[T], parameters: list[T]) -> tuple[T, T, T]:
+    def _project(self, F: ModuleType, inputs: T, states: list[T], parameters: list[T]) -> tuple[T, T, T]:
         """The projections of the input and of the first state, and the last state."""
         states = checked_states(states, 2 if self._architecture.mode == "lstm" else 1, self)
         width = self.i2h_weight.shape[0]
@@ -83,10 +85,10 @@ class RNNCell(GatedCell):
         self,
         hidden_size: int,
         activation: cells.Activation = "tanh",
-        i2h_weight_initializer: Any = None,
-        h2h_weight_initializer: Any = None,
-        i2h_bias_initializer: Any = "zeros",
-        h2h_bias_initializer: Any = "zeros",
+        i2h_weight_initializer: InitLike = None,
+        h2h_weight_initializer: InitLike = None,
+        i2h_bias_initializer: InitLike = "zeros",
+        h2h_bias_initializer: InitLike = "zeros",
         input_size: int = 0,
         prefix: str | None = None,
         params: Shared = None,
@@ -104,7 +106,14 @@ class RNNCell(GatedCell):
         self._activation = _checked_activation(activation, "activation")
 
     def hybrid_forward(
-        self, F: Any, inputs: Any, states: list[Any], i2h_weight: Any, h2h_weight: Any, i2h_bias: Any, h2h_bias: Any
+        self,
+        F: ModuleType,
+        inputs: Any,
+        states: list[Any],
+        i2h_weight: Any,
+        h2h_weight: Any,
+        i2h_bias: Any,
+        h2h_bias: Any,
     ) -> tuple[Any, list[Any]]:
         """The output, and a list that holds it as the new state."""
         i2h, h2h, _ = self._project(F, inputs, states, [i2h_weight, h2h_weight, i2h_bias, h2h_bias])
@@ -121,10 +130,10 @@ class LSTMCell(GatedCell):
     def __init__(
         self,
         hidden_size: int,
-        i2h_weight_initializer: Any = None,
-        h2h_weight_initializer: Any = None,
-        i2h_bias_initializer: Any = "zeros",
-        h2h_bias_initializer: Any = "zeros",
+        i2h_weight_initializer: InitLike = None,
+        h2h_weight_initializer: InitLike = None,
+        i2h_bias_initializer: InitLike = "zeros",
+        h2h_bias_initializer: InitLike = "zeros",
         input_size: int = 0,
         prefix: str | None = None,
         params: Shared = None,
@@ -145,7 +154,14 @@ class LSTMCell(GatedCell):
         self._recurrent_activation = _checked_activation(recurrent_activation, "recurrent_activation")
 
     def hybrid_forward(
-        self, F: Any, inputs: Any, states: list[Any], i2h_weight: Any, h2h_weight: Any, i2h_bias: Any, h2h_bias: Any
+        self,
+        F: ModuleType,
+        inputs: Any,
+        states: list[Any],
+        i2h_weight: Any,
+        h2h_weight: Any,
+        i2h_bias: Any,
+        h2h_bias: Any,
     ) -> tuple[Any, list[Any]]:
         """The output, and a list of it and the new cell."""
         i2h, h2h, cell = self._project(F, inputs, states, [i2h_weight, h2h_weight, i2h_bias, h2h_bias])
@@ -160,10 +176,10 @@ class GRUCell(GatedCell):
     def __init__(
         self,
         hidden_size: int,
-        i2h_weight_initializer: Any = None,
-        h2h_weight_initializer: Any = None,
-        i2h_bias_initializer: Any = "zeros",
-        h2h_bias_initializer: Any = "zeros",
+        i2h_weight_initializer: InitLike = None,
+        h2h_weight_initializer: InitLike = None,
+        i2h_bias_initializer: InitLike = "zeros",
+        h2h_bias_initializer: InitLike = "zeros",
         input_size: int = 0,
         prefix: str | None = None,
         params: Shared = None,
@@ -180,7 +196,14 @@ class GRUCell(GatedCell):
         )
 
     def hybrid_forward(
-        self, F: Any, inputs: Any, states: list[Any], i2h_weight: Any, h2h_weight: Any, i2h_bias: Any, h2h_bias: Any
+        self,
+        F: ModuleType,
+        inputs: Any,
+        states: list[Any],
+        i2h_weight: Any,
+        h2h_weight: Any,
+        i2h_bias: Any,
+        h2h_bias: Any,
     ) -> tuple[Any, list[Any]]:
         """The output, and a list that holds it as the new state."""
         i2h, h2h, state = self._project(F, inputs, states, [i2h_weight, h2h_weight, i2h_bias, h2h_bias])
@@ -202,7 +225,7 @@ class DropoutCell(HybridRecurrentCell):
         """An empty list."""
         return []
 
-    def hybrid_forward(self, F: Any, inputs: Any, states: list[Any]) -> tuple[Any, list[Any]]:
+    def hybrid_forward(self, F: ModuleType, inputs: Any, states: list[Any]) -> tuple[Any, list[Any]]:
         """The input, thinned out if in training, and the states as they came."""
         return F.Dropout(inputs, p=self._rate, axes=self._axes) if self._rate else inputs, states
 

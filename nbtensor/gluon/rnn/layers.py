@@ -1,7 +1,8 @@
 """Recurrent layers on the fused `RNN` operator."""
 
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -12,12 +13,18 @@ from nbtensor.core.dispatch import apply
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import local
 from nbtensor.core.spec import DENSE
+from nbtensor.gluon.base_block import Naming
 from nbtensor.gluon.block import HybridBlock
+from nbtensor.gluon.initial_values import InitLike
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.rnn.base_cell import zeros_for_batch
 from nbtensor.operators.sequence import recurrent
 from nbtensor.operators.sequence.recurrent import Architecture, architecture_of
 from nbtensor.operators.sequence.unrolling import as_rate, checked_states, make_state
+
+
+class _LayerOptions(Naming, total=False):
+    use_sequence_length: bool
 
 
 class _Layer(HybridBlock):
@@ -32,10 +39,10 @@ class _Layer(HybridBlock):
         dropout: float,
         input_size: int,
         dtype: DTypeLike,
-        initializers: dict[str, Any],
+        initializers: dict[str, InitLike],
         options: dict[str, Any],
         use_sequence_length: bool = False,
-        **kwargs: Any,
+        **kwargs: Unpack[Naming],
     ) -> None:
         super().__init__(**kwargs)
         self._architecture, self._layout = architecture, as_choice(layout, "layout", ("TNC", "NTC"))
@@ -86,7 +93,7 @@ class _Layer(HybridBlock):
             wanted = f"the layout {self._layout}" + (f" with {size} features" if size else "")
             raise InvalidArgument(f"{type(self).__name__} needs inputs of {wanted}, not of the shape {inputs.shape}")
 
-    def infer_shape(self, inputs: Tensor, *_: Any, **__: Any) -> None:
+    def infer_shape(self, inputs: Tensor, *_: object, **__: object) -> None:
         """Take the input size from `inputs`."""
         self._check(inputs)
         for side in "lr"[: self._architecture.directions]:
@@ -94,7 +101,7 @@ class _Layer(HybridBlock):
             weight.shape = weight.shape[0], inputs.shape[2]
 
     def hybrid_forward(
-        self, F: Any, inputs: Any, states: Any = None, sequence_length: Any = None, **parameters: Any
+        self, F: ModuleType, inputs: Any, states: Any = None, sequence_length: Any = None, **parameters: Any
     ) -> Any:
         """The top layer's outputs; and if `states` is given, a list of the final states too.
 
@@ -127,7 +134,7 @@ class _Layer(HybridBlock):
         return f"{type(self).__name__}({', '.join(details + ['bidirectional'] * (net.directions == 2))})"
 
 
-def _by_kind(*initializers: Any) -> dict[str, Any]:
+def _by_kind(*initializers: InitLike) -> dict[str, InitLike]:
     return dict(zip(("i2h_weight", "h2h_weight", "i2h_bias", "h2h_bias", "h2r_weight"), initializers, strict=False))
 
 
@@ -145,13 +152,13 @@ class RNN(_Layer):
         layout: str = "TNC",
         dropout: float = 0,
         bidirectional: bool = False,
-        i2h_weight_initializer: Any = None,
-        h2h_weight_initializer: Any = None,
-        i2h_bias_initializer: Any = "zeros",
-        h2h_bias_initializer: Any = "zeros",
+        i2h_weight_initializer: InitLike = None,
+        h2h_weight_initializer: InitLike = None,
+        i2h_bias_initializer: InitLike = "zeros",
+        h2h_bias_initializer: InitLike = "zeros",
         input_size: int = 0,
         dtype: DTypeLike = "float32",
-        **kwargs: Any,
+        **kwargs: Unpack[_LayerOptions],
     ) -> None:
         mode = "rnn_" + as_choice(activation, "activation", ("relu", "tanh"))
         architecture = architecture_of(mode, hidden_size, num_layers, bidirectional)
@@ -175,17 +182,17 @@ class LSTM(_Layer):
         dropout: float = 0,
         bidirectional: bool = False,
         input_size: int = 0,
-        i2h_weight_initializer: Any = None,
-        h2h_weight_initializer: Any = None,
-        i2h_bias_initializer: Any = "zeros",
-        h2h_bias_initializer: Any = "zeros",
+        i2h_weight_initializer: InitLike = None,
+        h2h_weight_initializer: InitLike = None,
+        i2h_bias_initializer: InitLike = "zeros",
+        h2h_bias_initializer: InitLike = "zeros",
         projection_size: int | None = None,
-        h2r_weight_initializer: Any = None,
+        h2r_weight_initializer: InitLike = None,
         state_clip_min: float | None = None,
         state_clip_max: float | None = None,
         state_clip_nan: bool = False,
         dtype: DTypeLike = "float32",
-        **kwargs: Any,
+        **kwargs: Unpack[_LayerOptions],
     ) -> None:
         architecture = architecture_of("lstm", hidden_size, num_layers, bidirectional, projection_size)
         initializers = _by_kind(
@@ -214,12 +221,12 @@ class GRU(_Layer):
         dropout: float = 0,
         bidirectional: bool = False,
         input_size: int = 0,
-        i2h_weight_initializer: Any = None,
-        h2h_weight_initializer: Any = None,
-        i2h_bias_initializer: Any = "zeros",
-        h2h_bias_initializer: Any = "zeros",
+        i2h_weight_initializer: InitLike = None,
+        h2h_weight_initializer: InitLike = None,
+        i2h_bias_initializer: InitLike = "zeros",
+        h2h_bias_initializer: InitLike = "zeros",
         dtype: DTypeLike = "float32",
-        **kwargs: Any,
+        **kwargs: Unpack[_LayerOptions],
     ) -> None:
         architecture = architecture_of("gru", hidden_size, num_layers, bidirectional)
         initializers = _by_kind(

@@ -1,6 +1,7 @@
 """The cells that are made of other cells."""
 
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 from nbtensor import ndarray as nd
@@ -116,7 +117,7 @@ class ModifierCell(Modifying, HybridRecurrentCell):
 class ResidualCell(ModifierCell):
     """Adds the input to the output of `base_cell`."""
 
-    def hybrid_forward(self, F: Any, inputs: Any, states: list[Any]) -> tuple[Any, list[Any]]:
+    def hybrid_forward(self, F: ModuleType, inputs: Any, states: list[Any]) -> tuple[Any, list[Any]]:
         """The sum, and the new states."""
         output, states = self.base_cell(inputs, states)
         return F.elemwise_add(output, inputs), states

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from nbtensor import ndarray as nd
 from nbtensor import symbol
 from nbtensor.core.arguments import as_int
+from nbtensor.core.array import Tensor
 from nbtensor.core.errors import MXNetError
 from nbtensor.core.files import FilePath, atomic_write
 from nbtensor.core.modes import Scope
@@ -17,6 +17,7 @@ from nbtensor.gluon.nesting import Layout
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.tracing.traced_symbols import Traced
 from nbtensor.gluon.v1.symbolic import run_on_symbols
+from nbtensor.symbol import Symbol
 from nbtensor.symbol.evaluation import evaluate
 
 
@@ -41,7 +42,7 @@ def _traced(block: Block, layout: Layout, specs: Sequence[Spec]) -> Traced:
     return Traced(block, layout, cast)
 
 
-def _from_symbols(traced: Traced, inputs: list[Any], names: dict[Parameter, str]) -> Any:
+def _from_symbols(traced: Traced, inputs: list[Symbol], names: dict[Parameter, str]) -> Symbol | None:
     """The result of running the block on symbols, which leaves every size open. None if that does not work.
 
     A forward may use what only arrays have, such as a shape, or a `+` that broadcasts.
@@ -64,7 +65,7 @@ def export(block: Block, layout: Layout, specs: Sequence[Spec], path: FilePath, 
     names, traced = _variable_names(block), _traced(block, layout, specs)
     inputs = [symbol.var("data" if len(specs) == 1 else f"data{position}") for position in range(len(specs))]
     graph = _from_symbols(traced, inputs, names)
-    values: dict[str, Any] = {}
+    values: dict[str, Tensor] = {}
     if graph is None:
         graph, values = traced.as_symbol(inputs, names)
     used, states = set(graph.list_inputs()), set(graph.list_auxiliary_states())

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import current_context
@@ -22,6 +22,9 @@ from nbtensor.ndarray.control_flow import NeedsValues
 _MAX_GRAPHS = 64
 _MAX_GRADIENT_PATTERNS = 8
 
+_Key = TypeVar("_Key")
+_Item = TypeVar("_Item")
+
 
 class MisleadingShape(InvalidArgument):
     """Shapes with which operators would compute something that cannot have been meant. Symbols would hide it."""
@@ -31,7 +34,7 @@ class BlockTrace(Trace):
     """The trace of one call of a block. Nodes are labelled with the path of the block that added them."""
 
     def __init__(
-        self, block: Any, layout: Layout, specs: Sequence[Spec], keeps_composites: bool, run: Callable[..., Any]
+        self, block: Block, layout: Layout, specs: Sequence[Spec], keeps_composites: bool, run: Callable[..., object]
     ) -> None:
         super().__init__(keeps_composites)
         self.paths = {inner: path.removesuffix(".") for path, inner in reversed(list(block._walk()))}
@@ -92,7 +95,7 @@ def _gradient_stype(array: Tensor) -> str:
     return (node.grad if type(node) is Leaf else array)._spec.stype
 
 
-def _with_entry(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> dict[Any, Any]:
+def _with_entry(cache: dict[_Key, _Item], key: _Key, value: _Item, limit: int) -> dict[_Key, _Item]:
     """A new dict, less the oldest entry if full, so that other threads can go on reading the old one."""
     return dict([*list(cache.items())[1 - limit :], (key, value)])
 
@@ -101,12 +104,12 @@ class GraphCache:
     """Runs a block through its traced graphs, and drops them when a block or parameter in them changes."""
 
     def __init__(self) -> None:
-        self._graphs: dict[Any, _Graph] = {}
+        self._graphs: dict[Hashable, _Graph] = {}
         self._blocks: set[Block] = set()
         self._started_at = self._checked_at = -1
         self._is_traceable = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[GraphCache], tuple[()]]:
         return GraphCache, ()  # a copy of a block has other arrays
 
     def _check(self, block: Block) -> None:

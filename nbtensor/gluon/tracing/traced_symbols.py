@@ -6,7 +6,6 @@ trace, with one more sample, shows where, and those operators are replaced by on
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from nbtensor import symbol
 from nbtensor.core.array import Tensor
@@ -21,10 +20,11 @@ from nbtensor.gluon.nesting import Layout
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.tracing.graph_cache import trace_block
 from nbtensor.operators import api
+from nbtensor.symbol import Symbol
 from nbtensor.symbol.internal_operators import saved_form
 
 
-def _open_reshape(node: Node, twin: Node, x: Any, name: str) -> Any:
+def _open_reshape(node: Node, twin: Node, x: Symbol, name: str) -> Symbol | None:
     before, after = zip(*[(each.plan.inputs[0].shape, each.plan.shape) for each in (node, twin)], strict=True)
     sizes = [a if a == b else -1 for a, b in zip(*after, strict=True)]
     if all(old[:1] == new[:1] for old, new in zip(before, after, strict=True)):
@@ -32,7 +32,7 @@ def _open_reshape(node: Node, twin: Node, x: Any, name: str) -> Any:
     return api.reshape(x, shape=sizes, name=name) if sizes.count(-1) <= 1 else None
 
 
-def _open_slice(node: Node, twin: Node, x: Any, name: str) -> Any:
+def _open_slice(node: Node, twin: Node, x: Symbol, name: str) -> Symbol | None:
     bounds = (saved_form(node.op) or ("", {}))[1]
     for axis, (span, other) in enumerate(zip(node.op.spans, twin.op.spans, strict=True)):
         if span != other:
@@ -45,7 +45,7 @@ def _open_slice(node: Node, twin: Node, x: Any, name: str) -> Any:
     return api.slice(x, **bounds, name=name)
 
 
-def _open_source(node: Node, twin: Node, data: Any, batch: int, name: str) -> Any:
+def _open_source(node: Node, twin: Node, data: Symbol, batch: int, name: str) -> Symbol | None:
     """An array of equal numbers, stretched along the batch's axis to the length of `data`."""
     axes = [axis for axis, sizes in enumerate(zip(node.plan.shape, twin.plan.shape, strict=True)) if len({*sizes}) > 1]
     if len(axes) != 1 or (node.plan.shape[axes[0]], twin.plan.shape[axes[0]]) != (batch, batch + 1):
@@ -79,7 +79,7 @@ class Traced:
         outlines = [[(node.op.name, node.plan.spec.ndim) for node in nodes] for nodes in (self.nodes, twins)]
         return twins if outlines[0] == outlines[1] else None
 
-    def _opened(self, node: Node, twin: Node, inputs: list[Any], data: Any, name: str) -> Any:
+    def _opened(self, node: Node, twin: Node, inputs: list[Symbol], data: Symbol, name: str) -> Symbol | None:
         """A symbol that does the work of both nodes, or None."""
         if node.op.name in ("Reshape", "_view_as"):
             return _open_reshape(node, twin, inputs[0], name)
@@ -89,9 +89,9 @@ class Traced:
             return _open_source(node, twin, data, self.specs[0].shape[0], name)
         return None
 
-    def _captured(self, names: dict[Parameter, str]) -> tuple[dict[Entry, Any], dict[str, Tensor]]:
+    def _captured(self, names: dict[Parameter, str]) -> tuple[dict[Entry, Symbol], dict[str, Tensor]]:
         owners = {id(array): parameter for parameter in names for array in parameter._arrays.values()}
-        symbols: dict[Entry, Any] = {}
+        symbols: dict[Entry, Symbol] = {}
         constants: dict[str, Tensor] = {}
         for node, array in self.trace.captured.items():
             if id(array) in owners:
@@ -102,7 +102,7 @@ class Traced:
                 symbols[node, 0] = symbol.var(key, shape=array.shape, dtype=array.dtype, stype=array.stype)
         return symbols, constants
 
-    def as_symbol(self, inputs: list[Any], names: dict[Parameter, str]) -> tuple[Any, dict[str, Tensor]]:
+    def as_symbol(self, inputs: list[Symbol], names: dict[Parameter, str]) -> tuple[Symbol, dict[str, Tensor]]:
         """The graph from the variables `inputs`, and the arrays in it that are not among the parameters `names`."""
         symbols, constants = self._captured(names)
         symbols |= {(node, 0): x for node, x in zip(self.trace.variables, inputs, strict=False)}

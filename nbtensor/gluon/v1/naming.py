@@ -7,10 +7,11 @@ import itertools
 import re
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Any
+from types import ModuleType
 
 from nbtensor import ndarray as nd
 from nbtensor.core.errors import WrongType
+from nbtensor.core.op import Common
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.parameter_dict import OwnParameters, as_parameters
 
@@ -61,7 +62,7 @@ def new_scope(hint: str, prefix: str | None, shared: Mapping[str, Parameter] | N
     return NameScope(own if parent is None else parent.prefix + own, params, prefix == "")
 
 
-def named(F: Any) -> Any:
+def named(F: ModuleType) -> Common:
     """The keyword that gives a layer's symbol its 1.x name, such as `dense0_fwd`. Arrays run faster without."""
     return {} if F is nd else {"name": "fwd"}
 

@@ -5,15 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from nbtensor import name, symbol
+from nbtensor.core.array import Tensor
 from nbtensor.core.modes import Scope, building
 from nbtensor.gluon.base_block import Block
 from nbtensor.gluon.nesting import Layout, as_arguments, flatten, unflatten, values_in
 from nbtensor.gluon.parameter import DeferredInitializationError, Parameter, symbolic_call
+from nbtensor.symbol import Symbol
 from nbtensor.symbol.evaluation import evaluate
 
 
 @contextlib.contextmanager
-def _standing_in(variables: dict[Parameter, Any]) -> Iterator[None]:
+def _standing_in(variables: dict[Parameter, Symbol]) -> Iterator[None]:
     outer = symbolic_call.variables
     try:
         symbolic_call.variables = variables
@@ -29,14 +31,14 @@ def symbol_scope(block: Block) -> Iterator[None]:
         yield
 
 
-def _forward(block: Block, layout: Layout, inputs: Sequence[Any], names: Mapping[Parameter, str]) -> Any:
+def _forward(block: Block, layout: Layout, inputs: Sequence[Symbol], names: Mapping[Parameter, str]) -> object:
     args, kwargs = as_arguments(layout, list(inputs))
     variables = {parameter: parameter._new_var(key) for parameter, key in names.items()}
     with building(None), _standing_in(variables), symbol_scope(block):
         return block.forward(*args, **kwargs)
 
 
-def run_on_symbols(block: Block, layout: Layout, inputs: Sequence[Any], names: Mapping[Parameter, str]) -> Any:
+def run_on_symbols(block: Block, layout: Layout, inputs: Sequence[Symbol], names: Mapping[Parameter, str]) -> Symbol:
     """The block's outputs as one symbol, in which each parameter is a variable with its name in `names`."""
     with Scope(False, False):
         return symbol.Group(values_in(_forward(block, layout, inputs, names)))
@@ -47,8 +49,8 @@ def run_through_symbols(block: Block, args: tuple[Any, ...], kwargs: dict[str, A
     names = {parameter: f"parameter {key}" for key, parameter in block.collect_params().items()}
     if not all(parameter._has_shape for parameter in names):
         infer_parameter_shapes(block, args, kwargs)
-    arrays: list[Any] = []
-    symbols: list[Any] = []
+    arrays: list[Tensor] = []
+    symbols: list[Symbol] = []
     layout = flatten((args, kwargs), arrays)
     inputs = {f"data{position}": x for position, x in enumerate(arrays)}
     with building(None):
@@ -64,7 +66,7 @@ def run_through_symbols(block: Block, args: tuple[Any, ...], kwargs: dict[str, A
 
 def infer_parameter_shapes(block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Complete the shapes of the parameters in `block` from those of the arrays in its arguments."""
-    arrays: list[Any] = []
+    arrays: list[Tensor] = []
     layout = flatten((args, kwargs), arrays)
     names = {parameter: f"parameter {key}" for key, parameter in block.collect_params().items()}
     inputs = [symbol.var(f"data{position}", shape=x.shape, dtype=x.dtype) for position, x in enumerate(arrays)]
