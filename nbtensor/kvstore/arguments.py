@@ -1,5 +1,6 @@
 """The keys, values and row ids that a store's methods take."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,20 @@ from nbtensor.ndarray.conversion import as_host
 from nbtensor_ops.backend import HostArray
 
 Key = int | str
+# Lists are spelt Sequence, since `list[int]` is no `list[int | str]`. Other sequences than tuples are refused.
+Keys = Key | np.integer | Sequence[Key | np.integer]
+# An array or a list of them for one key, or a list of those for several.
+Values = Tensor | Sequence[Tensor | Sequence[Tensor]]
 
 
-def as_key(key: Any) -> Key:
+def as_key(key: object) -> Key:
     """A name or a number."""
     if not isinstance(key, int | str | np.integer):
         raise WrongType(f"a key must be an integer or a string, not {key!r}")
     return key if isinstance(key, str) else int(key)
 
 
-def pairs(keys: Any, values: Any, what: str) -> list[tuple[Key, Tensor]]:
+def pairs(keys: object, values: Any, what: str) -> list[tuple[Key, Tensor]]:
     """Each array with its key. A key has an array or a list of them; so has each of a list of keys."""
     if isinstance(keys, list | tuple):
         if not isinstance(values, list | tuple) or len(keys) != len(values):
@@ -32,7 +37,7 @@ def pairs(keys: Any, values: Any, what: str) -> list[tuple[Key, Tensor]]:
     return [(as_key(keys), array) for array in arrays]
 
 
-def distinct_rows(row_ids: Any, rows: int, key: Key) -> HostArray:
+def distinct_rows(row_ids: object, rows: int, key: Key) -> HostArray:
     """The sorted int64 rows, without repeats, that `row_ids` names in a table of `rows`."""
     ids = as_host(row_ids, "row_ids").reshape(-1)
     if ids.size and not (ids.min() >= 0 and ids.max() < rows):

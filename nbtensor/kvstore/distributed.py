@@ -26,13 +26,13 @@ from nbtensor.training.step import Gradients, sum_over_contexts, take_step
 from nbtensor_ops.backend import HostArray
 
 
-def _map_arrays(state: Any, change: Callable[[Tensor], Any]) -> Any:
+def _map_arrays(state: Any, change: Callable[[Tensor], object]) -> Any:
     if type(state) in (tuple, list):
         return type(state)(_map_arrays(item, change) for item in state)
     return change(state) if isinstance(state, Tensor) else state
 
 
-def _row_states(state: Any, rows: int) -> list[Tensor]:
+def _row_states(state: object, rows: int) -> list[Tensor]:
     """The arrays in `state` that have something for each of `rows` rows."""
     found: list[Tensor] = []
     _map_arrays(state, found.append)
@@ -66,7 +66,7 @@ class DistributedStore(KVStore):
 
     # ---- values
 
-    def _check_optimizer(self, optimizer: Any, has_table: bool) -> None:
+    def _check_optimizer(self, optimizer: Optimizer | None, has_table: bool) -> None:
         name = type(optimizer).__name__
         if getattr(optimizer, "_is_random", False):
             raise InvalidArgument(f"{name} cannot run on several ranks, whose weights its noise would drive apart")
@@ -160,7 +160,7 @@ class DistributedStore(KVStore):
         key, table = list(self._tables().items())[table_number]
         return table.serve_rows(_row_states(self._optimizer_updater().states[key], len(table.shard))[position], rows)
 
-    def _whole_state(self, table_number: int, table: Table, state: Any) -> Any:
+    def _whole_state(self, table_number: int, table: Table, state: object) -> object:
         positions = {id(shard): position for position, shard in enumerate(_row_states(state, len(table.shard)))}
 
         def whole(shard: Tensor) -> Tensor:
@@ -184,7 +184,7 @@ class DistributedStore(KVStore):
 
         self._world.write_once(fname, write)
 
-    def _own_state(self, table: Table, state: Any) -> Any:
+    def _own_state(self, table: Table, state: object) -> object:
         return _map_arrays(state, lambda array: table.own_part(array) if array.shape[:1] == table.shape[:1] else array)
 
     def _load_states(self, fname: FilePath, weights: Mapping[Key, Layout | None] | None) -> None:

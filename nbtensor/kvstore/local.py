@@ -11,8 +11,9 @@ from nbtensor.core.files import FilePath
 from nbtensor.core.modes import Scope
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 from nbtensor.core.writes import check_writable, overwrite
+from nbtensor.initializer import Initializer, Load, Mixed
 from nbtensor.initializer.deferred import drawn_weight
-from nbtensor.kvstore.arguments import Key, distinct_rows, pairs
+from nbtensor.kvstore.arguments import Key, Keys, Values, distinct_rows, pairs
 from nbtensor.optimizer import Optimizer, Updater
 from nbtensor.optimizer.updater import Layout, layout_of
 from nbtensor.training.step import Gradients, UpdateRule, take_step
@@ -69,13 +70,13 @@ class KVStore:
             raise InvalidArgument(f"the key {key!r} has not been initialized in this kvstore")
         return self._values[key]
 
-    def _fitting(self, key: Any, arrays: Any, what: str) -> list[tuple[Key, Tensor]]:
+    def _fitting(self, key: Keys, arrays: Values | None, what: str) -> list[tuple[Key, Tensor]]:
         found = pairs(key, arrays, what)
         for name, array in found:
             check_fits(array, self._stored(name), f"{what} for the key {name!r}")
         return found
 
-    def _new_values(self, key: Any, value: Any) -> dict[Key, Tensor]:
+    def _new_values(self, key: Keys, value: Values) -> dict[Key, Tensor]:
         """The first array of each key, none of which may be in use."""
         first = dict(reversed(pairs(key, value, "the value")))
         if isinstance(key, list | tuple) and len(first) < len(key):
@@ -87,7 +88,7 @@ class KVStore:
     def _enter(self, values: Mapping[Key, Tensor]) -> None:
         self._values.update({name: array.copy() for name, array in values.items()})
 
-    def init(self, key: Any, value: Any, initializer: Any = None) -> None:
+    def init(self, key: Keys, value: Values, initializer: str | Initializer | Mixed | Load | None = None) -> None:
         """Store a copy of `value`, rank 0's if there are several. It fixes the key's shape, dtype and storage type.
 
         With an `initializer` the values come from that instead, so a table need not exist outside the store.
@@ -98,7 +99,7 @@ class KVStore:
                 values = {name: drawn_weight(initializer, str(name), x._spec) for name, x in values.items()}
             self._enter(values)
 
-    def push(self, key: Any, value: Any, priority: int = 0) -> None:
+    def push(self, key: Keys, value: Values, priority: int = 0) -> None:
         """Sum each key's arrays. The sum is the gradient for the optimizer, or without one the new value."""
         pushed: dict[Key, list[Tensor]] = {}
         for name, array in self._fitting(key, value, "the value"):
@@ -115,20 +116,20 @@ class KVStore:
     def _whole(self, key: Key) -> Tensor:
         return self._values[key]
 
-    def pull(self, key: Any, out: Any = None, priority: int = 0, ignore_sparse: bool = True) -> None:
+    def pull(self, key: Keys, out: Values | None = None, priority: int = 0, ignore_sparse: bool = True) -> None:
         """Copy each key's value into `out`. With `ignore_sparse`, sparse arrays in `out` are left alone."""
         targets = [pair for pair in self._fitting(key, out, "out") if pair[1].stype == DENSE or not ignore_sparse]
         with Scope(False, None):
             for name, target in targets:
                 self._whole(name).copyto(target)
 
-    def pushpull(self, key: Any, value: Any, out: Any = None, priority: int = 0) -> None:
+    def pushpull(self, key: Keys, value: Values, out: Values | None = None, priority: int = 0) -> None:
         """`push`, then `pull` into `out`, or else into `value`."""
         self._fitting(key, value if out is None else out, "out")
         self.push(key, value)
         self.pull(key, value if out is None else out, ignore_sparse=False)
 
-    def broadcast(self, key: Any, value: Any, out: Any, priority: int = 0) -> None:
+    def broadcast(self, key: Keys, value: Values, out: Values, priority: int = 0) -> None:
         """`init`, then `pull`."""
         new = self._new_values(key, value)
         for name, target in pairs(key, out, "out"):
@@ -145,7 +146,7 @@ class KVStore:
             storage.RowSparse(storage.read_rows(backend, value._data, indices), indices, value.shape), value.ctx
         )
 
-    def row_sparse_pull(self, key: Any, out: Any = None, priority: int = 0, row_ids: Any = None) -> None:
+    def row_sparse_pull(self, key: Keys, out: Values | None = None, priority: int = 0, row_ids: Any = None) -> None:
         """Make the row_sparse `out` store just the rows `row_ids`: one array of ids, or one for each of `out`."""
         targets = self._fitting(key, out, "out")
         if row_ids is None:
@@ -172,7 +173,7 @@ class KVStore:
         """Have each push call `updater(key, pushed, stored)`. MXNet's tutorials use this private name."""
         self._updater = updater
 
-    def set_gradient_compression(self, compression_params: Any) -> None:
+    def set_gradient_compression(self, compression_params: Mapping[str, object] | None) -> None:
         """Refuse any compression: gradients are summed exactly."""
         if compression_params and compression_params.get("type") != "none":
             raise InvalidArgument("gradient compression is not supported")

@@ -1,7 +1,6 @@
 """Summing what the ranks push: dense arrays by Allreduce, row_sparse ones as rows."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -52,7 +51,9 @@ def _sum_rows(world: World, stored: Tensor, pushed: Tensor | None, counts: HostA
     return sum_of_parts(stored._spec, world.gather_rows(rows, counts), world.gather_rows(values, counts), counts)
 
 
-def sum_over_ranks(world: World, stored: Mapping[Key, Any], pushed: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+def sum_over_ranks(
+    world: World, stored: Mapping[Key, Tensor | Table], pushed: Mapping[Key, Tensor]
+) -> dict[Key, Tensor]:
     """The sum for each key that any rank pushed; for a Table, just this rank's rows. All ranks call this together."""
     offers = [
         _NOTHING if key not in pushed else _DENSE if pushed[key].stype == DENSE else len(pushed[key]._data.indices)

@@ -15,7 +15,8 @@ import sys
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import TracebackType
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -32,6 +33,7 @@ _YIELD_AFTER, _NAP_AFTER, _NAP_SECONDS = 0.0002, 0.02, 0.0005
 
 # A service gets the asking rank's argument, or None on a rank that only serves, and the two details of the request.
 Service = Callable[[Any, int, int], Any]
+_Result = TypeVar("_Result")
 
 
 def _import_mpi() -> Any:
@@ -90,7 +92,7 @@ class World:
         self.bytes_sent += rows.nbytes * (self.size - 1)
         return joined
 
-    def gather_json(self, value: Any) -> list[Any]:
+    def gather_json(self, value: object) -> list[Any]:
         """Every rank's plain `value`."""
         text = np.frombuffer(json.dumps(value).encode(), np.uint8)
         sizes = self.gather(np.array([len(text)]))[:, 0]
@@ -141,7 +143,7 @@ class World:
                 return wishes
             self._services[number][1](None, *details)
 
-    def ask(self, number: int, argument: Any, details: tuple[int, int] = (0, 0)) -> Any:
+    def ask(self, number: int, argument: object, details: tuple[int, int] = (0, 0)) -> Any:
         """Have all ranks run a service, and return what it gives on this one."""
         urgency, service = self._services[number]
         self._serve_until([urgency, number, *details])
@@ -154,7 +156,7 @@ class World:
             places = "; ".join(f"rank {rank} is at {place}" for rank, place in enumerate(self.gather_json(purpose)))
             raise MXNetError(f"every rank must make this call, with the same shapes, but {places}")
 
-    def together(self, purpose: str, attempt: Callable[[], Any]) -> Any:
+    def together(self, purpose: str, attempt: Callable[[], _Result]) -> _Result:
         """Meet, and return `attempt()`. If that fails on any rank, it raises on all."""
         self.meet(purpose)
         try:
@@ -204,7 +206,7 @@ class World:
         """A rank that fails ends the job. One that finishes serves the others until they have too."""
         process, show_error, exit_status = os.getpid(), sys.excepthook, watch_exit_status()
 
-        def on_error(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        def on_error(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
             show_error(kind, error, traceback)
             if os.getpid() == process:
                 self._abort(f"failed with {kind.__name__}: {error}")

@@ -24,7 +24,7 @@ from nbtensor.ndarray.file_kinds import STATES_START, known_kind
 from nbtensor.ndarray.file_rows import BLOCK_BYTES, FileRows, HeldFile, copy_used_pages, is_worth_leaving, sparse_rows
 from nbtensor.ndarray.streamed import full_source_of, row_number_blocks, row_spans, streamed
 from nbtensor_ops import cpu as host
-from nbtensor_ops.backend import HostArray
+from nbtensor_ops.backend import Buffer, HostArray
 
 _VERSION = 1
 _PREFIX = struct.Struct("<8sIIQ")  # magic, version, the header's checksum and its length
@@ -32,7 +32,7 @@ _CHECKSUM = struct.Struct("<I")
 _BAD_ROWS = "the rows of one of its arrays are out of order or out of range"
 
 
-def is_storable(value: Any) -> bool:
+def is_storable(value: object) -> bool:
     """Whether `write_tree` takes `value`."""
     try:
         _encode(value, [])
@@ -41,12 +41,12 @@ def is_storable(value: Any) -> bool:
     return True
 
 
-def _host_blocks(array: Array, buffer: Any) -> Iterator[HostArray]:
+def _host_blocks(array: Array, buffer: Buffer) -> Iterator[HostArray]:
     flat = buffer.reshape(buffer.size)
     return (backend_of(array.ctx).to_host(flat[start:stop]) for start, stop in row_spans(flat.shape))
 
 
-def _encode(value: Any, buffers: list[Iterator[HostArray]]) -> Any:
+def _encode(value: object, buffers: list[Iterator[HostArray]]) -> Any:
     """`value` as JSON. The blocks of each part of an array are appended to `buffers`."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -76,7 +76,7 @@ def _encode(value: Any, buffers: list[Iterator[HostArray]]) -> Any:
     return {"array": [value.stype, value._spec.dtype.name, list(value.shape), stored]}
 
 
-def write_tree(stream: BinaryIO, tree: Any) -> None:
+def write_tree(stream: BinaryIO, tree: object) -> None:
     """Write numbers, strings and arrays, nested in lists, tuples and dicts."""
     buffers: list[Iterator[HostArray]] = []
     header = json.dumps(_encode(tree, buffers)).encode()
@@ -90,7 +90,7 @@ def write_tree(stream: BinaryIO, tree: Any) -> None:
         stream.write(_CHECKSUM.pack(checksum))
 
 
-def write_file(path: FilePath, tree: Any) -> None:
+def write_file(path: FilePath, tree: object) -> None:
     """`write_tree` to a file, which is replaced only once the new one is complete."""
     with atomic_write(path) as file:
         write_tree(file, tree)

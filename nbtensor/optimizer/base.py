@@ -1,8 +1,10 @@
 """What all optimizers share: step counts, learning rates, weight decay and float32 master weights."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
 from nbtensor.core import storage, writes
 from nbtensor.core.arguments import FLOAT16, FLOAT32, Shape, as_bool, as_float, as_int
@@ -11,6 +13,11 @@ from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 from nbtensor.operators.shape.creation import zeros
+
+if TYPE_CHECKING:
+    from nbtensor.lr_scheduler import LRScheduler
+    from nbtensor.optimizer.settings import Multipliers, Settings
+    from nbtensor.symbol import Symbol
 
 # What a weight is known by: its position or its name.
 Index = int | str
@@ -21,21 +28,21 @@ class ScheduledRate(MXNetError, UserWarning):
     """The learning rate cannot be set because a scheduler decides it. MXNet raises a UserWarning for that."""
 
 
-def at_least_zero(value: Any, what: str) -> float:
+def at_least_zero(value: float, what: str) -> float:
     """A finite number that is not negative."""
     if not 0 <= as_float(value, what) < math.inf:
         raise InvalidArgument(f"{what} must be finite and not negative, but is {value}")
     return float(value)
 
 
-def finite(value: Any, what: str) -> float:
+def finite(value: float, what: str) -> float:
     """A finite number."""
     if not math.isfinite(as_float(value, what)):
         raise InvalidArgument(f"{what} must be finite, but is {value}")
     return float(value)
 
 
-def decay_rate(value: Any, what: str) -> float:
+def decay_rate(value: float, what: str) -> float:
     """The share of a moving average that is kept, which must leave something to the new value."""
     if not 0 <= as_float(value, what) < 1:
         raise InvalidArgument(f"{what} must be at least 0 and below 1, but is {value}")
@@ -53,7 +60,7 @@ def zero_state(weight: Tensor, shape: Shape | None = None) -> Tensor:
     return zeros(weight.shape if shape is None else shape, weight.ctx, weight.dtype, stype)
 
 
-def check_pair(weight: Any, grad: Any) -> None:
+def check_pair(weight: Tensor, grad: Tensor) -> None:
     """Check that `grad` can be the gradient of `weight`."""
     for what, array in (("weight", weight), ("gradient", grad)):
         if not isinstance(array, Array):
@@ -88,11 +95,11 @@ class Optimizer:
         wd: float = 0.0,
         clip_gradient: float | None = None,
         learning_rate: float | None = None,
-        lr_scheduler: Any = None,
-        sym: Any = None,
+        lr_scheduler: Callable[[int], float] | None = None,
+        sym: Symbol | None = None,
         begin_num_update: int = 0,
         multi_precision: bool = False,
-        param_dict: Mapping[Any, Any] | None = None,
+        param_dict: Mapping[Any, Multipliers] | None = None,
     ) -> None:
         if lr_scheduler is not None and not callable(lr_scheduler):
             raise WrongType(f"lr_scheduler must be an LRScheduler, not {lr_scheduler!r}")
@@ -107,7 +114,7 @@ class Optimizer:
         if learning_rate is not None:
             self.lr = finite(learning_rate, "learning_rate")
             if lr_scheduler is not None:
-                self.lr_scheduler.base_lr = self.lr
+                cast("LRScheduler", lr_scheduler).base_lr = self.lr
         self._index_update_count: dict[Index, int] = {}
         self.idx2name, self.param_dict = dict(param_idx2name or {}), param_dict or {}
         self.sym_info = () if sym is None else (sym.attr_dict(), sym.list_arguments())
@@ -123,7 +130,7 @@ class Optimizer:
         return klass
 
     @staticmethod
-    def create_optimizer(name: str, **kwargs: Any) -> Any:
+    def create_optimizer(name: str, **kwargs: object) -> Any:
         """The optimizer registered as `name`, made with `kwargs`."""
         if not isinstance(name, str):
             raise WrongType(f"expected the name of an optimizer, not {name!r}")
@@ -236,7 +243,7 @@ class LazyOptimizer(Optimizer):
 
     lazy_update: bool | None  # None: only for a row_sparse weight
 
-    def __init__(self, lazy_update: bool | None, **kwargs: Any) -> None:
+    def __init__(self, lazy_update: bool | None, **kwargs: Unpack[Settings]) -> None:
         self.lazy_update = None if lazy_update is None else as_bool(lazy_update, "lazy_update")
         super().__init__(**kwargs)
 

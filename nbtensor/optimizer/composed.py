@@ -1,8 +1,10 @@
 """The rarer optimizers, whose steps are written with ordinary operators."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from nbtensor import ndarray as nd
 from nbtensor.core import storage, writes
@@ -16,6 +18,9 @@ from nbtensor.core.spec import CSR
 from nbtensor.core.storage import Csr, Sparse
 from nbtensor.optimizer.base import Index, LazyOptimizer, at_least_zero, check_pair, decay_rate, register, zero_state
 from nbtensor.optimizer.fused import SGD, state_arrays
+
+if TYPE_CHECKING:
+    from nbtensor.optimizer.settings import LazySettings, LazySettingsButPrecision, LazySettingsButRate, Settings
 
 
 def _read(array: Tensor, pattern: Sparse | None) -> Tensor:
@@ -39,7 +44,7 @@ def _write(array: Tensor, pattern: Sparse | None, values: Tensor) -> None:
 class _Composed(LazyOptimizer):
     _state_count: int
 
-    def __init__(self, lazy_update: bool = False, **kwargs: Any) -> None:
+    def __init__(self, lazy_update: bool = False, **kwargs: Unpack[Settings]) -> None:
         super().__init__(lazy_update, **kwargs)
 
     def create_state(self, index: Index, weight: Tensor) -> Any:
@@ -78,7 +83,7 @@ class _Composed(LazyOptimizer):
 class _Moments(_Composed):
     _state_count = 2
 
-    def __init__(self, beta1: float, beta2: float, **kwargs: Any) -> None:
+    def __init__(self, beta1: float, beta2: float, **kwargs: Unpack[LazySettings]) -> None:
         self.beta1, self.beta2 = decay_rate(beta1, "beta1"), decay_rate(beta2, "beta2")
         super().__init__(**kwargs)
 
@@ -90,7 +95,13 @@ class _Moments(_Composed):
 class Adamax(_Moments):
     """Adam with the largest recent gradient in place of the root mean square."""
 
-    def __init__(self, learning_rate: float = 0.002, beta1: float = 0.9, beta2: float = 0.999, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        learning_rate: float = 0.002,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        **kwargs: Unpack[LazySettingsButRate],
+    ) -> None:
         super().__init__(beta1, beta2, learning_rate=learning_rate, **kwargs)
 
     def _stepped(self, lr: float, wd: float, t: int, weight: Tensor, grad: Tensor, *states: Tensor) -> Sequence[Tensor]:
@@ -112,7 +123,7 @@ class Nadam(_Moments):
         beta2: float = 0.999,
         epsilon: float = 1e-8,
         schedule_decay: float = 0.004,
-        **kwargs: Any,
+        **kwargs: Unpack[LazySettingsButRate],
     ) -> None:
         self.epsilon = at_least_zero(epsilon, "epsilon")
         self.schedule_decay, self.m_schedule = at_least_zero(schedule_decay, "schedule_decay"), 1.0
@@ -133,7 +144,9 @@ class FTML(_Moments):
 
     _state_count = 3
 
-    def __init__(self, beta1: float = 0.6, beta2: float = 0.999, epsilon: float = 1e-8, **kwargs: Any) -> None:
+    def __init__(
+        self, beta1: float = 0.6, beta2: float = 0.999, epsilon: float = 1e-8, **kwargs: Unpack[LazySettings]
+    ) -> None:
         self.epsilon = at_least_zero(epsilon, "epsilon")
         super().__init__(beta1, beta2, **kwargs)
 
@@ -162,7 +175,7 @@ class LAMB(_Moments):
         lower_bound: float | None = None,
         upper_bound: float | None = None,
         bias_correction: bool = True,
-        **kwargs: Any,
+        **kwargs: Unpack[LazySettingsButRate],
     ) -> None:
         self.epsilon, self.bias_correction = (
             at_least_zero(epsilon, "epsilon"),
@@ -185,7 +198,13 @@ class LAMB(_Moments):
 class Signum(_Composed):
     """Steps by the sign of the momentum, or without any of the gradient. `wd_lh` is a decay outside the sign."""
 
-    def __init__(self, learning_rate: float = 0.01, momentum: float = 0.9, wd_lh: float = 0.0, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        learning_rate: float = 0.01,
+        momentum: float = 0.9,
+        wd_lh: float = 0.0,
+        **kwargs: Unpack[LazySettingsButRate],
+    ) -> None:
         self.momentum, self.wd_lh = decay_rate(momentum, "momentum"), at_least_zero(wd_lh, "wd_lh")
         self._state_count = 1 if momentum else 0
         super().__init__(learning_rate=learning_rate, **kwargs)
@@ -213,7 +232,7 @@ class SGLD(_Composed):
 class DCASGD(_Composed):
     """SGD with a term, weighted by `lamda`, that compensates for a gradient that is one step late."""
 
-    def __init__(self, momentum: float = 0.0, lamda: float = 0.04, **kwargs: Any) -> None:
+    def __init__(self, momentum: float = 0.0, lamda: float = 0.04, **kwargs: Unpack[LazySettings]) -> None:
         self.momentum, self.lamda = at_least_zero(momentum, "momentum"), at_least_zero(lamda, "lamda")
         self._state_count = 2 if momentum else 1
         super().__init__(**kwargs)
@@ -251,7 +270,7 @@ class LBSGD(SGD):
         updates_per_epoch: int = 32,
         begin_epoch: int = 0,
         num_epochs: int = 60,
-        **kwargs: Any,
+        **kwargs: Unpack[LazySettingsButPrecision],
     ) -> None:
         self.warmup_strategy = as_choice(warmup_strategy, "warmup_strategy", (*self._POWERS, "lars"))
         self.batch_scale, self.num_epochs = as_int(batch_scale, "batch_scale"), as_int(num_epochs, "num_epochs")

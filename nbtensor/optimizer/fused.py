@@ -1,9 +1,11 @@
 """The optimizers whose step is one fused kernel."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from nbtensor.core.arguments import as_bool
 from nbtensor.core.array import Tensor
@@ -18,6 +20,11 @@ from nbtensor.operators.updates import _UpdateInPlace
 from nbtensor.optimizer.base import Index, LazyOptimizer, at_least_zero, check_pair, decay_rate, register, zero_state
 from nbtensor_ops import update_rules
 
+if TYPE_CHECKING:
+    from nbtensor.optimizer.settings import Settings, SettingsButRate
+
+# The state of a built-in optimizer.
+State = Tensor | tuple[Tensor, ...] | list[Tensor] | None
 Constants = tuple[float, float, float, float]
 
 
@@ -41,7 +48,7 @@ def state_arrays(state: Any) -> Sequence[Tensor]:
 
 
 class _Fused(LazyOptimizer):
-    def _rule(self, state: Any) -> tuple[Rule, Constants]:
+    def _rule(self, state: State) -> tuple[Rule, Constants]:
         """The rule to apply, and its own hyperparameters in the order of `update_rules`."""
         raise NotImplementedError
 
@@ -85,16 +92,16 @@ class _Fused(LazyOptimizer):
 class SGD(_Fused):
     """Gradient descent, with `momentum` if that is not 0. Lazy by default."""
 
-    _with_momentum: Any = staticmethod(update_rules.sgd_momentum)
+    _with_momentum: Rule = staticmethod(update_rules.sgd_momentum)
 
-    def __init__(self, momentum: float = 0.0, lazy_update: bool = True, **kwargs: Any) -> None:
+    def __init__(self, momentum: float = 0.0, lazy_update: bool = True, **kwargs: Unpack[Settings]) -> None:
         self.momentum = at_least_zero(momentum, "momentum")
         super().__init__(lazy_update, **kwargs)
 
     def create_state(self, index: Index, weight: Tensor) -> Any:
         return zero_state(weight) if self.momentum else None
 
-    def _rule(self, state: Any) -> tuple[Rule, Constants]:
+    def _rule(self, state: State) -> tuple[Rule, Constants]:
         is_plain = state is None and not self.momentum
         return update_rules.sgd if is_plain else self._with_momentum, (self.momentum, 0.0, 0.0, 0.0)
 
@@ -105,7 +112,7 @@ class NAG(SGD):
 
     _with_momentum = staticmethod(update_rules.nesterov)
 
-    def __init__(self, momentum: float = 0.0, lazy_update: bool | None = None, **kwargs: Any) -> None:
+    def __init__(self, momentum: float = 0.0, lazy_update: bool | None = None, **kwargs: Unpack[Settings]) -> None:
         super().__init__(momentum, not momentum if lazy_update is None else lazy_update, **kwargs)
 
 
@@ -120,7 +127,7 @@ class Adam(_Fused):
         beta2: float = 0.999,
         epsilon: float = 1e-8,
         lazy_update: bool = True,
-        **kwargs: Any,
+        **kwargs: Unpack[SettingsButRate],
     ) -> None:
         self.beta1, self.beta2 = decay_rate(beta1, "beta1"), decay_rate(beta2, "beta2")
         self.epsilon = at_least_zero(epsilon, "epsilon")
@@ -129,7 +136,7 @@ class Adam(_Fused):
     def create_state(self, index: Index, weight: Tensor) -> Any:
         return zero_state(weight), zero_state(weight)
 
-    def _rule(self, state: Any) -> tuple[Rule, Constants]:
+    def _rule(self, state: State) -> tuple[Rule, Constants]:
         return update_rules.adam, (1 - self.beta1, 1 - self.beta2, self.epsilon, 0.0)
 
     def _rate(self, index: Index) -> float:
@@ -141,14 +148,14 @@ class Adam(_Fused):
 class AdaGrad(_Fused):
     """Divides each element's rate by the root of `eps` plus its summed squared gradients. Lazy by default."""
 
-    def __init__(self, eps: float = 1e-7, lazy_update: bool = True, **kwargs: Any) -> None:
+    def __init__(self, eps: float = 1e-7, lazy_update: bool = True, **kwargs: Unpack[Settings]) -> None:
         self.float_stable_eps = at_least_zero(eps, "eps")
         super().__init__(lazy_update, **kwargs)
 
     def create_state(self, index: Index, weight: Tensor) -> Any:
         return zero_state(weight)
 
-    def _rule(self, state: Any) -> tuple[Rule, Constants]:
+    def _rule(self, state: State) -> tuple[Rule, Constants]:
         return update_rules.adagrad, (self.float_stable_eps, 0.0, 0.0, 0.0)
 
 
@@ -156,13 +163,13 @@ class AdaGrad(_Fused):
 class GroupAdaGrad(AdaGrad):
     """AdaGrad with one number of state for each row, which sums the row's mean squared gradient. Lazy by default."""
 
-    def __init__(self, eps: float = 1e-5, lazy_update: bool = True, **kwargs: Any) -> None:
+    def __init__(self, eps: float = 1e-5, lazy_update: bool = True, **kwargs: Unpack[Settings]) -> None:
         super().__init__(eps, lazy_update, **kwargs)
 
     def create_state(self, index: Index, weight: Tensor) -> Any:
         return zero_state(weight, (*weight.shape[:1], 1))
 
-    def _rule(self, state: Any) -> tuple[Rule, Constants]:
+    def _rule(self, state: State) -> tuple[Rule, Constants]:
         return update_rules.row_adagrad, (self.float_stable_eps, 0.0, 0.0, 0.0)
 
 
@@ -176,7 +183,7 @@ class Ftrl(_Fused):
         learning_rate: float | None = None,
         beta: float = 1,
         lazy_update: bool | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[SettingsButRate],
     ) -> None:
         self.lamda1, self.beta = at_least_zero(lamda1, "lamda1"), at_least_zero(beta, "beta")
         if learning_rate is None and kwargs.get("lr_scheduler") is None:
@@ -186,7 +193,7 @@ class Ftrl(_Fused):
     def create_state(self, index: Index, weight: Tensor) -> Any:
         return zero_state(weight), zero_state(weight)
 
-    def _rule(self, state: Any) -> tuple[Rule, Constants]:
+    def _rule(self, state: State) -> tuple[Rule, Constants]:
         return update_rules.ftrl, (self.lamda1, self.beta, 0.0, 0.0)
 
 
@@ -203,7 +210,7 @@ class RMSProp(_Fused):
         centered: bool = False,
         clip_weights: float | None = None,
         lazy_update: bool = False,
-        **kwargs: Any,
+        **kwargs: Unpack[SettingsButRate],
     ) -> None:
         self.gamma1, self.gamma2 = decay_rate(gamma1, "gamma1"), at_least_zero(gamma2, "gamma2")
         self.epsilon, self.centered = at_least_zero(epsilon, "epsilon"), as_bool(centered, "centered")
@@ -213,7 +220,7 @@ class RMSProp(_Fused):
     def create_state(self, index: Index, weight: Tensor) -> Any:
         return tuple(zero_state(weight) for _ in range(3 if self.centered else 1))
 
-    def _rule(self, state: Any) -> tuple[Rule, Constants]:
+    def _rule(self, state: State) -> tuple[Rule, Constants]:
         rule = update_rules.rmsprop_centered if self.centered else update_rules.rmsprop
         return rule, (self.gamma1, self.epsilon, self.clip_weights or -1.0, self.gamma2)
 
@@ -222,12 +229,14 @@ class RMSProp(_Fused):
 class AdaDelta(_Fused):
     """AdaDelta with decay `rho`. Its steps do not depend on the learning rate."""
 
-    def __init__(self, rho: float = 0.9, epsilon: float = 1e-5, lazy_update: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, rho: float = 0.9, epsilon: float = 1e-5, lazy_update: bool = False, **kwargs: Unpack[Settings]
+    ) -> None:
         self.rho, self.epsilon = decay_rate(rho, "rho"), at_least_zero(epsilon, "epsilon")
         super().__init__(lazy_update, **kwargs)
 
     def create_state(self, index: Index, weight: Tensor) -> Any:
         return zero_state(weight), zero_state(weight)
 
-    def _rule(self, state: Any) -> tuple[Rule, Constants]:
+    def _rule(self, state: State) -> tuple[Rule, Constants]:
         return update_rules.adadelta, (self.rho, self.epsilon, 0.0, 0.0)

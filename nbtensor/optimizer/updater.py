@@ -41,7 +41,7 @@ def layout_of(weight: Weight) -> Layout:
     return weight.shape, np.dtype(weight.dtype).name
 
 
-def _settings(owner: Any, skipped: tuple[str, ...] = ()) -> dict[str, Any]:
+def _settings(owner: object, skipped: tuple[str, ...] = ()) -> dict[str, Any]:
     attributes = getattr(owner, "__dict__", {})
     return {name: value for name, value in attributes.items() if name not in skipped and archive.is_storable(value)}
 
@@ -159,7 +159,7 @@ class Updater:
             raise ValueError(f"it was saved with a {kind} as its lr_scheduler; give the optimizer one first")
         return object.__new__(getattr(lr_scheduler, kind))
 
-    def _check_snapshot(self, snapshot: Any, name: str, weights: Mapping[Index, Layout | None] | None) -> None:
+    def _check_snapshot(self, snapshot: object, name: str, weights: Mapping[Index, Layout | None] | None) -> None:
         try:
             if not (
                 isinstance(snapshot, dict)
@@ -169,11 +169,12 @@ class Updater:
                 raise ValueError("it does not hold the state of an optimizer")
             if snapshot["optimizer"] != type(self.optimizer).__name__:
                 raise ValueError(f"it holds the state of {snapshot['optimizer']}, not {type(self.optimizer).__name__}")
-            for index, layout in snapshot["layouts"].items() if weights is not None else ():
-                if index not in weights:  # type: ignore[operator]
-                    raise ValueError(f"it has state for a weight {index!r}, which this model lacks")
-                if weights[index] not in (None, layout):  # type: ignore[index]
-                    raise ValueError(f"its weight {index!r} is {layout}, but this model's is {weights[index]}")  # type: ignore[index]
+            if weights is not None:
+                for index, layout in snapshot["layouts"].items():
+                    if index not in weights:
+                        raise ValueError(f"it has state for a weight {index!r}, which this model lacks")
+                    if weights[index] not in (None, layout):
+                        raise ValueError(f"its weight {index!r} is {layout}, but this model's is {weights[index]}")
             self._scheduler_for(snapshot.get("schedule"))
         except (ValueError, TypeError, MXNetError) as error:
             raise FormatError(f"cannot load {name}: {error}") from None
