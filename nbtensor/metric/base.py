@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy
 
@@ -14,6 +14,8 @@ from nbtensor_ops.backend import HostArray
 
 Names = Sequence[str] | None
 _Class = TypeVar("_Class", bound=type)
+_Item = TypeVar("_Item")
+_Statistics = TypeVar("_Statistics")
 _registry: dict[str, type] = {}
 
 
@@ -40,7 +42,7 @@ def host_pairs(labels: Any, preds: Any) -> list[tuple[HostArray, HostArray]]:
     return [(as_host(label, "a label"), as_host(pred, "a prediction")) for label, pred in pairs]
 
 
-def _select(arrays: Mapping[str, Any], names: Names, what: str) -> dict[str, Any]:
+def _select(arrays: Mapping[str, _Item], names: Names, what: str) -> dict[str, _Item]:
     for name in names or ():
         if name not in arrays:
             raise InvalidArgument(f"the metric needs the {what} {name!r}, but there are only {list(arrays)}")
@@ -94,7 +96,7 @@ class EvalMetric:
         """Forget every batch, except in the global value."""
         self.num_inst, self.sum_metric = 0, 0.0
 
-    def _value(self, total: Any, count: int) -> Any:
+    def _value(self, total: float, count: int) -> float:
         return total / count if count else float("nan")
 
     def get(self) -> tuple[Any, Any]:
@@ -139,7 +141,13 @@ def registered(*aliases: str) -> Callable[[_Class], _Class]:
     return decorate
 
 
-def create(metric: Any, *args: Any, **kwargs: Any) -> Any:
+# Scores NumPy labels and predictions, as a value or as a sum and a count.
+Scorer = Callable[[HostArray, HostArray], object]
+# What `create` takes.
+MetricLike = str | EvalMetric | Scorer | Mapping[str, Any] | Sequence["MetricLike"]
+
+
+def create(metric: MetricLike, *args: Any, **kwargs: Any) -> Any:
     """A metric from a name, a function of NumPy labels and predictions, a config, or a list of any of these."""
     if isinstance(metric, EvalMetric) and not (args or kwargs):
         return metric
@@ -163,12 +171,16 @@ class CompositeEvalMetric(EvalMetric):
     """Several metrics as one, whose `get` gives a list of names and a list of values."""
 
     def __init__(
-        self, metrics: Any = None, name: str = "composite", output_names: Names = None, label_names: Names = None
+        self,
+        metrics: Sequence[MetricLike] | None = None,
+        name: str = "composite",
+        output_names: Names = None,
+        label_names: Names = None,
     ) -> None:
-        self.metrics = [create(metric) for metric in metrics or ()]
+        self.metrics: list[EvalMetric] = [create(metric) for metric in metrics or ()]
         super().__init__(name, output_names, label_names, has_global_stats=True)
 
-    def add(self, metric: Any) -> None:
+    def add(self, metric: MetricLike) -> None:
         """Add anything that `create` takes."""
         self.metrics.append(create(metric))
 
@@ -213,7 +225,7 @@ class CustomMetric(EvalMetric):
 
     def __init__(
         self,
-        feval: Callable[[Any, Any], Any],
+        feval: Scorer,
         name: str | None = None,
         allow_extra_outputs: bool = False,
         output_names: Names = None,
@@ -236,9 +248,7 @@ class CustomMetric(EvalMetric):
         self._add([result if isinstance(result, tuple) else (result, 1) for result in results])
 
 
-def np(
-    numpy_feval: Callable[[Any, Any], Any], name: str | None = None, allow_extra_outputs: bool = False
-) -> CustomMetric:
+def np(numpy_feval: Scorer, name: str | None = None, allow_extra_outputs: bool = False) -> CustomMetric:
     """A CustomMetric of a function of NumPy labels and predictions."""
     return CustomMetric(numpy_feval, name, allow_extra_outputs)
 
@@ -256,11 +266,11 @@ class PerPair(EvalMetric):
         self._add([self._score(label, pred) for label, pred in host_pairs(labels, preds) if label.size or pred.size])
 
 
-class Summarised(EvalMetric):
+class Summarised(EvalMetric, Generic[_Statistics]):
     """A metric of statistics that are pooled over batches (`micro`), or scored batch by batch (`macro`)."""
 
-    _local: Any
-    _global: Any
+    _local: _Statistics | None
+    _global: _Statistics | None
 
     def __init__(self, name: str, output_names: Names, label_names: Names, average: str, **kwargs: Any) -> None:
         if average not in ("macro", "micro"):
@@ -268,13 +278,13 @@ class Summarised(EvalMetric):
         self.average = average
         super().__init__(name, output_names, label_names, **{"has_global_stats": True, **kwargs})
 
-    def _statistics(self, label: HostArray, pred: HostArray) -> Any:
+    def _statistics(self, label: HostArray, pred: HostArray) -> _Statistics:
         raise NotImplementedError
 
-    def _pooled(self, first: Any, second: Any) -> Any:
+    def _pooled(self, first: _Statistics, second: _Statistics) -> _Statistics:
         raise NotImplementedError
 
-    def _score(self, statistics: Any) -> float:
+    def _score(self, statistics: _Statistics) -> float:
         raise NotImplementedError
 
     def update(self, labels: Any, preds: Any) -> None:

@@ -1,7 +1,6 @@
 """Metrics of predicted classes and their probabilities."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -85,7 +84,7 @@ def _matthews(confusion: HostArray) -> float:
     return float((total * counts.trace() - true @ predicted) / math.sqrt(spread)) if spread else math.nan
 
 
-class _Binary(Summarised):
+class _Binary(Summarised[HostArray]):
     """Class 1 is the positive one, and any other is negative."""
 
     def _statistics(self, label: HostArray, pred: HostArray) -> HostArray:
@@ -130,7 +129,7 @@ class MCC(_Binary):
 
 
 @register
-class PCC(Summarised):
+class PCC(Summarised[HostArray]):
     """The Matthews correlation of any number of classes, over all examples together."""
 
     def __init__(
@@ -173,7 +172,7 @@ class Perplexity(PerPair):
         chances = rows[counted, truth[counted].clip(0, rows.shape[1] - 1)].astype(np.float64)  # clips as `pick` does
         return -float(np.log(np.maximum(chances, 1e-10)).sum()), len(counted)
 
-    def _value(self, total: Any, count: int) -> float:
+    def _value(self, total: float, count: int) -> float:
         return math.exp(super()._value(total, count))
 
 

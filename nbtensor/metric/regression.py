@@ -69,7 +69,7 @@ _Moments = tuple[int, HostArray, HostArray]
 
 
 @registered("pearsonr")
-class PearsonCorrelation(Summarised):
+class PearsonCorrelation(Summarised[_Moments]):
     """Pearson's correlation: the mean over batches (`macro`), or of all examples together (`micro`)."""
 
     def __init__(

@@ -1,8 +1,11 @@
 """What an Estimator computes for one batch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from nbtensor import autograd
+from nbtensor.core.array import Tensor
+from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.gluon.utils import split_and_load
 
@@ -13,7 +16,9 @@ Results = tuple[list[Any], list[Any], list[Any], list[Any]]
 class BatchProcessor:
     """Runs batches of the form `(data, label)`. Subclass it for several inputs or outputs."""
 
-    def _get_data_and_label(self, batch: Any, ctx: Any, batch_axis: int = 0) -> tuple[list[Any], list[Any]]:
+    def _get_data_and_label(
+        self, batch: object, ctx: Sequence[Context], batch_axis: int = 0
+    ) -> tuple[list[Tensor], list[Tensor]]:
         if not isinstance(batch, list | tuple) or len(batch) < 2:
             raise InvalidArgument("a batch must be (data, label); for another form, pass a batch_processor")
         data, label = (split_and_load(part, ctx, batch_axis, even_split=False) for part in batch[:2])

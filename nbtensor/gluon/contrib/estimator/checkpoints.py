@@ -21,7 +21,7 @@ _VERSION = 1
 _EXTENSIONS = (".progress", ".params", ".states")
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if not hasattr(value, "tolist"):
         raise InvalidArgument(f"a handler's saved_attributes must be plain JSON, but one is a {type(value).__name__}")
     return value.tolist()

@@ -5,7 +5,7 @@ import copy
 import logging
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbtensor import metric
@@ -14,10 +14,11 @@ from nbtensor.core.errors import InvalidArgument, WrongType, user_frame
 from nbtensor.gluon import loss as losses
 from nbtensor.gluon.contrib.estimator.batch_processor import BatchProcessor
 from nbtensor.gluon.contrib.estimator.checkpoints import CheckpointHandler
-from nbtensor.gluon.contrib.estimator.events import EventHandler
+from nbtensor.gluon.contrib.estimator.events import EventHandler, Handlers
 from nbtensor.gluon.contrib.estimator.handlers import (
     GradientUpdateHandler,
     MetricHandler,
+    Metrics,
     StoppingHandler,
     ValidationHandler,
     metric_list,
@@ -25,27 +26,30 @@ from nbtensor.gluon.contrib.estimator.handlers import (
 from nbtensor.gluon.contrib.estimator.reporting import LoggingHandler, ProgressBarHandler
 from nbtensor.gluon.contrib.estimator.run import Run
 from nbtensor.gluon.data.sampler import at_least
+from nbtensor.gluon.initial_values import InitLike
+from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.trainer import Trainer
+from nbtensor.metric import EvalMetric
 
 
-def _contexts_of(parameter: Any) -> list[Context]:
+def _contexts_of(parameter: Parameter) -> list[Context]:
     """Where a parameter is, or will be once its shape is known; nowhere before `initialize`."""
     with contextlib.suppress(RuntimeError):
         return list(parameter.list_ctx())
     return []
 
 
-def _loss_metric(loss: Any) -> Any:
+def _loss_metric(loss: Callable[..., object]) -> metric.Loss:
     return metric.Loss(getattr(loss, "__name__", type(loss).__name__).lower())
 
 
-def _rename(metrics: list[Any], stage: str) -> list[Any]:
+def _rename(metrics: list[EvalMetric], stage: str) -> list[EvalMetric]:
     for item in metrics:
         item.name = f"{stage} {item.name.removeprefix('training ').removeprefix('validation ')}"
     return metrics
 
 
-def _with_defaults(given: Any, defaults: list[EventHandler]) -> list[Any]:
+def _with_defaults(given: Any, defaults: list[EventHandler]) -> list[EventHandler]:
     """The handlers `given`, and the defaults of whose class there is none, in the order that they run."""
     handlers = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
     for handler in handlers:
@@ -55,7 +59,7 @@ def _with_defaults(given: Any, defaults: list[EventHandler]) -> list[Any]:
     return handlers
 
 
-def _in_order(handlers: list[Any]) -> list[Any]:
+def _in_order(handlers: list[EventHandler]) -> list[EventHandler]:
     return sorted(handlers, key=lambda item: (isinstance(item, CheckpointHandler), getattr(item, "priority", 0)))
 
 
@@ -71,9 +75,9 @@ class Estimator:
         self,
         net: Any,
         loss: Any,
-        train_metrics: Any = None,
-        val_metrics: Any = None,
-        initializer: Any = None,
+        train_metrics: Metrics = None,
+        val_metrics: Metrics = None,
+        initializer: InitLike = None,
         trainer: Trainer | None = None,
         context: Context | list[Context] | None = None,
         val_net: Any = None,
@@ -100,7 +104,7 @@ class Estimator:
         self.max_batch: int | None = None
         self.batch_axis = 0
 
-    def _choose_metrics(self, train: list[Any], val: list[Any]) -> None:
+    def _choose_metrics(self, train: list[EvalMetric], val: list[EvalMetric]) -> None:
         if any(item is other for item in train for other in val):
             raise InvalidArgument("train_metrics and val_metrics must be separate objects")
         if not train:
@@ -110,7 +114,7 @@ class Estimator:
         self._train_metrics = _rename(train, "training")
         self._val_metrics = _rename(val or copy.deepcopy(train), "validation")
 
-    def _initialize(self, initializer: Any, context: Any) -> list[Context]:
+    def _initialize(self, initializer: InitLike, context: Any) -> list[Context]:
         parameters = list(self.net.collect_params().values())
         places = [_contexts_of(parameter) for parameter in parameters]
         given = [] if context is None else context if isinstance(context, list | tuple) else [context]
@@ -125,22 +129,22 @@ class Estimator:
         return contexts
 
     @property
-    def train_metrics(self) -> list[Any]:
+    def train_metrics(self) -> list[EvalMetric]:
         """The metrics of the current or last epoch of training."""
         return self._train_metrics
 
     @property
-    def val_metrics(self) -> list[Any]:
+    def val_metrics(self) -> list[EvalMetric]:
         """The metrics of the last validation."""
         return self._val_metrics
 
-    def _tell(self, handlers: list[Any], event: str, run: Run | None = None, **details: Any) -> None:
+    def _tell(self, handlers: list[EventHandler], event: str, run: Run | None = None, **details: object) -> None:
         for handler in handlers:
             method = getattr(handler, event, None)
             if method is not None and method(self, **details) and run is not None:
                 run.is_stopping = True
 
-    def evaluate(self, val_data: Iterable[Any], batch_axis: int = 0, event_handlers: Any = None) -> None:
+    def evaluate(self, val_data: Iterable[object], batch_axis: int = 0, event_handlers: Handlers = None) -> None:
         """Run `val_net` over `val_data`, leaving the results in `val_metrics`."""
         handlers = _in_order(_with_defaults(event_handlers, [MetricHandler(self.val_metrics)]))
         for item in self.val_metrics:
@@ -152,7 +156,9 @@ class Estimator:
             self._tell(handlers, "batch_end", batch=batch, pred=pred, label=label, loss=loss)
         self._tell(handlers, "epoch_end")
 
-    def _training_handlers(self, given: Any, val_data: Any, limit: StoppingHandler) -> list[Any]:
+    def _training_handlers(
+        self, given: Handlers, val_data: Iterable[object] | None, limit: StoppingHandler
+    ) -> list[EventHandler]:
         defaults: list[EventHandler] = [GradientUpdateHandler(), MetricHandler(self.train_metrics)]
         if val_data is not None:
             defaults.append(ValidationHandler(val_data, self.evaluate))
@@ -165,10 +171,10 @@ class Estimator:
 
     def fit(
         self,
-        train_data: Iterable[Any],
-        val_data: Iterable[Any] | None = None,
+        train_data: Iterable[object],
+        val_data: Iterable[object] | None = None,
         epochs: int | None = None,
-        event_handlers: Any = None,
+        event_handlers: Handlers = None,
         batches: int | None = None,
         batch_axis: int = 0,
     ) -> None:

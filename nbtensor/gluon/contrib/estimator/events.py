@@ -1,5 +1,6 @@
 """The events of a training loop. A handler inherits from the class of each event that it wants."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 
@@ -8,6 +9,9 @@ class EventHandler:
 
     # The attributes that a checkpoint keeps for a resumed run. Their values must be plain JSON.
     saved_attributes: ClassVar[tuple[str, ...]] = ()
+
+
+Handlers = EventHandler | Sequence[EventHandler] | None
 
 
 class TrainBegin(EventHandler):

@@ -1,25 +1,28 @@
 """The handlers that steer training: updates, metrics, validation and stopping."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from nbtensor import metric
 from nbtensor.core.arguments import as_choice, as_float
 from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.gluon.contrib.estimator.events import BatchEnd, EpochBegin, EpochEnd, TrainBegin, TrainEnd
+from nbtensor.gluon.contrib.estimator.events import BatchEnd, EpochBegin, EpochEnd, Handlers, TrainBegin, TrainEnd
 from nbtensor.gluon.data.sampler import at_least
+from nbtensor.metric import EvalMetric
 
 _BETTER_WHEN_HIGHER = ("acc", "f1", "auc", "mcc", "pcc", "pearson")
 
+Metrics = EvalMetric | Sequence["Metrics"] | None
 
-def metric_list(metrics: Any) -> list[Any]:
+
+def metric_list(metrics: Metrics) -> list[EvalMetric]:
     """None, a metric or a list of them as a flat list."""
     if isinstance(metrics, metric.CompositeEvalMetric):
         metrics = metrics.metrics
     if isinstance(metrics, list | tuple):
         return [part for item in metrics for part in metric_list(item)]
-    if metrics is not None and not isinstance(metrics, metric.EvalMetric):
+    if metrics is not None and not isinstance(metrics, EvalMetric):
         raise WrongType(f"expected an EvalMetric or a list of them, not {metrics!r}")
     return [] if metrics is None else [metrics]
 
@@ -34,16 +37,16 @@ def is_due(count: int, every: int | None) -> bool:
     return bool(every and count % every == 0)
 
 
-def direction(monitor: Any, mode: str) -> int:
+def direction(monitor: EvalMetric | None, mode: str) -> int:
     """1 if higher values of the metric `monitor` are better, else -1."""
-    if not isinstance(monitor, metric.EvalMetric) or isinstance(monitor, metric.CompositeEvalMetric):
+    if not isinstance(monitor, EvalMetric) or isinstance(monitor, metric.CompositeEvalMetric):
         raise WrongType(f"monitor must be one of the estimator's train_metrics or val_metrics, not {monitor!r}")
     if as_choice(mode, "mode", ("auto", "min", "max")) == "auto":
         return 1 if any(word in monitor.name.lower() for word in _BETTER_WHEN_HIGHER) else -1
     return 1 if mode == "max" else -1
 
 
-def monitored_value(monitor: Any, estimator: Any) -> float:
+def monitored_value(monitor: EvalMetric, estimator: Any) -> float:
     """The value of `monitor`, with a warning if it has none."""
     name, value = monitor.get()
     if math.isnan(value):
@@ -103,7 +106,7 @@ class GradientUpdateHandler(BatchEnd):
 class MetricHandler(EpochBegin, BatchEnd):
     """Resets `metrics` for each epoch and updates them after each batch. A `metric.Loss` gets the loss."""
 
-    def __init__(self, metrics: Any, priority: float = -1000) -> None:
+    def __init__(self, metrics: Metrics, priority: float = -1000) -> None:
         self.metrics, self.priority = metric_list(metrics), priority
 
     def epoch_begin(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
@@ -123,12 +126,12 @@ class ValidationHandler(Counting):
 
     def __init__(
         self,
-        val_data: Any,
-        eval_fn: Callable[..., Any],
+        val_data: Iterable[object],
+        eval_fn: Callable[..., object],
         epoch_period: int | None = 1,
         batch_period: int | None = None,
         priority: float = -1000,
-        event_handlers: Any = None,
+        event_handlers: Handlers = None,
     ) -> None:
         self.val_data, self.eval_fn, self.priority, self.event_handlers = val_data, eval_fn, priority, event_handlers
         self.epoch_period = period(epoch_period, "epoch_period")
@@ -158,7 +161,12 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd):
     saved_attributes = ("best", "wait", "current_epoch", "stopped_epoch", "stop_training")
 
     def __init__(
-        self, monitor: Any, min_delta: float = 0, patience: int = 0, mode: str = "auto", baseline: float | None = None
+        self,
+        monitor: EvalMetric,
+        min_delta: float = 0,
+        patience: int = 0,
+        mode: str = "auto",
+        baseline: float | None = None,
     ) -> None:
         self._sign = direction(monitor, mode)
         if not as_float(min_delta, "min_delta") >= 0:

@@ -4,13 +4,15 @@ import collections
 import itertools
 import numbers
 import random
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 import numpy as np
 
 from nbtensor.core import random_keys
 from nbtensor.core.errors import InvalidArgument
+from nbtensor.gluon.contrib.estimator.events import EventHandler
+from nbtensor.metric import EvalMetric
 
 State = dict[str, Any]
 
@@ -31,7 +33,7 @@ def _restore_generators(states: State) -> None:
     random_keys.set_state(states["nbtensor"])
 
 
-def _totals(metric: Any) -> State:
+def _totals(metric: object) -> State:
     """The running sums of a metric, and of the counting objects that it holds."""
     return {
         name: value if isinstance(value, numbers.Real) else _totals(value)
@@ -40,7 +42,7 @@ def _totals(metric: Any) -> State:
     }
 
 
-def _restore_totals(metric: Any, totals: State) -> None:
+def _restore_totals(metric: object, totals: State) -> None:
     for name, value in totals.items():
         if isinstance(value, dict):
             _restore_totals(getattr(metric, name), value)
@@ -51,7 +53,7 @@ def _restore_totals(metric: Any, totals: State) -> None:
 class Run:
     """`epoch` epochs are complete, and `batch` batches of the next."""
 
-    def __init__(self, data: Any, handlers: list[Any], metrics: list[Any]) -> None:
+    def __init__(self, data: Iterable[object], handlers: list[EventHandler], metrics: list[EvalMetric]) -> None:
         self.data, self.handlers, self.metrics = data, handlers, metrics
         self.epoch = self.batch = 0
         self.length: int | None = None
@@ -70,7 +72,7 @@ class Run:
         if hasattr(self._sampler, "_left_over"):
             self._sampler._left_over = list(state["left_over"])
 
-    def batches(self) -> Iterator[Any]:
+    def batches(self) -> Iterator[object]:
         """The rest of the epoch. A resumed one is read again from its start, to reach the same place."""
         if self.batch:
             self._restore_order(self._epoch_start)
@@ -92,7 +94,7 @@ class Run:
                 "train_data gave no batches; it must start again for each epoch, as a DataLoader does"
             )
 
-    def _stateful(self) -> Iterator[tuple[str, Any]]:
+    def _stateful(self) -> Iterator[tuple[str, EventHandler]]:
         seen: collections.Counter[str] = collections.Counter()
         for kind, item in [(type(handler).__name__, handler) for handler in self.handlers]:
             seen[kind] += 1
