@@ -9,7 +9,8 @@ from typing import Any
 from nbtensor.core.arguments import as_int
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.files import FilePath
-from nbtensor.model import BatchEndParam, only_saves, save_checkpoint
+from nbtensor.model import BatchEndParam, Params, only_saves, save_checkpoint
+from nbtensor.symbol import Symbol
 
 __all__ = [
     "LogValidationMetricsCallback", "ProgressBar", "Speedometer", "do_checkpoint", "log_train_metric",
@@ -17,7 +18,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _positive(value: Any, what: str) -> int:
+def _positive(value: int, what: str) -> int:
     if as_int(value, what) < 1:
         raise InvalidArgument(f"{what} must be at least 1, not {value}")
     return int(value)
@@ -27,7 +28,7 @@ def do_checkpoint(prefix: FilePath, period: int = 1) -> Callable[..., None]:
     """An epoch-end callback that saves a checkpoint every `period` epochs, numbered by the epochs completed."""
     period = max(1, as_int(period, "period"))
 
-    def save(iter_no: int, sym: Any, arg: Any, aux: Any) -> None:
+    def save(iter_no: int, sym: Symbol | None, arg: Params, aux: Params) -> None:
         if (iter_no + 1) % period == 0:
             save_checkpoint(prefix, iter_no + 1, sym, arg, aux)
 
@@ -40,7 +41,7 @@ def module_checkpoint(
     """`do_checkpoint` through `mod.save_checkpoint`, which can also save the optimizer's state."""
     period = max(1, as_int(period, "period"))
 
-    def save(iter_no: int, sym: Any = None, arg: Any = None, aux: Any = None) -> None:
+    def save(iter_no: int, sym: object = None, arg: object = None, aux: object = None) -> None:
         if (iter_no + 1) % period == 0:
             mod.save_checkpoint(prefix, iter_no + 1, save_optimizer_states=save_optimizer_states)
 

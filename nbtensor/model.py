@@ -38,7 +38,9 @@ def checkpoint_file(prefix: FilePath, epoch: int, extension: str) -> str:
     return f"{os.fspath(prefix)}-{as_int(epoch, 'epoch'):04d}.{extension}"
 
 
-def write_params(path: FilePath, arg_params: Mapping[str, Any], aux_params: Mapping[str, Any] | None) -> None:
+def write_params(
+    path: FilePath, arg_params: Mapping[str, nd.NDArray], aux_params: Mapping[str, nd.NDArray] | None
+) -> None:
     """Save arguments and auxiliary states in one file, with `arg:` and `aux:` before their names."""
     groups = {"arg": arg_params, "aux": aux_params or {}}
     nd.save(path, {f"{kind}:{name}": value for kind, group in groups.items() for name, value in group.items()})

@@ -1,10 +1,12 @@
 """`mon`: statistics of the arrays inside executors, for finding where training goes wrong."""
 
+from __future__ import annotations
+
 import logging
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbtensor import ndarray as nd
 from nbtensor.core import random_keys
@@ -13,6 +15,9 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import Scope
 from nbtensor.symbol.evaluation import evaluate
 
+if TYPE_CHECKING:
+    from nbtensor.executor import Executor
+
 __all__ = ["Monitor"]
 
 
@@ -20,7 +25,7 @@ def _root_mean_square(array: nd.NDArray) -> nd.NDArray:
     return nd.norm(array.astype("float32", copy=False)) / math.sqrt(array.size or 1)
 
 
-def _as_text(statistic: Any) -> str:
+def _as_text(statistic: object) -> str:
     parts = statistic if isinstance(statistic, list | tuple) else [statistic]
     values = [(x.asscalar() if x.size == 1 else x.asnumpy()) if isinstance(x, nd.NDArray) else x for x in parts]
     return "".join(f"{value!s}\t" for value in values)
@@ -36,7 +41,7 @@ class Monitor:
     def __init__(
         self,
         interval: int,
-        stat_func: Callable[[Any], Any] | None = None,
+        stat_func: Callable[[nd.NDArray], object] | None = None,
         pattern: str = ".*",
         sort: bool = False,
         monitor_all: bool = False,
@@ -47,13 +52,13 @@ class Monitor:
         self.re_prog, self.monitor_all = re.compile(pattern), monitor_all
         self.step, self.activated = 0, False
         self._rows: list[tuple[int, str, str]] = []
-        self._executors: dict[Any, None] = {}
+        self._executors: dict[Executor, None] = {}
 
     def install(self, exe: Any) -> None:
         """Watch an Executor."""
         run = exe._run
 
-        def watched(inputs: list[Any], is_train: bool) -> Any:
+        def watched(inputs: list[nd.NDArray], is_train: bool) -> Any:
             if self.activated:
                 self._executors[exe] = None
                 self._note_layers(exe, dict(zip(exe._graph.specs, inputs, strict=True)), is_train)
@@ -65,7 +70,7 @@ class Monitor:
         if self.re_prog.match(name):
             self._rows.append((self.step, name, _as_text(self.stat_func(array))))
 
-    def _note_layers(self, executor: Any, inputs: dict[str, Any], is_train: bool) -> None:
+    def _note_layers(self, executor: Executor, inputs: dict[str, nd.NDArray], is_train: bool) -> None:
         """Compute the layers on the same random numbers, and on copies of the states that they write."""
         internals, keys = executor._symbol.get_internals(), random_keys.get_state()
         try:

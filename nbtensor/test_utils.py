@@ -1,7 +1,9 @@
 """Helpers for testing models and operators of your own. They draw from `numpy.random`, so seed that."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +16,10 @@ from nbtensor.core.spec import CSR, DENSE, STYPES
 from nbtensor.missing import explain_missing
 from nbtensor.symbol import Symbol
 from nbtensor.symbol.evaluation import evaluate
+from nbtensor_ops.backend import HostArray
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 __all__ = [
     "almost_equal", "assert_allclose", "assert_almost_equal", "check_numeric_gradient", "check_symbolic_backward",
@@ -75,26 +81,28 @@ def rand_ndarray(
     return nd.sparse.row_sparse_array((np.random.rand(len(chosen), *shape[1:]), chosen), shape, ctx, dtype)
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: ArrayLike, b: ArrayLike) -> bool:
     """Whether two arrays have one shape and equal elements."""
     return np.array_equal(a, b)
 
 
-def _tolerances(a: Any, b: Any, rtol: float | None, atol: float | None) -> dict[str, Any]:
+def _tolerances(a: HostArray, b: HostArray, rtol: float | None, atol: float | None) -> dict[str, Any]:
     sizes = [x.dtype.itemsize for x in (a, b) if x.dtype.kind == "f"]
     defaults = _TOLERANCES[min(sizes)] if sizes else (0, 0)
     return {"rtol": defaults[0] if rtol is None else rtol, "atol": defaults[1] if atol is None else atol}
 
 
-def almost_equal(a: Any, b: Any, rtol: float | None = None, atol: float | None = None, equal_nan: bool = False) -> bool:
+def almost_equal(
+    a: ArrayLike, b: ArrayLike, rtol: float | None = None, atol: float | None = None, equal_nan: bool = False
+) -> bool:
     """Whether `abs(a - b) <= atol + rtol * abs(b)` throughout. The defaults suit the narrower dtype."""
     a, b = np.asarray(a), np.asarray(b)
     return bool(np.allclose(a, b, equal_nan=equal_nan, **_tolerances(a, b, rtol, atol)))
 
 
 def assert_almost_equal(
-    a: Any,
-    b: Any,
+    a: ArrayLike,
+    b: ArrayLike,
     rtol: float | None = None,
     atol: float | None = None,
     names: tuple[str, str] = ("a", "b"),
@@ -106,7 +114,7 @@ def assert_almost_equal(
     np.testing.assert_allclose(a, b, equal_nan=equal_nan, err_msg=message, **_tolerances(a, b, rtol, atol))
 
 
-def assert_allclose(a: Any, b: Any, rtol: float = 1e-7, atol: float = 0, equal_nan: bool = True) -> None:
+def assert_allclose(a: ArrayLike, b: ArrayLike, rtol: float = 1e-7, atol: float = 0, equal_nan: bool = True) -> None:
     """`assert_almost_equal` with NumPy's defaults."""
     assert_almost_equal(a, b, rtol, atol, equal_nan=equal_nan)
 
@@ -122,8 +130,12 @@ def _arrays(
 
 
 def _outputs(
-    sym: Any, inputs: dict[str, nd.NDArray], aux_states: Location | None, ctx: Context | None, dtype: DTypeLike
-) -> list[Any]:
+    sym: Symbol | Callable[..., Any],
+    inputs: dict[str, nd.NDArray],
+    aux_states: Location | None,
+    ctx: Context | None,
+    dtype: DTypeLike,
+) -> list[nd.NDArray]:
     if isinstance(sym, Symbol):
         return evaluate(sym, inputs | _arrays(sym.list_auxiliary_states(), aux_states, ctx, dtype))
     result = sym(*inputs.values())
@@ -160,7 +172,7 @@ def check_numeric_gradient(
     heads = [nd.array(np.random.uniform(0.5, 1.5, out.shape), out.ctx, out.dtype) for out in outputs]
     autograd.backward(outputs, heads)
 
-    def total(name: str, values: Any) -> float:
+    def total(name: str, values: HostArray) -> float:
         moved = inputs | {name: nd.array(values, ctx, dtype).tostype(inputs[name].stype)}
         with autograd.pause(use_forward_train):
             pairs = zip(_outputs(sym, moved, aux_states, ctx, dtype), heads, strict=True)

@@ -1,11 +1,13 @@
 """What every module does in terms of forward, backward and update: fit, score and predict."""
 
+from __future__ import annotations
+
 import itertools
 import logging
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,9 +17,17 @@ from nbtensor.core.arguments import as_int
 from nbtensor.core.errors import InvalidArgument, MXNetError, user_frame
 from nbtensor.core.files import FilePath
 from nbtensor.initializer import Uniform
+from nbtensor.initializer.base import Filler
 from nbtensor.io import DataBatch
+from nbtensor.metric import EvalMetric
+from nbtensor.metric.base import MetricLike
 from nbtensor.model import BatchEndParam, Params, read_params, write_params
+from nbtensor.module.arguments import BatchCallbacks, EpochCallbacks, Log, OptimizerParams, Store
 from nbtensor.ndarray.canonical import is_scipy
+from nbtensor.optimizer import Optimizer
+
+if TYPE_CHECKING:
+    from nbtensor.monitor import Monitor
 
 DEFAULT_INITIALIZER = Uniform(0.01)
 DEFAULT_OPTIMIZER_PARAMS = (("learning_rate", 0.01),)
@@ -39,8 +49,8 @@ def _listed(callbacks: Any) -> Sequence[Callable[..., Any]]:
 class BaseModule:
     """A computation with parameters. The order of calls is `bind`, `init_params`, `init_optimizer`, then steps."""
 
-    def __init__(self, logger: Any = logging) -> None:
-        self.logger = logger
+    def __init__(self, logger: Log = logging) -> None:
+        self.logger: Any = logger  # a subclass may use more of it than `Log` asks for
         self.binded = self.for_training = self.inputs_need_grad = False
         self.params_initialized = self.optimizer_initialized = False
         self._symbol: Any = None
@@ -140,7 +150,7 @@ class BaseModule:
         self.forward(data_batch, is_train=True)
         self.backward()
 
-    def _update_metric_from(self, eval_metric: Any, batch: Any) -> None:
+    def _update_metric_from(self, eval_metric: EvalMetric, batch: Any) -> None:
         if isinstance(batch, list):
             self.update_metric(eval_metric, [part.label for part in batch], pre_sliced=True)
         else:
@@ -158,10 +168,10 @@ class BaseModule:
     def score(
         self,
         eval_data: Any,
-        eval_metric: Any,
+        eval_metric: MetricLike,
         num_batch: int | None = None,
-        batch_end_callback: Any = None,
-        score_end_callback: Any = None,
+        batch_end_callback: BatchCallbacks = None,
+        score_end_callback: BatchCallbacks = None,
         reset: bool = True,
         epoch: int = 0,
         sparse_row_id_fn: RowIds = None,
@@ -222,15 +232,15 @@ class BaseModule:
         self,
         train_data: Any,
         eval_data: Any = None,
-        eval_metric: Any = "acc",
-        epoch_end_callback: Any = None,
-        batch_end_callback: Any = None,
-        kvstore: Any = "local",
-        optimizer: Any = "sgd",
-        optimizer_params: Any = DEFAULT_OPTIMIZER_PARAMS,
-        eval_end_callback: Any = None,
-        eval_batch_end_callback: Any = None,
-        initializer: Any = DEFAULT_INITIALIZER,
+        eval_metric: MetricLike = "acc",
+        epoch_end_callback: EpochCallbacks = None,
+        batch_end_callback: BatchCallbacks = None,
+        kvstore: Store = "local",
+        optimizer: str | Optimizer = "sgd",
+        optimizer_params: OptimizerParams = DEFAULT_OPTIMIZER_PARAMS,
+        eval_end_callback: BatchCallbacks = None,
+        eval_batch_end_callback: BatchCallbacks = None,
+        initializer: Filler | None = DEFAULT_INITIALIZER,
         arg_params: Given = None,
         aux_params: Given = None,
         allow_missing: bool = False,
@@ -238,8 +248,8 @@ class BaseModule:
         force_init: bool = False,
         begin_epoch: int = 0,
         num_epoch: int | None = None,
-        validation_metric: Any = None,
-        monitor: Any = None,
+        validation_metric: MetricLike | None = None,
+        monitor: Monitor | None = None,
         sparse_row_id_fn: RowIds = None,
     ) -> None:
         """Bind and initialize whatever is not yet, then train for the epochs from `begin_epoch` up to `num_epoch`.

@@ -5,21 +5,29 @@ from __future__ import annotations
 import logging
 import numbers
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from nbtensor import model
 from nbtensor import ndarray as nd
 from nbtensor import symbol as sym
-from nbtensor.core.context import Context, cpu
+from nbtensor.core.array import Tensor
+from nbtensor.core.context import cpu
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.files import FilePath
+from nbtensor.module.arguments import Contexts, GroupContexts, Log, Shapes
 from nbtensor.module.base_module import Given, RowIds
+from nbtensor.module.executor_group import ExecutorGroup
 from nbtensor.module.inputs import as_array, as_names, named_arrays, resized
 from nbtensor.module.module import Module
-from nbtensor.module.parameters import Buffers, Parameters
+from nbtensor.module.parameters import Buffers, Parameters, Slot
 from nbtensor.module.trainable import Trainable
 from nbtensor.name import NameManager
+from nbtensor.symbol import Symbol
+from nbtensor.symbol.symbol import GradReq
+
+if TYPE_CHECKING:
+    from nbtensor.monitor import Monitor
 
 
 class BucketingModule(Trainable):
@@ -33,14 +41,14 @@ class BucketingModule(Trainable):
     def __init__(
         self,
         sym_gen: Callable[[Any], Any],
-        default_bucket_key: Any = None,
-        logger: Any = logging,
-        context: Context | Sequence[Context] | None = None,
+        default_bucket_key: Hashable = None,
+        logger: Log = logging,
+        context: Contexts = None,
         work_load_list: Sequence[float] | None = None,
         fixed_param_names: Sequence[str] | None = None,
         state_names: Sequence[str] | None = None,
-        group2ctxs: Any = None,
-        compression_params: Mapping[str, Any] | None = None,
+        group2ctxs: GroupContexts = None,
+        compression_params: Mapping[str, object] | None = None,
     ) -> None:
         super().__init__(logger, context, work_load_list, group2ctxs, compression_params)
         if not callable(sym_gen):
@@ -52,17 +60,17 @@ class BucketingModule(Trainable):
             as_names(fixed_param_names, "fixed_param_names"),
             as_names(state_names, "state_names"),
         )
-        self._grad_req: Any = "write"
-        self._monitors: list[Any] = []
+        self._grad_req: GradReq = "write"
+        self._monitors: list[Monitor] = []
         # Symbols that were loaded, and are used in place of those from `sym_gen`.
-        self._saved_symbols: Mapping[Any, Any] = {}
-        self._buckets: dict[Any, Module] = {}
+        self._saved_symbols: Mapping[Any, Symbol] = {}
+        self._buckets: dict[Hashable, Module] = {}
         self._curr_module = self._new_module(default_bucket_key)
 
-    def _new_module(self, key: Any) -> Module:
+    def _new_module(self, key: Hashable) -> Module:
         with NameManager():  # every bucket numbers its unnamed layers alike
             generated = self._sym_gen(key)
-        if not isinstance(generated, tuple | list) or len(generated) != 3 or not isinstance(generated[0], sym.Symbol):
+        if not isinstance(generated, tuple | list) or len(generated) != 3 or not isinstance(generated[0], Symbol):
             raise WrongType(f"sym_gen must return (symbol, data_names, label_names), not {generated!r}")
         symbol, fixed, states = self._saved_symbols.get(key, generated[0]), self._fixed, self._states
         if key != self._default_bucket_key:
@@ -75,11 +83,11 @@ class BucketingModule(Trainable):
         return self._curr_module
 
     @property
-    def _slots(self) -> Any:
+    def _slots(self) -> Mapping[str, Slot]:
         return self._parameters.slots
 
     @property
-    def symbol(self) -> Any:
+    def symbol(self) -> Symbol:
         """The symbol of the current bucket."""
         return self._curr_module.symbol
 
@@ -87,13 +95,13 @@ class BucketingModule(Trainable):
 
     def bind(
         self,
-        data_shapes: Any,
-        label_shapes: Any = None,
+        data_shapes: Shapes,
+        label_shapes: Shapes = None,
         for_training: bool = True,
         inputs_need_grad: bool = False,
         force_rebind: bool = False,
         shared_module: None = None,
-        grad_req: Any = "write",
+        grad_req: GradReq = "write",
     ) -> None:
         """Bind the default bucket. The flags and `grad_req` also hold for every bucket that follows."""
         if self._stays_bound(force_rebind):
@@ -115,12 +123,12 @@ class BucketingModule(Trainable):
         self._take_extras(self._extras({**loaded[0], **loaded[1]}), *loaded, True)
         self._arg_params = self._aux_params = None
 
-    def _enter(self, key: Any, module: Module) -> None:
+    def _enter(self, key: Hashable, module: Module) -> None:
         self._buckets[key] = module
         for monitor in self._monitors:
             module.install_monitor(monitor)
 
-    def _bucket(self, key: Any, data_shapes: Any, label_shapes: Any) -> Module:
+    def _bucket(self, key: Hashable, data_shapes: Shapes, label_shapes: Shapes) -> Module:
         if key not in self._buckets:
             module, flags = self._new_module(key), (self.for_training, self.inputs_need_grad)
             group = module._first_group(
@@ -130,12 +138,12 @@ class BucketingModule(Trainable):
             self._enter(key, module)
         return self._buckets[key]
 
-    def switch_bucket(self, bucket_key: Any, data_shapes: Any, label_shapes: Any = None) -> None:
+    def switch_bucket(self, bucket_key: Hashable, data_shapes: Shapes, label_shapes: Shapes = None) -> None:
         """Make a bucket current, and bind it to these shapes if it is new."""
         self._require("switch_bucket", params=False)
         self._curr_module, self._curr_bucket_key = self._bucket(bucket_key, data_shapes, label_shapes), bucket_key
 
-    def _bucket_of(self, batch: Any) -> tuple[Any, Module]:
+    def _bucket_of(self, batch: Any) -> tuple[Hashable, Module]:
         batch = batch[0] if isinstance(batch, list) and batch else batch
         key = getattr(batch, "bucket_key", None)
         if key is None:
@@ -163,19 +171,19 @@ class BucketingModule(Trainable):
         module._forward(data_batch, self.for_training if is_train is None else bool(is_train))
         self._curr_module, self._curr_bucket_key = module, key
 
-    def reshape(self, data_shapes: Any, label_shapes: Any = None) -> None:
+    def reshape(self, data_shapes: Shapes, label_shapes: Shapes = None) -> None:
         """Bind other input shapes for the current bucket."""
         self._require("reshape", params=False)
         self._curr_module.reshape(data_shapes, label_shapes)
 
-    def install_monitor(self, mon: Any) -> None:
+    def install_monitor(self, mon: Monitor) -> None:
         """Let a `Monitor` watch every bucket."""
         self._require("install_monitor", params=False)
         self._monitors.append(mon)
         for module in self._buckets.values():
             module.install_monitor(mon)
 
-    def _all_groups(self) -> list[Any]:
+    def _all_groups(self) -> list[ExecutorGroup]:
         return [group for module in self._buckets.values() for group in module._all_groups()]
 
     def _names_to_update(self) -> Sequence[str]:
@@ -197,7 +205,7 @@ class BucketingModule(Trainable):
         """Copies of the parameters of all buckets, with the values that wait for a bucket not yet met."""
         return super().get_params()
 
-    def _collect_params(self, take: Callable[[Any], Any]) -> tuple[model.Params, model.Params]:
+    def _collect_params(self, take: Callable[[Tensor], Tensor]) -> tuple[model.Params, model.Params]:
         groups = super()._collect_params(take)
         for name, (value, is_aux) in self._parameters.waiting.items() if self.binded else ():
             groups[is_aux][name] = take(value)
@@ -221,7 +229,7 @@ class BucketingModule(Trainable):
         prefix: FilePath,
         epoch: int,
         sym_gen: Any = None,
-        default_bucket_key: Any = None,
+        default_bucket_key: Hashable = None,
         load_optimizer_states: bool = False,
         **kwargs: Any,
     ) -> BucketingModule:
@@ -236,9 +244,9 @@ class BucketingModule(Trainable):
 
     @staticmethod
     def load_dict(
-        sym_dict: Mapping[Any, Any] | None = None,
+        sym_dict: Mapping[Any, Symbol] | None = None,
         sym_gen: Any = None,
-        default_bucket_key: Any = None,
+        default_bucket_key: Hashable = None,
         arg_params: Given = None,
         aux_params: Given = None,
         **kwargs: Any,

@@ -1,6 +1,6 @@
 """A symbol bound to one set of input shapes, with an executor on each context."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbtensor.core.array import Tensor
@@ -13,13 +13,14 @@ from nbtensor.io import DataDesc
 from nbtensor.module.inputs import as_array, batch_axis, batch_size, converted, divide, join, part_of
 from nbtensor.module.parameters import Buffers, Parameters, Slot, placed
 from nbtensor.operators.shape.creation import zeros_of
+from nbtensor.symbol import Symbol
 from nbtensor.symbol.inference import input_specs
 
 
 class Binding(NamedTuple):
     """What `bind` decided, which holds for every shape."""
 
-    symbol: Any
+    symbol: Symbol
     param_names: list[str]
     state_names: list[str]
     grad_req: dict[str, str]
@@ -165,7 +166,9 @@ class ExecutorGroup:
         """The batch axis of each output."""
         return [DataDesc.get_batch_axis(output.attr("__layout__")) for output in self.binding.symbol]
 
-    def gathered(self, by_executor: Sequence[Sequence[Tensor]], axes: Any, merge: bool) -> list[Any]:
+    def gathered(
+        self, by_executor: Sequence[Sequence[Tensor]], axes: Callable[[], Sequence[int]], merge: bool
+    ) -> list[Any]:
         """Each executor's arrays, regrouped by array: as lists, or joined along the `axes()`."""
         if merge and not self._is_divided:
             return list(by_executor[0])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,8 +12,16 @@ from nbtensor import io, metric, model
 from nbtensor import ndarray as nd
 from nbtensor.core.errors import InvalidArgument, MXNetError
 from nbtensor.core.files import FilePath
+from nbtensor.initializer.base import Filler
+from nbtensor.metric.base import MetricLike
+from nbtensor.module.arguments import BatchCallbacks, Contexts, EpochCallbacks, Log, Store
 from nbtensor.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_PARAMS, Given
 from nbtensor.module.module import Module
+from nbtensor.optimizer import Optimizer
+from nbtensor.symbol import Symbol
+
+if TYPE_CHECKING:
+    from nbtensor.monitor import Monitor
 
 
 class FeedForward:
@@ -20,12 +29,12 @@ class FeedForward:
 
     def __init__(
         self,
-        symbol: Any,
-        ctx: Any = None,
+        symbol: Symbol,
+        ctx: Contexts = None,
         num_epoch: int | None = None,
         epoch_size: int | None = None,
-        optimizer: Any = "sgd",
-        initializer: Any = DEFAULT_INITIALIZER,
+        optimizer: str | Optimizer = "sgd",
+        initializer: Filler | None = DEFAULT_INITIALIZER,
         numpy_batch_size: int = 128,
         arg_params: Given = None,
         aux_params: Given = None,
@@ -67,15 +76,15 @@ class FeedForward:
         X: Any,
         y: Any = None,
         eval_data: Any = None,
-        eval_metric: Any = "acc",
-        epoch_end_callback: Any = None,
-        batch_end_callback: Any = None,
-        kvstore: Any = "local",
-        logger: Any = None,
-        work_load_list: Any = None,
-        monitor: Any = None,
-        eval_end_callback: Any = None,
-        eval_batch_end_callback: Any = None,
+        eval_metric: MetricLike = "acc",
+        epoch_end_callback: EpochCallbacks = None,
+        batch_end_callback: BatchCallbacks = None,
+        kvstore: Store = "local",
+        logger: Log | None = None,
+        work_load_list: Sequence[float] | None = None,
+        monitor: Monitor | None = None,
+        eval_end_callback: BatchCallbacks = None,
+        eval_batch_end_callback: BatchCallbacks = None,
     ) -> None:
         """Train up to `num_epoch`, leaving the result in `arg_params` and `aux_params`. `eval_data` may be `(X, y)`."""
         data = self._batches(X, y, True)
@@ -117,9 +126,9 @@ class FeedForward:
     def score(
         self,
         X: Any,
-        eval_metric: Any = "acc",
+        eval_metric: MetricLike = "acc",
         num_batch: int | None = None,
-        batch_end_callback: Any = None,
+        batch_end_callback: BatchCallbacks = None,
         reset: bool = True,
     ) -> Any:
         """The value of `eval_metric` on an iterator."""
@@ -137,14 +146,14 @@ class FeedForward:
         model.save_checkpoint(prefix, epoch, self.symbol, self.arg_params, self.aux_params, remove_amp_cast)
 
     @staticmethod
-    def load(prefix: FilePath, epoch: int, ctx: Any = None, **kwargs: Any) -> FeedForward:
+    def load(prefix: FilePath, epoch: int, ctx: Contexts = None, **kwargs: Any) -> FeedForward:
         """The model of a checkpoint, which goes on training from `epoch`."""
         symbol, arg_params, aux_params = model.load_checkpoint(prefix, epoch)
         return FeedForward(symbol, ctx, arg_params=arg_params, aux_params=aux_params, begin_epoch=epoch, **kwargs)
 
     @staticmethod
     def create(
-        symbol: Any, X: Any, y: Any = None, ctx: Any = None, num_epoch: int | None = None, **kwargs: Any
+        symbol: Symbol, X: Any, y: Any = None, ctx: Contexts = None, num_epoch: int | None = None, **kwargs: Any
     ) -> FeedForward:
         """A fitted model. `kwargs` are those of the constructor and of `fit`."""
         of_fit = ("eval_data", "eval_metric", "kvstore", "logger", "work_load_list", "monitor")

@@ -13,18 +13,19 @@ from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.fallback import report_fallback
 from nbtensor.core.spec import DENSE, Spec
 from nbtensor.io import DataBatch, DataDesc
+from nbtensor.module.arguments import Shapes
 from nbtensor.ndarray.canonical import is_scipy
 from nbtensor.ndarray.conversion import as_host
 
 
-def as_names(names: Any, what: str) -> list[str]:
+def as_names(names: Sequence[str] | None, what: str) -> list[str]:
     """A list of names, from a sequence of them or None."""
     if isinstance(names, str) or not all(isinstance(name, str) for name in names or ()):
         raise WrongType(f"{what} must be a list of names, not {names!r}")
     return list(names or ())
 
 
-def as_descriptions(shapes: Any, what: str, typed: Collection[str] = ()) -> list[DataDesc]:
+def as_descriptions(shapes: Shapes, what: str, typed: Collection[str] = ()) -> list[DataDesc]:
     """DataDescs from a list of them, or of `(name, shape)` pairs. The `typed` inputs declare their own dtype."""
     descriptions = []
     for item in shapes or ():
@@ -72,7 +73,7 @@ def as_array(value: Any, what: str) -> Tensor:
     return nd.array(values, dtype=values.dtype.newbyteorder("="))
 
 
-def named_arrays(batch: Any, kind: str, described: Sequence[DataDesc]) -> dict[str, Tensor]:
+def named_arrays(batch: object, kind: str, described: Sequence[DataDesc]) -> dict[str, Tensor]:
     """A batch's `data` or `label` by name: in the order of its own descriptions if it has them, else as bound."""
     arrays, names = getattr(batch, kind, None), [item.name for item in described]
     if not isinstance(arrays, list | tuple):

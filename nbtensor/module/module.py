@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from nbtensor import model
-from nbtensor.core.context import Context
+from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.core.modes import Scope
 from nbtensor.io import DataDesc
+from nbtensor.module.arguments import Contexts, GroupContexts, Log, Shapes
 from nbtensor.module.executor_group import Binding, ExecutorGroup
 from nbtensor.module.inputs import joined_batch, named_arrays, resized
-from nbtensor.module.parameters import Buffers, Parameters
+from nbtensor.module.parameters import Buffers, Parameters, Slot
 from nbtensor.module.roles import Roles
 from nbtensor.module.trainable import Trainable
 from nbtensor.symbol import Symbol
+from nbtensor.symbol.symbol import GradReq
+
+if TYPE_CHECKING:
+    from nbtensor.monitor import Monitor
 
 _MAX_GROUPS = 32
 
@@ -34,13 +39,13 @@ class Module(Trainable):
         symbol: Symbol,
         data_names: Sequence[str] | None = ("data",),
         label_names: Sequence[str] | None = ("softmax_label",),
-        logger: Any = logging,
-        context: Context | Sequence[Context] | None = None,
+        logger: Log = logging,
+        context: Contexts = None,
         work_load_list: Sequence[float] | None = None,
         fixed_param_names: Sequence[str] | None = None,
         state_names: Sequence[str] | None = None,
-        group2ctxs: Any = None,
-        compression_params: Mapping[str, Any] | None = None,
+        group2ctxs: GroupContexts = None,
+        compression_params: Mapping[str, object] | None = None,
     ) -> None:
         super().__init__(logger, context, work_load_list, group2ctxs, compression_params)
         if not isinstance(symbol, Symbol):
@@ -50,9 +55,9 @@ class Module(Trainable):
         names = self._output_names
         self._output_keys = [f"{name}#{at}" if names.index(name) < at else name for at, name in enumerate(names)]
         self._roles = Roles(symbol, data_names, label_names, state_names, fixed_param_names)
-        self._groups: dict[Any, ExecutorGroup] = {}
+        self._groups: dict[Hashable, ExecutorGroup] = {}
         self._exec_group: Any = None
-        self._monitors: list[Any] = []
+        self._monitors: list[Monitor] = []
         self._bound_labels: list[DataDesc] = []
         self._lacks_labels = False
 
@@ -80,20 +85,20 @@ class Module(Trainable):
         return self
 
     @property
-    def _slots(self) -> Any:
+    def _slots(self) -> Mapping[str, Slot]:
         return self._exec_group.slots
 
     # ---- binding
 
     def bind(
         self,
-        data_shapes: Any,
-        label_shapes: Any = None,
+        data_shapes: Shapes,
+        label_shapes: Shapes = None,
         for_training: bool = True,
         inputs_need_grad: bool = False,
         force_rebind: bool = False,
-        shared_module: Any = None,
-        grad_req: Any = "write",
+        shared_module: Trainable | None = None,
+        grad_req: GradReq = "write",
     ) -> None:
         """Infer shapes from lists of `DataDesc` or `(name, shape)`, and make the arrays.
 
@@ -118,7 +123,7 @@ class Module(Trainable):
             if shared_module.optimizer_initialized:
                 self.borrow_optimizer(shared_module)
 
-    def _check_sharing(self, other: Any) -> None:
+    def _check_sharing(self, other: Trainable) -> None:
         if not isinstance(other, Trainable):
             raise WrongType(f"shared_module must be a Module, not {type(other).__name__}")
         other._require("sharing with a module", params=False)
@@ -129,11 +134,11 @@ class Module(Trainable):
         self,
         parameters: Parameters,
         buffers: Buffers,
-        data_shapes: Any,
-        label_shapes: Any,
+        data_shapes: Shapes,
+        label_shapes: Shapes,
         for_training: bool,
         inputs_need_grad: bool,
-        grad_req: Any,
+        grad_req: GradReq,
     ) -> ExecutorGroup:
         if inputs_need_grad and not for_training:
             raise InvalidArgument("inputs_need_grad needs for_training=True")
@@ -144,7 +149,9 @@ class Module(Trainable):
         binding = Binding(self._symbol, names, roles.states, requests, self._work_loads, parameters, buffers)
         return ExecutorGroup(binding, data, labels)
 
-    def _adopt(self, group: ExecutorGroup, values: Any, for_training: bool, inputs_need_grad: bool) -> None:
+    def _adopt(
+        self, group: ExecutorGroup, values: Mapping[str, Tensor], for_training: bool, inputs_need_grad: bool
+    ) -> None:
         """Complete a `bind` that can no longer fail."""
         group.enter(values)
         self._parameters, self._buffers = group.binding.parameters, group.binding.buffers
@@ -164,12 +171,12 @@ class Module(Trainable):
     def _group_for(self, data: list[DataDesc], labels: list[DataDesc]) -> ExecutorGroup:
         return self._groups.get(_key(data, labels)) or ExecutorGroup(self._exec_group.binding, data, labels)
 
-    def reshape(self, data_shapes: Any, label_shapes: Any = None) -> None:
+    def reshape(self, data_shapes: Shapes, label_shapes: Shapes = None) -> None:
         """Bind other input shapes to the same parameters and gradients. `forward` does so when it needs to."""
         self._require("reshape", params=False)
         self._select(self._group_for(*self._roles.described(data_shapes, label_shapes)))
 
-    def install_monitor(self, mon: Any) -> None:
+    def install_monitor(self, mon: Monitor) -> None:
         """Let a `Monitor` watch the module's executors, also those of later shapes."""
         self._require("install_monitor", params=False)
         if mon not in self._monitors:
@@ -202,5 +209,5 @@ class Module(Trainable):
         self._lacks_labels = not labels and bool(roles.labels)
 
 
-def _key(data: list[DataDesc], labels: list[DataDesc]) -> Any:
+def _key(data: list[DataDesc], labels: list[DataDesc]) -> Hashable:
     return len(data), *[(item.name, item.shape, item.dtype, item.layout) for item in (*data, *labels)]

@@ -11,6 +11,7 @@ from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.modes import Scope
 from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec, spec_of
 from nbtensor.initializer import InitDesc
+from nbtensor.initializer.base import Filler
 from nbtensor.initializer.deferred import drawn
 from nbtensor.module.inputs import as_array
 from nbtensor.ndarray.file_rows import file_source_of, source_to_read_now
@@ -50,7 +51,7 @@ class Parameters:
         self.arrays: dict[str, list[Tensor]] = {}
         # For parameters that only a later bucket has: values that were given early, or else the initializer.
         self.waiting: dict[str, tuple[Tensor, bool]] = {}
-        self.initializer: Any = None
+        self.initializer: Filler | None = None
 
     def new_arrays(self, slots: Mapping[str, Slot]) -> dict[str, list[Tensor]]:
         """Zeros for those of `slots` that have no arrays yet. Raises if one that has does not fit."""
@@ -142,7 +143,7 @@ def seen_from_cpu(value: Tensor) -> Tensor:
 
 
 def values_for(
-    slots: Mapping[str, Slot], given: Mapping[str, Any], initializer: Any, is_disposable: bool = False
+    slots: Mapping[str, Slot], given: Mapping[str, Any], initializer: Filler | None, is_disposable: bool = False
 ) -> dict[str, Tensor]:
     """A checked array for each slot: from `given`, or else from `initializer` if there is one. Nothing is written.
 

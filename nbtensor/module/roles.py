@@ -1,20 +1,29 @@
 """Which of a symbol's arguments are data, labels, states and parameters, and which get gradients."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from nbtensor.core.arguments import as_choice
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.engine.gradient_buffers import GRAD_REQS
 from nbtensor.io import DataDesc
+from nbtensor.module.arguments import Shapes
 from nbtensor.module.base_module import warn
 from nbtensor.module.inputs import as_descriptions, as_names
+from nbtensor.symbol import Symbol
+from nbtensor.symbol.symbol import GradReq
 
 
 class Roles:
     """The names that a Module was given. Of `label_names`, `labels` has those that the symbol takes."""
 
-    def __init__(self, symbol: Any, data_names: Any, label_names: Any, state_names: Any, fixed_names: Any) -> None:
+    def __init__(
+        self,
+        symbol: Symbol,
+        data_names: Sequence[str] | None,
+        label_names: Sequence[str] | None,
+        state_names: Sequence[str] | None,
+        fixed_names: Sequence[str] | None,
+    ) -> None:
         self.arguments = symbol.list_arguments()
         self.data, self.label_names = as_names(data_names, "data_names"), as_names(label_names, "label_names")
         self.states, self.fixed = as_names(state_names, "state_names"), as_names(fixed_names, "fixed_param_names")
@@ -37,13 +46,13 @@ class Roles:
         likely = [other for other in self.arguments if not other.endswith(("_weight", "_bias", "_gamma", "_beta"))]
         return f"{what} has {name!r}, which is not an argument of the symbol; its inputs may be {likely}"
 
-    def check_known(self, grad_req: Any) -> None:
+    def check_known(self, grad_req: GradReq) -> None:
         """Refuse a `grad_req` for something that the symbol lacks."""
         for name in grad_req if isinstance(grad_req, Mapping) else ():
             if name not in self.arguments and name not in self.label_names:
                 raise InvalidArgument(f"grad_req has {name!r}, which is not an argument of the symbol")
 
-    def described(self, data_shapes: Any, label_shapes: Any) -> tuple[list[DataDesc], list[DataDesc]]:
+    def described(self, data_shapes: Shapes, label_shapes: Shapes) -> tuple[list[DataDesc], list[DataDesc]]:
         """The checked descriptions of the data and the labels."""
         data = as_descriptions(data_shapes, "data_shapes", self._declared_dtypes)
         if sorted(item.name for item in data) != sorted(self.data):
@@ -54,7 +63,7 @@ class Roles:
             raise InvalidArgument(f"label_shapes has {given}, but the symbol's labels are {self.labels}")
         return data, labels
 
-    def label_templates(self, batch: Any) -> list[DataDesc]:
+    def label_templates(self, batch: object) -> list[DataDesc]:
         """Descriptions, but for their shapes, of the labels of a batch that none were bound for."""
         if not self.labels:
             return []
@@ -68,7 +77,7 @@ class Roles:
         inputs = {*self.data, *self.labels, *self.states, *(item.name for item in labels)}
         return [name for name in self.arguments if name not in inputs and (for_training or not name.endswith("_label"))]
 
-    def requests(self, grad_req: Any, param_names: list[str], inputs_need_grad: bool) -> dict[str, str]:
+    def requests(self, grad_req: GradReq, param_names: list[str], inputs_need_grad: bool) -> dict[str, str]:
         """The `grad_req` of each argument. What a dict leaves out is `write`."""
         if isinstance(grad_req, list | tuple):
             if len(grad_req) != len(self.arguments):

@@ -1,14 +1,24 @@
 """SequentialModule: modules in a chain, each fed by the outputs of the one before."""
 
-import logging
-from collections.abc import Iterator
-from typing import Any, Self
+from __future__ import annotations
 
+import logging
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from nbtensor.core.arguments import Shape
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
+from nbtensor.initializer.base import Filler
 from nbtensor.io import DataBatch, DataDesc
+from nbtensor.metric import EvalMetric
 from nbtensor.model import Params
+from nbtensor.module.arguments import Log, OptimizerParams, Shapes, Store
 from nbtensor.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_PARAMS, BaseModule, Given, warn
 from nbtensor.module.trainable import Trainable
+from nbtensor.optimizer import Optimizer
+
+if TYPE_CHECKING:
+    from nbtensor.monitor import Monitor
 
 
 class SequentialModule(BaseModule):
@@ -16,7 +26,7 @@ class SequentialModule(BaseModule):
 
     META_TAKE_LABELS, META_AUTO_WIRING = "take_labels", "auto_wiring"
 
-    def __init__(self, logger: Any = logging) -> None:
+    def __init__(self, logger: Log = logging) -> None:
         super().__init__(logger)
         self._modules: list[Any] = []
         self._labelled: list[Any] = []
@@ -43,24 +53,24 @@ class SequentialModule(BaseModule):
         return self._modules[-1].output_names if self._modules else []
 
     @property
-    def data_shapes(self) -> Any:
+    def data_shapes(self) -> list[DataDesc]:
         """Those of the first module."""
         return self._modules[0].data_shapes
 
     @property
-    def label_shapes(self) -> Any:
+    def label_shapes(self) -> list[DataDesc] | None:
         """Those of the first module that takes labels, or None."""
         return self._labelled[0].label_shapes if self._labelled else None
 
     @property
-    def output_shapes(self) -> Any:
+    def output_shapes(self) -> list[tuple[str, Shape]]:
         """Those of the last module."""
         return self._modules[-1].output_shapes
 
     def bind(
         self,
-        data_shapes: Any,
-        label_shapes: Any = None,
+        data_shapes: Collection[Sequence[object]],
+        label_shapes: Shapes = None,
         for_training: bool = True,
         inputs_need_grad: bool = False,
         force_rebind: bool = False,
@@ -91,7 +101,7 @@ class SequentialModule(BaseModule):
     def _own_params(self) -> tuple[Params, Params]:
         return self._joined_params(lambda module: module._params_to_save())
 
-    def _joined_params(self, params_of: Any) -> tuple[Params, Params]:
+    def _joined_params(self, params_of: Callable[[BaseModule], tuple[Params, Params]]) -> tuple[Params, Params]:
         self._require("get_params")
         parts = [params_of(module) for module in self._modules]
         arg_params, aux_params = ({k: v for part in parts for k, v in part[kind].items()} for kind in (0, 1))
@@ -99,7 +109,7 @@ class SequentialModule(BaseModule):
 
     def init_params(
         self,
-        initializer: Any = DEFAULT_INITIALIZER,
+        initializer: Filler | None = DEFAULT_INITIALIZER,
         arg_params: Given = None,
         aux_params: Given = None,
         allow_missing: bool = False,
@@ -132,9 +142,9 @@ class SequentialModule(BaseModule):
 
     def init_optimizer(
         self,
-        kvstore: Any = "local",
-        optimizer: Any = "sgd",
-        optimizer_params: Any = DEFAULT_OPTIMIZER_PARAMS,
+        kvstore: Store = "local",
+        optimizer: str | Optimizer = "sgd",
+        optimizer_params: OptimizerParams = DEFAULT_OPTIMIZER_PARAMS,
         force_init: bool = False,
     ) -> None:
         """Give each module an optimizer."""
@@ -162,7 +172,7 @@ class SequentialModule(BaseModule):
             module.backward(out_grads=out_grads)
             out_grads = None if module is self._modules[0] else module.get_input_grads()
 
-    def _each(self, action: str, **needs: bool) -> Iterator[Any]:
+    def _each(self, action: str, **needs: bool) -> Iterator[BaseModule]:
         self._require(action, **needs)
         return iter(self._modules)
 
@@ -176,12 +186,12 @@ class SequentialModule(BaseModule):
         for module in self._each("zero_grad", params=False):
             module.zero_grad()
 
-    def install_monitor(self, mon: Any) -> None:
+    def install_monitor(self, mon: Monitor) -> None:
         """Let a `Monitor` watch every module."""
         for module in self._each("install_monitor", params=False):
             module.install_monitor(mon)
 
-    def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
+    def update_metric(self, eval_metric: EvalMetric, labels: Any, pre_sliced: bool = False) -> None:
         """Update a metric with the outputs of each module that takes labels."""
         self._require("update_metric")
         for module in self._labelled:

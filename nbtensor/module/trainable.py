@@ -11,12 +11,17 @@ from nbtensor.core.context import Context, as_context, backend_of, cpu
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.core.modes import Scope
+from nbtensor.initializer.base import Filler
 from nbtensor.io import DataDesc
+from nbtensor.metric import EvalMetric
 from nbtensor.model import Params
+from nbtensor.module.arguments import Log, OptimizerParams, Store
 from nbtensor.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_PARAMS, BaseModule, Given, RowIds, warn
+from nbtensor.module.executor_group import ExecutorGroup
 from nbtensor.module.inputs import as_array, batch_axis
 from nbtensor.module.parameters import Slot, seen_from_cpu, snapshot, values_for
-from nbtensor.module.updates import create_updates
+from nbtensor.module.updates import Updates, create_updates
+from nbtensor.optimizer import Optimizer
 
 
 def _merged(arg_params: Given, aux_params: Given) -> dict[str, Any]:
@@ -37,7 +42,14 @@ class Trainable(BaseModule):
     def _slots(self) -> Mapping[str, Slot]:
         raise NotImplementedError
 
-    def __init__(self, logger: Any, context: Any, work_load_list: Any, group2ctxs: Any, compression: Any) -> None:
+    def __init__(
+        self,
+        logger: Log,
+        context: Any,
+        work_load_list: Sequence[float] | None,
+        group2ctxs: Any,
+        compression: Mapping[str, object] | None,
+    ) -> None:
         super().__init__(logger)
         contexts = [cpu()] if context is None else context if isinstance(context, list | tuple) else [context]
         self._context: list[Context] = [as_context(ctx) for ctx in contexts]
@@ -85,7 +97,7 @@ class Trainable(BaseModule):
         """The names of the outputs."""
         return list(self._current._output_names)
 
-    def _group(self, action: str, params: bool = True) -> Any:
+    def _group(self, action: str, params: bool = True) -> ExecutorGroup:
         self._require(action, params)
         return self._current._exec_group
 
@@ -135,7 +147,7 @@ class Trainable(BaseModule):
                 groups[slot.is_aux][name] = take(whole(name))
         return groups
 
-    def _first_values(self, group: Any) -> dict[str, Tensor]:
+    def _first_values(self, group: ExecutorGroup) -> dict[str, Tensor]:
         """Values for the parameters that a group adds, if the module has been loaded or initialized. Disposable."""
         slots = {name: group.slots[name] for name in group.new_arrays}
         if self.params_initialized and not self.binded:
@@ -147,7 +159,7 @@ class Trainable(BaseModule):
             return values | {name: snapshot(values[name]) for name in borrowed}
         return self._parameters.late_values(slots) if self.params_initialized else {}
 
-    def _extras(self, given: Mapping[str, Any]) -> list[str]:
+    def _extras(self, given: Mapping[str, object]) -> list[str]:
         return [name for name in given if name not in self._slots and name not in self._current._roles.arguments]
 
     def _take_extras(self, names: list[str], arg_params: Given, aux_params: Given, allow_extra: bool) -> None:
@@ -156,7 +168,7 @@ class Trainable(BaseModule):
 
     def init_params(
         self,
-        initializer: Any = DEFAULT_INITIALIZER,
+        initializer: Filler | None = DEFAULT_INITIALIZER,
         arg_params: Given = None,
         aux_params: Given = None,
         allow_missing: bool = False,
@@ -182,7 +194,7 @@ class Trainable(BaseModule):
         self.params_initialized = True
 
     def _checked_values(
-        self, initializer: Any, arg_params: Given, aux_params: Given, allow_missing: bool
+        self, initializer: Filler | None, arg_params: Given, aux_params: Given, allow_missing: bool
     ) -> dict[str, Tensor]:
         """What `init_params` is to write."""
         given, slots = _merged(arg_params, aux_params), self._slots
@@ -222,9 +234,9 @@ class Trainable(BaseModule):
 
     def init_optimizer(
         self,
-        kvstore: Any = "local",
-        optimizer: Any = "sgd",
-        optimizer_params: Any = DEFAULT_OPTIMIZER_PARAMS,
+        kvstore: Store = "local",
+        optimizer: str | Optimizer = "sgd",
+        optimizer_params: OptimizerParams = DEFAULT_OPTIMIZER_PARAMS,
         force_init: bool = False,
     ) -> None:
         """Choose how `update` steps. An optimizer given by name gets `rescale_grad = 1 / batch size` by default.
@@ -246,7 +258,7 @@ class Trainable(BaseModule):
             updates.load_states(self._states_file)
         self._use(updates)
 
-    def _use(self, updates: Any) -> None:
+    def _use(self, updates: Updates) -> None:
         self._updates, self._optimizer, self._kvstore = updates, updates.optimizer, updates.store
         self.optimizer_initialized, self._states_file = True, None
 
@@ -310,7 +322,7 @@ class Trainable(BaseModule):
     def _names_to_update(self) -> Sequence[str]:
         return self._current._exec_group.trained
 
-    def _all_groups(self) -> list[Any]:
+    def _all_groups(self) -> list[ExecutorGroup]:
         return list(self._current._groups.values())
 
     def zero_grad(self) -> None:
@@ -357,7 +369,7 @@ class Trainable(BaseModule):
             for array in self._buffers.states.values():
                 array[:] = as_float(value, "value")
 
-    def update_metric(self, eval_metric: Any, labels: Any, pre_sliced: bool = False) -> None:
+    def update_metric(self, eval_metric: EvalMetric, labels: Any, pre_sliced: bool = False) -> None:
         """Update a metric with the last outputs and `labels`, which with `pre_sliced` is a list by context."""
         group, current = self._group("update_metric"), self._current
         described = group.label_shapes or [DataDesc(name, ()) for name in current._roles.label_names]

@@ -10,12 +10,16 @@ from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.core.spec import ROW_SPARSE
 from nbtensor.core.writes import replace_storage
+from nbtensor.kvstore import KVStore
+from nbtensor.module.arguments import OptimizerParams, Store
 from nbtensor.module.base_module import warn
 from nbtensor.module.parameters import Parameters
 from nbtensor.ndarray.streamed import RowSource, stream_into
 from nbtensor.operators.shape.creation import zeros_of
+from nbtensor.optimizer import Optimizer
 from nbtensor.optimizer.base import Index
-from nbtensor.optimizer.updater import layout_of
+from nbtensor.optimizer.updater import Layout, layout_of
+from nbtensor.symbol import Symbol
 from nbtensor.training.step import take_step
 
 
@@ -24,7 +28,7 @@ class Updates:
 
     store: Any = None
 
-    def __init__(self, parameters: Parameters, optimizer: Any, names: list[str]) -> None:
+    def __init__(self, parameters: Parameters, optimizer: Optimizer, names: list[str]) -> None:
         self.parameters, self.optimizer = parameters, optimizer
         self.keys: dict[str, int | str] = {name: index for index, name in enumerate(names)}
         self.updater = optimizers.get_updater(optimizer)
@@ -71,14 +75,16 @@ class Updates:
 
     def load_states(self, path: FilePath) -> None:
         """Read the optimizer's state: all of it, or on an error none."""
-        weights: dict[Any, Any] = {key: layout_of(self.parameters.arrays[name][0]) for name, key in self.keys.items()}
+        weights: dict[Any, Layout] = {
+            key: layout_of(self.parameters.arrays[name][0]) for name, key in self.keys.items()
+        }
         self.updater._load(path, dict.fromkeys(self.parameters.waiting) | weights)
 
 
 class _StoreUpdates(Updates):
     """The store runs the optimizer, which knows weights by name. The module has the rows that it last pulled."""
 
-    def __init__(self, parameters: Parameters, optimizer: Any, names: list[str], store: Any) -> None:
+    def __init__(self, parameters: Parameters, optimizer: Optimizer, names: list[str], store: KVStore) -> None:
         self.parameters, self.optimizer, self.store = parameters, optimizer, store
         self.keys = {name: name for name in names}
         self._enter(names)
@@ -184,7 +190,9 @@ class _DistributedUpdates(_StoreUpdates):
         self.parameters.write({name: value for name, value in values.items() if name not in stored})
 
 
-def _as_optimizer(optimizer: Any, options: Any, symbol: Any, names: list[str], rescale_grad: float) -> Any:
+def _as_optimizer(
+    optimizer: str | Optimizer, options: OptimizerParams, symbol: Symbol, names: list[str], rescale_grad: float
+) -> Optimizer:
     positions = dict(enumerate(names))
     if isinstance(optimizer, str):
         settings = {"rescale_grad": rescale_grad, **dict(options or ())}
@@ -198,13 +206,18 @@ def _as_optimizer(optimizer: Any, options: Any, symbol: Any, names: list[str], r
 
 
 def create_updates(
-    parameters: Parameters, symbol: Any, batch_size: int, kvstore: Any, optimizer: Any, options: Any, old: Any
+    parameters: Parameters,
+    symbol: Symbol,
+    batch_size: int,
+    kvstore: Store,
+    optimizer: str | Optimizer,
+    options: OptimizerParams,
+    old: Updates | None,
 ) -> Updates:
     """The updates that `init_optimizer` asks for, in place of `old`."""
     if not isinstance(kvstore, str | kv.KVStore | None):
         raise WrongType(f"kvstore must be a name, a KVStore or None, not {kvstore!r}")
     store = kv.create(kvstore) if isinstance(kvstore, str) else kvstore
-    is_distributed = store is not None and "dist" in store.type
     names = [name for name, slot in parameters.slots.items() if not slot.is_aux]
     if store is not None and (old is None or store is not old.store):
         for name in sorted(store._values.keys() & names):
@@ -219,10 +232,10 @@ def create_updates(
         return old
     if old is not None:
         old.synchronize()
-    if is_distributed:
+    if store is not None and "dist" in store.type:
         return _DistributedUpdates(parameters, optimizer, names, store)
     for name in names:
         parameters.mirror(name)  # a table that was put off for sharding is made once, for all contexts
     if isinstance(kvstore, kv.KVStore):
-        return _LocalStoreUpdates(parameters, optimizer, names, store)
+        return _LocalStoreUpdates(parameters, optimizer, names, kvstore)
     return Updates(parameters, optimizer, names)

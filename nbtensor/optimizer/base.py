@@ -116,7 +116,8 @@ class Optimizer:
             if lr_scheduler is not None:
                 cast("LRScheduler", lr_scheduler).base_lr = self.lr
         self._index_update_count: dict[Index, int] = {}
-        self.idx2name, self.param_dict = dict(param_idx2name or {}), param_dict or {}
+        self.idx2name = dict(param_idx2name or {})
+        self.param_dict: Mapping[Any, Any] = param_dict or {}  # Gluon's Parameters, a layer above this one
         self.sym_info = () if sym is None else (sym.attr_dict(), sym.list_arguments())
         self.set_lr_mult({})
         self.set_wd_mult({})
