@@ -141,6 +141,7 @@ class HybridBlock(Block):
                 raise WrongType(f"{type(self).__name__} needs an NDArray or a Symbol, not a {found}; see nd.array")
         return current_context() if symbolic_call.variables is None else None
 
+    # Here and in the layers, arrays are Any: it is the only type that an override may narrow to NDArray or Symbol.
     def hybrid_forward(self, F: ModuleType, *args: Any, **kwargs: Any) -> Any:
         """Compute the outputs with the operators of `F`. Subclasses define this or `forward`."""
         raise NotImplementedError(f"{type(self).__name__} defines neither forward nor hybrid_forward")
