@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from nbtensor.core.array import Array, Tensor
+from nbtensor.core.array import Tensor
 from nbtensor.core.context import current_context
 from nbtensor.core.errors import WrongType
-from nbtensor.gluon.initial_values import Contexts, as_contexts, real_arrays
+from nbtensor.gluon.initial_values import Contexts, InitLike, as_contexts, real_arrays
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.ndarray.constructors import array as new_array
 
@@ -19,11 +19,11 @@ class Constant(Parameter):
         if value is None:
             raise WrongType(f"the Constant {name!r} needs a value")
         with real_arrays():
-            self.value: Tensor = value if isinstance(value, Array) else new_array(value)
+            self.value: Tensor = value if isinstance(value, Tensor) else new_array(value)
         super().__init__(name, "null", self.value.shape, self.value.dtype, differentiable=False)
 
     def initialize(
-        self, init: Any = None, ctx: Contexts = None, default_init: Any = None, force_reinit: bool = False
+        self, init: InitLike = None, ctx: Contexts = None, default_init: InitLike = None, force_reinit: bool = False
     ) -> None:
         """Put the value on `ctx`. A constant has no use for an initializer."""
         if force_reinit or not self._arrays:

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from nbtensor.core.arguments import as_choice
-from nbtensor.core.array import Array, Tensor
+from nbtensor.core.array import Tensor
 from nbtensor.core.errors import FormatError, InvalidArgument, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.core.writes import memory_id
@@ -65,7 +64,7 @@ def _match(
 
 def load_values(
     parameters: Mapping[str, Parameter],
-    values: Mapping[str, Any],
+    values: Mapping[str, Tensor],
     ctx: Contexts,
     allow_missing: bool,
     ignore_extra: bool,
@@ -115,8 +114,8 @@ def load_values(
         parameter._assign(value, contexts, is_disposable)
 
 
-def _check(parameter: Parameter, name: str, value: Any, cast_dtype: bool) -> None:
-    if not isinstance(value, Array):
+def _check(parameter: Parameter, name: str, value: object, cast_dtype: bool) -> None:
+    if not isinstance(value, Tensor):
         raise WrongType(f"the value of parameter {name!r} must be an NDArray, not {type(value).__name__}")
     parameter._check_value(value, name)
     if value.dtype != parameter.dtype and not cast_dtype:

@@ -7,23 +7,28 @@ import sys
 import threading
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from nbtensor.core.arguments import DTypeLike, Shape, as_choice, as_dtype, as_ints
-from nbtensor.core.array import Array, Hollow, Tensor, alias, leaf_of
+from nbtensor.core.arguments import DType, DTypeLike, Shape, as_choice, as_dtype, as_ints
+from nbtensor.core.array import Hollow, Tensor, alias, leaf_of
 from nbtensor.core.context import Context, as_context, current_context
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
 from nbtensor.core.graph import Leaf
 from nbtensor.core.modes import Scope, local
 from nbtensor.core.spec import DENSE, ROW_SPARSE, STYPES, spec_of
 from nbtensor.engine.gradient_buffers import GRAD_REQS
-from nbtensor.gluon.initial_values import Contexts, as_contexts, as_initializer, initial_value, real_arrays
+from nbtensor.gluon.initial_values import Contexts, InitLike, as_contexts, as_initializer, initial_value, real_arrays
 from nbtensor.gluon.stored_values import placed_as, stored_as, write_values
 from nbtensor.gluon.tracing.changes import changes
 from nbtensor.ndarray.constructors import array as new_array
 from nbtensor.ndarray.streamed import fixed_table, source_of
 from nbtensor.operators.lookup.rows import retain
 from nbtensor.operators.shape.creation import zeros_of
+
+if TYPE_CHECKING:
+    from nbtensor.initializer.base import Filler
+    from nbtensor.kvstore.sharding import Table
+    from nbtensor.symbol import Symbol
 
 __all__ = ["DeferredInitializationError", "Parameter"]
 
@@ -34,7 +39,7 @@ class DeferredInitializationError(MXNetError):
 
 class _SymbolicCall(threading.local):
     # While a block runs on symbols: the variable that stands for each parameter.
-    variables: dict[Parameter, Any] | None = None
+    variables: dict[Parameter, Symbol] | None = None
 
 
 symbolic_call = _SymbolicCall()
@@ -54,7 +59,7 @@ class Parameter:
     """
 
     # Set once a distributed Trainer has sharded the values. The arrays then have only their gradients.
-    _table: Any = None
+    _table: Table | None = None
 
     def __init__(
         self,
@@ -64,7 +69,7 @@ class Parameter:
         dtype: DTypeLike = "float32",
         lr_mult: float = 1.0,
         wd_mult: float = 1.0,
-        init: Any = None,
+        init: InitLike = None,
         allow_deferred_init: bool = False,
         differentiable: bool = True,
         stype: str = DENSE,
@@ -80,8 +85,8 @@ class Parameter:
         self._dtype = as_dtype(dtype)
         self._arrays: dict[Context, Tensor] = {}
         # The initializer and the contexts, from `initialize` until the shape is known.
-        self._deferred: tuple[Any, list[Context]] | None = None
-        self._var: Any = None
+        self._deferred: tuple[Filler, list[Context]] | None = None
+        self._var: Symbol | None = None
         self._shape: Shape | None = None
         self._shape = self._merged_shape(shape)
         self.grad_req = grad_req
@@ -128,7 +133,7 @@ class Parameter:
         return self._shape is not None and all(self._shape)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         """The NumPy dtype of the values and the gradient. Assigning is `cast`."""
         return self._dtype
 
@@ -165,7 +170,7 @@ class Parameter:
     # ---- getting values
 
     def initialize(
-        self, init: Any = None, ctx: Contexts = None, default_init: Any = None, force_reinit: bool = False
+        self, init: InitLike = None, ctx: Contexts = None, default_init: InitLike = None, force_reinit: bool = False
     ) -> None:
         """Draw values from `init`, else the parameter's own `init`, else `default_init`, else `Uniform()`."""
         if self._arrays and not force_reinit:
@@ -187,7 +192,7 @@ class Parameter:
                 "give every size, or pass allow_deferred_init=True"
             )
 
-    def _draw(self, init: Any, contexts: list[Context]) -> None:
+    def _draw(self, init: Filler, contexts: list[Context]) -> None:
         with real_arrays():
             spec = spec_of(self.shape, self._dtype, self._stype, contexts[0])
             self._install(initial_value(init, self.name, spec), contexts, True)
@@ -224,7 +229,7 @@ class Parameter:
         """Copy `data`, of any storage type and dtype, into the values on every context."""
         if isinstance(data, Hollow) or local.mode.builder is not None:
             raise MXNetError(f"parameter {self.name!r} cannot be set inside a hybridized forward")
-        value = data if isinstance(data, Array) else new_array(data, dtype=self._dtype)
+        value = data if isinstance(data, Tensor) else new_array(data, dtype=self._dtype)
         self._check_value(value)
         self._assign(value, None, value is not data)
 
@@ -258,8 +263,8 @@ class Parameter:
             for ctx, old in self._arrays.items():
                 new = arrays[ctx] = old.astype(dtype)
                 self._attach(new, None if old.grad is None else old.grad.astype(dtype))
-                if old.grad is not None:
-                    new._entry[0].is_fresh = old._entry[0].is_fresh
+                if (old_leaf := leaf_of(old)) and (new_leaf := leaf_of(new)):
+                    new_leaf.is_fresh = old_leaf.is_fresh
         self._dtype, self._arrays, self._var = dtype, arrays, None
         if arrays:
             changes.note_replaced_arrays()
@@ -281,7 +286,8 @@ class Parameter:
         """One value for all contexts. Only statistics, such as BatchNorm's, differ between them."""
         first, *others = self.list_data()
         if source_of(first) is not None:
-            return fixed_table(first) if self._table is None else self._table.whole()
+            # Until it is sharded, a parameter is streamed only from a fixed source.
+            return cast(Tensor, fixed_table(first)) if self._table is None else self._table.whole()
         with real_arrays():
             others = [other.as_in_context(first.ctx) for other in others]
             if self._grad_req != "null" or self._dtype.kind != "f" or not others:
@@ -324,7 +330,7 @@ class Parameter:
     def data(self, ctx: Context | None = None) -> Tensor:
         """The values on `ctx`, by default the only context or else the current one. Not a copy."""
         if symbolic_call.variables is not None:
-            return self.var()
+            return cast(Tensor, self.var())  # a forward written for arrays is running on symbols
         return self._on(ctx)
 
     def list_data(self) -> list[Tensor]:
@@ -359,17 +365,16 @@ class Parameter:
     def row_sparse_data(self, row_id: Tensor) -> Tensor:
         """A row-sparse copy of the rows `row_id`, on their context. Its gradient is the parameter's."""
         if symbolic_call.variables is not None:
-            return self.var()
-        if not isinstance(row_id, Array):
+            return cast(Tensor, self.var())  # a forward written for arrays is running on symbols
+        if not isinstance(row_id, Tensor):
             raise WrongType(f"row_id must be an NDArray, not {type(row_id).__name__}")
         return self._rows(self._on(row_id.ctx), row_id)
 
     def list_row_sparse_data(self, row_id: Tensor) -> list[Tensor]:
         """`row_sparse_data` on each context."""
-        if not isinstance(row_id, Array):
+        if not isinstance(row_id, Tensor):
             raise WrongType(f"row_id must be an NDArray, not {type(row_id).__name__}")
-        ids: Tensor = row_id
-        return [self._rows(array, ids.as_in_context(array.ctx)) for array in self.list_data()]
+        return [self._rows(array, row_id.as_in_context(array.ctx)) for array in self.list_data()]
 
     def _rows(self, array: Tensor, row_id: Tensor) -> Tensor:
         if local.mode.builder is not None:
@@ -382,14 +387,16 @@ class Parameter:
         rows._entry = array._entry  # so that the rows may be fetched before recording starts
         return rows
 
-    def var(self) -> Any:
+    def var(self) -> Symbol:
         """The symbol that stands for this parameter."""
         known = (symbolic_call.variables or {}).get(self)
-        if known is None and self._var is None:
+        if known is not None:
+            return known
+        if self._var is None:
             self._var = self._new_var(self.name)
-        return self._var if known is None else known
+        return self._var
 
-    def _new_var(self, name: str) -> Any:
+    def _new_var(self, name: str) -> Symbol:
         from nbtensor import symbol  # training on arrays does without it
 
         init = self.init if isinstance(self.init, str) or hasattr(self.init, "dumps") else None

@@ -3,13 +3,13 @@
 import io
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from nbtensor import lr_scheduler
-from nbtensor.core.arguments import FLOAT16, FLOAT32
-from nbtensor.core.array import Array, Tensor, hollow
+from nbtensor.core.arguments import FLOAT16, FLOAT32, DTypeLike, Shape
+from nbtensor.core.array import Tensor, hollow
 from nbtensor.core.context import Context
 from nbtensor.core.errors import FormatError, InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
@@ -26,12 +26,22 @@ _NOT_SETTINGS = ("param_dict", "sym_info", "idx2name", "lr_scheduler", "num_upda
 _SNAPSHOT = {"optimizer": str, "states": dict, "layouts": dict, "counts": dict, "num_update": int, "progress": dict}
 
 
-def layout_of(weight: Tensor) -> Layout:
+class Weight(Protocol):
+    """An array, or what stands for one: a Parameter or a sharded table."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> DTypeLike: ...
+
+
+def layout_of(weight: Weight) -> Layout:
     """What a state must agree with."""
     return weight.shape, np.dtype(weight.dtype).name
 
 
-def _settings(owner: Any, skipped: tuple[str, ...] = ()) -> dict[str, Any]:
+def _settings(owner: object, skipped: tuple[str, ...] = ()) -> dict[str, Any]:
     attributes = getattr(owner, "__dict__", {})
     return {name: value for name, value in attributes.items() if name not in skipped and archive.is_storable(value)}
 
@@ -99,7 +109,7 @@ class Updater:
         """`state` with its arrays on `context`."""
         if type(state) in (tuple, list):
             return type(state)(self.sync_state_context(item, context) for item in state)
-        return state.as_in_context(context) if isinstance(state, Array) else state  # type: ignore[attr-defined]
+        return state.as_in_context(context) if isinstance(state, Tensor) else state
 
     def get_states(self, dump_optimizer: bool = False) -> bytes:
         """The states and step counts as bytes; with `dump_optimizer` also the hyperparameters and the schedule."""
@@ -149,7 +159,7 @@ class Updater:
             raise ValueError(f"it was saved with a {kind} as its lr_scheduler; give the optimizer one first")
         return object.__new__(getattr(lr_scheduler, kind))
 
-    def _check_snapshot(self, snapshot: Any, name: str, weights: Mapping[Index, Layout | None] | None) -> None:
+    def _check_snapshot(self, snapshot: object, name: str, weights: Mapping[Index, Layout | None] | None) -> None:
         try:
             if not (
                 isinstance(snapshot, dict)
@@ -159,11 +169,12 @@ class Updater:
                 raise ValueError("it does not hold the state of an optimizer")
             if snapshot["optimizer"] != type(self.optimizer).__name__:
                 raise ValueError(f"it holds the state of {snapshot['optimizer']}, not {type(self.optimizer).__name__}")
-            for index, layout in snapshot["layouts"].items() if weights is not None else ():
-                if index not in weights:  # type: ignore[operator]
-                    raise ValueError(f"it has state for a weight {index!r}, which this model lacks")
-                if weights[index] not in (None, layout):  # type: ignore[index]
-                    raise ValueError(f"its weight {index!r} is {layout}, but this model's is {weights[index]}")  # type: ignore[index]
+            if weights is not None:
+                for index, layout in snapshot["layouts"].items():
+                    if index not in weights:
+                        raise ValueError(f"it has state for a weight {index!r}, which this model lacks")
+                    if weights[index] not in (None, layout):
+                        raise ValueError(f"its weight {index!r} is {layout}, but this model's is {weights[index]}")
             self._scheduler_for(snapshot.get("schedule"))
         except (ValueError, TypeError, MXNetError) as error:
             raise FormatError(f"cannot load {name}: {error}") from None
