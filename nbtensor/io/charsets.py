@@ -13,8 +13,8 @@ _NARROW = ("ascii", "utf_8", "cp1252", "latin_1")
 WIDE = ("utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
 SAMPLE_BYTES = 16  # in a longer sample, a few zeros weigh too little to tell the byte order
 
-# Leaves zeros and byte-order marks. No longer character survives it, so the sample is never cut inside one.
-_BLANKED = bytes.maketrans(bytes(range(1, 254)), b"\n" * 253)
+# All but zeros and a leading mark is blanked. That leaves no longer character for the end of the sample to cut.
+_BLANKED = re.compile(rb"(\A\xff\xfe|\A(?:\0\0)?\xfe\xff)|[^\0]")
 _BEYOND_ASCII = re.compile(rb"[\x80-\xff]+")
 
 
@@ -35,7 +35,8 @@ def _encoding_of(sample: bytes, encodings: tuple[str, ...], judged_bytes: int) -
 
 def file_encoding(start: bytes) -> str:
     """The encoding of a file with this `start`, if that is one of the `WIDE` ones. Other files go line by line."""
-    return _encoding_of(start[:SAMPLE_BYTES].translate(_BLANKED), ("ascii", "latin_1", *WIDE), SAMPLE_BYTES)
+    sample = _BLANKED.sub(lambda match: match[1] or b"\n", start[:SAMPLE_BYTES])
+    return _encoding_of(sample, ("ascii", "latin_1", *WIDE), SAMPLE_BYTES)
 
 
 def decoded(line: bytes) -> str:

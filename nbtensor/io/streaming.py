@@ -8,48 +8,57 @@ import numpy as np
 
 from nbtensor.core.arguments import as_bool, as_choice, as_int
 from nbtensor.core.array import adopt
-from nbtensor.core.context import cpu
+from nbtensor.core.context import backend_of, cpu
 from nbtensor.core.errors import FormatError, InvalidArgument, MXNetError
-from nbtensor.core.storage import Csr, Storage, stype_of, values_of, zeros
+from nbtensor.core.storage import Csr, values_of
 from nbtensor.io.batches import DataBatch, DataDesc, WholeBatchIter, as_count
 from nbtensor.io.text import TextFile
 from nbtensor_ops import cpu as host
+from nbtensor_ops.backend import HostArray
 
-# Data and labels, dense or CSR, with the same number of rows.
-Block = tuple[Storage, Storage]
+# Parsed rows, dense or CSR, on the host.
+Rows = HostArray | Csr
+# Data and labels with the same number of rows.
+Block = tuple[Rows, Rows]
 _BATCHES_READ_AHEAD = 17
 
 
-def _rows(data: Storage, start: int, stop: int) -> Storage:
+def _rows(data: Rows, start: int, stop: int) -> Rows:
     if type(data) is not Csr:
         return data[start:stop]
-    indptr = data.indptr[start : stop + 1]
+    indptr = np.asarray(data.indptr[start : stop + 1])
     entries = slice(indptr[0], indptr[-1])
     return Csr(data.values[entries], data.indices[entries], indptr - indptr[0], (stop - start, data.shape[1]))
 
 
-def _joined(parts: Sequence[Storage]) -> Storage:
-    if type(parts[0]) is not Csr:
-        return host.concatenate(parts, 0)
-    indptr = np.concatenate([[0], *(np.diff(part.indptr) for part in parts)]).cumsum()
+def _joined(parts: Sequence[Rows]) -> Rows:
+    matrices = [part for part in parts if type(part) is Csr]
+    if not matrices:
+        return host.concatenate([np.asarray(part) for part in parts], 0)
+    indptr = np.concatenate([[0], *(np.diff(np.asarray(part.indptr)) for part in matrices)]).cumsum()
     values, indices = (host.concatenate([getattr(part, field) for part in parts], 0) for field in ("values", "indices"))
     return Csr(values, indices, indptr, (len(indptr) - 1, parts[0].shape[1]))
 
 
-def _zero_rows(model: Storage, count: int) -> Storage:
-    return zeros(host, (count, *model.shape[1:]), values_of(model).dtype, stype_of(model))
+def _zero_rows(model: Rows, count: int) -> Rows:
+    shape, dtype = (count, *model.shape[1:]), values_of(model).dtype
+    return Csr.without_entries(backend_of(cpu()), shape, dtype) if type(model) is Csr else host.zeros(shape, dtype)
 
 
-def _row_count(blocks: Sequence[Sequence[Storage]]) -> int:
+def _taken(data: Rows, rows: HostArray) -> Rows:
+    return data.take_rows(backend_of(cpu()), rows) if type(data) is Csr else data[rows]
+
+
+def _row_count(blocks: Sequence[Sequence[Rows]]) -> int:
     return sum(block[0].shape[0] for block in blocks)
 
 
 class _Cursor:
     """A position in a stream of blocks. What it hands out never overlaps, so batches may be views of a block."""
 
-    def __init__(self, blocks: Iterator[Sequence[Storage]]) -> None:
+    def __init__(self, blocks: Iterator[Sequence[Rows]]) -> None:
         self.blocks = blocks
-        self.block: Sequence[Storage] = ()
+        self.block: Sequence[Rows] = ()
         self.start = self.size = self.rows_taken = 0
 
     def has_rows(self) -> bool:
@@ -60,9 +69,9 @@ class _Cursor:
             self.start, self.size = 0, self.block[0].shape[0]
         return True
 
-    def take(self, count: int) -> list[Sequence[Storage]]:
+    def take(self, count: int) -> list[Sequence[Rows]]:
         """The next `count` rows, or all that are left, in pieces."""
-        pieces: list[Sequence[Storage]] = []
+        pieces: list[Sequence[Rows]] = []
         while count and self.has_rows():
             taken = min(count, self.size - self.start)
             pieces.append([_rows(data, self.start, self.start + taken) for data in self.block])
@@ -70,7 +79,7 @@ class _Cursor:
         return pieces
 
 
-def paired(data: Iterator[Storage], labels: Iterator[Storage], data_name: str, label_name: str) -> Iterator[Block]:
+def paired(data: Iterator[Rows], labels: Iterator[Rows], data_name: str, label_name: str) -> Iterator[Block]:
     """Blocks from two files, which must have the same number of rows."""
     data_cursor, label_cursor = _Cursor((rows,) for rows in data), _Cursor((rows,) for rows in labels)
     while data_cursor.has_rows() and label_cursor.has_rows():
@@ -86,7 +95,7 @@ def dealt(blocks: Iterator[Block], parts: int, index: int) -> Iterator[Block]:
     for data, labels in blocks:
         rows = np.arange(index, data.shape[0], parts)
         index = (index - data.shape[0]) % parts
-        yield data.take_rows(host, rows), labels.take_rows(host, rows) if type(labels) is Csr else labels[rows]
+        yield _taken(data, rows), _taken(labels, rows)
 
 
 def is_given(path: Any) -> bool:
@@ -182,7 +191,7 @@ class FileIter(WholeBatchIter):
         data, labels = pieces[0] if len(pieces) == 1 else map(_joined, zip(*pieces, strict=True))
         return DataBatch([adopt(data, cpu())], [adopt(labels, cpu())], pad, index)
 
-    def _wrap_around(self, count: int) -> list[Sequence[Storage]]:
+    def _wrap_around(self, count: int) -> list[Sequence[Rows]]:
         """`count` rows from the start, repeated if the file has fewer."""
         self._rewind()
         self._resumes = True

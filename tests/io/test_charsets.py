@@ -28,7 +28,7 @@ def test_small_files_full_of_punctuation(read, encoding):
     for _ in range(150):
         width, delimiter = choose([1, 2, 5]), choose(",;\t| ")
         rows = [[choose(["+1", "-1", ".5", "+.5", "2.", "7"]) for _ in range(width)] for _ in range(choose([1, 2, 40]))]
-        lines = choose([[], ["é"], ["µ,°C,±"], ["# café"], ["#" * 70], ["# coding: utf-16"]])
+        lines = choose([[], ["é"], ["þyngd"], ["# ÿ"], ["µ,°C,±"], ["# café"], ["#" * 70], ["# coding: utf-16"]])
         content = choose(["\n", "\r\n", "\r"]).join([*lines, *map(delimiter.join, rows), *choose([[], [""]])])
         assert read(content.encode(encoding), width) == [list(map(float, row)) for row in rows], content
 
@@ -42,7 +42,7 @@ def test_headings_in_other_scripts(read, encoding, heading):
 @pytest.mark.parametrize("encoding", ["utf-8", *WIDE])
 def test_a_character_across_the_end_of_the_sample(read, encoding):
     for before in (SAMPLE_BYTES // size - back for size in (1, 2, 4) for back in range(5)):
-        assert read(("#" * before + "😀😀\n\N{MINUS SIGN}1,2\n").encode(encoding), 2) == [[-1, 2]]
+        assert read(("#" * max(before, 1) + "😀😀\n\N{MINUS SIGN}1,2\n").encode(encoding), 2) == [[-1, 2]]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])

@@ -162,6 +162,7 @@ def softmax_by_channel(x: Tensor) -> Tensor:
 
 class _SoftmaxActivation(SameShape):
     name = "SoftmaxActivation"
+    float_only = True
     mode: str
 
     def expand(self, x: Tensor) -> Tensor:

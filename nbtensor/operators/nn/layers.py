@@ -23,7 +23,7 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, OMITTED, SPARSE, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.random_keys import next_key
-from nbtensor.core.spec import Spec, expect_shape
+from nbtensor.core.spec import Spec, expect_shape, require_float
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Sparse, Storage
 from nbtensor.operators.elementwise import unary
@@ -162,7 +162,7 @@ class _Softmax(Op):
         inputs[0] = outputs[0] = unify(inputs[0], outputs[0])
 
     def infer_dtype(self, x: DType, *length: DType) -> DType:
-        return self.dtype or x
+        return require_float(self.dtype or x)
 
     def expand(self, x: Tensor, length: Tensor | None = None) -> Tensor:
         axis = resolve_axis(self.axis, x.ndim)

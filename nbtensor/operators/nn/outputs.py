@@ -340,6 +340,7 @@ def scaled_loss(
 
 class _SoftmaxCrossEntropy(Op):
     name = "softmax_cross_entropy"
+    float_only = True
     input_names = ("data", "label")
     free_inputs = follows_data = (1,)
 

@@ -134,6 +134,7 @@ def draw_of(kind: str, parameters: tuple[float, ...], shape: Shape, dtype: DType
 class DrawLike(SameShape):
     """Draws with numbers as `parameters`, in the shape and dtype of the input."""
 
+    float_only = True
     expands_sparse = True
     name: str
     kind: str
