@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.io import text
+from nbtensor.io.charsets import SAMPLE_BYTES
 
 TEXT_SCRAPS = [
     *(bytes([byte]) for byte in b' \t\n\r:,;|."#+-eE09_x\0\xff'),
@@ -60,17 +61,18 @@ def mutated(random: Random, content: bytes, scraps: Sequence[bytes]) -> bytes:
 
 
 def save_somehow(random: Random, content: str, path: Path) -> bool:
-    """Save text with some line ends, encoding and compression. Returns False if the archive was then damaged."""
+    """Save text with some line ends, encoding and compression. Returns False if the file may be refused as a whole."""
     content = content.replace("\n", random.choice(["\n", "\n", "\r\n", "\r"]))
     data = content.encode(random.choice(["utf-8", "utf-8", "utf-8-sig", "utf-16", "utf-32"]))
     compress = random.choice(
         [None] * 12 + [gzip.compress, gzip.compress, bz2.compress, lambda x: lzma.compress(x, preset=0)]
     )
+    seems_wide = "\0" in content[:SAMPLE_BYTES]
     is_intact = compress is None or random.random() < 0.6
     data = data if compress is None else compress(data)
     path.write_bytes(data if is_intact else data[:12] + mutated(random, data[12:], TEXT_SCRAPS))
     text.CHUNK_BYTES = random.choice([16, 61, 512, 2**20])  # so that small files cross chunks too
-    return is_intact
+    return is_intact and not seems_wide
 
 
 def all_rows(batches: Any) -> tuple[Any, Any]:

@@ -51,8 +51,8 @@ def run_case(random: Random, path: Path) -> str:
     width, dtype = random.randint(1, 40), random.choice(["float64", "float64", "float32", "float16"])
     lines = [_line(random, width) for _ in range(random.randint(1, 12))] * (300 if random.random() < 0.002 else 1)
     content = "\n".join(lines) + random.choice(["", "\n"])
-    if random.random() < 0.7:  # the first line stays whole: a few bytes with a zero among them may be UTF-16
-        content = "# a b c\n" + mutated(random, content.encode(), TEXT_SCRAPS).decode(errors="replace")
+    if random.random() < 0.7:  # the first line stays whole: zero bytes there would mean UTF-16
+        content = "##\n" + mutated(random, content.encode(), TEXT_SCRAPS).decode(errors="replace")
         content = content.replace("\r\n", "\n").replace("\r", "\n")
     is_intact, wanted = save_somehow(random, content, path), _reference(content, width)
     try:
