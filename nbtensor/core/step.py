@@ -1,5 +1,6 @@
 """Calling a gradient rule, and what it may ask about the operator call that it differentiates."""
 
+import operator
 from collections.abc import Callable, Sequence
 
 from nbtensor.core.array import OVERWRITTEN, TRACED, WRITTEN_AT, Array, Hollow, Tensor, alias, hollow, wrap
@@ -7,25 +8,29 @@ from nbtensor.core.errors import MXNetError
 from nbtensor.core.graph import Entry, Node
 from nbtensor.core.spec import DENSE
 
+_written_at = operator.itemgetter(WRITTEN_AT)
+
 
 def keep_results(node: Node, outputs: Sequence[Array]) -> None:
     """Save a call's outputs for its gradient rule. The arrays themselves would make a cycle with the node."""
-    results, stamps = (
-        [None if isinstance(out, Hollow) else out._data for out in outputs],
-        [out._stamp for out in outputs],
-    )
+    results, stamps = [], []
+    for out in outputs:
+        results.append(None if isinstance(out, Hollow) else out._data)
+        stamps.append(out._stamp)
     node.results, node.stamps = (results, stamps) if node.plan.is_multiple else (results[0], stamps[0])
+
+
+def _has_written_input(node: Node) -> bool:
+    for array in node.values:  # noqa: SIM110 (faster than a generator)
+        if array._stamp[WRITTEN_AT] > node.time:
+            return True
+    return False
 
 
 def has_been_written(node: Node) -> bool:
     """Whether an input or an output of a recorded call has changed since."""
-    for array in node.values:
-        if array._stamp[WRITTEN_AT] > node.time:
-            return True
-    for stamp in node.stamps if node.plan.is_multiple else (node.stamps,):  # noqa: SIM110 (faster than a generator)
-        if stamp[WRITTEN_AT] > node.time:
-            return True
-    return False
+    stamps = node.stamps if node.plan.is_multiple else (node.stamps,)
+    return _has_written_input(node) or max(map(_written_at, stamps)) > node.time
 
 
 def _inputs_as_recorded(node: Node) -> list[Tensor]:
@@ -58,15 +63,21 @@ class Step:
     ) -> Sequence[Tensor | None]:
         """Move to `node`, and call its gradient rule with the gradient of its output, or of each if it has several."""
         self.node, self.needs = node, needs
-        inputs = _inputs_as_recorded(node) if self._is_recorded or node.plan.is_fallback else node.values
-        for array in inputs:
-            if array._stamp[WRITTEN_AT] > node.time:
-                inputs = _inputs_as_recorded(node)
-                break
-        gradients: Sequence[Tensor | None] = node.op.gradient(self, grad, *inputs)
-        if len(gradients) != len(inputs):
+        inputs, time = node.values, node.time
+        count, is_plain = len(inputs), not (self._is_recorded or node.plan.is_fallback)
+        gradients: Sequence[Tensor | None]
+        # The first two cases are the last one unrolled, for inputs that are still as they were. A call with
+        # `*inputs` costs as much as a small operator.
+        if is_plain and count == 2 and inputs[0]._stamp[WRITTEN_AT] < time and inputs[1]._stamp[WRITTEN_AT] < time:
+            gradients = node.op.gradient(self, grad, inputs[0], inputs[1])
+        elif is_plain and count == 1 and inputs[0]._stamp[WRITTEN_AT] < time:
+            gradients = node.op.gradient(self, grad, inputs[0])
+        else:
+            is_current = is_plain and not _has_written_input(node)
+            gradients = node.op.gradient(self, grad, *(inputs if is_current else _inputs_as_recorded(node)))
+        if len(gradients) != count:
             name = getattr(node.op, "name", type(node.op).__name__)
-            raise MXNetError(f"the gradient rule of {name} gave {len(gradients)} gradients for {len(inputs)} inputs")
+            raise MXNetError(f"the gradient rule of {name} gave {len(gradients)} gradients for {count} inputs")
         return gradients
 
     def wants(self, position: int) -> str:

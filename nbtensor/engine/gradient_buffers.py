@@ -47,9 +47,11 @@ def store_gradients(destinations: Sequence[tuple[Tensor, Tensor | None, str]], b
         is_disposable = False
         if grad is not None:
             # A head gradient may itself be one of the buffers, and be passed on unchanged to another.
-            grad = grad.copy() if memory_id(grad) in buffers else grad
-            is_disposable = grad._entry is None and memory_id(grad) not in taken
-            taken.add(memory_id(grad))
+            if (memory := memory_id(grad)) in buffers:
+                grad = grad.copy()
+                memory = memory_id(grad)
+            is_disposable = grad._entry is None and memory not in taken
+            taken.add(memory)
         safe.append((buffer, grad, grad_req, is_disposable))
     for arguments in safe:
         store_gradient(*arguments)

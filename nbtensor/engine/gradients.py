@@ -1,6 +1,7 @@
 """The one reverse walk. On a tape it computes gradients; in a trace it builds the backward graph."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import MXNetError
@@ -57,8 +58,9 @@ class _Accumulator:
 
     def __init__(self, targets: Collection[Entry] | None) -> None:
         self._targets = targets
-        # A node stands for its own first output, which spares most lookups the hashing of a pair.
-        self._terms: dict[Node | Entry, list[Tensor]] = {}
+        # A node stands for its own first output, which spares most lookups the hashing of a pair. A single
+        # term, the usual case, is kept without a list.
+        self._terms: dict[Node | Entry, Any] = {}
         self.found: dict[Entry, Tensor] = {}
 
     def add(self, entries: Sequence[Entry | None], gradients: Sequence[Tensor | None]) -> None:
@@ -69,18 +71,20 @@ class _Accumulator:
             if entry is not None and (gradient := gradients[position]) is not None:
                 key = entry if entry[1] else entry[0]
                 if key not in terms:
-                    terms[key] = [gradient]
-                elif len(earlier := terms[key]) < _TERMS_PER_SUM - 1:
+                    terms[key] = gradient
+                elif type(earlier := terms[key]) is not list:
+                    terms[key] = [earlier, gradient]
+                elif len(earlier) < _TERMS_PER_SUM - 1:
                     earlier.append(gradient)
                 else:
-                    terms[key] = [sum_of([*earlier, gradient])]
+                    terms[key] = sum_of([*earlier, gradient])
 
     def total(self, node: Node, index: int = 0) -> Tensor | None:
         """The gradient of an output, or None for zero. Ask once, when all that use the output have been visited."""
         terms = self._terms.pop((node, index) if index else node, None)
         if terms is None:
             return None
-        total = terms[0] if len(terms) == 1 else sum_of(terms)
+        total: Tensor = sum_of(terms) if type(terms) is list else terms
         if node.op is None if self._targets is None else (node, index) in self._targets:
             self.found[node, index] = total
         return total

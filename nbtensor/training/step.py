@@ -23,7 +23,7 @@ def total(arrays: Sequence[Tensor]) -> Tensor:
 
 def sum_over_contexts(gradients: Gradients) -> dict[Index, Tensor]:
     """The sum of each weight's terms within this process."""
-    return {key: total(terms) for key, terms in gradients.items()}
+    return {key: terms[0] if len(terms) == 1 else total(terms) for key, terms in gradients.items()}
 
 
 def take_step(

@@ -138,9 +138,12 @@ class Binary(Pointwise):
         return evaluate(plan.backend, self.formula, as_dense(plan.backend, a), as_dense(plan.backend, b))
 
     def gradient(self, step: Step, grad: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        if a._spec is b._spec:  # sums and products without broadcasting are the commonest nodes of all
+            if self.formula is formulas.add:
+                return grad, grad
+            if self.formula is formulas.multiply:
+                return step.needs[0] and apply2(MUL, grad, b), step.needs[1] and apply2(MUL, grad, a)
         left, right = self.slopes
-        if right is _unchanged and a._spec is b._spec:  # addition, the commonest node of all
-            return grad, grad
         for_a = left(step, grad, a, b) if left and step.needs[0] else None
         for_b = right(step, grad, a, b) if right and step.needs[1] else None
         if a._spec is b._spec:
