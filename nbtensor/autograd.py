@@ -1,7 +1,7 @@
 """Automatic differentiation. Recording and training are two independent flags of each thread."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from nbtensor.core.arguments import as_choice
 from nbtensor.core.array import Array, Hollow, Tensor, alias, check_fits, leaf_of
@@ -15,7 +15,7 @@ from nbtensor.core.step import Step
 from nbtensor.core.writes import last_write, memory_id, shares_memory
 from nbtensor.engine.gradient_buffers import GRAD_REQS
 from nbtensor.engine.gradients import backpropagate, free
-from nbtensor.engine.tape import array_list, backward, seeds
+from nbtensor.engine.tape import array_list, backward, record_with, seeds
 from nbtensor.missing import explain_missing
 from nbtensor.ndarray.dense_array import NDArray
 from nbtensor.operators.shape.creation import filled_gradients, zeros_of
@@ -95,6 +95,13 @@ def mark_variables(
         array._entry = Leaf(buffer, request), 0
 
 
+def _in_graph_of(variables: list[NDArray], gradient: NDArray) -> NDArray:
+    """`gradient`, made to depend on every variable, so that differentiating it gives zeros rather than nothing."""
+    leaves, result = [array for array in variables if leaf_of(array)], alias(gradient, None)
+    record_with(lambda grad: [grad, *[None] * len(leaves)], [gradient, *leaves], result)
+    return result
+
+
 def grad(
     heads: NDArray | Sequence[NDArray],
     variables: NDArray | Sequence[NDArray],
@@ -123,6 +130,8 @@ def grad(
             result = found[array._entry] if array._entry in found else zeros_of(array)
             results.append(result.copy() if memory_id(result) in taken else result)
             taken.add(memory_id(result))
+        if create_graph and local.mode.builder is None:
+            results = [_in_graph_of(arrays, result) for result in results]
     if not (create_graph if retain_graph is None else retain_graph):
         free(nodes)
     return results
@@ -156,6 +165,7 @@ class Function:
             raise MXNetError(f"{type(self).__name__} runs Python code, so it cannot be part of a hybridized block")
         if self._was_recorded:
             raise MXNetError(f"this {type(self).__name__} already holds a recorded call; use a new instance")
+        given = dict(vars(self))
         with Scope(False, None):
             result = self.forward(*inputs)
         if not local.mode.recording:
@@ -165,7 +175,8 @@ class Function:
         outputs = [alias(out, None) for out in outputs]
         saved = [(array, last_write(array)) for array in self.saved_tensors if isinstance(array, Array)]
         plan = Plan([array._spec for array in arrays], [out._spec for out in outputs], True)
-        record_call(_FunctionCall(function=self, saved=saved), plan, arrays, outputs)
+        kept = {name: value for name, value in vars(self).items() if value is not given.get(name)}
+        record_call(_FunctionCall(function=self, saved=saved, kept=kept), plan, arrays, outputs)
         self._was_recorded = True
         return outputs[0] if isinstance(result, Array) else type(result)(outputs)
 
@@ -173,19 +184,37 @@ class Function:
 class _FunctionCall(Op):
     function: Function
     saved: list[tuple[Array, int]]
+    # The attributes that `forward` set, `saved_tensors` among them.
+    kept: dict[str, Any]
+
+    def _with_history(self, value: Any, known: list[Tensor], inputs: Sequence[Tensor]) -> Any:
+        """What `forward` kept, for a recorded `backward`. Only its `known` inputs and outputs have a history."""
+        if type(value) in (list, tuple):
+            return type(value)([self._with_history(item, known, inputs) for item in value])
+        if not isinstance(value, NDArray) or value._spec.is_mask or value._spec.dtype.kind != "f":
+            return value
+        for array in known:
+            if shares_memory(array, value) and array.size == value.size:
+                return array.reshape(value.shape) if array.shape != value.shape else array
+
+        def refuse(grad: Tensor) -> NoReturn:
+            raise MXNetError(
+                f"the gradient of {type(self.function).__name__}.backward needs that of an array which forward "
+                "computed without recording; compute it in backward from the saved inputs, or detach it there"
+            )
+
+        record_with(refuse, inputs, derived := alias(value, None))
+        return derived
 
     def gradient(self, step: Step, grads: list[Tensor | None], *inputs: Tensor) -> list[Tensor | None]:
         name = f"{type(self.function).__name__}.backward"
         if any(last_write(array) != time for array, time in self.saved):
             raise MXNetError(f"an array saved for {name} was modified in place after the forward pass")
         if local.mode.recording:
-            # Saved inputs and outputs have a history; what forward derived from them has none.
             outputs = [step.result(index) for index in range(len(grads))]
-            tracked = {memory_id(array): array for array in (*outputs, *inputs) if not isinstance(array, Hollow)}
-            self.function.saved_tensors = tuple(
-                tracked[memory_id(x)].reshape(x.shape) if isinstance(x, Array) and memory_id(x) in tracked else x
-                for x in self.function.saved_tensors
-            )
+            known = [array for array in (*inputs, *outputs) if not isinstance(array, Hollow)]
+            for attribute, value in self.kept.items():
+                setattr(self.function, attribute, self._with_history(value, known, inputs))
         # User code may write to what it is given, and may keep what it returns.
         result = self.function.backward(*[grad.copy() for grad in filled_gradients(step, grads)])
         results = list(result) if isinstance(result, list | tuple) else [result]

@@ -180,16 +180,14 @@ def test_in_place_arithmetic_is_recorded():
     equal(x.grad, [0, 12])
 
 
-def test_writes_that_the_tape_cannot_follow_are_refused():
+def test_writes_to_a_variable_are_refused_while_recording():
     x = leaf([1, 2])
+    earlier = x[1:]
     with autograd.record():
-        y = x * 2
-        part = y[:1]
-        for target in (x, y, part):
+        for target in (x, x[:1], earlier):
             with pytest.raises(mx.MXNetError, match="in place"):
                 target += 1
     equal(x, [1, 2])
-    equal(y, [2, 4])
 
 
 def test_a_bad_head_gradient_changes_nothing():
@@ -248,3 +246,67 @@ def test_function_misuse_is_named():
             function(x)
     with pytest.raises(mx.MXNetError, match=r"Wrong\.backward.*shape"):
         y.backward()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda w: nd.sparse.csr_matrix((w, [2, 0, 2], [0, 1, 3]), shape=(2, 3)),
+        lambda w: nd.sparse.csr_matrix((w, ([0, 1, 0], [2, 0, 2])), shape=(2, 3)),
+        lambda w: nd.sparse.row_sparse_array((w.reshape(3, 1), [1, 0, 1]), shape=(2, 1)),
+    ],
+)
+@pytest.mark.parametrize("read", [lambda m: m.tostype("default"), lambda m: m.data, lambda m: m * m])
+def test_gradients_pass_into_and_out_of_sparse_arrays(build, read):
+    def loss(w):
+        part = read(build(w * w)).tostype("default")
+        return (part * nd.arange(1, part.size + 1, dtype="f8").reshape(part.shape)).sum()
+
+    def slope(w):
+        with autograd.record():
+            return autograd.grad(loss(w), w, create_graph=True)[0]
+
+    for function in (loss, lambda w: slope(w)):
+        w, step = nd.array([1, 2, 3], dtype="f8"), 1e-5 * nd.eye(3, dtype="f8")
+        ends = [[w + sign * row for sign in (1, -1)] for row in step]
+        for x in (w, *[end for pair in ends for end in pair]):
+            x.attach_grad()
+        with autograd.record():
+            y = function(w)
+        y.backward()
+        want = [(function(above) - function(below)).sum().item() / 2e-5 for above, below in ends]
+        assert w.grad.tolist() == pytest.approx(want, rel=1e-6)
+
+
+def test_a_list_of_recorded_arrays_is_not_read_as_numbers():
+    x = leaf([1, 2])
+    assert nd.array([x, x]).shape == (2, 2)
+    with autograd.record(), pytest.raises(mx.MXNetError, match=r"no gradient.*stack"):
+        nd.array([[x * 2], [x]])
+
+
+def test_a_constant_gradient_has_a_gradient_of_zero():
+    x = leaf([1, 2])
+    x.grad[:] = 9
+    with autograd.record():
+        slope = autograd.grad(3 * x, x, create_graph=True)[0]
+    slope.backward()
+    equal(x.grad, [0, 0])
+
+
+@pytest.mark.parametrize("keep", [lambda f, y: f.save_for_backward(y), lambda f, y: setattr(f, "kept", y)])
+def test_a_second_derivative_that_needs_an_unrecorded_array_is_refused(keep):
+    class Cube(autograd.Function):
+        def forward(self, x):
+            keep(self, x * x)
+            return x**3
+
+        def backward(self, grad):
+            return 3 * grad * (self.saved_tensors[0] if self.saved_tensors else self.kept)
+
+    x = leaf([2])
+    with autograd.record():
+        slope = autograd.grad(Cube()(x), x, create_graph=True)[0]
+    equal(slope, [12])
+    with pytest.raises(mx.MXNetError, match="forward computed without recording"):
+        slope.backward()

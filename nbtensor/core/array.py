@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from nbtensor.core import storage
@@ -22,11 +23,13 @@ class Value:
 
 T = TypeVar("T", bound=Value)
 
-# An array and its views share one record of their last write. It also notes whether a view was taken while
-# recording, and ends with the functions that want to hear of writes, if any. Every operator makes one, so it
-# is a list: an object with named fields takes twice as long to make. `writes` owns it.
+# An array and its views share one record of their last write. It also lists the views, once there is one, and ends
+# with the functions that want to hear of writes, if any. Every operator makes one, so it is a list: an object with
+# named fields takes twice as long to make. `writes` owns it.
 Stamp = list[Any]
-WRITTEN_AT, HAS_RECORDED_VIEW, WATCHERS = range(3)
+WRITTEN_AT, VIEWS, WATCHERS = range(3)
+# In place of the views: in a trace, the memory of arrays that the graph cannot write to.
+UNTRACED = True
 
 
 class Array(Value):
@@ -136,9 +139,29 @@ def alias(array: Array, entry: Entry | None) -> Tensor:
     return wrap(array._data, array._spec, array._stamp, entry)
 
 
-def view_of(base: Array, data: Storage, spec: Spec, entry: Entry | None = None) -> Tensor:
-    """An array around `data`, which lies in the memory of `base`."""
-    return wrap(data, spec, base._stamp, entry)
+def view_of(base: Array, data: Storage, spec: Spec, start: int = 0) -> Tensor:
+    """An array around `data`, which lies in the memory of `base` from its element `start` on."""
+    view = wrap(data, spec, base._stamp)
+    note_view(view, base, start)
+    return view
+
+
+def note_view(view: Array, base: Array, start: int) -> None:
+    """List `view` in the stamp of `base`, as a weak reference, its family and where in the family's memory it begins.
+
+    A family is an array and its views. A detached array starts another, since it takes no part in their history.
+    """
+    stamp = view._stamp = base._stamp
+    views = stamp[VIEWS]
+    if views is UNTRACED:
+        return
+    if not views:
+        views = stamp[VIEWS] = {}
+    # Python gives the ids of dead arrays to new ones, so the dict stays about as small as the number of live views.
+    known = views.get(id(base))
+    if known is None or known[0]() is not base:
+        known = views[id(base)] = weakref.ref(base), object(), 0
+    views[id(view)] = weakref.ref(view), known[1], known[2] + start
 
 
 def leaf_of(array: Array) -> Leaf | None:

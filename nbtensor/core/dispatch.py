@@ -1,7 +1,7 @@
 """Applying an operator: to arrays at once, or to symbols and traces by adding a node."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from nbtensor.core import storage
 from nbtensor.core.arguments import Shape
@@ -14,7 +14,7 @@ from nbtensor.core.op import Op, kernel
 from nbtensor.core.plan import SIMPLE_PLANS, Plan, missing_kernel, named_error, plan_for
 from nbtensor.core.spec import DENSE, Spec
 from nbtensor.core.step import keep_results
-from nbtensor.core.writes import check_writable, note_recorded_view, note_write, overwrite, shares_memory
+from nbtensor.core.writes import check_writable, note_write, overlapping_views, overwrite, shares_memory
 
 Keywords = Mapping[str, Any] | None
 
@@ -118,13 +118,11 @@ def _run(op: Op, inputs: Sequence[Array], shares: bool) -> list[Tensor]:
     if plan.is_multiple:
         outputs = [wrap(data, spec) for data, spec in zip(result, plan.outputs, strict=True)]
     elif plan.aliases and shares:
-        outputs = [view_of(inputs[0], result, plan.spec)]
+        outputs = [view_of(inputs[0], result, plan.spec, plan.view_start)]
     else:
         outputs = [wrap(storage.copy(plan.backend, result) if plan.aliases else result, plan.spec)]
     if local.mode.recording:
         record(op, plan, inputs, outputs)
-        if plan.aliases and shares and outputs[0]._entry:
-            note_recorded_view(outputs[0], inputs[0])
     return outputs
 
 
@@ -204,7 +202,7 @@ def _apply_in_general(op: Op, inputs: Sequence[Any], common: Keywords, shares: b
 
 
 def _snapshot(array: Array) -> Tensor:
-    return wrap(storage.copy(backend_of(array.ctx), array._data), array._spec, None, array._entry)
+    return wrap(storage.copy(backend_of(array.ctx), storage.snapshot(array._data)), array._spec, None, array._entry)
 
 
 def _targets(op: Op, common: Mapping[str, Any]) -> list[Array]:
@@ -236,5 +234,31 @@ def assign(target: Array, result: Tensor) -> None:
     if not isinstance(target, Hollow):
         # A recorded result stays on the tape, so its storage cannot be taken over.
         overwrite(target, result._data, is_disposable=result._entry is None)
+    if not result._spec.is_mask:
+        target._spec = target._spec.unmasked()
     if local.mode.recording or isinstance(target, Hollow):
         target._entry = result._entry
+        for other, start in overlapping_views(target):
+            _pass_history(target, other, start)
+
+
+def apart(array: Array) -> Tensor:
+    """The values and history of `array`, in an array that no other knows as its view or its base."""
+    if isinstance(array, Hollow):
+        return hollow(array._spec, TRACED, array._entry)
+    if local.mode.builder is not None:
+        return cast(Tensor, array)  # a trace knows what it captures by its identity
+    return wrap(array._data, array._spec, None, array._entry)
+
+
+def _pass_history(written: Array, other: Tensor, start: int) -> None:
+    """Give `other`, which begins `start` elements after `written`, the history of a write to their common part."""
+    if written._entry is None and other._entry is None:
+        return
+    first, stop = max(start, 0), min(start + other.size, written.size)
+    changed = apart(written).reshape(-1)[first:stop]
+    if stop - first < other.size:
+        flat = apart(other).reshape(-1).copy()
+        flat[first - start : stop - start] = changed
+        changed = flat
+    other._entry = (changed.reshape(other.shape) if other.ndim else changed.squeeze())._entry

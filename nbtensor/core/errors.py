@@ -27,6 +27,10 @@ class FormatError(MXNetError, ValueError):
     """A file is damaged, or is not in the format that its reader takes. The message names the file."""
 
 
+class NeedsValues(MXNetError):
+    """A traced block did something that no graph can follow. It must then run without one."""
+
+
 class StorageFallbackWarning(UserWarning):
     """An operator had no kernel for its sparse inputs and computed on dense copies."""
 

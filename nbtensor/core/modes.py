@@ -5,6 +5,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from nbtensor.core.errors import NeedsValues
+
 
 class Mode:
     """One thread's flags."""
@@ -69,7 +71,16 @@ def building(builder: Any) -> Iterator[None]:
         mode.builder = outer
 
 
-def shared_work(storage: Any) -> dict[str, Any]:
-    """Where kernels keep what they derive from `storage`, until the current pass ends."""
+def refuse_tracing(what: str) -> None:
+    """In a trace, give up: `what` needs the values of arrays."""
+    if local.mode.builder is not None:
+        raise NeedsValues(f"{what} depends on values, so it cannot be part of a graph")
+
+
+def shared_work(matrix: Any) -> dict[str, Any]:
+    """Where kernels keep what they derive from the buffers of a CSR matrix, until the current pass ends."""
     shared = local.mode.shared
-    return {} if shared is None else shared.setdefault(storage, {})
+    if shared is None:
+        return {}
+    # The entry holds the matrix, so that no other buffer can get these ids.
+    return shared.setdefault((id(matrix.values), id(matrix.indices), id(matrix.indptr)), {"matrix": matrix})

@@ -129,6 +129,8 @@ class Op:
     # By position, the dtype of an input about which nothing else in a symbol says anything.
     default_dtypes: ClassVar[dict[int, DType]] = {}
     float_only: ClassVar[bool] = False
+    # Whether the output is the first input with its elements moved, chosen or replaced, so that a mask stays one.
+    rearranges: ClassVar[bool] = False
     # Fields that are not attributes of the saved node.
     unsaved: ClassVar[tuple[str, ...]] = ()
     # An operator with a `training` field gets it from the thread's flag when it is applied.
@@ -213,6 +215,14 @@ class Op:
     def aliases(self, *inputs: Any) -> bool:
         """Whether the kernel for these specs returns the memory of the first input."""
         return False
+
+    def view_start(self, *inputs: Any) -> int:
+        """If the kernel aliases, the position in the flattened first input at which the output begins."""
+        return 0
+
+    def gives_mask(self, *inputs: Any) -> bool:
+        """Whether the output for these specs holds truth values. See `Spec.is_mask`."""
+        return self.rearranges and inputs[0].is_mask
 
     def written_rows(self, *inputs: Any) -> Buffer | None:
         """Given the inputs' storage, the rows of the `writes` inputs that the kernel changes; None if any may."""

@@ -21,7 +21,7 @@ class Plan:
 
     __slots__ = (
         *("aliases", "array_class", "backend", "dtype", "inputs", "is_fallback", "is_multiple", "kernel_name"),
-        *("outputs", "run", "shape", "spec"),
+        *("outputs", "run", "shape", "spec", "view_start"),
     )
 
     run: Callable[..., Any]
@@ -33,7 +33,7 @@ class Plan:
         self.backend = backend_of(self.spec.ctx)
         self.array_class = ARRAY_CLASSES[self.spec.stype]
         self.is_fallback = self.aliases = False
-        self.kernel_name = ""
+        self.kernel_name, self.view_start = "", 0
 
 
 # Keyed by the operator's key and the inputs' specs. The simple ones have one new output and write nothing.
@@ -95,6 +95,18 @@ def _reporting(problem: str, run: Callable[..., Any]) -> Callable[..., Any]:
     return report_and_run
 
 
+def _on_snapshots(positions: list[int], run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run`, safe from another thread that gives the sparse inputs at `positions` new buffers meanwhile."""
+
+    def run_on_snapshots(*arguments: Any) -> Any:
+        steady = list(arguments)
+        for position in positions:
+            steady[position] = steady[position].snapshot()
+        return run(*steady)
+
+    return run_on_snapshots
+
+
 def _make_plan(op: Op, specs: Sequence[Spec]) -> Plan:
     ctx, inferred = _context(op, specs), op.infer(*specs)
     chosen = _choose(op, specs)
@@ -103,12 +115,17 @@ def _make_plan(op: Op, specs: Sequence[Spec]) -> Plan:
     entry, stypes = chosen
     metas = inferred if isinstance(inferred, list) else [inferred]
     stypes = (stypes,) * len(metas) if isinstance(stypes, str) else stypes
-    outputs = [spec_of(shape, dtype, stype, ctx) for (shape, dtype), stype in zip(metas, stypes, strict=True)]
+    is_mask = op.gives_mask(*specs)
+    outputs = [spec_of(shape, dtype, stype, ctx, is_mask) for (shape, dtype), stype in zip(metas, stypes, strict=True)]
     plan = Plan(specs, outputs, isinstance(inferred, list))
     plan.kernel_name, plan.aliases = entry.function.__name__, op.aliases(*specs)
+    plan.view_start = op.view_start(*specs) if plan.aliases else 0
     if entry.prepares and plan.spec.stype == DENSE and plan.spec.size >= 2**63:
         raise InvalidArgument(f"a dense result of shape {plan.shape} has more elements than can be addressed")
     plan.run = entry.function(op, plan, *specs) if entry.prepares else functools.partial(entry.function, op, plan)
+    read_only = [at for at, spec in enumerate(specs) if spec.stype != DENSE and at not in op.writes]
+    if read_only:
+        plan.run = _on_snapshots(read_only, plan.run)
     if ctx.device_type == "gpu" and plan.kernel_name.endswith("on_host"):
         plan.run = _reporting(f"{op.name} has no CUDA kernel for these inputs and is computed on the host", plan.run)
     return plan

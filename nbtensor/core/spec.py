@@ -1,6 +1,7 @@
 """Specs: all that is known of an array before its values are."""
 
 import math
+import weakref
 from collections.abc import Sequence
 
 from nbtensor.core.arguments import FLOAT16, FLOAT32, DType, Shape
@@ -15,14 +16,14 @@ _MAX_INTERNED = 8192
 class Spec:
     """A shape, a dtype, a storage type and a context. Make one with `spec_of`.
 
-    Specs hash by identity, which makes plan lookups cheap. The table that interns them is
-    bounded, so equal specs are nearly always, but not surely, the same object.
+    Equal specs are one object, so they hash and compare by identity, which makes plan lookups cheap.
+    `is_mask` marks the zeros and ones of a comparison, which as an index choose elements rather than name positions.
     """
 
-    __slots__ = ("ctx", "dtype", "ndim", "shape", "size", "stype")
+    __slots__ = ("__weakref__", "ctx", "dtype", "is_mask", "ndim", "shape", "size", "stype")
 
-    def __init__(self, shape: Shape, dtype: DType, stype: str, ctx: Context) -> None:
-        self.shape, self.dtype, self.stype, self.ctx = shape, dtype, stype, ctx
+    def __init__(self, shape: Shape, dtype: DType, stype: str, ctx: Context, is_mask: bool) -> None:
+        self.shape, self.dtype, self.stype, self.ctx, self.is_mask = shape, dtype, stype, ctx, is_mask
         self.ndim, self.size = len(shape), math.prod(shape)
 
     def __repr__(self) -> str:
@@ -30,15 +31,22 @@ class Spec:
 
     def stored_as(self, stype: str) -> "Spec":
         """This spec with another storage type."""
-        return spec_of(self.shape, self.dtype, stype, self.ctx)
+        return spec_of(self.shape, self.dtype, stype, self.ctx, self.is_mask)
+
+    def unmasked(self) -> "Spec":
+        """This spec for ordinary numbers."""
+        return spec_of(self.shape, self.dtype, self.stype, self.ctx) if self.is_mask else self
 
 
-_interned: dict[tuple[Shape, DType, str, Context], Spec] = {}
+_Key = tuple[Shape, DType, str, Context, bool]
+_interned: dict[_Key, Spec] = {}
+# Those that the bounded table has let go of, for as long as anything else has them.
+_retired: weakref.WeakValueDictionary[_Key, Spec] = weakref.WeakValueDictionary()
 
 
-def spec_of(shape: Shape, dtype: DType, stype: str, ctx: Context) -> Spec:
+def spec_of(shape: Shape, dtype: DType, stype: str, ctx: Context, is_mask: bool = False) -> Spec:
     """The interned spec with these fields."""
-    key = shape, dtype, stype, ctx
+    key = shape, dtype, stype, ctx, is_mask
     spec = _interned.get(key)
     if spec is None:
         if stype not in STYPES:
@@ -48,8 +56,9 @@ def spec_of(shape: Shape, dtype: DType, stype: str, ctx: Context) -> Spec:
         if not all(0 <= size < 2**63 for size in shape):
             raise InvalidArgument(f"sizes must be from 0 to 2**63 - 1, but the shape is {shape}")
         if len(_interned) >= _MAX_INTERNED:
+            _retired.update(_interned.copy())
             _interned.clear()
-        spec = _interned[key] = Spec(*key)
+        spec = _interned.setdefault(key, _retired.get(key) or Spec(*key))
     return spec
 
 

@@ -2,6 +2,7 @@
 
 Dense storage is a bare buffer. Sparse storage is always canonical: its int64 indices are sorted,
 unique and in range. Index buffers are never written, so arrays share them freely; each owns its values.
+A write may replace all the buffers of sparse storage at once, so whoever reads several takes a `snapshot` first.
 """
 
 from __future__ import annotations
@@ -72,6 +73,10 @@ class Csr:
         matrix.has_canonical_format = True
         return matrix
 
+    def snapshot(self) -> Csr:
+        """The buffers as they are now."""
+        return Csr(self.values, self.indices, self.indptr, self.shape)
+
     def with_values(self, values: Buffer) -> Csr:
         """The same pattern with other values."""
         return Csr(values, self.indices, self.indptr, self.shape)
@@ -111,6 +116,10 @@ class RowSparse:
     def __init__(self, values: Buffer, indices: Buffer, shape: Shape) -> None:
         self.values, self.indices, self.shape = values, indices, shape
 
+    def snapshot(self) -> RowSparse:
+        """The buffers as they are now."""
+        return RowSparse(self.values, self.indices, self.shape)
+
     def with_values(self, values: Buffer) -> RowSparse:
         """The same rows with other values, which may have another width."""
         return RowSparse(values, self.indices, (self.shape[0], *values.shape[1:]))
@@ -142,8 +151,18 @@ def with_values(data: Storage, values: Buffer) -> Storage:
 
 def take_over(target: Sparse, source: Sparse) -> None:
     """Give `target` the buffers of `source`, so that every array on `target` sees them."""
-    for field in target.__slots__:
-        setattr(target, field, getattr(source, field))
+    # Python neither handles Ctrl-C nor changes threads within one such line, unless a buffer is freed there.
+    replaced = target.snapshot()
+    if type(target) is Csr and type(source) is Csr:
+        target.values, target.indices, target.indptr = source.values, source.indices, source.indptr
+    else:
+        target.values, target.indices = source.values, source.indices
+    del replaced
+
+
+def snapshot(data: Storage) -> Storage:
+    """Storage on the present buffers of `data`, which go on belonging together whatever is written to it."""
+    return data.snapshot() if isinstance(data, Sparse) else data
 
 
 def zeros(backend: Backend, shape: Shape, dtype: DType, stype: str) -> Storage:
@@ -186,6 +205,7 @@ def to_dense(backend: Backend, data: Storage) -> Buffer:
     """The dense buffer of `data`: itself if it is dense, else a new one."""
     if not isinstance(data, Sparse):
         return data
+    data = data.snapshot()
     out = backend.zeros(data.shape, data.values.dtype)
     if isinstance(data, Csr):
         backend.put_rows(out.reshape(out.size), data.flat_positions(backend), data.values)

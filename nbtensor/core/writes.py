@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 from nbtensor.core import storage
 from nbtensor.core.alignment import add_into, store_rows
-from nbtensor.core.array import HAS_RECORDED_VIEW, WATCHERS, WRITTEN_AT, Array, Hollow, leaf_of
+from nbtensor.core.array import UNTRACED, VIEWS, WATCHERS, WRITTEN_AT, Array, Hollow, Tensor, leaf_of
 from nbtensor.core.context import backend_of
-from nbtensor.core.errors import MXNetError
+from nbtensor.core.errors import MXNetError, NeedsValues
 from nbtensor.core.graph import tick
 from nbtensor.core.modes import local
 from nbtensor.core.spec import DENSE, ROW_SPARSE
@@ -46,24 +46,38 @@ def watch_rows(array: Array, report: Callable[[Buffer | None], None]) -> None:
     array._stamp.append(watcher)
 
 
-def note_recorded_view(view: Array, base: Array) -> None:
-    """Note that a tape or a trace has `view` on the memory of `base`, and so cannot follow a write to either."""
-    view._stamp = base._stamp
-    view._stamp[HAS_RECORDED_VIEW] = True
+def overlapping_views(array: Array) -> list[tuple[Tensor, int]]:
+    """The other live arrays of its family that overlap a dense `array`, and how far after it each begins."""
+    views = array._stamp[VIEWS]
+    own = views.get(id(array)) if type(views) is dict else None
+    if own is None or own[0]() is not array or array._spec.stype != DENSE:
+        return []
+    found = [(ref(), start - own[2]) for ref, family, start in list(views.values()) if family is own[1]]
+    return [
+        (view, start)
+        for view, start in found
+        if view is not None and view is not array and max(start, 0) < min(start + view.size, array.size)
+    ]
+
+
+def keep_out_of_trace(array: Array) -> None:
+    """Make a trace give up at a write to the memory of a traced `array`, which would have effects beyond the graph."""
+    array._stamp[VIEWS] = UNTRACED
 
 
 def check_writable(target: Array) -> None:
     """Refuse a write that a recorded graph or a trace could not follow."""
     mode = local.mode
-    if mode.builder is not None and not isinstance(target, Hollow):
-        raise MXNetError("a hybridized forward cannot write in place to an array that it did not compute")
-    if mode.recording and leaf_of(target) is not None:
+    if mode.builder is not None:
+        if not isinstance(target, Hollow) or target._stamp[VIEWS] is UNTRACED:
+            raise NeedsValues("a graph cannot write in place to an array that it did not compute, or a detached one")
+        if not mode.recording and target._entry and not target._entry[0].cut_at and target._entry[0].op is not None:
+            raise NeedsValues("a graph cannot write in place to a recorded array while recording is paused")
+    elif mode.recording and (leaf_of(target) or any(leaf_of(view) for view, _ in overlapping_views(target))):
         raise MXNetError(
-            "an array with a gradient attached cannot be modified in place while recording; "
-            "do it inside autograd.pause(), or outside autograd.record()"
+            "an array with a gradient attached cannot be modified in place while recording, not even through a "
+            "view; do it inside autograd.pause(), or outside autograd.record()"
         )
-    if (mode.recording or mode.builder is not None) and target._stamp[HAS_RECORDED_VIEW]:
-        raise MXNetError("an array that shares memory with a recorded view cannot be modified in place while recording")
 
 
 # ---- writes
@@ -82,8 +96,9 @@ def overwrite(target: Array, data: Storage, is_disposable: bool) -> None:
     """Make `data` the contents of `target`, whose spec it has. Disposable storage may be kept."""
     spec = target._spec
     if isinstance(data, Sparse):
+        new = data.snapshot()
         storage.take_over(
-            target._data, data if is_disposable else data.with_values(backend_of(spec.ctx).copy(data.values))
+            target._data, new if is_disposable else new.with_values(backend_of(spec.ctx).copy(new.values))
         )
     else:
         backend_of(spec.ctx).assign(target._data, data)

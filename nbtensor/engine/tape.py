@@ -1,12 +1,16 @@
 """The backward pass over a recorded tape, into the gradient buffers of its leaves."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbtensor.core.array import Array, Tensor, check_fits
+from nbtensor.core.dispatch import record
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import Entry, Leaf
 from nbtensor.core.modes import Scope, local
+from nbtensor.core.op import Op
+from nbtensor.core.plan import Plan
+from nbtensor.core.step import Step
 from nbtensor.engine.gradient_buffers import store_gradients
 from nbtensor.engine.gradients import ALREADY_FREED, backpropagate, free
 from nbtensor.operators.shape.creation import ones_of
@@ -19,6 +23,18 @@ def array_list(arrays: Any, what: str) -> list[Tensor]:
         if not isinstance(item, Array):
             raise WrongType(f"{what} must be NDArrays, not {type(item).__name__}")
     return items
+
+
+class _GivenRule(Op):
+    rule: Callable[[Tensor], Sequence[Tensor | None]]
+
+    def gradient(self, step: Step, grad: Tensor, *inputs: Tensor) -> Sequence[Tensor | None]:
+        return self.rule(grad)
+
+
+def record_with(rule: Callable[[Tensor], Sequence[Tensor | None]], inputs: Sequence[Array], result: Array) -> None:
+    """Put on the tape a new `result` that no operator made. `rule` turns its gradient into one for each input."""
+    record(_GivenRule(rule=rule), Plan([x._spec for x in inputs], [result._spec], False), inputs, [result])
 
 
 def seeds(heads: Any, head_grads: Any) -> tuple[list[Entry], list[Tensor]]:

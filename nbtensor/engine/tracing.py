@@ -6,14 +6,14 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbtensor.core.array import TRACED, Hollow, Tensor, hollow
+from nbtensor.core.array import TRACED, Hollow, Tensor, hollow, note_view
 from nbtensor.core.dispatch import expand
 from nbtensor.core.graph import Entry, Node
 from nbtensor.core.modes import building, local
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan, plan_for
 from nbtensor.core.spec import Spec
-from nbtensor.core.writes import note_recorded_view
+from nbtensor.core.writes import keep_out_of_trace
 
 
 class Trace:
@@ -75,8 +75,11 @@ class Trace:
         label = self.label or self.forward_labels.get(getattr(local.mode.step, "node", None), "")
         self.labels[node] = (common and common.get("name")) or label
         outputs = [hollow(spec, TRACED, (node, index)) for index, spec in enumerate(plan.outputs)]
-        if shares and plan.aliases and isinstance(inputs[0], Hollow):
-            note_recorded_view(outputs[0], inputs[0])
+        if shares and plan.aliases:
+            if isinstance(inputs[0], Hollow):
+                note_view(outputs[0], inputs[0], plan.view_start)
+            else:
+                keep_out_of_trace(outputs[0])
         return outputs
 
 

@@ -1,9 +1,15 @@
 """The arrays or symbols inside nested arguments and results."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from enum import Enum
+from numbers import Number
+from types import FunctionType, ModuleType, NoneType
 from typing import Any, Literal
 
+import numpy as np
+
 from nbtensor.core.array import Value
+from nbtensor.core.context import Context
 
 # A hashable description of where the values were, and of everything else. None is the place of one value.
 Layout = (
@@ -12,6 +18,7 @@ Layout = (
     | tuple[Literal["constant"], type, object]
     | None
 )
+_FIXED = (NoneType, Number, str, bytes, range, type, Enum, FunctionType, ModuleType, Context, np.dtype, np.generic)
 
 
 def flatten(nest: object, values: list[Any]) -> Layout:
@@ -37,6 +44,17 @@ def unflatten(layout: Layout, values: Iterator[object]) -> Any:
     if layout[0] == "named":
         return container({key: unflatten(item, values) for key, item in layout[2]})
     return layout[2]
+
+
+def is_fixed(layout: Layout) -> bool:
+    """Whether the constants in a nest are the same whenever they compare equal. An object such as a batch is not."""
+    if layout is None:
+        return True
+    if layout[0] == "items":
+        return all(map(is_fixed, layout[2]))
+    if layout[0] == "named":
+        return all(is_fixed(item) for _, item in layout[2])
+    return isinstance(layout[2], _FIXED)
 
 
 def values_in(nest: object) -> list[Any]:

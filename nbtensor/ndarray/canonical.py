@@ -38,8 +38,16 @@ def check_range(indices: HostArray, size: int, what: str) -> None:
         raise OutOfRange(f"{what} index {indices[position]} at position {position} is out of range for {size} {what}s")
 
 
-def _sum_runs(values: HostArray, starts: HostArray) -> HostArray:
-    return np.add.reduceat(values, starts, axis=0, dtype=np.float32 if values.dtype == np.float16 else values.dtype)
+def _sum_runs(values: HostArray, starts: HostArray, dtype: DType) -> HostArray:
+    """The sum of each run of values for an array of `dtype`, in a dtype in which it neither drifts nor wraps around."""
+    if len(starts) == len(values):
+        return values
+    if values.dtype.kind == "f" or dtype.kind not in "iu":
+        return np.add.reduceat(values, starts, axis=0, dtype=np.float64)
+    if values.dtype.itemsize == 8:
+        rough = np.add.reduceat(values, starts, axis=0, dtype=np.float64)
+        check_integers_fit(rough * (1 - 2**-40), dtype)  # less its own rounding
+    return np.add.reduceat(values, starts, axis=0, dtype=values.dtype if values.dtype.itemsize == 8 else INT64)
 
 
 def _adopt_csr(
@@ -72,8 +80,7 @@ def from_coordinates(
     rows, columns = rows[order], columns[order]
     starts = np.flatnonzero(np.diff(rows, prepend=-1) | np.diff(columns, prepend=-1))
     indptr = np.searchsorted(rows[starts], np.arange(shape[0] + 1))
-    values = values[order].astype(np.result_type(values.dtype, dtype), copy=False)
-    return _adopt_csr(_sum_runs(values, starts), columns[starts], indptr, shape, ctx, dtype)
+    return _adopt_csr(_sum_runs(values[order], starts, dtype), columns[starts], indptr, shape, ctx, dtype)
 
 
 def from_compressed(
@@ -117,7 +124,7 @@ def from_rows(
     if (rows[1:] <= rows[:-1]).any():
         order = np.argsort(rows, kind="stable")
         starts = np.flatnonzero(np.diff(rows[order], prepend=-1))
-        values, rows = _sum_runs(values[order].astype(np.result_type(values.dtype, dtype)), starts), rows[order][starts]
+        values, rows = _sum_runs(values[order], starts, dtype), rows[order][starts]
     elif is_disposable:
         return adopt(RowSparse(values, rows, shape), ctx)
     check_integers_fit(values, dtype)
@@ -135,6 +142,6 @@ def from_scipy(matrix: Any, ctx: Context, dtype: DType | None = None) -> Tensor:
         return from_coordinates(
             matrix.data, as_indices(matrix.row, "row"), as_indices(matrix.col, "col"), shape, ctx, dtype
         )
-    return from_compressed(
-        matrix.data, as_indices(matrix.indices, "indices"), as_indices(matrix.indptr, "indptr"), shape, ctx, dtype
-    )
+    count = matrix.indptr[-1]  # SciPy's buffers may have room to spare
+    indices, indptr = as_indices(matrix.indices[:count], "indices"), as_indices(matrix.indptr, "indptr")
+    return from_compressed(matrix.data[:count], indices, indptr, shape, ctx, dtype)

@@ -1,16 +1,18 @@
 """Making arrays from data."""
 
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from nbtensor.core.arguments import DType, DTypeLike, Shape, ShapeLike, as_dtype, as_shape
 from nbtensor.core.context import Context, as_context, synchronize_all
 from nbtensor.core.errors import InvalidArgument, WrongType
+from nbtensor.core.modes import local
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
+from nbtensor.engine.tape import record_with
 from nbtensor.ndarray.canonical import as_indices, from_compressed, from_coordinates, from_rows, from_scipy, is_scipy
-from nbtensor.ndarray.conversion import as_host, default_dtype, from_numpy, is_pandas
+from nbtensor.ndarray.conversion import as_host, default_dtype, from_numpy, is_pandas, like, numbers_for
 from nbtensor.ndarray.dense_array import NDArray
 from nbtensor.ndarray.sparse_arrays import CSRNDArray, RowSparseNDArray
 from nbtensor.operators.shape import creation
@@ -29,7 +31,7 @@ def array(source_array: Any, ctx: Context | None = None, dtype: DTypeLike = None
         return source_array.astype(dtype or source_array.dtype).as_in_context(ctx)
     if is_scipy(source_array):
         return from_scipy(source_array, ctx, None if dtype is None else as_dtype(dtype))
-    values = np.atleast_1d(as_host(source_array))
+    values = np.atleast_1d(numbers_for(source_array, None if dtype is None else as_dtype(dtype)))
     return from_numpy(values, ctx, default_dtype(values) if dtype is None else as_dtype(dtype))
 
 
@@ -50,7 +52,7 @@ def waitall() -> None:
 
 def _values(source: Any, dtype: DTypeLike) -> tuple[HostArray, DType]:
     """The numbers in `source` and the dtype to keep them in: its own if it has one, else float32."""
-    values = as_host(source, "data")
+    values = numbers_for(source, None if dtype is None else as_dtype(dtype), "data")
     if dtype is None:
         dtype = values.dtype.newbyteorder("=") if hasattr(source, "dtype") else default_dtype(values)
     return values, as_dtype(dtype)
@@ -76,6 +78,14 @@ def _converted(source: Any, stype: str, shape: ShapeLike | None, ctx: Context, d
     return result if result.stype == stype else result.tostype(stype)
 
 
+def _made_from(data: Any, result: NDArray, places: Callable[[], tuple[HostArray, ...]]) -> Any:
+    """`result`, which passes its gradient on to a recorded `data`, whose values went to `result[places()]`."""
+    if isinstance(data, NDArray) and local.mode.recording and data._entry:
+        key = tuple([from_numpy(ids, result.ctx) for ids in places()])
+        record_with(lambda grad: [like(data, grad[key])], [data], result)
+    return result
+
+
 def csr_matrix(
     arg1: Any, shape: ShapeLike | None = None, ctx: Context | None = None, dtype: DTypeLike = None, copy: bool = True
 ) -> CSRNDArray:
@@ -94,10 +104,10 @@ def csr_matrix(
             as_indices(arg1[1], "indices"),
             as_indices(arg1[2], "indptr"),
         )
-        return cast(
-            CSRNDArray,
-            from_compressed(values, indices, indptr, _shape_or(shape, max(len(indptr) - 1, 0), indices), ctx, dtype),
+        matrix = from_compressed(
+            values, indices, indptr, _shape_or(shape, max(len(indptr) - 1, 0), indices), ctx, dtype
         )
+        return _made_from(arg1[0], matrix, lambda: (np.repeat(np.arange(len(indptr) - 1), np.diff(indptr)), indices))
     if (
         isinstance(arg1, tuple)
         and len(arg1) == 2
@@ -109,7 +119,8 @@ def csr_matrix(
             as_indices(arg1[1][0], "row"),
             as_indices(arg1[1][1], "col"),
         )
-        return cast(CSRNDArray, from_coordinates(values, rows, columns, _shape_or(shape, rows, columns), ctx, dtype))
+        matrix = from_coordinates(values, rows, columns, _shape_or(shape, rows, columns), ctx, dtype)
+        return _made_from(arg1[0], matrix, lambda: (rows, columns))
     return _converted(arg1, CSR, shape, ctx, dtype)
 
 
@@ -121,12 +132,12 @@ def _sharing_values(source: Any, matrix: CSRNDArray) -> CSRNDArray:
         and isinstance(data.values, np.ndarray)
         and source.data.dtype == matrix.dtype
         and source.data.flags.carray
-        and np.array_equal(source.indices, data.indices)
+        and np.array_equal(source.indices[: source.nnz], data.indices)
     ):
         raise InvalidArgument(
             "copy=False needs a SciPy CSR matrix with sorted, unique indices, kept in its dtype on the CPU"
         )
-    data.values = source.data
+    data.values = source.data[: source.nnz]
     return matrix
 
 
@@ -140,7 +151,8 @@ def row_sparse_array(
     ctx = as_context(ctx)
     if isinstance(arg1, tuple) and len(arg1) == 2 and not isinstance(arg1[0], int | np.integer):
         (values, dtype), rows = _values(arg1[0], dtype), as_indices(arg1[1], "indices")
-        return cast(RowSparseNDArray, from_rows(values, rows, _shape_or(shape, rows, *values.shape[1:]), ctx, dtype))
+        table = from_rows(values, rows, _shape_or(shape, rows, *values.shape[1:]), ctx, dtype)
+        return _made_from(arg1[0], table, lambda: (rows,))
     return _converted(arg1, ROW_SPARSE, shape, ctx, dtype)
 
 

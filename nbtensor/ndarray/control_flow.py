@@ -4,20 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbtensor.core.arguments import as_int, resolve_axis
-from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
-from nbtensor.core.modes import local
+from nbtensor.core.errors import InvalidArgument, WrongType
+from nbtensor.core.modes import refuse_tracing
 from nbtensor.ndarray.dense_array import NDArray
 from nbtensor.operators.shape.creation import zeros_of
 from nbtensor.operators.shape.joining import split, stack
-
-
-class NeedsValues(MXNetError):
-    """A traced block reached an operator that depends on values. It must then run without a graph."""
-
-
-def _refuse_tracing(caller: str) -> None:
-    if local.mode.builder is not None:
-        raise NeedsValues(f"{caller} depends on values, so it cannot be part of a graph")
 
 
 def _arrays_in(nested: Any, what: str) -> list[NDArray]:
@@ -71,7 +62,7 @@ def while_loop(
 
     The outputs are stacked into `max_iterations` rows, with zeros for the steps not taken. If none is, they are `[]`.
     """
-    _refuse_tracing("while_loop")
+    refuse_tracing("while_loop")
     limit, outputs = as_int(max_iterations, "max_iterations"), list[Any]()
 
     def arguments() -> Sequence[Any]:
@@ -85,7 +76,7 @@ def while_loop(
 
 def cond(pred: NDArray, then_func: Callable[[], Any], else_func: Callable[[], Any]) -> Any:
     """`then_func()` if the one element of `pred` is not zero, else `else_func()`."""
-    _refuse_tracing("cond")
+    refuse_tracing("cond")
     return then_func() if pred else else_func()
 
 
@@ -93,7 +84,7 @@ def boolean_mask(data: NDArray, index: NDArray, axis: int = 0) -> NDArray:
     """The slices of `data` along `axis` at which the vector `index` is not zero."""
     if not isinstance(data, NDArray) or not isinstance(index, NDArray):
         raise WrongType("boolean_mask: data and index must be NDArrays")
-    _refuse_tracing("boolean_mask")
+    refuse_tracing("boolean_mask")
     axis = resolve_axis(as_int(axis, "axis"), data.ndim)
     if index.shape != (data.shape[axis],):
         raise InvalidArgument(f"boolean_mask: the index must have shape {(data.shape[axis],)}, not {index.shape}")

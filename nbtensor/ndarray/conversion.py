@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.core.arguments import FLOAT16, FLOAT32, DType, as_dtype
+from nbtensor.core.arguments import FLOAT16, FLOAT32, DType, as_dtype, fit_number
 from nbtensor.core.array import Array, Tensor, adopt
 from nbtensor.core.context import Context, backend_of
 from nbtensor.core.errors import InvalidArgument, WrongType, user_frame, warn_of_rounded_integer
+from nbtensor.core.modes import local
 from nbtensor_ops.backend import HostArray
 
 
@@ -40,6 +41,34 @@ def as_host(source: Any, what: str = "the source") -> HostArray:
         raise InvalidArgument(f"{what} is not a rectangular array of numbers: {error}") from None
     if values.dtype.kind not in "fiub":
         raise WrongType(f"{what} must hold real numbers, but is a {type(source).__name__} of {values.dtype}")
+    return values
+
+
+def holds_recorded(source: Any) -> bool:
+    """Whether nested lists hold an array whose history would be lost if they were read as numbers."""
+    if isinstance(source, list | tuple):
+        return not {*map(type, source)} <= {int, float} and any(map(holds_recorded, source))
+    return isinstance(source, Array) and source._entry is not None
+
+
+def numbers_for(source: Any, dtype: DType | None, what: str = "the source") -> HostArray:
+    """`as_host` for numbers that will get `dtype`. Lists may hold them as text, and large integers stay exact."""
+    if not isinstance(source, list | tuple):
+        return as_host(source, what)
+    if local.mode.recording and holds_recorded(source):
+        raise InvalidArgument(f"{what} is a list with recorded arrays in it, which would get no gradient; use nd.stack")
+    wants_integers = dtype is not None and dtype.kind in "iu"
+    try:
+        values = as_host(source, what)
+    except WrongType as refusal:
+        try:
+            values = np.array(source, str).astype(np.float64)
+        except ValueError:
+            raise refusal from None
+    if wants_integers and values.dtype.kind == "f" and values.size and 2**53 <= np.abs(values).max() <= 2**64:
+        # NumPy has chosen float64 for want of one integer type for them all.
+        whole = [int(x) for x in np.array(source, object).flat]
+        return np.array([fit_number(number, dtype or FLOAT32) for number in whole], dtype).reshape(values.shape)
     return values
 
 
@@ -88,5 +117,5 @@ def default_dtype(values: HostArray) -> DType:
 def like(model: Array, source: Any) -> Tensor:
     """An array, a SciPy matrix or other numbers, in the dtype and on the context of `model`."""
     if not isinstance(source, Tensor):
-        return from_numpy(as_host(source, "the value"), model.ctx, model._spec.dtype)
+        return from_numpy(numbers_for(source, model._spec.dtype, "the value"), model.ctx, model._spec.dtype)
     return source.astype(model.dtype, copy=False).as_in_context(model.ctx)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -17,18 +17,22 @@ from nbtensor.core.graph import Leaf
 from nbtensor.core.modes import local
 from nbtensor.core.op import Common
 from nbtensor.core.spec import DENSE
-from nbtensor.core.writes import add_to
+from nbtensor.core.writes import add_to, keep_out_of_trace
 from nbtensor.engine.gradient_buffers import GRAD_REQS
 from nbtensor.engine.tape import backward
 from nbtensor.missing import explain_missing_members
 from nbtensor.ndarray import interchange, subscripts
 from nbtensor.ndarray.conversion import from_numpy
+from nbtensor.ndarray.integer_operators import bitwise, floor_divide, invert
 from nbtensor.operators.elementwise import binary, casting
 from nbtensor.operators.elementwise.binary import ADD, DIV, MUL, SUB, Binary
 from nbtensor.operators.elementwise.scalar import combine
 from nbtensor.operators.methods import Methods, shape_argument
 from nbtensor.operators.shape.creation import zeros_of
 from nbtensor.operators.shape.reshaping import ExpandDims, Flatten, Reshape, Squeeze
+
+# `files` appends the function that reads one array in MXNet's format.
+RECORD_READER: list[Callable[[bytes], Array]] = []
 
 
 class NDArray(Array, Methods):
@@ -40,8 +44,15 @@ class NDArray(Array, Methods):
 
     __slots__ = ()
 
-    def __init__(self, *_: object) -> None:
-        raise WrongType(f"{type(self).__name__} has no public constructor; use nd.array or the functions of nd.sparse")
+    def __init__(self, *handle: object) -> None:
+        if handle != (None,):  # how MXNet's pickles begin an array, which `__setstate__` then fills
+            raise WrongType(f"{type(self).__name__} has no public constructor; use nd.array or nd.sparse's functions")
+
+    def __setstate__(self, state: dict[str, bytes]) -> None:
+        """Become the array that MXNet pickled. Our own pickles have no state."""
+        array = RECORD_READER[0](state["handle"])
+        self.__class__ = type(array)
+        self._data, self._spec, self._stamp, self._entry = array._data, array._spec, array._stamp, None
 
     # ---- values
 
@@ -56,6 +67,22 @@ class NDArray(Array, Methods):
         if self._spec.size != 1:
             raise InvalidArgument(f"an array of shape {self.shape} is not a scalar")
         return self.asnumpy().flat[0]
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return self.asscalar().item()
+
+    def tolist(self) -> Any:
+        """The elements as nested lists of Python numbers."""
+        return self.asnumpy().tolist()
+
+    def __format__(self, specifier: str) -> str:
+        """With a specifier such as `.3f`, the only element, or all of them as NumPy lays them out."""
+        if not specifier:
+            return str(self)
+        if self.size == 1:
+            return format(self.item(), specifier)
+        return np.array2string(self.asnumpy(), formatter={"all": lambda number: format(number, specifier)})
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         if copy or self.stype != DENSE or not isinstance(self._data, np.ndarray):
@@ -189,9 +216,10 @@ class NDArray(Array, Methods):
         if (
             is_plain
             and op in (ADD, SUB)
+            and self._spec.dtype.kind == "f"
             and isinstance(other, Array)
             and other.stype != DENSE
-            and other._spec is self._spec.stored_as(other.stype)
+            and other._spec.unmasked() is self._spec.stored_as(other.stype)
         ):
             term: Any = other
             add_to(self, (term if op is ADD else -term)._data)
@@ -213,6 +241,38 @@ class NDArray(Array, Methods):
     def __imod__(self, other: Any) -> Self:
         return self._in_place(binary.MOD, other)
 
+    def __floordiv__(self, other: Any) -> Self:
+        return floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Any) -> Self:
+        return floor_divide(other, self)
+
+    def __and__(self, other: Any) -> Self:
+        return bitwise("and", self, other)
+
+    def __or__(self, other: Any) -> Self:
+        return bitwise("or", self, other)
+
+    def __xor__(self, other: Any) -> Self:
+        return bitwise("xor", self, other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __invert__(self) -> NDArray:
+        return invert(self)
+
+    def __ifloordiv__(self, other: Any) -> Self:
+        return casting.identity(self // other, out=self)
+
+    def __iand__(self, other: Any) -> Self:
+        return casting.identity(self & other, out=self)
+
+    def __ior__(self, other: Any) -> Self:
+        return casting.identity(self | other, out=self)
+
+    def __ixor__(self, other: Any) -> Self:
+        return casting.identity(self ^ other, out=self)
+
     # ---- gradients
 
     def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
@@ -231,7 +291,12 @@ class NDArray(Array, Methods):
 
     def detach(self) -> NDArray:
         """A view of the same values that has no history."""
-        return alias(self, None) if local.mode.builder is None else casting.stop_gradient(self)
+        if local.mode.builder is None:
+            return alias(self, None)
+        detached = view(casting.BlockGrad(), self)
+        if isinstance(detached, Hollow):
+            keep_out_of_trace(detached)
+        return detached
 
 
 ARRAY_CLASSES[DENSE] = NDArray

@@ -19,7 +19,7 @@ from nbtensor.core.files import FilePath, atomic_write
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, spec_of
 from nbtensor.core.storage import values_of
 from nbtensor.ndarray.canonical import as_indices, from_compressed, from_rows
-from nbtensor.ndarray.dense_array import NDArray
+from nbtensor.ndarray.dense_array import RECORD_READER, NDArray
 from nbtensor.ndarray.file_kinds import ARRAYS_START, known_kind
 from nbtensor.ndarray.file_rows import FileRows, HeldFile, is_worth_leaving, sparse_rows
 from nbtensor.ndarray.streamed import full_source_of, row_number_blocks, row_spans, streamed, write_once
@@ -122,6 +122,13 @@ def load_frombuffer(buf: bytes | bytearray | memoryview) -> Any:
     if not isinstance(buf, bytes | bytearray | memoryview):
         raise WrongType(f"buf must be bytes, not a {type(buf).__name__}")
     return _Reader(io.BytesIO(buf), "the buffer").container()
+
+
+def _read_record(record: bytes) -> NDArray:
+    return _Reader(io.BytesIO(record), "the pickled array").record()
+
+
+RECORD_READER.append(_read_record)
 
 
 class _Reader:

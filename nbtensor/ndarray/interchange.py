@@ -4,15 +4,16 @@ Writes made through another library escape the stamps that protect recorded arra
 """
 
 import ctypes
+import weakref
 from typing import Any
 
 import numpy as np
 
 from nbtensor.core.arguments import DTYPES, as_bool, as_dtype
-from nbtensor.core.array import Array, Tensor, adopt
+from nbtensor.core.array import Array, Stamp, Tensor, adopt, wrap
 from nbtensor.core.context import backend_of, cpu, device_of, gpu
 from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.core.spec import DENSE
+from nbtensor.core.spec import DENSE, spec_of
 from nbtensor.core.writes import check_writable, note_write
 from nbtensor.ndarray import conversion
 from nbtensor_ops.backend import HostArray
@@ -160,19 +161,29 @@ def from_dlpack(dlpack: Any) -> Tensor:
     return _from_interface(device.run(device.from_dlpack, source), index)
 
 
+# By id, the write stamp of each live NumPy array that `from_numpy` has made read-only.
+_shared: dict[int, Stamp] = {}
+
+
 def from_numpy(ndarray: HostArray, zero_copy: bool = True) -> Tensor:
     """A CPU array with the dtype and, if `zero_copy`, the memory of a NumPy array.
 
     Sharing makes `ndarray` read-only, as in MXNet, since the array could not tell that it had changed.
-    One that is read-only already is copied.
+    One that was read-only from the start is copied.
     """
     if not isinstance(ndarray, np.ndarray):
         raise WrongType(f"from_numpy needs a NumPy array, not {type(ndarray).__name__}")
-    if not as_bool(zero_copy, "zero_copy") or not ndarray.flags.writeable:
+    if as_bool(zero_copy, "zero_copy") and (shared := _shared.get(id(ndarray))) is not None:
+        return wrap(
+            np.asarray(_Writable(ndarray)), spec_of(ndarray.shape, as_dtype(ndarray.dtype), DENSE, cpu()), shared
+        )
+    if not zero_copy or not ndarray.flags.writeable:
         return conversion.from_numpy(ndarray, cpu())
     as_dtype(ndarray.dtype.newbyteorder("="))
     if obstacle := _obstacle(ndarray):
         raise InvalidArgument(f"from_numpy can share only an array that is {obstacle}; pass zero_copy=False to copy")
     array = adopt(ndarray.view(np.ndarray), cpu())
     ndarray.flags.writeable = False
+    _shared[id(ndarray)] = array._stamp
+    weakref.finalize(ndarray, _shared.pop, id(ndarray), None)
     return array

@@ -8,13 +8,27 @@ import numpy as np
 
 from nbtensor.core.arguments import FLOAT16
 from nbtensor.core.array import ARRAY_CLASSES, Hollow, adopt
-from nbtensor.core.context import backend_of
+from nbtensor.core.context import Context, backend_of
 from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.modes import local
 from nbtensor.core.spec import CSR, ROW_SPARSE
+from nbtensor.core.storage import Csr, Sparse
+from nbtensor.engine.tape import record_with
 from nbtensor.ndarray.canonical import from_compressed, from_rows
 from nbtensor.ndarray.dense_array import NDArray
+from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.lookup.rows import retain
 from nbtensor_ops.backend import Buffer, HostArray
+
+
+def _on_pattern(values: NDArray, pattern: Sparse, ctx: Context) -> NDArray:
+    """The sparse array that has `values` in place of those of `pattern`. It undoes `data`."""
+    backend = backend_of(ctx)
+    result = adopt(pattern.with_values(backend.copy(densely(values)._data)), ctx)
+    if local.mode.recording:
+        places = [pattern.entry_rows(backend), pattern.indices] if isinstance(pattern, Csr) else [pattern.indices]
+        record_with(lambda grad: [grad[tuple([adopt(ids, ctx) for ids in places])]], [values], result)
+    return result
 
 
 class BaseSparseNDArray(NDArray):
@@ -30,8 +44,12 @@ class BaseSparseNDArray(NDArray):
 
     @property
     def data(self) -> NDArray:
-        """A copy of the stored values."""
-        return self._copy_of(self._data.values)
+        """A copy of the stored values, which passes gradients back to this array."""
+        stored, ctx = self._data.snapshot(), self.ctx
+        values = self._copy_of(stored.values)
+        if local.mode.recording:
+            record_with(lambda grad: [_on_pattern(grad, stored, ctx)], [self], values)
+        return values
 
     @property
     def indices(self) -> NDArray:
@@ -68,7 +86,7 @@ class CSRNDArray(BaseSparseNDArray):
         """
         if not copy and (self.dtype == FLOAT16 or not isinstance(self._data.values, np.ndarray)):
             raise InvalidArgument(f"SciPy cannot share the memory of a {self._spec.dtype} matrix on {self.ctx}")
-        matrix = self._data.as_scipy(backend_of(self.ctx), "csr_matrix")
+        matrix = self._data.snapshot().as_scipy(backend_of(self.ctx), "csr_matrix")
         return matrix.copy() if copy else matrix
 
     def __reduce__(self) -> tuple[Any, ...]:

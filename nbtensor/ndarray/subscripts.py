@@ -1,4 +1,7 @@
-"""`x[key]` and `x[key] = value`, by NumPy's rules. A single element has shape (1,), as in MXNet."""
+"""`x[key]` and `x[key] = value`, by NumPy's rules. A single element has shape (1,), as in MXNet.
+
+A comparison gives zeros and ones in the dtype of its operands, but its spec remembers that they are a mask.
+"""
 
 import math
 import operator
@@ -10,9 +13,9 @@ from nbtensor.core import storage, writes
 from nbtensor.core.arguments import INT64, Shape, fit_number
 from nbtensor.core.array import Array, Tensor, view_of
 from nbtensor.core.context import backend_of
-from nbtensor.core.dispatch import apply, apply2, assign, view
+from nbtensor.core.dispatch import apart, apply, apply1, apply2, assign, view
 from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType
-from nbtensor.core.modes import local
+from nbtensor.core.modes import local, refuse_tracing
 from nbtensor.core.plan import plan_for
 from nbtensor.core.spec import CSR, DENSE, spec_of
 from nbtensor.ndarray.canonical import from_scipy, is_scipy
@@ -20,9 +23,10 @@ from nbtensor.ndarray.conversion import as_host, from_numpy, like
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.elementwise.scalar import NUMBER_TYPES
 from nbtensor.operators.lookup.csr import GatherColumns
-from nbtensor.operators.lookup.indexing import ReplaceRows, gather_nd
+from nbtensor.operators.lookup.indexing import FlatPositions, ReplaceRows, gather_nd, where
 from nbtensor.operators.lookup.rows import GatherRows
 from nbtensor.operators.shape.broadcasting import broadcast_shape, stretch
+from nbtensor.operators.shape.creation import arange, full
 from nbtensor.operators.shape.joining import stack
 from nbtensor.operators.shape.reshaping import ExpandDims, Squeeze, view_as
 from nbtensor.operators.shape.slicing import ReplaceRegion, Slice
@@ -37,12 +41,23 @@ def _is_basic(item: Any) -> bool:
     return item is None or isinstance(item, slice | int)
 
 
+def _is_mask(item: Any) -> bool:
+    return item._spec.is_mask or item.dtype is np.bool_ if isinstance(item, Array) else _is_host_mask(item)
+
+
+def _is_host_mask(item: Any) -> bool:
+    return isinstance(item, np.ndarray) and item.dtype.kind == "b"
+
+
 def _normalised(item: Any) -> Any:
     """An int, a slice, None, `...`, an NDArray of ids, or a NumPy array of integers or bools."""
     if isinstance(item, bool | np.bool_ | float | np.floating | str):
         raise WrongType(f"cannot index an array with {item!r}")
-    if _is_basic(item) or item is ... or (isinstance(item, Array) and item.dtype is not np.bool_):
+    if _is_basic(item) or item is ... or (isinstance(item, Array) and not _is_mask(item)):
         return item
+    if isinstance(item, Tensor):
+        refuse_tracing("indexing with a mask")
+        return np.atleast_1d(item.asnumpy() != 0)
     values = as_host(item, "the index")
     if values.dtype.kind == "f":
         if not (np.abs(values) < 2**62).all():
@@ -54,7 +69,7 @@ def _normalised(item: Any) -> Any:
 def _items(key: Any, shape: Shape) -> list[Any]:
     """The parts of `key`, with `...` spelled out."""
     items = [_normalised(item) for item in (key if isinstance(key, tuple) else (key,))]
-    masks = [item.ndim for item in items if isinstance(item, np.ndarray) and item.dtype.kind == "b"]
+    masks = [item.ndim for item in items if _is_host_mask(item)]
     used = sum(item is not None and item is not ... for item in items) + sum(masks) - len(masks)
     gaps = [position for position, item in enumerate(items) if item is ...]
     if used > len(shape) or len(gaps) > 1:
@@ -62,6 +77,11 @@ def _items(key: Any, shape: Shape) -> list[Any]:
     if gaps:
         items[gaps[0] : gaps[0] + 1] = [_ALL] * (len(shape) - used)
     return items
+
+
+def _is_lookup_by_truth(x: Tensor, key: Any) -> bool:
+    """Whether a comparison that cannot be a mask for `x` chooses between its two rows, as in MXNet."""
+    return isinstance(key, Array) and key._spec.is_mask and x.shape[:1] == (2,) and key.shape != x.shape[: key.ndim]
 
 
 def _checked(index: int, size: int) -> int:
@@ -137,17 +157,50 @@ def _read_csr(x: Tensor, items: list[Any]) -> Tensor | None:
     return gather_nd(x, stack(*[stretch(ids.astype(dtype, copy=False), shape) for ids in (row_ids, column_ids)]))
 
 
+def _per_axis(x: Tensor, items: list[Any]) -> list[Any]:
+    """`items` with a slice or an array of ids for every axis of `x`, and None where they have that."""
+    parts: list[Any] = []
+    for item in items:
+        axis = sum(part is not None for part in parts)
+        if _is_host_mask(item):
+            if item.shape != x.shape[axis : axis + item.ndim]:
+                raise OutOfRange(
+                    f"a mask of shape {item.shape} does not fit an array of shape {x.shape} at axis {axis}; "
+                    "to use its zeros and ones as positions, cast it with astype('int64')"
+                )
+            parts += [from_numpy(ids, x.ctx) for ids in np.nonzero(item)]
+        else:
+            is_ids = item is not None and not isinstance(item, slice)
+            parts.append(_ids_along(x, axis, np.array(item) if isinstance(item, int) else item) if is_ids else item)
+    return parts + [_ALL] * (x.ndim - sum(part is not None for part in parts))
+
+
 def _flat_ids(x: Tensor, items: list[Any]) -> Tensor:
-    """The position in the flattened array of each chosen element."""
-    key = tuple(_normalised(item.asnumpy()) if isinstance(item, Array) else item for item in items)  # type: ignore[attr-defined]
-    total: Any = 0
-    try:
-        for axis, size in enumerate(x.shape):
-            offsets = np.arange(size).reshape((size,) + (1,) * (x.ndim - axis - 1)) * math.prod(x.shape[axis + 1 :])
-            total = total + np.broadcast_to(offsets, x.shape)[key]
-    except IndexError as error:
-        raise OutOfRange(str(error)) from None
-    return from_numpy(np.atleast_1d(total), x.ctx)
+    """The position in the flattened array of each chosen element. Its cost does not depend on the size of `x`."""
+    parts, axes = _per_axis(x, items), iter(range(x.ndim))
+    places = [place for place, part in enumerate(parts) if isinstance(part, Array)]
+    chosen: Any = 0
+    offsets: list[Any] = []  # for each of the result's axes that no array of ids makes
+    for part in parts:
+        if part is None:
+            offsets.append(arange(1, ctx=x.ctx, dtype=INT64))
+            continue
+        axis = next(axes)
+        size, stride = x.shape[axis], math.prod(x.shape[axis + 1 :]) or 1
+        if isinstance(part, slice):
+            offsets.append(arange(*[bound * stride for bound in part.indices(size)], ctx=x.ctx, dtype=INT64))
+            continue
+        ids = apply1(FlatPositions(shape=(size,), caller="indexing"), view_as(densely(part), (1, part.size)))
+        try:
+            chosen = view_as(ids * stride, part.shape) + chosen
+        except InvalidArgument as error:
+            raise OutOfRange(f"the arrays of indices do not broadcast together: {error}") from None
+    # As in NumPy, the axes of the ids take their place if they stand together, and else come first.
+    offsets.insert(places[0] if places[-1] - places[0] < len(places) else 0, chosen)
+    total = offsets[0]
+    for term in offsets[1:]:
+        total = view_as(total, total.shape + (1,) * term.ndim) + term
+    return total if total.ndim else view_as(total, (1,))
 
 
 def read(x: Tensor, key: Any) -> Tensor:
@@ -155,7 +208,14 @@ def read(x: Tensor, key: Any) -> Tensor:
     spec, mode = x._spec, local.mode
     if type(key) is int and spec.stype == DENSE and spec.ndim and not mode.recording and mode.builder is None:
         row, shape = _checked(key, spec.shape[0]) % spec.shape[0], spec.shape[1:] or (1,)
-        return view_of(x, x._data[row : row + 1].reshape(shape), spec_of(shape, spec.dtype, DENSE, spec.ctx))
+        return view_of(
+            x,
+            x._data[row : row + 1].reshape(shape),
+            spec_of(shape, spec.dtype, DENSE, spec.ctx, spec.is_mask),
+            row * math.prod(shape),
+        )
+    if _is_lookup_by_truth(x, key):
+        return apply2(_ROWS, x, key.as_in_context(x.ctx))
     items = _items(key, spec.shape)
     if all(map(_is_basic, items)):
         return x if spec.stype != DENSE and all(item == _ALL for item in items) else _read_basic(x, items)
@@ -173,7 +233,9 @@ def read(x: Tensor, key: Any) -> Tensor:
 def _is_followed(x: Tensor, value: Any) -> bool:
     """Whether a tape or a trace must see a write of `value` to `x`."""
     mode = local.mode
-    return mode.builder is not None or (mode.recording and bool(x._entry or getattr(value, "_entry", None)))
+    if mode.builder is not None or not mode.recording:
+        return mode.builder is not None
+    return any(getattr(array, "_entry", None) for array in (x, value, *[v for v, _ in writes.overlapping_views(x)]))
 
 
 def _fitted(x: Tensor, value: Any, shape: Shape) -> Tensor:
@@ -199,11 +261,14 @@ def write_all(x: Tensor, value: Any) -> None:
     value = _fitted(x, value, spec.shape)
     value = value if value.shape == spec.shape else stretch(densely(value), spec.shape)
     if is_followed:
-        assign(x, value.copy())
-    elif value.stype == spec.stype:
+        assign(x, apart(value).copy())
+        return
+    if not value._spec.is_mask:
+        x._spec = spec.unmasked()
+    if value.stype == spec.stype:
         writes.overwrite(x, value._data, False)
     else:
-        writes.overwrite(x, storage.convert(backend, value._data, spec.stype), True)
+        writes.overwrite(x, storage.convert(backend, storage.snapshot(value._data), spec.stype), True)
 
 
 def _write_region(x: Tensor, items: list[Any], value: Any) -> None:
@@ -214,7 +279,7 @@ def _write_region(x: Tensor, items: list[Any], value: Any) -> None:
     value = densely(_fitted(x, value, shape))
     value = view_as(value, ()) if value.size == 1 else view_as(stretch(value, shape), tuple(map(len, region)))
     if _is_followed(x, value):
-        assign(x, apply2(ReplaceRegion(spans=region), x, value))
+        assign(x, apply2(ReplaceRegion(spans=region), apart(x), apart(value)))
     else:
         writes.put_region(x, region, value._data)
 
@@ -228,16 +293,26 @@ def _write_rows(x: Tensor, items: list[Any], value: Any) -> None:
         ids, shape = _flat_ids(x, items), (x.size,)
     rows = stretch(densely(_fitted(x, value, ids.shape + shape[1:])), ids.shape + shape[1:])
     if _is_followed(x, rows):
-        table = x if shape == x.shape else view_as(x.copy(), shape)
-        assign(x, view_as(apply(_REPLACE_ROWS, (table, ids, rows)), x.shape))
+        assign(x, view_as(apply(_REPLACE_ROWS, (view_as(apart(x), shape), ids, apart(rows))), x.shape))
     else:
         plan = plan_for(_REPLACE_ROWS, (spec_of(shape, x._spec.dtype, DENSE, x.ctx), ids._spec, rows._spec))
         written = _REPLACE_ROWS.write(plan, x._data.reshape(shape), ids._data, rows._data)
         writes.note_write(x, written if shape == x.shape else None)
 
 
+def _fill_where(x: Tensor, mask: Tensor, number: float) -> None:
+    """`x[mask] = number`. No shape here depends on the mask's values, so a trace can follow it."""
+    writes.check_writable(x)
+    filled = where(mask.as_in_context(x.ctx), full(x.shape, number, x.ctx, x.dtype), apart(x))
+    assign(x, filled != 0 if x._spec.is_mask and number in (0, 1) else filled)
+
+
 def write(x: Tensor, key: Any, value: Any) -> None:
     """`x[key] = value`. The value is cast to the dtype of `x` and broadcast."""
+    is_mask = isinstance(key, Array) and _is_mask(key) and x.stype == DENSE
+    if is_mask and key.shape == x.shape and isinstance(value, NUMBER_TYPES):
+        _fill_where(x, key, value)
+        return
     items = [] if isinstance(key, slice) and key == _ALL else _items(key, x.shape)
     if all(isinstance(item, slice) and item == _ALL for item in items):
         write_all(x, value)

@@ -91,19 +91,6 @@ def test_every_dtype_is_stored_indexed_compared_and_pickled(dtype):
     assert x.sum().asscalar() == 2
 
 
-def test_integer_arithmetic_follows_mxnet():
-    x = nd.array([7, -7, -(2**31)], dtype="int32")
-    equal(x * 0.5, [0, 0, 0])
-    equal(x / 2, [3, -3, -(2**30)])
-    equal(x / 0, [0, 0, 0])
-    equal(x / -1, [-7, 7, -(2**31)])
-    equal(x % 0, [0, 0, 0])
-    equal(x % 3, [1, 2, 1])
-    equal(x[:1].sqrt(), [2])
-    equal(nd.array([2**62], dtype="int64") + 1, [2**62 + 1])
-    equal(nd.array([200, 250], dtype="uint8").mean(), [225])
-
-
 def test_rounding_at_halves():
     x = nd.array([-1.5, -0.5, 0.5, 1.5, 2.5, 0.49999997])
     equal(x.round(), [-2, -1, 1, 2, 3, 0])

@@ -61,7 +61,11 @@ def test_from_numpy_shares_and_freezes_or_copies():
     copied, shared, again = nd.from_numpy(source, zero_copy=False), nd.from_numpy(source), nd.from_numpy(source)
     shared += 1
     assert not source.flags.writeable and shared.dtype == np.float64
-    assert (source.sum(), copied.sum().asscalar(), again.sum().asscalar()) == (3, 0, 0)
+    assert (source.sum(), copied.sum().asscalar(), again.sum().asscalar()) == (3, 0, 3)
+    frozen = np.zeros(3)
+    frozen.flags.writeable = False
+    nd.from_numpy(frozen)[:] = 1
+    assert not frozen.any()
 
 
 def test_what_cannot_be_shared_is_refused():

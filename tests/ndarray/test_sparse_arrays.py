@@ -121,7 +121,8 @@ def test_which_entries_are_stored():
 def test_integer_comparisons_know_whether_zero_stays_zero():
     matrix = nd.array(X, dtype="int32").tostype("csr")
     with pytest.warns(nd.sparse.StorageFallbackWarning):
-        check(matrix == 0.5, "default", X == 0)  # the number is cast to 0
+        check(matrix < 0.5, "default", X <= 0)
+    check(matrix == 0.5, "csr", X == 0.5)
     check(matrix == 2, "csr", X == 2)
 
 

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from nbtensor.core.array import Tensor
+from nbtensor.core.array import TRACED, Tensor, alias, hollow
 from nbtensor.core.context import current_context
-from nbtensor.core.errors import InvalidArgument, WrongType
+from nbtensor.core.errors import InvalidArgument, NeedsValues, WrongType
 from nbtensor.core.graph import Leaf, tick
 from nbtensor.core.modes import Mode
 from nbtensor.core.spec import Spec
+from nbtensor.core.storage import values_of
+from nbtensor.core.writes import keep_out_of_trace
 from nbtensor.engine.differentiable import Differentiable, Wanted
 from nbtensor.engine.tracing import Trace
 from nbtensor.gluon.base_block import Block
-from nbtensor.gluon.nesting import Layout, as_arguments, flatten, unflatten
+from nbtensor.gluon.nesting import Layout, as_arguments, flatten, is_fixed, unflatten
+from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.tracing.changes import changes
-from nbtensor.ndarray.control_flow import NeedsValues
 
 _MAX_GRAPHS = 64
+# What the graphs of a block may take, besides the newest, and about what each operator in them takes.
+_MAX_BYTES, _BYTES_PER_NODE = 2**26, 2000
 _MAX_GRADIENT_PATTERNS = 8
 
 _Key = TypeVar("_Key")
@@ -37,8 +43,15 @@ class BlockTrace(Trace):
         self, block: Block, layout: Layout, specs: Sequence[Spec], keeps_composites: bool, run: Callable[..., object]
     ) -> None:
         super().__init__(keeps_composites)
-        self.paths = {inner: path.removesuffix(".") for path, inner in reversed(list(block._walk()))}
-        args, kwargs = as_arguments(layout, [self.variable(spec) for spec in specs])
+        # Weak, since a block holds its traces and must not wait for the cycle collector to free its tables.
+        self.paths = weakref.WeakKeyDictionary(
+            {inner: path.removesuffix(".") for path, inner in [*block._walk()][::-1]}
+        )
+        inputs = [self.variable(spec) for spec in specs]
+        if not keeps_composites:  # a saved graph has outputs alone, but a call must leave a write in the caller's array
+            for array in inputs:
+                keep_out_of_trace(array)
+        args, kwargs = as_arguments(layout, inputs)
         self.outputs: list[Tensor] = []
         with self.active():
             self.output_layout = flatten(run(block, args, kwargs), self.outputs)
@@ -60,19 +73,36 @@ def trace_block(block: Any, layout: Layout, specs: Sequence[Spec], keeps_composi
     """
     try:
         return BlockTrace(block, layout, specs, keeps_composites, type(block)._run)
-    except MisleadingShape:
-        raise
-    except Exception:  # whatever user code raises when it is given arrays
+    except Exception as error:  # whatever user code raises when it is given arrays
+        if isinstance(error, MisleadingShape | NeedsValues):
+            raise
         with contextlib.suppress(Exception):  # if both fail, the error about arrays says more
             return BlockTrace(block, layout, specs, keeps_composites, type(block)._forward_through_symbols)
         raise
 
 
+def _watched_arrays(blocks: Iterable[Block]) -> set[int]:
+    """The ids of the arrays that a cache would notice being replaced: parameters, and attributes of the blocks."""
+    held = [value for block in blocks for value in (*vars(block).values(), *block.params.values())]
+    return {id(x) for value in held for x in (value._arrays.values() if isinstance(value, Parameter) else [value])}
+
+
 class _Graph:
+    """A trace, the arrays that it reads besides its inputs, and its Programs. `size` is about its memory in bytes."""
+
     def __init__(self, trace: BlockTrace) -> None:
         self.trace, self.layout = trace, trace.output_layout
-        for output in trace.outputs:
-            trace.entry_of(output)  # one that no operator made, such as a parameter, is captured here
+        trace.outputs = [hollow(x._spec, TRACED, trace.entry_of(x)) for x in trace.outputs]  # captures a parameter
+        self.size = _BYTES_PER_NODE * len(trace.nodes)
+        watched = _watched_arrays(trace.paths)
+        for node in [node for node, array in trace.captured.items() if id(array) not in watched]:
+            # A constant that `forward` made dies once the trace lets go of it. Any other array is held by a list, a
+            # closure or the like, in which the next call may find another.
+            original = weakref.ref(trace.captured[node])
+            trace.captured[node] = alias(trace.captured[node], None)
+            if original() is not None:
+                raise NeedsValues("forward reads an array that is neither an argument nor part of a block")
+            self.size += values_of(trace.captured[node]._data).size * node.plan.dtype.itemsize
         self.captured = list(trace.captured.values())
         self.functions: dict[Wanted | None, Differentiable] = {}
 
@@ -96,8 +126,8 @@ def _gradient_stype(array: Tensor) -> str:
 
 
 def _with_entry(cache: dict[_Key, _Item], key: _Key, value: _Item, limit: int) -> dict[_Key, _Item]:
-    """A new dict, less the oldest entry if full, so that other threads can go on reading the old one."""
-    return dict([*list(cache.items())[1 - limit :], (key, value)])
+    """A new dict, with at most `limit` of the newest entries, so that other threads can go on reading the old one."""
+    return dict([*cache.items(), (key, value)][-limit:])
 
 
 class GraphCache:
@@ -105,7 +135,7 @@ class GraphCache:
 
     def __init__(self) -> None:
         self._graphs: dict[Hashable, _Graph] = {}
-        self._blocks: set[Block] = set()
+        self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
         self._started_at = self._checked_at = -1
         self._is_traceable = False
 
@@ -121,7 +151,7 @@ class GraphCache:
                 hasattr(inner, "_forward_on_arrays") and not (inner._forward_hooks or inner._forward_pre_hooks)
                 for inner in blocks - {block}
             )
-            self._graphs, self._blocks, self._started_at = {}, blocks, started_at
+            self._graphs, self._blocks, self._started_at = {}, weakref.WeakSet(blocks), started_at
         self._checked_at = latest
 
     def run(
@@ -148,11 +178,16 @@ class GraphCache:
                 f"of them, but got an {error}"
             ) from None
         if graph is None:
+            if not is_fixed(layout):
+                return block._forward_on_arrays(args, kwargs)
             try:
                 graph = _Graph(trace_block(block, layout, specs))
             except NeedsValues:
                 self._is_traceable = False
+            if graph is None:
                 return block._forward_on_arrays(args, kwargs)
-            self._blocks = self._blocks | graph.trace.paths.keys()
-            self._graphs = _with_entry(self._graphs, key, graph, _MAX_GRAPHS)
+            self._blocks = weakref.WeakSet([*self._blocks, *graph.trace.paths])
+            sizes = itertools.accumulate(older.size for older in reversed(self._graphs.values()))
+            room = 1 + sum(size <= _MAX_BYTES for size in sizes)
+            self._graphs = _with_entry(self._graphs, key, graph, min(room, _MAX_GRAPHS))
         return graph(inputs, mode.recording)

@@ -7,24 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 from nbtensor.core.alignment import add_into, aligned, sum_row_sparse, values_at
-from nbtensor.core.arguments import DType, Shape
+from nbtensor.core.arguments import INT64, DType, Shape
 from nbtensor.core.array import Tensor
 from nbtensor.core.dispatch import apply, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, BUILDERS, OPERATORS, SPARSE, Common, PartialShape, kernel
-from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape, computing_dtype, one_dtype
+from nbtensor.core.plan import Plan, plan_for
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape, computing_dtype, one_dtype, spec_of
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Csr, RowSparse, Sparse, Storage, as_dense, read_rows
-from nbtensor.operators.elementwise.pointwise import (
-    Pointwise,
-    Rule,
-    SameShape,
-    check_dtype,
-    densely,
-    evaluate,
-    needs_floats,
-)
+from nbtensor.core.storage import Csr, RowSparse, Sparse, Storage, as_dense, read_rows, values_of, with_values
+from nbtensor.operators.elementwise.integers import fitted_result, must_not_wrap, needs_checks
+from nbtensor.operators.elementwise.pointwise import Pointwise, Rule, SameShape, check_dtype, densely, evaluate
 from nbtensor.operators.shape.broadcasting import broadcast_shape, unbroadcast
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
@@ -99,7 +92,7 @@ class Binary(Pointwise):
 
     @kernel(DENSE, DENSE, prepares=True)
     def dense(self, plan: Plan, a: Spec, b: Spec) -> Callable[..., Buffer]:
-        if needs_floats(self.formula, a.dtype):
+        if needs_checks(self.formula, a.dtype):
             return functools.partial(evaluate, plan.backend, self.formula)
         return plan.backend.prepare_binary(self.formula, a.shape, b.shape, a.dtype)
 
@@ -243,6 +236,10 @@ tanh_slope = slope_operator(formulas.tanh_slope, lambda g, y: -2 * g * y)
 softrelu_slope = slope_operator(formulas.softrelu_slope, lambda g, x: sigmoid_slope(g, x.sigmoid()))
 
 
+def _may_overflow(op: AddN, *terms: Spec) -> bool:
+    return must_not_wrap(terms[0].dtype)
+
+
 class AddN(SameShape):
     """The sum of any number of arrays."""
 
@@ -252,6 +249,14 @@ class AddN(SameShape):
 
     def infer_dtype(self, *inputs: DType) -> DType:
         return check_dtype(formulas.add, one_dtype(inputs))
+
+    @kernel(CSR, ..., gives=CSR, when=_may_overflow)
+    @kernel(ROW_SPARSE, ..., gives=ROW_SPARSE, when=_may_overflow)
+    @kernel(ANY, ..., when=_may_overflow)
+    def through_int64(self, plan: Plan, *terms: Storage) -> Storage:
+        backend, wide = plan.backend, plan_for(self, [spec_of(x.shape, INT64, x.stype, x.ctx) for x in plan.inputs])
+        total = wide.run(*[with_values(term, backend.cast(values_of(term), INT64)) for term in terms])
+        return with_values(total, fitted_result(backend, values_of(total), plan.dtype, self.name))
 
     @kernel()
     def dense(self, plan: Plan, *terms: Buffer) -> Buffer:

@@ -2,6 +2,8 @@
 
 from typing import Unpack
 
+import numpy as np
+
 from nbtensor.core import storage
 from nbtensor.core.arguments import DType, DTypeLike, as_choice, as_dtype
 from nbtensor.core.array import T, Tensor
@@ -13,6 +15,7 @@ from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Storage, values_of, with_values
+from nbtensor.operators.elementwise.integers import narrowed
 from nbtensor.operators.elementwise.pointwise import SameShape
 
 
@@ -20,6 +23,7 @@ class Identity(SameShape):
     """See `identity`. Operators that only change the gradient derive from it."""
 
     name = "_copy"
+    rearranges = True
 
     def aliases(self, x: Spec) -> bool:
         return True
@@ -54,12 +58,27 @@ def stop_gradient(data: T = OMITTED, **common: Unpack[Common]) -> T:
     return apply1(BlockGrad(), data, common)
 
 
+def _may_not_fit(op: "_Cast", x: Spec) -> bool:
+    """A change between int64 and uint64 keeps the bits, as hash functions expect."""
+    keeps_bits = x.dtype.kind in "iu" and x.dtype.itemsize == op.dtype.itemsize == 8
+    return op.dtype.kind in "iu" and not (x.is_mask or keeps_bits or np.can_cast(x.dtype, op.dtype))
+
+
 class _Cast(SameShape):
     name = "Cast"
     dtype: DType
 
     def infer_dtype(self, *inputs: DType) -> DType:
         return self.dtype
+
+    def gives_mask(self, x: Spec) -> bool:
+        return x.is_mask and self.dtype.kind not in "iu"  # a cast to integers is how one asks for positions
+
+    @kernel(DENSE, when=_may_not_fit)
+    @kernel(SPARSE, gives=SPARSE, when=_may_not_fit)
+    def checked_entries(self, plan: Plan, x: Storage) -> Storage:
+        values = narrowed(plan.backend, values_of(x), self.dtype, "cast: the array holds", "clip it first")
+        return with_values(x, values)
 
     @kernel(DENSE)
     @kernel(SPARSE, gives=SPARSE)
@@ -72,7 +91,10 @@ class _Cast(SameShape):
 
 @builds("Cast", "cast", "amp_cast")
 def cast(data: T = OMITTED, dtype: DTypeLike = OMITTED, **common: Unpack[Common]) -> T:
-    """A copy in another dtype, with the same storage type. Fractions are cut off for integers."""
+    """A copy in another dtype, with the same storage type.
+
+    For an integer dtype, fractions are cut off, and a number that does not fit is an error.
+    """
     if dtype is None:
         raise InvalidArgument("cast: needs a dtype")
     return apply1(_Cast(dtype=as_dtype(dtype)), data, common)
@@ -80,6 +102,7 @@ def cast(data: T = OMITTED, dtype: DTypeLike = OMITTED, **common: Unpack[Common]
 
 class _CastStorage(SameShape):
     name = "cast_storage"
+    rearranges = True
     stype: str
 
     @kernel(ANY, when=lambda op, x: op.stype == DENSE)
@@ -104,6 +127,7 @@ class CopyTo(SameShape):
     """A copy on another context."""
 
     name = "_copyto"
+    rearranges = True
     ctx: Context
 
     @kernel(DENSE)

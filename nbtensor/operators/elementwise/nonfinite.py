@@ -8,7 +8,7 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.op import OMITTED, Common, Op, builds
 from nbtensor.operators.lookup.indexing import where
 from nbtensor.operators.reductions.reduce import apply_reduction, prod, sum
-from nbtensor.operators.shape.creation import full, zeros_like
+from nbtensor.operators.shape.creation import full
 
 
 def isnan(data: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def isnan(data: Tensor) -> Tensor:
 
 def isinf(data: Tensor) -> Tensor:
     """1 where an element is infinite, else 0."""
-    return data.abs() == math.inf if data._spec.dtype.kind == "f" else zeros_like(data)
+    return data.abs() == math.inf if data._spec.dtype.kind == "f" else data != data
 
 
 def isfinite(data: Tensor) -> Tensor:

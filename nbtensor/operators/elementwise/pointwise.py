@@ -3,23 +3,26 @@
 from collections.abc import Callable
 from typing import Any
 
-from nbtensor.core.arguments import FLOAT64, DType, Shape
+from nbtensor.core.arguments import DType, Shape
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import Op, PartialShape
-from nbtensor.core.spec import DENSE, common_shape
+from nbtensor.core.spec import DENSE, Spec, common_shape
+from nbtensor.operators.elementwise.integers import evaluate_checked, needs_checks
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
 
 Rule = Callable[..., Any]
 
-_ROUNDINGS = {formulas.round_half_away, formulas.round_half_down, formulas.floor, formulas.ceil, formulas.trunc}
-_FOR_BOOLEANS = {
-    *(formulas.logical_not, formulas.logical_and, formulas.logical_or, formulas.logical_xor, formulas.multiply),
+COMPARISONS = {
     *(formulas.equal, formulas.not_equal, formulas.greater, formulas.greater_equal, formulas.lesser),
-    *(formulas.lesser_equal, formulas.maximum, formulas.minimum, formulas.masked, formulas.absolute),
+    formulas.lesser_equal,
 }
+LOGICAL = {formulas.logical_not, formulas.logical_and, formulas.logical_or, formulas.logical_xor}
+# These give truth values when all their operands are such.
+_KEEP_TRUTHS = {formulas.multiply, formulas.maximum, formulas.minimum, formulas.masked, formulas.absolute}
+_FOR_BOOLEANS = COMPARISONS | LOGICAL | _KEEP_TRUTHS
 
 
 def unify(*shapes: PartialShape) -> PartialShape:
@@ -55,6 +58,10 @@ class Pointwise(SameShape):
     def attributes(self) -> dict[str, Any]:
         return {}
 
+    def gives_mask(self, *inputs: Spec) -> bool:
+        formula = getattr(self, "formula", None)
+        return formula in COMPARISONS | LOGICAL or (formula in _KEEP_TRUTHS and all(x.is_mask for x in inputs))
+
 
 def check_dtype(formula: Rule, dtype: DType) -> DType:
     """`dtype`, if `formula` has a meaning for it."""
@@ -63,19 +70,11 @@ def check_dtype(formula: Rule, dtype: DType) -> DType:
     return dtype
 
 
-def needs_floats(formula: Rule, dtype: DType) -> bool:
-    """Whether integers must pass through float64 for `formula`."""
-    return dtype.kind != "f" and formula not in formulas.FOR_INTEGERS
-
-
 def evaluate(backend: Backend, formula: Rule, *operands: Buffer) -> Buffer:
     """`formula` of one or two buffers of any one dtype."""
-    function, dtype = backend.unary if len(operands) == 1 else backend.binary, operands[0].dtype
-    if needs_floats(formula, dtype):
-        if formula in _ROUNDINGS:  # nothing to round, and float64 would lose the low bits of an int64
-            return backend.binary(formulas.add, operands[0], backend.scalar(0, dtype))
-        return backend.cast(function(formula, *[backend.cast(x, FLOAT64) for x in operands]), dtype)
-    return function(formula, *operands)
+    if needs_checks(formula, operands[0].dtype):
+        return evaluate_checked(backend, formula, *operands)
+    return (backend.unary if len(operands) == 1 else backend.binary)(formula, *operands)
 
 
 def densely(x: Tensor) -> Tensor:

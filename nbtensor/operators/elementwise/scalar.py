@@ -1,4 +1,8 @@
-"""Elementwise operators on an array and a number, and `clip`. The number takes the array's dtype."""
+"""Elementwise operators on an array and a number, and `clip`.
+
+The result has the array's dtype, unless that is an integer one and the number has a fraction. The number is never
+rounded in a way that would change the result by more than the result's own rounding does.
+"""
 
 import functools
 import math
@@ -9,7 +13,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from nbtensor.core.arguments import DType, as_number, fit_number
+from nbtensor.core.arguments import FLOAT16, FLOAT32, FLOAT64, INT64, DType, as_number, fit_number
 from nbtensor.core.array import Array, T, Tensor, Value
 from nbtensor.core.dispatch import Keywords, apply1, apply2
 from nbtensor.core.errors import InvalidArgument, WrongType
@@ -20,19 +24,52 @@ from nbtensor.core.step import Step
 from nbtensor.core.storage import Sparse, Storage, as_dense, values_of, with_values
 from nbtensor.operators.elementwise import binary
 from nbtensor.operators.elementwise.binary import Binary, masked
-from nbtensor.operators.elementwise.pointwise import Rule, SameShape, check_dtype, densely, evaluate
+from nbtensor.operators.elementwise.integers import limits
+from nbtensor.operators.elementwise.pointwise import (
+    COMPARISONS,
+    LOGICAL,
+    Rule,
+    SameShape,
+    check_dtype,
+    densely,
+    evaluate,
+)
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
 
 NUMBER_TYPES: tuple[Any, ...] = (int, float, numbers.Real, np.bool_)
 
-# Smaller numbers may round to zero in the array's dtype.
-_TINY = 1e-7
+_TRUTHS = COMPARISONS | LOGICAL
 
 
-def _stays_sparse(op: "WithScalar", x: Spec) -> bool:
-    as_given, as_integer, is_tiny = op.key[1:]
-    return as_given and (as_integer or (x.dtype.kind == "f" and not is_tiny))
+def _dtype_for(k: float, compares: bool) -> DType:
+    """The narrowest floating-point dtype in which to compute with `k`.
+
+    A comparison rounds it as the array's own values were rounded, so that an array of 0.1 equals 0.1.
+    """
+    size = abs(k)
+    if not 0 < size < math.inf:
+        return FLOAT16
+    if 2**-14 <= size <= 65504 and (compares or (math.frexp(k)[0] * 2**11).is_integer()):
+        return FLOAT16
+    return FLOAT32 if 2**-126 <= size < 2**127 else FLOAT64
+
+
+def with_fractions(dtype: DType) -> DType:
+    """The dtype for the result of an array of `dtype` and a fraction: one that holds the array's values."""
+    return dtype if dtype.kind == "f" else FLOAT32 if dtype.itemsize < 4 else FLOAT64
+
+
+def _whole_comparison(formula: Rule, k: float, dtype: DType) -> tuple[Rule, int]:
+    """A formula and a number that an integer `dtype` holds, which give what `formula` gives with `k`."""
+    low, high = limits(dtype)
+    if formula in LOGICAL:
+        return formula, int(k != 0)
+    if low <= k <= high and k % 1 == 0:
+        return formula, int(k)
+    if low <= k <= high and formula not in (formulas.equal, formulas.not_equal):
+        return formula, math.floor(k) if formula in (formulas.greater, formulas.lesser_equal) else math.ceil(k)
+    return formulas.greater_equal if formula(low, k) else formulas.lesser, low  # the same for every element
 
 
 class WithScalar(SameShape):
@@ -47,24 +84,42 @@ class WithScalar(SameShape):
 
     def __post_init__(self) -> None:
         k = self.scalar
-        self.key = self.name, self.keeps_zero(k), self.keeps_zero(int(k) if math.isfinite(k) else k), abs(k) < _TINY
+        self._is_whole, self._is_bit = k % 1 == 0, k in (0, 1)
+        self._needed_dtype = _dtype_for(k, self.formula in _TRUTHS)
+        self.key = self.name, self.keeps_zero(k), self._is_whole, self._is_bit, k == 1, self._needed_dtype.itemsize
         self.varying = (k,)
 
     def attributes(self) -> dict[str, Any]:
         return {"scalar": self.scalar}
 
     def infer_dtype(self, *inputs: DType) -> DType:
-        return check_dtype(self.formula, one_dtype(inputs))
+        dtype = check_dtype(self.formula, one_dtype(inputs))
+        if self.formula in _TRUTHS or self._is_bit:
+            return dtype
+        return with_fractions(dtype) if not self._is_whole else INT64 if dtype.kind == "b" else dtype
+
+    def gives_mask(self, x: Spec) -> bool:
+        return self.formula in _TRUTHS or (x.is_mask and self.name == "_rminus_scalar" and self.scalar == 1)
+
+    def _computing_dtype(self, plan: Plan) -> DType:
+        is_too_narrow = plan.dtype.kind == "f" and plan.dtype.itemsize < self._needed_dtype.itemsize
+        return self._needed_dtype if is_too_narrow else plan.dtype
 
     def _evaluate(self, plan: Plan, values: Buffer, k: float) -> Buffer:
-        if self.formula is formulas.power and k == 2 and not self.is_reversed:
-            return evaluate(plan.backend, formulas.square, values)
-        operands = values, plan.backend.scalar(fit_number(k, plan.dtype), plan.dtype)
-        return evaluate(plan.backend, self.formula, *(operands[::-1] if self.is_reversed else operands))
+        backend, formula, dtype = plan.backend, self.formula, self._computing_dtype(plan)
+        if values.dtype != dtype:
+            values = backend.cast(values, dtype)
+        if formula is formulas.power and k == 2 and not self.is_reversed:
+            return evaluate(backend, formulas.square, values)
+        if formula in _TRUTHS and dtype.kind != "f":
+            formula, k = _whole_comparison(formula, k, dtype)
+        operands = values, backend.scalar(fit_number(k, dtype), dtype)
+        result = evaluate(backend, formula, *(operands[::-1] if self.is_reversed else operands))
+        return result if dtype == plan.dtype else backend.cast(result, plan.dtype)
 
     @kernel(DENSE, prepares=True)
     def dense(self, plan: Plan, x: Spec) -> Callable[..., Buffer]:
-        if x.dtype.kind != "f" or self.formula is formulas.power:
+        if x.dtype.kind != "f" or self.formula is formulas.power or self._computing_dtype(plan) != x.dtype:
             return functools.partial(self._evaluate, plan)
         scalar, dtype = plan.backend.scalar, x.dtype
         if self.is_reversed:
@@ -73,7 +128,7 @@ class WithScalar(SameShape):
         run = plan.backend.prepare_binary(self.formula, x.shape, (), dtype)
         return lambda values, k: run(values, scalar(k, dtype))
 
-    @kernel(SPARSE, gives=SPARSE, when=_stays_sparse)
+    @kernel(SPARSE, gives=SPARSE, when=lambda op, x: op.keeps_zero(op.scalar))
     def stored_entries(self, plan: Plan, x: Sparse, k: float) -> Sparse:
         return x.with_values(self._evaluate(plan, x.values, k))
 
@@ -82,7 +137,11 @@ class WithScalar(SameShape):
         return self._evaluate(plan, as_dense(plan.backend, x), k)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
-        return [None if self.slope is None else self.slope(step, grad, x, self.scalar)]
+        if self.slope is None:
+            return [None]
+        if grad._spec.dtype is x._spec.dtype:
+            return [self.slope(step, grad, x, self.scalar)]
+        return [self.slope(step, grad, x.astype(grad.dtype), self.scalar).astype(x.dtype)]
 
 
 # For each operator on two arrays, the names of its forms with a number on the right and on the left.
@@ -180,15 +239,25 @@ class Clip(SameShape):
     a_max: float
 
     def __post_init__(self) -> None:
-        self.key, self.varying = (Clip, self.a_min <= 0 <= self.a_max), (self.a_min, self.a_max)
+        self.varying = self.a_min, self.a_max
+        self._has_fraction = any(math.isfinite(bound) and bound % 1 != 0 for bound in self.varying)
+        self.key = Clip, self.a_min <= 0 <= self.a_max, self._has_fraction
+
+    def infer_dtype(self, x: DType) -> DType:
+        return with_fractions(x) if self._has_fraction else x
 
     @kernel(DENSE)
     @kernel(SPARSE, gives=SPARSE, when=lambda op, x: op.key[1])
     def stored_entries(self, plan: Plan, x: Storage, low: float, high: float) -> Storage:
         backend, dtype, values = plan.backend, plan.dtype, values_of(x)
+        if values.dtype != dtype:
+            values = backend.cast(values, dtype)
+        if dtype.kind != "f":
+            least, greatest = limits(dtype)
+            if low > greatest or high < least:
+                raise InvalidArgument(f"clip: no number from {low} to {high} fits in {dtype}")
+            low, high = int(max(low, least)), int(min(high, greatest))
         for formula, bound in ((formulas.maximum, low), (formulas.minimum, high)):
-            if dtype.kind in "iu":
-                bound = int(min(max(bound, np.iinfo(dtype).min), np.iinfo(dtype).max))
             values = backend.binary(formula, values, backend.scalar(bound, dtype))
         return with_values(x, values)
 
@@ -197,7 +266,8 @@ class Clip(SameShape):
         return self.stored_entries(plan, as_dense(plan.backend, x), low, high)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        return [masked(grad, densely(step.result()) == densely(x))]
+        is_inside = densely(step.result()) == densely(x).astype(grad.dtype, copy=False)
+        return [masked(grad, is_inside).astype(x.dtype, copy=False)]
 
 
 @builds()

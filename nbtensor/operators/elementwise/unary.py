@@ -13,7 +13,8 @@ from nbtensor.core.spec import DENSE, Spec, one_dtype
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Sparse
 from nbtensor.operators.elementwise.binary import relu_slope, sigmoid_slope, softrelu_slope, square_slope, tanh_slope
-from nbtensor.operators.elementwise.pointwise import Pointwise, Rule, check_dtype, densely, evaluate, needs_floats
+from nbtensor.operators.elementwise.integers import needs_checks
+from nbtensor.operators.elementwise.pointwise import Pointwise, Rule, check_dtype, densely, evaluate
 from nbtensor_ops import formulas
 
 
@@ -30,7 +31,7 @@ class Unary(Pointwise):
 
     @kernel(DENSE, prepares=True)
     def dense(self, plan: Plan, x: Spec) -> Callable[..., Any]:
-        if needs_floats(self.formula, x.dtype):
+        if needs_checks(self.formula, x.dtype):
             return lambda values: evaluate(plan.backend, self.formula, values)
         return plan.backend.prepare_unary(self.formula, x.shape, x.dtype)
 

@@ -311,6 +311,7 @@ def gather_nd(data: T = OMITTED, indices: T = OMITTED, **common: Unpack[Common])
 class ReplaceRows(Op):
     """A copy of a table with the rows at some ids replaced. Of several rows for one id, the last wins."""
 
+    rearranges = True
     name = "_replace_rows"
     free_inputs = (1,)
     caller: str

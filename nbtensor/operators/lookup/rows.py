@@ -43,6 +43,7 @@ def positions_of(plan: Plan, ids: Buffer, limit: int, mode: str, caller: str, kn
 class GatherRows(Op):
     """`table[ids]`. `mode` says what an id out of range means; `caller` is named in errors."""
 
+    rearranges = True
     name = "_gather_rows"
     free_inputs = (1,)
     mode: str

@@ -35,6 +35,7 @@ def unbroadcast(grad: Tensor, shape: Shape) -> Tensor:
 
 
 class _Broadcasting(Op):
+    rearranges = True
     free_inputs = (1,)
 
     def new_shape(self, shape: Shape, *others: Shape) -> Shape:
@@ -125,6 +126,8 @@ def broadcast_like(
     lhs: T = OMITTED, rhs: T = OMITTED, lhs_axes: Axes = None, rhs_axes: Axes = None, **common: Unpack[Common]
 ) -> T:
     """Broadcast `lhs` to the shape of `rhs`, or only its `lhs_axes` to the sizes of `rhs_axes`."""
+    if any(axes is not None and not as_ints(axes, "the axes") for axes in (lhs_axes, rhs_axes)):
+        raise InvalidArgument("broadcast_like: lhs_axes and rhs_axes must name some axes; leave them out to mean all")
     op = _BroadcastLike(lhs_axes=as_ints(lhs_axes, "lhs_axes") or None, rhs_axes=as_ints(rhs_axes, "rhs_axes") or None)
     return apply2(op, lhs, rhs, common)
 

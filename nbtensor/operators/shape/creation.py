@@ -144,6 +144,11 @@ class _Arange(Source):
         return plan.backend.from_host(numbers.repeat(self.repeat), self.dtype)
 
 
+def _check_step(name: str, step: float, dtype: DType) -> None:
+    if dtype.kind != "f" and step % 1:
+        raise InvalidArgument(f"{name}: the step {step} has a fraction, which the integer dtype {dtype} would lose")
+
+
 def _warn_of_rounding(numbers: range) -> None:
     # The largest are at the ends, and of two neighbours there at least one is rounded if any number is.
     for number in (*numbers[:2], *numbers[-2:]):
@@ -170,10 +175,12 @@ def arange(
         raise InvalidArgument(f"arange: cannot count from {start} to {stop} in steps of {step}, {repeat} times each")
     if infer_range is not None and as_bool(infer_range, "infer_range"):
         raise InvalidArgument("arange: infer_range is not supported; give a stop")
-    count = max(0, math.ceil((stop - start) / step))
+    are_whole = all(isinstance(number, int) for number in (start, stop, step))
+    count = max(0, int(-((start - stop) // step)) if are_whole else math.ceil((stop - start) / step))
     if dtype is None and start % 1 == step % 1 == 0:
         _warn_of_rounding(range(int(start), int(start + step * count), int(step)))
     dtype = as_dtype(dtype)
+    _check_step("arange", step, dtype)
     for end in (start, start + step * (count - 1))[: 2 * count]:
         fit_number(end, dtype)
     op = _Arange(
@@ -233,6 +240,7 @@ class _ArangeLike(Op):
 
     def infer_shape(self, x: Spec) -> Shape:
         shape = x.shape if self.axis is None else (x.shape[resolve_axis(self.axis, x.ndim)],)
+        _check_step(self.name, self.step, x.dtype)
         for end in (self.start, self.start + self.step * (max(math.prod(shape) - 1, 0) // self.repeat)):
             fit_number(end, x.dtype)
         return shape

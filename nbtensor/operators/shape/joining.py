@@ -121,6 +121,7 @@ def stack(*data: T, axis: int = 0, num_args: int | None = None, **common: Unpack
 
 
 class _Splitting(Op):
+    rearranges = True
     axis: int
     squeeze_axis: bool
 

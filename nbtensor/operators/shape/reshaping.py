@@ -37,6 +37,7 @@ def _is_matrix(op: "Reshaping", x: Spec, *others: Spec) -> bool:
 class Reshaping(Op):
     """The same elements in the same order, under the shape that `new_shape` gives."""
 
+    rearranges = True
     free_inputs = (1,)
 
     def new_shape(self, shape: Shape, *others: Shape) -> Shape:
@@ -233,6 +234,8 @@ def squeeze(data: T = OMITTED, axis: Axes = None, **common: Unpack[Common]) -> T
 
 
 class _Permuting(Op):
+    rearranges = True
+
     def order(self, rank: int) -> Shape:
         raise NotImplementedError
 

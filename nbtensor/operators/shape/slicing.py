@@ -94,6 +94,7 @@ def scipy_region(backend: Backend, x: Csr, region: Region) -> Csr:
 class Slicing(Op):
     """The elements in the region that `region` gives."""
 
+    rearranges = True
     free_inputs = (1,)
 
     def region(self, shape: Shape, *others: Shape) -> Region:
@@ -110,13 +111,15 @@ class Slicing(Op):
         region = self.region(x.shape, *[other.shape for other in others])
         return x.stype == DENSE and x.ndim > 0 and _is_contiguous(region, x.shape)
 
+    def view_start(self, x: Spec, *others: Spec) -> int:
+        region = self.region(x.shape, *[other.shape for other in others])
+        return sum(span.start * math.prod(x.shape[axis + 1 :]) for axis, span in enumerate(region))
+
     @kernel(DENSE, ANY, ..., prepares=True)
     def dense(self, plan: Plan, *specs: Spec) -> Any:
         region = self._planned(plan)
         if plan.aliases:
-            shape, size = specs[0].shape, math.prod(specs[0].shape)
-            start = sum(span.start * math.prod(shape[axis + 1 :]) for axis, span in enumerate(region))
-            stop = start + math.prod(plan.shape)
+            size, start, stop = specs[0].size, plan.view_start, plan.view_start + plan.spec.size
             return lambda x, *others: x.reshape(size)[start:stop].reshape(plan.shape)
         return lambda x, *others: plan.backend.take_region(x, region)
 
@@ -182,6 +185,7 @@ def place(x: Tensor, region: Region, shape: Shape) -> Tensor:
 class ReplaceRegion(Op):
     """A copy of the first input with the second broadcast into a region: a recorded `x[region] = value`."""
 
+    rearranges = True
     name = "_replace_region"
     spans: Region
 
