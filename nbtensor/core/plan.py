@@ -1,6 +1,8 @@
 """Plans: an operator specialised to the specs of its inputs, with its kernel chosen."""
 
 import functools
+import os
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -107,6 +109,21 @@ def _on_snapshots(positions: list[int], run: Callable[..., Any]) -> Callable[...
     return run_on_snapshots
 
 
+_sparse_writer = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_sparse_writer._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def _one_at_a_time(run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run`, which may add rows to a sparse array and so move those that another thread is writing."""
+
+    def run_alone(*arguments: Any) -> Any:
+        with _sparse_writer:
+            return run(*arguments)
+
+    return run_alone
+
+
 def _make_plan(op: Op, specs: Sequence[Spec]) -> Plan:
     ctx, inferred = _context(op, specs), op.infer(*specs)
     chosen = _choose(op, specs)
@@ -126,6 +143,8 @@ def _make_plan(op: Op, specs: Sequence[Spec]) -> Plan:
     read_only = [at for at, spec in enumerate(specs) if spec.stype != DENSE and at not in op.writes]
     if read_only:
         plan.run = _on_snapshots(read_only, plan.run)
+    if any(specs[at].stype != DENSE for at in op.writes if at < len(specs)):
+        plan.run = _one_at_a_time(plan.run)
     if ctx.device_type == "gpu" and plan.kernel_name.endswith("on_host"):
         plan.run = _reporting(f"{op.name} has no CUDA kernel for these inputs and is computed on the host", plan.run)
     return plan

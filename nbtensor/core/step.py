@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from nbtensor.core.array import OVERWRITTEN, TRACED, WRITTEN_AT, Array, Hollow, Tensor, alias, hollow, wrap
 from nbtensor.core.errors import MXNetError
 from nbtensor.core.graph import Entry, Node
+from nbtensor.core.op import Op
 from nbtensor.core.spec import DENSE
 
 _written_at = operator.itemgetter(WRITTEN_AT)
@@ -97,3 +98,21 @@ class Step:
         if stamp[WRITTEN_AT] > node.time or data is None:
             return hollow(spec, OVERWRITTEN, (node, index))
         return wrap(data, spec, stamp, (node, index))
+
+
+def leads_to_a_variable(step: Step) -> bool:
+    """Whether gradients for the inputs would reach a variable, rather than end at `zeros_like` or the like."""
+    nodes = [entry[0] for entry in step.needs if entry]
+    seen = set(nodes)
+    for node in nodes:
+        if node.op is None and not node.cut_at:
+            return True
+        if (
+            not node.cut_at
+            and type(node.op).gradient is not Op.gradient
+            and getattr(node.op, "name", "") != "BlockGrad"
+        ):
+            sources = {entry[0] for entry in node.inputs if entry} - seen
+            seen |= sources
+            nodes += sources
+    return False

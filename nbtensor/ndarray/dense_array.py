@@ -32,7 +32,7 @@ from nbtensor.operators.shape.creation import zeros_of
 from nbtensor.operators.shape.reshaping import ExpandDims, Flatten, Reshape, Squeeze
 
 # `files` appends the function that reads one array in MXNet's format.
-RECORD_READER: list[Callable[[bytes], Array]] = []
+RECORD_READER: list[Callable[[bytes], NDArray]] = []
 
 
 class NDArray(Array, Methods):
@@ -294,7 +294,7 @@ class NDArray(Array, Methods):
         if local.mode.builder is None:
             return alias(self, None)
         detached = view(casting.BlockGrad(), self)
-        if isinstance(detached, Hollow):
+        if not local.mode.builder.makes_symbols:
             keep_out_of_trace(detached)
         return detached
 

@@ -17,6 +17,7 @@ from nbtensor.operators.shape.broadcasting import broadcast_shape
 from nbtensor.operators.shape.creation import full
 from nbtensor_ops.backend import Buffer
 
+_OPERANDS: tuple[Any, ...] = (Array, *NUMBER_TYPES)
 _LOGICAL = {"and": binary.LOGICAL_AND, "or": binary.LOGICAL_OR, "xor": binary.LOGICAL_XOR}
 
 
@@ -51,7 +52,7 @@ def _holds_truths(x: Any) -> bool:
 
 def bitwise(kind: str, x: Tensor, other: Any) -> Any:
     """`x & other` for the kind "and", and so on: bit by bit for integers, and as truth values for anything else."""
-    if not isinstance(other, (Array, *NUMBER_TYPES)):
+    if not isinstance(other, _OPERANDS):
         return NotImplemented
     if _holds_truths(x) and (_holds_truths(other) or x._spec.dtype.kind not in "iu"):
         if isinstance(other, Tensor) and other.dtype != x.dtype:  # comparisons of arrays of different dtypes

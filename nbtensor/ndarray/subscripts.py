@@ -188,7 +188,8 @@ def _flat_ids(x: Tensor, items: list[Any]) -> Tensor:
         axis = next(axes)
         size, stride = x.shape[axis], math.prod(x.shape[axis + 1 :]) or 1
         if isinstance(part, slice):
-            offsets.append(arange(*[bound * stride for bound in part.indices(size)], ctx=x.ctx, dtype=INT64))
+            start, stop, step = (bound * stride for bound in part.indices(size))
+            offsets.append(arange(start, stop, step, ctx=x.ctx, dtype=INT64))
             continue
         ids = apply1(FlatPositions(shape=(size,), caller="indexing"), view_as(densely(part), (1, part.size)))
         try:

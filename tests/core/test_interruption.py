@@ -4,6 +4,7 @@ import operator
 import pickle
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -70,3 +71,16 @@ def test_a_reader_never_pairs_new_values_with_old_indices(stype):
         reader.join()
         sys.setswitchinterval(interval)
     assert seen and seen <= {OLD.tobytes(), NEW.tobytes()}
+
+
+def test_two_threads_can_add_rows_to_one_table():
+    table = nd.sparse.zeros("row_sparse", (600, 2))
+
+    def write(first):
+        for row in range(first, 600, 2):
+            grad = nd.sparse.row_sparse_array(([[-row, -row]], [row]), shape=table.shape)
+            nd.sparse.sgd_update(table, grad, lr=1.0, out=table)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(write, (0, 1)))
+    assert table.tolist() == [[row, row] for row in range(600)]

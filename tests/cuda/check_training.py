@@ -10,7 +10,7 @@ import nbtensor as mx
 from nbtensor import autograd, gluon, nd
 from nbtensor.core.errors import StorageFallbackError, StorageFallbackWarning
 from nbtensor.operators.lookup.bags import embedding_bag
-from nbtensor_ops import cuda
+from nbtensor_ops.cuda.runtime.backend import is_simulated
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -169,7 +169,7 @@ def test_the_cuda_array_interface_shares_memory_where_that_is_safe():
 def test_dlpack_shares_the_memory_of_a_real_gpu_only(gpu):
     x = nd.ones(3, mx.gpu())
     assert x.__dlpack_device__() == (2, 0)
-    if cuda.backend.is_simulated():
+    if is_simulated():
         with pytest.raises(BufferError, match="simulator"):
             x.to_dlpack_for_read()
         return

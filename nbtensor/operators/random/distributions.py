@@ -13,11 +13,12 @@ from nbtensor.core.arguments import DType, Shape
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context
 from nbtensor.core.dispatch import apply
-from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.errors import InvalidArgument, MXNetError
 from nbtensor.core.op import OPERATORS, Op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.random_keys import next_key
 from nbtensor.core.spec import Spec, common_shape, require_float
+from nbtensor.core.step import Step, leads_to_a_variable
 from nbtensor.operators.elementwise.pointwise import SameShape
 from nbtensor.operators.shape.creation import Source
 from nbtensor_ops import formulas, random_bits
@@ -169,6 +170,15 @@ class DrawEach(Op):
         given = [plan.backend.to_host(values).astype("float64").reshape(spaced) for values in parameters]
         check_parameters(self.kind, given)
         return _draw_on_host(plan, self.kind, given)
+
+    def gradient(self, step: Step, grad: Tensor, *parameters: Tensor) -> list[None]:
+        # A zero would suit a policy gradient and ruin an autoencoder, and the true slope the other way round.
+        if self.kind in ("uniform", "normal", "gamma", "exponential") and leads_to_a_variable(step):
+            raise MXNetError(
+                f"{self.name} passes no gradient to its recorded parameters. Detach them to treat the draw as a "
+                "constant, or scale and shift a standard draw to differentiate it"
+            )
+        return [None] * len(parameters)
 
 
 for _kind in DISTRIBUTIONS:

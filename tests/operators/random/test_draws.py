@@ -86,3 +86,20 @@ def test_multinomial_frequencies_and_the_gradient_of_its_probabilities():
 def test_bad_parameters_are_named(draw, cause):
     with pytest.raises(mx.MXNetError, match=cause):
         draw()
+
+
+@pytest.mark.parametrize("is_hybridized", [False, True])
+def test_a_draw_does_not_silently_drop_the_gradient_of_its_parameters(is_hybridized):
+    def gradient(function):
+        block, mean = mx.gluon.nn.HybridLambda(function), nd.ones(2)
+        block.hybridize(is_hybridized)
+        mean.attach_grad()
+        with mx.autograd.record():
+            y = block(mean)
+        y.backward()
+        return mean.grad.tolist()
+
+    assert gradient(lambda F, x: x + F.random.normal(F.zeros_like(x), 2 * F.ones_like(x))) == [1, 1]
+    assert gradient(lambda F, x: x + F.random.normal(x.detach(), F.stop_gradient(x)) + F.random.poisson(x)) == [1, 1]
+    with pytest.raises(mx.MXNetError, match="no gradient to its recorded parameters"):
+        gradient(lambda F, x: F.random.normal(2 * x, F.ones_like(x)))
