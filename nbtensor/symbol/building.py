@@ -1,7 +1,8 @@
 """Making symbols: variables, groups, and a node for any operator."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -23,7 +24,7 @@ from nbtensor.symbol.symbol import Symbol
 _HINTS = {
     **{"elemwise_add": "_plus", "elemwise_sub": "_minus", "elemwise_mul": "_mul", "elemwise_div": "_div"},
     **{f"_{short}_scalar": f"_{short}scalar" for short in ("plus", "minus", "rminus", "mul", "div", "rdiv", "mod")},
-    **{f"_{short}_scalar": f"_{short}scalar" for short in ("rmod", "power", "maximum", "minimum")},
+    **{f"_{short}_scalar": f"_{short}scalar" for short in ("rmod", "power", "rpower", "maximum", "minimum", "hypot")},
     **{"SliceChannel": "split", "SwapAxis": "swapaxes", "reverse": "flip"},
 }
 
@@ -110,29 +111,50 @@ def add_node(op: Op, inputs: Sequence[Any], common: Keywords) -> Symbol:
 SYMBOL_BUILDER[:] = [add_node]
 
 
+def _numbered_inputs(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The inputs of an operator that takes any number, with those called `arg0`, `arg1`... taken out of `kwargs`."""
+    inputs = list(args)
+    while f"arg{len(inputs)}" in kwargs:
+        inputs.append(kwargs.pop(f"arg{len(inputs)}"))
+    return inputs
+
+
 def symbolic(function: Function, hint: str | None = None) -> Function:
     """An operator's function for `sym`: it always gives a symbol, and takes attributes as text too."""
     maker = SymbolMaker(hint)
     keeps_text = function is custom  # its keywords reach the user as they were written
+    is_variadic = bool(function.__code__.co_flags & inspect.CO_VARARGS) and not keeps_text
 
     @functools.wraps(function)
     def make_symbol(*args: Any, **kwargs: Any) -> Any:
         for key, value in kwargs.items():
             if type(value) is str and not (keeps_text or key == "name" or describes_node(key)):
                 kwargs[key] = from_text(key, value)
-        return maker.call(function, args, kwargs)
+        return maker.call(function, _numbered_inputs(args, kwargs) if is_variadic else args, kwargs)
 
     return make_symbol  # type: ignore[return-value]
 
 
-def symbolic_versions(module: ModuleType, names_after_function: bool = True) -> dict[str, Any]:
-    """`symbolic` for each function that `module` exports. As in MXNet, automatic names follow the function's."""
+def symbolic_versions(module: ModuleType, named_after_operator: Container[str] = ()) -> dict[str, Any]:
+    """`symbolic` for each function that `module` exports. As in MXNet, most automatic names follow the function's."""
     versions = {}
     for name in module.__all__:
         function = getattr(module, name)
-        is_named = names_after_function and "common" in function.__annotations__
+        is_named = name not in named_after_operator and "common" in function.__annotations__
         versions[name] = symbolic(function, name.lower() if is_named else None)
     return versions
+
+
+def with_left_and_right(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """A function of two operands, which MXNet calls `lhs` and `rhs` in `nd`, but `left` and `right` in `sym`."""
+
+    def combine(left: Any = None, right: Any = None, *, lhs: Any = None, rhs: Any = None) -> Any:
+        if (left is None) == (lhs is None) or (right is None) == (rhs is None):
+            raise WrongType(f"{function.__name__} needs each of its operands, left and right, once")
+        return function(lhs if left is None else left, rhs if right is None else right)
+
+    combine.__name__, combine.__qualname__, combine.__doc__ = function.__name__, function.__name__, function.__doc__
+    return combine
 
 
 def var(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from nbtensor.core.arguments import Shape
@@ -15,6 +15,7 @@ from nbtensor.core.modes import Scope, local
 from nbtensor.core.op import Op
 from nbtensor.core.spec import Spec
 from nbtensor.engine.tracing import Trace
+from nbtensor.symbol.input_checks import REQUIRED_SHAPE, check_input
 from nbtensor.symbol.nodes import SymbolNode
 from nbtensor.symbol.shapes import has_open_shape, infer_shapes, is_known
 
@@ -39,11 +40,13 @@ def evaluate(
     inputs: Mapping[str, Tensor],
     ctx: Context | None = None,
     stateful: dict[SymbolNode, Op] | None = None,
+    tap: Callable[[SymbolNode, list[Tensor]], list[Tensor]] | None = None,
 ) -> list[Tensor]:
     """The outputs of `symbol`, given an array for each argument and auxiliary state.
 
     Operators without inputs make their arrays on `ctx`, by default that of the inputs. Custom
-    operators keep their state from call to call in `stateful`, if it is given.
+    operators keep their state from call to call in `stateful`, if it is given. `tap` is shown the
+    inputs of each operator, and returns the arrays to use for them.
     """
     nodes, trace = symbol._nodes(), local.mode.builder
     missing = [node.name for node in nodes if node.op is None and node.name not in inputs]
@@ -67,7 +70,10 @@ def evaluate(
                 op = stateful.setdefault(node, op.replace(instances={}))
             if trace is not None:
                 trace.label = node.name
-            result = apply(op, [values[source][index] for source, index in node.inputs])
+            operands = [values[source][index] for source, index in node.inputs]
+            if REQUIRED_SHAPE in node.attrs and operands:
+                check_input(node.attrs, operands[0].shape, is_partial=False)
+            result = apply(op, operands if tap is None else tap(node, operands))
             values[node] = result if isinstance(result, list) else [result]
             for source, _ in node.inputs:
                 uses[source] -= 1

@@ -98,7 +98,7 @@ def input_specs(
     if missing:
         raise InvalidArgument(f"cannot infer the shapes of {_some(missing)} from the shapes {dict(shapes)}")
     nodes = symbol._nodes()
-    types = infer_dtypes(nodes, {name: as_dtype(dtype) for name, dtype in dtypes.items()}, False, FLOAT32)
+    types = infer_dtypes(nodes, {name: as_dtype(dtype) for name, dtype in dtypes.items()}, False, FLOAT32, found)
     specs = {}
     for node in nodes:
         if node.op is None:
@@ -133,7 +133,7 @@ def _output_stypes(
 def infer_storage_type(symbol: Symbol, given: Mapping[str, str], shapes: Mapping[str, Any]) -> Inferred:
     """See `Symbol.infer_storage_type`."""
     nodes, (found, _) = symbol._nodes(), _shapes(symbol, shapes)
-    dtypes = infer_dtypes(nodes, {}, False, FLOAT32)
+    dtypes = infer_dtypes(nodes, {}, False, FLOAT32, found)
     stypes: dict[Output, str] = {}
     for node in nodes:
         if node.op is None:

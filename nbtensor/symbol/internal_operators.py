@@ -5,7 +5,8 @@ from typing import Any, Unpack
 from nbtensor.core.arguments import ShapeLike, as_items, as_optional_int, as_shape
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
-from nbtensor.core.op import Common, Op, builds
+from nbtensor.core.op import Common, Op, PartialShape, builds
+from nbtensor.operators.elementwise.pointwise import unify
 from nbtensor.operators.lookup.indexing import ReplaceRows
 from nbtensor.operators.shape.broadcasting import Stretch
 from nbtensor.operators.shape.reshaping import _ViewAs
@@ -41,6 +42,15 @@ class _SliceAssign(Op):
     begin: tuple[int | None, ...]
     end: tuple[int | None, ...]
     step: tuple[int | None, ...]
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        shape = inputs[0] = outputs[0] = unify(inputs[0], outputs[0])
+        if shape and 0 not in shape:
+            # As in MXNet, a size that is left open is the region's, although 1 would broadcast.
+            region = tuple(map(len, Slice(**self.attributes()).region(shape)))
+            value = inputs[1] or region
+            if len(value) == len(region):
+                inputs[1] = tuple(size or whole for size, whole in zip(value, region, strict=True))
 
     def expand(self, x: Tensor, value: Tensor) -> Tensor:
         return apply2(ReplaceRegion(spans=Slice(**self.attributes()).region(x.shape)), x, value)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from nbtensor.core.arguments import DTypeLike
+from nbtensor.core.arguments import Axes, DTypeLike
 from nbtensor.core.context import Context, as_context
 from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType
 from nbtensor.core.files import FilePath, atomic_write
@@ -33,14 +33,22 @@ def _all_attributes(node: SymbolNode) -> dict[str, str]:
     return ({} if node.op is None else operator_attributes(node.op)) | node.attrs | bare
 
 
+def _named_after(hint: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Symbol:
+    """The result of a function, with an automatic name that is not its operator's."""
+    from nbtensor.symbol.building import SymbolMaker
+
+    return SymbolMaker(hint).call(function, args, kwargs)
+
+
 class Symbol(Methods):
     """One or more outputs of a graph. Make one with `sym.var`, the operators of `sym`, `sym.Group` or `sym.load`."""
 
-    __slots__ = ("__weakref__", "_heads", "_order")
+    __slots__ = ("__weakref__", "_by_name", "_heads", "_order")
 
     def __init__(self, heads: Sequence[Output]) -> None:
         self._heads = heads
         self._order: list[SymbolNode] | None = None
+        self._by_name: dict[str, set[Output]] | None = None
 
     def _nodes(self) -> list[SymbolNode]:
         if self._order is None:
@@ -52,6 +60,14 @@ class Symbol(Methods):
         written = written_variables(self._nodes())
         variables = [node for node in self._nodes() if node.op is None]
         return [node for node in variables if node not in written], [node for node in variables if node in written]
+
+    def _outputs_called(self, name: str) -> set[Output]:
+        if self._by_name is None:
+            index: dict[str, set[Output]] = {}
+            for entry, key in zip(self._heads, self.list_outputs(), strict=True):
+                index.setdefault(key, set()).add(entry)
+            self._by_name = index
+        return self._by_name.get(name, set())
 
     def _only_node(self) -> SymbolNode | None:
         """The node that all the outputs come from."""
@@ -111,7 +127,7 @@ class Symbol(Methods):
         if isinstance(key, slice):
             return Symbol(self._heads[key])
         if isinstance(key, str):
-            found = {entry for entry, name in zip(self._heads, self.list_outputs(), strict=True) if name == key}
+            found = self._outputs_called(key)
             if len(found) != 1:
                 raise InvalidArgument(f"the symbol has {len(found) or 'no'} outputs called {key!r}; see list_outputs()")
             return Symbol(list(found))
@@ -121,8 +137,13 @@ class Symbol(Methods):
             raise OutOfRange(f"the symbol has {len(self)} outputs, so there is no output {key}")
         return Symbol([self._heads[key]])
 
-    def __call__(self, *args: Symbol, name: str | None = None, **kwargs: Symbol) -> Symbol:
-        """A copy in which variables, by name or in the order of the arguments, are replaced by other symbols."""
+    def __call__(self, *args: Symbol, name: str | Symbol | None = None, **kwargs: Symbol) -> Symbol:
+        """A copy in which variables, by name or in the order of the arguments, are replaced by other symbols.
+
+        A string for `name` names the result, and a symbol replaces the variable called `name`.
+        """
+        if isinstance(name, Symbol):
+            kwargs["name"], name = name, None
         replacements = {}
         for key, value in by_name(self, args, kwargs).items():
             if not isinstance(value, Symbol):
@@ -299,6 +320,21 @@ class Symbol(Methods):
     def expand_dims(self, axis: int, inplace: bool = False, **common: Any) -> Symbol:
         """See `sym.expand_dims`, and `flatten` for `inplace`."""
         return api.expand_dims(self, axis, **common)
+
+    def squeeze(self, axis: Axes = None, inplace: bool = False, **common: Any) -> Symbol:
+        """See `sym.squeeze`, and `flatten` for `inplace`."""
+        return api.squeeze(self, axis, **common)
+
+    def argmax_channel(self, **common: Any) -> Symbol:
+        """See `sym.argmax_channel`."""
+        return _named_after("argmax_channel", api.argmax_channel, self, **common)
+
+    def broadcast_axes(self, *args: Any, **options: Any) -> Symbol:
+        """See `sym.broadcast_axes`."""
+        return _named_after("broadcast_axes", api.broadcast_axes, self, *args, **options)
+
+    def __neg__(self) -> Symbol:
+        return _named_after("_mulscalar", api.negative, self)  # MXNet multiplies by -1, which numbers later names
 
     astype = api.cast
     tostype = api.cast_storage

@@ -9,21 +9,40 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply, apply1
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel, on_cpu
+from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, RowSparse
 from nbtensor.operators.elementwise.binary import count_inputs
-from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.elementwise.pointwise import densely, unify
 from nbtensor.operators.shape.creation import filled_gradients
-from nbtensor.operators.shape.reshaping import view_as
+from nbtensor.operators.shape.reshaping import view_as, without_axis
 from nbtensor.operators.shape.slicing import Region, along, csr_region, scipy_region, shifted, take_region
 from nbtensor_ops.backend import Buffer
 
 
 def _spans(sizes: Sequence[int]) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
+
+
+def _with_size(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _complete_parts(parts: Sequence[PartialShape], whole: PartialShape, axis: int) -> tuple[list[Any], PartialShape]:
+    """All that follows for the shapes of some arrays and of their concatenation."""
+    known = [shape for shape in (*parts, whole) if shape]
+    if not known:
+        return list(parts), whole
+    axis = resolve_axis(axis, len(known[0]))
+    if len({len(shape) for shape in known}) > 1:
+        raise InvalidArgument(f"the shapes {list(dict.fromkeys(known))} differ in their number of axes")
+    across = unify(*[_with_size(shape, axis, 0) for shape in known]) or ()
+    sizes, total = [part[axis] if part else 0 for part in parts], whole[axis] if whole else 0
+    if sizes.count(0) == 1 and total > sum(sizes):
+        sizes[sizes.index(0)] = total - sum(sizes)
+    return [_with_size(across, axis, size) for size in sizes], _with_size(across, axis, sum(sizes) if all(sizes) else 0)
 
 
 def _joins_rows(op: "Concat", first: Spec, *others: Spec) -> bool:
@@ -53,6 +72,9 @@ class Concat(Op):
         if any((part.ndim, part.shape[:axis], part.shape[axis + 1 :]) != (len(shape), before, after) for part in parts):
             raise InvalidArgument(f"the shapes {[part.shape for part in parts]} differ outside axis {axis}")
         return (*before, sum(part.shape[axis] for part in parts), *after)
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        inputs[:], outputs[0] = _complete_parts(inputs, outputs[0], self.dim)
 
     @kernel()
     def dense(self, plan: Plan, *parts: Buffer) -> Buffer:
@@ -108,6 +130,11 @@ class _Stack(Op):
     num_args: int
     axis: int
 
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        out = outputs[0]
+        part = without_axis(out, resolve_axis(self.axis, len(out))) if out else ()
+        inputs[:] = [unify(*inputs, part or None)] * len(inputs)
+
     def expand(self, *parts: Tensor) -> Tensor:
         shape = common_shape([part._spec for part in parts])
         axis = resolve_axis(self.axis, len(shape) + 1)
@@ -127,6 +154,9 @@ class _Splitting(Op):
     def spans(self, size: int) -> list[range]:
         raise NotImplementedError
 
+    def has_equal_parts(self) -> bool:
+        return True
+
     def _equal_spans(self, size: int, count: int) -> list[range]:
         if size % count:
             raise InvalidArgument(f"an axis of size {size} in the shape cannot be split into {count} equal parts")
@@ -139,6 +169,19 @@ class _Splitting(Op):
             raise InvalidArgument(f"squeeze_axis needs parts of size 1, but the shape {x.shape} gives {sizes}")
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         return [(before + after or (1,)) if self.squeeze_axis else (*before, size, *after) for size in sizes]
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        data, parts = inputs[0], outputs
+        if self.squeeze_axis:
+            part = unify(*outputs)
+            if not data and part in (None, (0,), (1,)):
+                return  # one element may come from either of two ranks
+            rank = len(data) if data else len(part or ()) + 1
+            axis, rest = resolve_axis(self.axis, rank), (part if rank > 1 else ()) or (0,) * (rank - 1)
+            parts = [(*rest[:axis], 1, *rest[axis:])] * len(outputs)
+        elif self.has_equal_parts():
+            parts = [unify(*outputs)] * len(outputs)
+        inputs[0] = unify(data, _complete_parts(parts, data, self.axis)[1])
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer) -> list[Buffer]:
@@ -203,7 +246,11 @@ class _SplitAt(_Splitting):
     sections: int
 
     def output_names(self) -> tuple[str, ...]:
-        return _numbered_outputs(self.sections or len(self.indices))
+        count = self.sections or len(self.indices)
+        return ("output",) if count == 1 else _numbered_outputs(count)
+
+    def has_equal_parts(self) -> bool:
+        return self.sections > 0
 
     def spans(self, size: int) -> list[range]:
         if self.sections:

@@ -18,11 +18,12 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import Array, T, Tensor
 from nbtensor.core.dispatch import apply1, apply2, view
 from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, RowSparse, Storage, convert, to_csr
+from nbtensor.operators.elementwise.pointwise import unify
 from nbtensor_ops.backend import Buffer
 
 
@@ -196,6 +197,11 @@ def flatten(data: T = OMITTED, **common: Unpack[Common]) -> T:
     return apply1(Flatten(), data, common)
 
 
+def without_axis(shape: Shape, axis: int) -> Shape:
+    """`shape` less one axis, counted from the front."""
+    return shape[:axis] + shape[axis + 1 :]
+
+
 class ExpandDims(Reshaping):
     """See `expand_dims`."""
 
@@ -205,6 +211,10 @@ class ExpandDims(Reshaping):
     def new_shape(self, shape: Shape, *others: Shape) -> Shape:
         axis = resolve_axis(self.axis, len(shape) + 1)
         return (*shape[:axis], 1, *shape[axis:])
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        if (out := outputs[0]) and len(out) > 1:
+            inputs[0] = unify(inputs[0], without_axis(out, resolve_axis(self.axis, len(out))))
 
 
 @builds()
@@ -225,6 +235,13 @@ class Squeeze(Reshaping):
             raise InvalidArgument(f"the axes {self.axis} of the shape {shape} do not all have size 1")
         return tuple(size for axis, size in enumerate(shape) if axis not in axes) or (1,)
 
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        data, out = inputs[0], outputs[0]
+        if self.axis and (data or (out and out not in ((0,), (1,)))):  # one element may come from either of two ranks
+            rank = len(data) if data else len(out or ()) + len(self.axis)
+            axes, kept = resolve_axes(self.axis, rank), iter(out or ())
+            inputs[0] = unify(data, tuple(1 if axis in axes else next(kept, 0) for axis in range(rank)))
+
 
 @builds()
 def squeeze(data: T = OMITTED, axis: Axes = None, **common: Unpack[Common]) -> T:
@@ -238,6 +255,11 @@ class _Permuting(Op):
 
     def infer_shape(self, x: Spec) -> Shape:
         return tuple(x.shape[axis] for axis in self.order(x.ndim))
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        if out := outputs[0]:
+            order = self.order(len(out))
+            inputs[0] = unify(inputs[0], tuple(out[order.index(axis)] for axis in range(len(out))))
 
     @kernel(DENSE)
     def dense(self, plan: Plan, x: Buffer) -> Buffer:

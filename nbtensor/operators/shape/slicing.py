@@ -21,11 +21,12 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply1, apply2, view
 from nbtensor.core.errors import InvalidArgument, OutOfRange
-from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel, on_cpu
+from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, RowSparse, Storage
+from nbtensor.operators.elementwise.pointwise import unify
 from nbtensor.operators.shape.broadcasting import broadcast_shape, unbroadcast
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
@@ -282,6 +283,9 @@ class _Reverse(Slicing):
     def region(self, shape: Shape, *others: Shape) -> Region:
         axes = resolve_axes(self.axis, len(shape))
         return tuple(range(size)[:: -1 if axis in axes else 1] for axis, size in enumerate(shape))
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        inputs[0] = unify(inputs[0], outputs[0])
 
 
 @builds("reverse", "flip")
