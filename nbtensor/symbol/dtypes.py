@@ -71,7 +71,11 @@ def _refine(node: SymbolNode, inputs: Types, outputs: Types, is_strict: bool, sh
 
 
 def infer_dtypes(
-    nodes: Sequence[SymbolNode], given: Mapping[str, DType], is_strict: bool, default: DType | None = None, shapes: Shapes | None = None
+    nodes: Sequence[SymbolNode],
+    given: Mapping[str, DType],
+    is_strict: bool,
+    default: DType | None = None,
+    shapes: Shapes | None = None,
 ) -> dict[Output, DType]:
     """The dtypes that follow from the `given` and declared ones. Variables that stay open get `default`, if any.
 

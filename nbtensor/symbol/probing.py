@@ -107,7 +107,9 @@ class _Probe:
                 nearby = range(max(size - 1, 1), size + 2)
                 if [n for n in nearby if _size_at(self.trial(dict.fromkeys(tie, n)), place) == target] == [size]:
                     sizes = dict.fromkeys(tie, size)
-                    broadcast = [at for at in tie if size > 1 and _size_at(self.trial(sizes | {at: 1}), place) == target]
+                    broadcast = [
+                        at for at in tie if size > 1 and _size_at(self.trial(sizes | {at: 1}), place) == target
+                    ]
                     self.found |= {at: size for at in tie if at not in broadcast}
                     break
 
