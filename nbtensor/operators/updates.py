@@ -16,11 +16,11 @@ from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply, view
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import local
-from nbtensor.core.op import ANY, BUILDERS, OMITTED, OPERATORS, SPARSE, Common, Op, builds, kernel
+from nbtensor.core.op import ANY, BUILDERS, OMITTED, OPERATORS, SPARSE, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape
 from nbtensor.core.storage import Csr, RowSparse, Storage, values_of
-from nbtensor.operators.elementwise.pointwise import Rule
+from nbtensor.operators.elementwise.pointwise import Rule, unify
 from nbtensor.operators.shape.slicing import shifted
 from nbtensor_ops import update_rules
 from nbtensor_ops.backend import Buffer
@@ -66,6 +66,10 @@ class Update(Op):
         if any((state.stype == CSR) != (weight.stype == CSR) for state in states):
             raise InvalidArgument("the states must be csr exactly if the weight is")
         return common_shape((weight, grad))
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        count = 2 if self.rule is update_rules.row_adagrad else len(inputs)
+        inputs[:count] = [unify(*inputs[:count], outputs[0])] * count
 
     def _is_lazy(self, weight: Storage) -> bool:
         """Whether a row-sparse gradient changes only its own rows."""

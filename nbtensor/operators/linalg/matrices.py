@@ -4,13 +4,14 @@ import functools
 import math
 from typing import Unpack
 
-from nbtensor.core.arguments import INT64, as_bool, as_float, as_int, resolve_axes
+from nbtensor.core.arguments import INT64, as_bool, as_float, as_int, resolve_axes, resolve_axis
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import OMITTED, Common, Op, builds
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds
 from nbtensor.core.spec import CSR, Spec, expect_shape
 from nbtensor.operators.elementwise.binary import count_inputs
+from nbtensor.operators.elementwise.pointwise import unify
 from nbtensor.operators.linalg.dot import are_matrices_with_csr, gemm2
 from nbtensor.operators.lookup.csr import GatherElements, has_flat_positions
 from nbtensor.operators.shape.creation import arange
@@ -126,6 +127,14 @@ class _Gemm(Op):
 
     def takes_sparse(self, *inputs: Spec) -> bool:
         return are_matrices_with_csr(*inputs)
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        inputs[2] = unify(inputs[2], outputs[0])
+        a, b = inputs[:2]
+        if a and b and len(a) == len(b) > 1:
+            rows, sizes = resolve_axis(self.axis, len(a)), list(a)
+            sizes[rows], sizes[-1] = a[-1 if self.transpose_a else rows], b[rows if self.transpose_b else -1]
+            inputs[2] = unify(inputs[2], tuple(sizes))
 
     def expand(self, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
         product = gemm2(a, b, self.transpose_a, self.transpose_b, self.alpha, self.axis)

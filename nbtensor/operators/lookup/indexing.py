@@ -23,12 +23,12 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, Spec, common_shape, expect_shape
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, Storage, as_dense
-from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.elementwise.pointwise import densely, unify
 from nbtensor.operators.lookup.csr import GatherColumns, GatherElements, elements_at, has_flat_positions
 from nbtensor.operators.lookup.rows import GatherRows, positions_of
 from nbtensor.operators.shape.creation import arange, full, zeros_of
@@ -131,6 +131,14 @@ class _Pick(Op):
     keepdims: bool
     mode: str
 
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        data, index = inputs
+        if data:
+            axis = resolve_axis(-1 if self.axis is None else self.axis, len(data))
+            others = data[:axis] + data[axis + 1 :] or (1,)
+            if not index or (0 in index and len(index) == len(others)):
+                inputs[1] = unify(index, others)
+
     def takes_sparse(self, x: Spec, ids: Spec) -> bool:
         return (x.stype, ids.stype) == (CSR, DENSE)
 
@@ -230,6 +238,15 @@ class _Where(Op):
         if condition.shape not in (common_shape((x, y)), x.shape[:1]):
             raise InvalidArgument(f"the condition must have shape {x.shape} or {x.shape[:1]}, not {condition.shape}")
         return x.shape
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        condition, shape = inputs[0], unify(*inputs[1:], outputs[0])
+        if shape and condition and len(condition) == 1:  # one flag for each row
+            shape = unify(shape, condition + (0,) * (len(shape) - 1))
+            inputs[0] = shape and shape[:1]
+        elif condition and len(condition) > 1:
+            shape = inputs[0] = unify(shape, condition)
+        inputs[1] = inputs[2] = outputs[0] = shape
 
     @kernel(ANY, DENSE, DENSE)
     def dense(self, plan: Plan, condition: Storage, x: Buffer, y: Buffer) -> Buffer:
@@ -367,6 +384,9 @@ class _ScatterNd(Op):
     input_names = ("data", "indices")
     free_inputs = (1,)
     shape: Shape
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        outputs[0] = self.shape
 
     def expand(self, values: Tensor, coordinates: Tensor) -> Tensor:
         rows, merged = _rows_at(coordinates, self.shape, self.name)

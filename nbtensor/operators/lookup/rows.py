@@ -22,7 +22,7 @@ from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, expect_shape
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, RowSparse, Storage, read_rows, to_dense
-from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.elementwise.pointwise import densely, unify
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
 
@@ -129,7 +129,8 @@ class Embedding(Op):
             inputs[1] = self.dtype
 
     def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
-        inputs[1] = inputs[1] or (self.input_dim, self.output_dim)
+        if not inputs[1] or 0 in inputs[1]:
+            inputs[1] = unify(inputs[1], (self.input_dim, self.output_dim))
 
     def _mode(self, weight: Spec) -> str:
         return "raise" if self.sparse_grad or weight.stype != DENSE else "clip"
@@ -201,6 +202,9 @@ class _Retain(Op):
 
     def infer_shape(self, x: Spec, ids: Spec) -> Shape:
         return x.shape
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        inputs[0] = outputs[0] = unify(inputs[0], outputs[0])
 
     @kernel(ROW_SPARSE, DENSE, gives=ROW_SPARSE)
     @kernel(DENSE, DENSE, gives=ROW_SPARSE)

@@ -159,7 +159,10 @@ class _Softmax(Op):
     use_length: bool
 
     def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
-        inputs[0] = outputs[0] = unify(inputs[0], outputs[0])
+        data = inputs[0] = outputs[0] = unify(inputs[0], outputs[0])
+        if data and len(inputs) > 1 and inputs[1] is None:
+            axis = resolve_axis(self.axis, len(data))
+            inputs[1] = data[:axis] + data[axis + 1 :] or (1,)
 
     def infer_dtype(self, x: DType, *length: DType) -> DType:
         return require_float(self.dtype or x)

@@ -14,11 +14,11 @@ from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context
 from nbtensor.core.dispatch import apply
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import OPERATORS, Op, kernel
+from nbtensor.core.op import OPERATORS, Op, PartialShape, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.random_keys import next_key
 from nbtensor.core.spec import Spec, common_shape, require_float
-from nbtensor.operators.elementwise.pointwise import SameShape
+from nbtensor.operators.elementwise.pointwise import SameShape, unify
 from nbtensor.operators.shape.creation import Source
 from nbtensor_ops import formulas, random_bits
 from nbtensor_ops.backend import Buffer
@@ -159,6 +159,10 @@ class DrawEach(Op):
 
     def infer_shape(self, *parameters: Spec) -> Shape:
         return common_shape(parameters) + self.shape
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        out = outputs[0] or ()
+        inputs[:] = [unify(*inputs, out[: len(out) - len(self.shape)] or None)] * len(inputs)
 
     def infer_dtype(self, *inputs: DType) -> DType:
         return require_float(self.dtype)

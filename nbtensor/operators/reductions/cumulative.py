@@ -5,8 +5,9 @@ from typing import Unpack
 from nbtensor.core.arguments import INT64, DType, DTypeLike, as_dtype, as_optional_int, resolve_axis
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1
-from nbtensor.core.op import OMITTED, Common, Op, builds
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds
 from nbtensor.core.spec import computing_dtype
+from nbtensor.operators.elementwise.pointwise import unify
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor.operators.shape.slicing import along, place, take_region
 
@@ -26,6 +27,10 @@ class _Cumsum(Op):
     input_names = ("a",)
     axis: int | None
     dtype: DType | None
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        if self.axis is not None:
+            inputs[0] = unify(inputs[0], outputs[0])
 
     def infer_dtype(self, x: DType) -> DType:
         dtype = self.dtype or x
