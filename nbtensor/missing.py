@@ -9,14 +9,16 @@ from typing import Any, NoReturn
 # Each key lists namespaces below `nbtensor`, and its value lists what they all lack.
 _TABLE = {
     "": """
-        error executor_manager image img is_np_array is_np_shape library log notebook np np_array np_shape
+        error executor_manager image img is_np_array is_np_shape libinfo library log notebook np np_array np_shape
         npx numpy numpy_extension onnx recordio registry rtc set_np_shape th torch use_np use_np_array use_np_shape
         util
     """,
     "autograd": "get_symbol",
-    "base": "NotImplementedForSymbol NotSupportedForSparseNDArray data_dir py_str",
+    "base": """
+        NotImplementedForSymbol NotSupportedForSparseNDArray c_array c_str check_call classproperty data_dir
+        data_dir_default py_str register_error with_metaclass
+    """,
     "context": "gpu_memory_info",
-    "contrib": "amp autograd io onnx quantization svrg_optimization tensorboard tensorrt text",
     "gluon": "model_zoo",
     "gluon.contrib": "cnn data",
     "gluon.contrib.estimator": "utils",
@@ -46,7 +48,7 @@ _TABLE = {
         preloaded_multi_mp_sgd_mom_update preloaded_multi_mp_sgd_update preloaded_multi_sgd_mom_update
         preloaded_multi_sgd_update random_pdf_dirichlet random_pdf_exponential random_pdf_gamma
         random_pdf_generalized_negative_binomial random_pdf_negative_binomial random_pdf_normal random_pdf_poisson
-        random_pdf_uniform ravel_multi_index reset_arrays signsgd_update signum_update unravel_index
+        random_pdf_uniform ravel_multi_index register reset_arrays signsgd_update signum_update unravel_index
     """,
     "ndarray.contrib": "multi_adamw_update multi_lamb_update multi_mp_adamw_update multi_mp_lamb_update",
     "ndarray.contrib symbol.contrib": """
@@ -65,7 +67,7 @@ _TABLE = {
     "operator": """
         NDArrayOp NumpyOp OperatorArguments PythonOp get_all_registered_operators get_operator_arguments
     """,
-    "optimizer": "LARS ccSGD",
+    "optimizer": "LARS Test ccSGD",
     "profiler": "set_kvstore_handle",
     "rnn": "BaseConvRNNCell ConvGRUCell ConvLSTMCell ConvRNNCell rnn_unroll",
     "runtime": "Feature Features feature_list",
@@ -75,14 +77,14 @@ _TABLE = {
         assign_each2 checkShapes check_consistency check_gluon_hybridize_consistency check_speed chi_square_check
         collapse_sum_like compare_ndarray_tuple compare_optimizer create_2d_tensor create_sparse_array
         create_sparse_array_zd create_vector default_atols default_dtype default_numeric_eps default_rtols
-        discard_stderr download download_model effective_dtype environment get_atol get_bz2_data get_cifar10
-        get_etol get_identity_mat get_identity_mat_batch get_im2rec_path get_mnist get_mnist_iterator get_mnist_pkl
-        get_mnist_ubyte get_rtol get_tolerance get_tols get_zip_data has_tvm_ops is_aarch64_run is_cd_run
-        is_op_runnable locationError mean_check new_matrix_with_real_eigvals_2d new_matrix_with_real_eigvals_nd
-        new_orthonormal_matrix_2d new_sym_matrix_with_real_eigvals_2d new_sym_matrix_with_real_eigvals_nd np_reduce
-        numeric_grad rand_coord_2d rand_sparse_ndarray random_arrays random_sample random_uniform_arrays retry
-        same_array same_symbol_structure set_default_context shuffle_csr_column_indices simple_forward var_check
-        verify_generator
+        discard_stderr download download_model effective_dtype environment gen_buckets_probs_with_ppf get_atol
+        get_bz2_data get_cifar10 get_etol get_identity_mat get_identity_mat_batch get_im2rec_path get_mnist
+        get_mnist_iterator get_mnist_pkl get_mnist_ubyte get_rtol get_tolerance get_tols get_zip_data has_tvm_ops
+        is_aarch64_run is_cd_run is_op_runnable locationError mean_check new_matrix_with_real_eigvals_2d
+        new_matrix_with_real_eigvals_nd new_orthonormal_matrix_2d new_sym_matrix_with_real_eigvals_2d
+        new_sym_matrix_with_real_eigvals_nd np_reduce numeric_grad rand_coord_2d rand_sparse_ndarray random_arrays
+        random_sample random_uniform_arrays retry same_array same_symbol_structure set_default_context
+        shuffle_csr_column_indices simple_forward var_check verify_generator
     """,
 }  # fmt: skip
 
@@ -96,6 +98,7 @@ MISSING = frozenset(
 # What each class lacks.
 MISSING_MEMBERS = {
     "Block": "load register_op_hook save",
+    "DataLoader": "clean refresh",
     "Executor": "get_optimized_symbol set_monitor_callback",
     "HybridBlock": "infer_type optimize_for",
     "NDArray": "as_nd_ndarray as_np_ndarray handle slice_assign slice_assign_scalar writable",
@@ -115,7 +118,8 @@ _FLATTENED = {
 }
 
 
-def _message(path: str) -> str:
+def message(path: str) -> str:
+    """What to say of a missing name."""
     return f"MXNet has {path.replace('nbtensor', 'mxnet', 1)}, but nbtensor does not implement it"
 
 
@@ -137,7 +141,7 @@ def explain_missing(namespace: str) -> None:
             # `from module import name` would replace an AttributeError with its own message.
             caller = sys._getframe(1)
             is_import = caller.f_code.co_code[caller.f_lasti] == opcode.opmap["IMPORT_FROM"]
-            raise (ImportError if is_import else AttributeError)(_message(path))
+            raise (ImportError if is_import else AttributeError)(message(path))
         if own is None:
             raise AttributeError(f"module {namespace!r} has no attribute {name!r}")
         return own(name)
@@ -150,7 +154,7 @@ class _MissingMember:
         self.path = path
 
     def __get__(self, instance: object, owner: type | None = None) -> NoReturn:
-        raise AttributeError(_message(self.path))
+        raise AttributeError(message(self.path))
 
 
 def explain_missing_members(owner: type) -> None:
@@ -164,7 +168,7 @@ class _MissingModules:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
         if name in MISSING:
-            raise ModuleNotFoundError(_message(name), name=name)
+            raise ModuleNotFoundError(message(name), name=name)
 
 
 sys.meta_path.append(_MissingModules())

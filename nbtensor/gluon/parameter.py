@@ -44,6 +44,14 @@ class _SymbolicCall(threading.local):
 
 symbolic_call = _SymbolicCall()
 
+
+class _Renamings:
+    # How often a parameter has been renamed after a dict had indexed its name.
+    count = 0
+
+
+renamings = _Renamings()
+
 # Threads that make a block's first call together must agree on its values.
 _first_values = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -60,6 +68,7 @@ class Parameter:
 
     # Set once a distributed Trainer has sharded the values. The arrays then have only their gradients.
     _table: Table | None = None
+    _is_indexed = False
 
     def __init__(
         self,
@@ -90,6 +99,20 @@ class Parameter:
         self._shape: Shape | None = None
         self._shape = self._merged_shape(shape)
         self.grad_req = grad_req
+
+    @property
+    def name(self) -> str:
+        """The MXNet 1.x name."""
+        return self.__dict__["name"]
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self.__dict__["name"] = name
+        renamings.count += self._is_indexed
+
+    def _indexed_name(self) -> str:
+        self._is_indexed = True
+        return self.name
 
     def __repr__(self) -> str:
         return f"{type(self).__name__} {self.name} (shape={self._shape}, dtype={self._dtype})"

@@ -8,6 +8,7 @@ from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.gluon.data.batchify import default_batchify_fn
 from nbtensor.gluon.data.dataset import ArrayDataset, read_batch
 from nbtensor.gluon.data.sampler import BatchSampler, RandomSampler, SequentialSampler, at_least
+from nbtensor.missing import explain_missing_members
 from nbtensor.ndarray.canonical import is_scipy
 
 __all__ = ["DataLoader", "default_batchify_fn", "default_mp_batchify_fn"]
@@ -80,3 +81,6 @@ class DataLoader:
 
     def __len__(self) -> int:
         return len(self._batch_sampler)
+
+
+explain_missing_members(DataLoader)
