@@ -2,7 +2,7 @@
 
 from typing import Any, Unpack
 
-from nbtensor.core.arguments import ShapeLike, as_items, as_optional_int, as_shape
+from nbtensor.core.arguments import Shape, ShapeLike, as_items, as_optional_int, as_shape
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.op import Common, Op, PartialShape, builds
@@ -43,17 +43,20 @@ class _SliceAssign(Op):
     end: tuple[int | None, ...]
     step: tuple[int | None, ...]
 
+    def region(self, shape: Shape) -> Region:
+        return Slice(**self.attributes()).region(shape)
+
     def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
         shape = inputs[0] = outputs[0] = unify(inputs[0], outputs[0])
         if shape and 0 not in shape:
             # As in MXNet, a size that is left open is the region's, although 1 would broadcast.
-            region = tuple(map(len, Slice(**self.attributes()).region(shape)))
+            region = tuple(map(len, self.region(shape)))
             value = inputs[1] or region
             if len(value) == len(region):
                 inputs[1] = tuple(size or whole for size, whole in zip(value, region, strict=True))
 
     def expand(self, x: Tensor, value: Tensor) -> Tensor:
-        return apply2(ReplaceRegion(spans=Slice(**self.attributes()).region(x.shape)), x, value)
+        return apply2(ReplaceRegion(spans=self.region(x.shape)), x, value)
 
 
 @builds("_slice_assign", "_crop_assign")

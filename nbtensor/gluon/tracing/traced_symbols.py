@@ -1,19 +1,18 @@
 """Symbols for blocks that run only on arrays, made from their traces.
 
-A trace has the batch size written into it wherever forward read a shape or indexed an array. A second
-trace, with one more sample, shows where, and those operators are replaced by ones that leave it open.
+A trace has a size written into it wherever forward read a shape or indexed an array. Twins of the trace, made
+with other sizes, show where, and those operators are replaced by ones that leave the size open.
 """
 
-import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from nbtensor import symbol
 from nbtensor.core.array import Tensor
 from nbtensor.core.dispatch import SYMBOL_BUILDER
-from nbtensor.core.errors import MXNetError, user_frame
 from nbtensor.core.graph import Entry, Node, ancestors
 from nbtensor.core.modes import Scope
-from nbtensor.core.spec import Spec, spec_of
+from nbtensor.core.spec import Spec
 from nbtensor.gluon.base_block import Block
 from nbtensor.gluon.loading import CONSTANT_PREFIX
 from nbtensor.gluon.nesting import Layout
@@ -21,38 +20,64 @@ from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.tracing.graph_cache import trace_block
 from nbtensor.operators import api
 from nbtensor.symbol import Symbol
-from nbtensor.symbol.internal_operators import saved_form
+from nbtensor.symbol.internal_operators import saved_form, slice_assign
+
+# For each axis of each input: its size in every twin, the input, and the axis.
+InputAxes = Sequence[tuple[tuple[int, ...], Symbol, int]]
 
 
-def _open_reshape(node: Node, twin: Node, x: Symbol, name: str) -> Symbol | None:
-    before, after = zip(*[(each.plan.inputs[0].shape, each.plan.shape) for each in (node, twin)], strict=True)
-    sizes = [a if a == b else -1 for a, b in zip(*after, strict=True)]
-    if all(old[:1] == new[:1] for old, new in zip(before, after, strict=True)):
-        sizes[0] = 0
-    return api.reshape(x, shape=sizes, name=name) if sizes.count(-1) <= 1 else None
+def _sizes(specs: Sequence[Spec]) -> list[tuple[int, ...]]:
+    """For each axis, its size in every twin."""
+    return list(zip(*[spec.shape for spec in specs], strict=True))
 
 
-def _open_slice(node: Node, twin: Node, x: Symbol, name: str) -> Symbol | None:
-    bounds = (saved_form(node.op) or ("", {}))[1]
-    for axis, (span, other) in enumerate(zip(node.op.spans, twin.op.spans, strict=True)):
-        if span != other:
-            size = node.plan.inputs[0].shape[axis]
-            for key, here, there in (("begin", span.start, other.start), ("end", span.stop, other.stop)):
-                if there - here not in (0, twin.plan.inputs[0].shape[axis] - size):
-                    return None
-                if here != there:
-                    bounds[key][axis] = here - size or None  # counted from the end
-    return api.slice(x, **bounds, name=name)
+def _open_reshape(twins: Sequence[Node], x: Symbol, name: str) -> Symbol | None:
+    before, after = _sizes([node.plan.inputs[0] for node in twins]), _sizes([node.plan.spec for node in twins])
+    codes = [
+        0 if before[axis : axis + 1] == [sizes] else sizes[0] if len(set(sizes)) == 1 else -1
+        for axis, sizes in enumerate(after)
+    ]
+    return api.reshape(x, shape=codes, name=name) if codes.count(-1) <= 1 else None
 
 
-def _open_source(node: Node, twin: Node, data: Symbol, batch: int, name: str) -> Symbol | None:
-    """An array of equal numbers, stretched along the batch's axis to the length of `data`."""
-    axes = [axis for axis, sizes in enumerate(zip(node.plan.shape, twin.plan.shape, strict=True)) if len({*sizes}) > 1]
-    if len(axes) != 1 or (node.plan.shape[axes[0]], twin.plan.shape[axes[0]]) != (batch, batch + 1):
-        return None
-    shape = tuple([1 if axis in axes else size for axis, size in enumerate(node.plan.shape)])
-    one = SYMBOL_BUILDER[0](node.op.replace(shape=shape), [], {"name": f"{name}_one"})
-    return api.broadcast_like(one, api.cast(data, node.plan.dtype), lhs_axes=axes, rhs_axes=(0,), name=name)
+def _open_bounds(twins: Sequence[Node]) -> dict[str, Any]:
+    """The bounds of a region, counted from the end wherever they keep their distance from it."""
+    bounds = (saved_form(twins[0].op) or ("", {}))[1]
+    for axis, sizes in enumerate(_sizes([node.plan.inputs[0] for node in twins])):
+        spans = [node.op.spans[axis] for node in twins]
+        for key, places in (("begin", [span.start for span in spans]), ("end", [span.stop for span in spans])):
+            if len(set(places)) > 1:
+                from_end = {place - size for place, size in zip(places, sizes, strict=True)}
+                # Else it is a fixed bound, which the shorter axes have cut off.
+                bounds[key][axis] = (from_end.pop() or None) if len(from_end) == 1 else max(places)
+    return bounds
+
+
+def _open_source(twins: Sequence[Node], axes: InputAxes, name: str) -> Symbol | None:
+    """An array of equal numbers, stretched to the sizes of the inputs."""
+    node, shape = twins[0], _sizes([twin.plan.spec for twin in twins])
+    smallest = tuple([sizes[0] if len(set(sizes)) == 1 else 1 for sizes in shape])
+    result = SYMBOL_BUILDER[0](node.op.replace(shape=smallest), [], {"name": f"{name}_one"})
+    for axis, sizes in enumerate(shape):
+        if len(set(sizes)) > 1:
+            data, its_axis = next(((x, at) for same, x, at in axes if same == sizes), (None, 0))
+            if data is None:
+                return None
+            like = api.cast(data, node.plan.dtype, name=f"{name}_like{axis}")
+            result = api.broadcast_like(result, like, lhs_axes=(axis,), rhs_axes=(its_axis,), name=f"{name}_{axis}")
+    return result
+
+
+def _opened(twins: Sequence[Node], inputs: list[Symbol], axes: InputAxes, name: str) -> Symbol | None:
+    """A symbol that may do the work of all these nodes, or None."""
+    kind = twins[0].op.name
+    if kind in ("Reshape", "_view_as"):
+        return _open_reshape(twins, inputs[0], name)
+    if kind == "_take_region":
+        return api.slice(inputs[0], **_open_bounds(twins), name=name)
+    if kind == "_replace_region":
+        return slice_assign(inputs[0], inputs[1], **_open_bounds(twins), name=name)
+    return _open_source(twins, axes, name) if kind in ("_zeros", "_ones", "_full") else None
 
 
 class Traced:
@@ -65,29 +90,10 @@ class Traced:
         self.heads = [self.trace.entry_of(output) for output in self.trace.outputs]
         self.nodes = [node for node in ancestors(self.heads) if node.op is not None]
 
-    def _twins(self) -> list[Node] | None:
-        """The same nodes for a batch of one more. None if that takes other operators."""
-        batch = self.specs[0].shape[:1] if self.specs else ()
-        larger = [
-            spec_of((x.shape[0] + 1, *x.shape[1:]), x.dtype, x.stype, x.ctx) if batch and x.shape[:1] == batch else x
-            for x in self.specs
-        ]
-        try:
-            twins = Traced(self.block, self.layout, larger).nodes
-        except MXNetError:
-            return self.nodes  # the block itself takes no other batch size
-        outlines = [[(node.op.name, node.plan.spec.ndim) for node in nodes] for nodes in (self.nodes, twins)]
-        return twins if outlines[0] == outlines[1] else None
-
-    def _opened(self, node: Node, twin: Node, inputs: list[Symbol], data: Symbol, name: str) -> Symbol | None:
-        """A symbol that does the work of both nodes, or None."""
-        if node.op.name in ("Reshape", "_view_as"):
-            return _open_reshape(node, twin, inputs[0], name)
-        if node.op.name == "_take_region":
-            return _open_slice(node, twin, inputs[0], name)
-        if node.op.name in ("_zeros", "_full") and node.op.varying == twin.op.varying:
-            return _open_source(node, twin, data, self.specs[0].shape[0], name)
-        return None
+    def is_twin_of(self, other: "Traced") -> bool:
+        """Whether both have the same operators in the same order."""
+        steps = [[(node.op.name, node.plan.spec.ndim) for node in each.nodes] for each in (self, other)]
+        return steps[0] == steps[1]
 
     def _captured(self, names: dict[Parameter, str]) -> tuple[dict[Entry, Symbol], dict[str, Tensor]]:
         owners = {id(array): parameter for parameter in names for array in parameter._arrays.values()}
@@ -102,25 +108,26 @@ class Traced:
                 symbols[node, 0] = symbol.var(key, shape=array.shape, dtype=array.dtype, stype=array.stype)
         return symbols, constants
 
-    def as_symbol(self, inputs: list[Symbol], names: dict[Parameter, str]) -> tuple[Symbol, dict[str, Tensor]]:
-        """The graph from the variables `inputs`, and the arrays in it that are not among the parameters `names`."""
+    def as_symbol(
+        self, inputs: list[Symbol], names: dict[Parameter, str], twins: Sequence["Traced"] = ()
+    ) -> tuple[Symbol, dict[str, Tensor]]:
+        """The graph from the variables `inputs`, and the arrays in it that are not among the parameters `names`.
+
+        Sizes that differ in the `twins` are left open where that seems possible. The caller checks that it was.
+        """
         symbols, constants = self._captured(names)
         symbols |= {(node, 0): x for node, x in zip(self.trace.variables, inputs, strict=False)}
-        twins = self._twins()
-        is_open = twins is not None
-        for number, (node, twin) in enumerate(zip(self.nodes, twins or self.nodes, strict=True)):
+        axes = [
+            (sizes, x, axis)
+            for x, *specs in zip(inputs, self.specs, *[twin.specs for twin in twins], strict=True)
+            for axis, sizes in enumerate(_sizes(specs))
+        ]
+        for number, (node, *others) in enumerate(zip(self.nodes, *[twin.nodes for twin in twins], strict=True)):
             name = f"{self.trace.labels[node] or self.block.name}_{node.op.name.strip('_').lower()}{number}"
             sources, outputs = [symbols[entry] for entry in node.inputs], None
-            if node.op.attributes() != twin.op.attributes():
-                outputs = self._opened(node, twin, sources, inputs[0], name)
-                is_open &= outputs is not None
+            if any(other.op.attributes() != node.op.attributes() for other in others):
+                outputs = _opened([node, *others], sources, axes, name)
             if outputs is None:
                 outputs = SYMBOL_BUILDER[0](node.op, sources, {"name": name})
             symbols |= {(node, index): output for index, output in enumerate(outputs)}
-        if not is_open:
-            problem = (
-                f"the forward of {type(self.block).__name__} computes with the batch size, so the exported graph "
-                f"is right only for inputs of shape {', '.join(str(spec.shape) for spec in self.specs)}"
-            )
-            warnings.warn(problem, stacklevel=user_frame()[2])
         return symbol.Group([symbols[head] for head in self.heads]), constants

@@ -147,7 +147,9 @@ def stack(*data: T, axis: int = 0, num_args: int | None = None, **common: Unpack
     return apply(_Stack(num_args=count_inputs("stack", data, num_args), axis=as_int(axis, "axis")), data, common)
 
 
-class _Splitting(Op):
+class Splitting(Op):
+    """The parts of an array at the `spans` of one axis."""
+
     axis: int
     squeeze_axis: bool
 
@@ -185,23 +187,24 @@ class _Splitting(Op):
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer) -> list[Buffer]:
-        parts = zip(self._regions(x.shape), plan.outputs, strict=True)
+        parts = zip(self.regions(x.shape), plan.outputs, strict=True)
         return [plan.backend.take_region(x, region).reshape(out.shape) for region, out in parts]
 
-    def _regions(self, shape: Shape) -> list[Region]:
+    def regions(self, shape: Shape) -> list[Region]:
+        """Where each part lies in an array of this shape."""
         axis = self.axis % len(shape)
         return [along(shape, axis, span) for span in self.spans(shape[axis])]
 
     @kernel(CSR, gives=CSR, when=lambda op, x: not op.squeeze_axis and op.axis % 2 == 1 and on_cpu(op, x))
     def with_scipy(self, plan: Plan, x: Csr) -> list[Csr]:
-        return [scipy_region(plan.backend, x, region) for region in self._regions(x.shape)]
+        return [scipy_region(plan.backend, x, region) for region in self.regions(x.shape)]
 
     @kernel(CSR, gives=CSR, when=lambda op, x: not op.squeeze_axis)
     def entries(self, plan: Plan, x: Csr) -> list[Csr]:
-        return [csr_region(plan.backend, x, region) for region in self._regions(x.shape)]
+        return [csr_region(plan.backend, x, region) for region in self.regions(x.shape)]
 
     def gradient(self, step: Step, grads: list[Tensor | None], x: Tensor) -> list[Tensor]:
-        parts = zip(filled_gradients(step, grads), self._regions(x.shape), strict=True)
+        parts = zip(filled_gradients(step, grads), self.regions(x.shape), strict=True)
         return [concat(*[view_as(densely(grad), tuple(map(len, region))) for grad, region in parts], dim=self.axis)]
 
 
@@ -209,7 +212,7 @@ def _numbered_outputs(count: int) -> tuple[str, ...]:
     return tuple(f"output{index}" for index in range(count))
 
 
-class Split(_Splitting):
+class Split(Splitting):
     """See `split`."""
 
     name = "SliceChannel"
@@ -240,7 +243,7 @@ def split(
     return apply1(Split(num_outputs=count, axis=as_int(axis, "axis"), squeeze_axis=squeezes), data, common)
 
 
-class _SplitAt(_Splitting):
+class _SplitAt(Splitting):
     name = "_split_v2"
     indices: Shape  # where each part starts
     sections: int

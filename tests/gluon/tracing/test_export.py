@@ -156,7 +156,7 @@ def test_export_warns_when_the_batch_size_stays_in_the_graph():
         net.export("m")
     assert not os.listdir()
     net(batch())
-    with pytest.warns(UserWarning, match="batch size"):
+    with pytest.warns(UserWarning, match=r"batch size.*\(2, any, any\)"):
         net.export("m")
 
 
@@ -224,3 +224,11 @@ def test_a_module_checkpoint_needs_its_label_only_for_training():
         out = learner(batch(1), nd.array([1]))
     out.backward()
     assert_allclose(learner.params["fc_bias"].grad(), [0.25, -0.25], rtol=1e-6)
+
+
+def test_an_input_of_a_symbol_block_may_be_called_name():
+    name = mx.sym.var("name")
+    block = SymbolBlock(name * 2, name)
+    result = block(mx.sym.var("other") + 1)
+    assert result.list_inputs() == ["other"]
+    assert_array_equal(result.eval(other=nd.array([3]))[0], [8])
