@@ -5,12 +5,15 @@ from collections.abc import Mapping
 from typing import Self
 
 from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.scoped import HasInnermost, Innermost
 
 __all__ = ["AttrScope", "current"]
 
 
-class AttrScope:
+class AttrScope(metaclass=HasInnermost):
     """A `with` block whose string attributes, such as `lr_mult="0.1"`, go to each symbol made inside it."""
+
+    current = Innermost(lambda: _scopes.stack)
 
     def __init__(self, **kwargs: str) -> None:
         for key, value in kwargs.items():

@@ -5,18 +5,17 @@ from __future__ import annotations
 import logging
 import math
 import re
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from nbtensor import ndarray as nd
-from nbtensor.core import random_keys
 from nbtensor.core.arguments import as_int
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.modes import Scope
-from nbtensor.symbol.evaluation import evaluate
+from nbtensor.executor.replay import Replay
 
 if TYPE_CHECKING:
     from nbtensor.executor import Executor
+    from nbtensor.symbol.nodes import SymbolNode
 
 __all__ = ["Monitor"]
 
@@ -31,11 +30,16 @@ def _as_text(statistic: object) -> str:
     return "".join(f"{value!s}\t" for value in values)
 
 
+def _gradient_name(node: SymbolNode, position: int) -> str:
+    return f"{node.name}_backward_output{position if len(node.inputs) > 1 else ''}"
+
+
 class Monitor:
     """Every `interval` batches, takes `stat_func`, by default the root mean square, of the arrays that match `pattern`.
 
-    Those are each layer's outputs, the arguments and the auxiliary states; `monitor_all` adds each layer's
-    inputs. Executors do not keep layers' outputs, so a monitored batch runs the forward pass a second time.
+    Those are each layer's outputs, the gradients that it passes back (`NAME_backward_output0` for its first input),
+    the arguments and the auxiliary states. `monitor_all` adds each layer's inputs. Executors keep none of a
+    layer's arrays, so a monitored batch computes them a second time.
     """
 
     def __init__(
@@ -52,38 +56,36 @@ class Monitor:
         self.re_prog, self.monitor_all = re.compile(pattern), monitor_all
         self.step, self.activated = 0, False
         self._rows: list[tuple[int, str, str]] = []
-        self._executors: dict[Executor, None] = {}
+        self._executors: dict[Executor, Replay] = {}
 
-    def install(self, exe: Any) -> None:
+    def install(self, exe: Executor) -> None:
         """Watch an Executor."""
-        run = exe._run
-
-        def watched(inputs: list[nd.NDArray], is_train: bool) -> Any:
-            if self.activated:
-                self._executors[exe] = None
-                self._note_layers(exe, dict(zip(exe._graph.specs, inputs, strict=True)), is_train)
-            return run(inputs, is_train)
-
-        exe._run = watched
+        if self not in exe._monitors:
+            exe._monitors.append(self)
 
     def _note(self, name: str, array: nd.NDArray) -> None:
         if self.re_prog.match(name):
             self._rows.append((self.step, name, _as_text(self.stat_func(array))))
 
-    def _note_layers(self, executor: Executor, inputs: dict[str, nd.NDArray], is_train: bool) -> None:
-        """Compute the layers on the same random numbers, and on copies of the states that they write."""
-        internals, keys = executor._symbol.get_internals(), random_keys.get_state()
-        try:
-            with Scope(False, is_train), executor._ctx:
-                arrays = evaluate(internals, inputs | {name: inputs[name].copy() for name in executor.aux_dict})
-        finally:
-            random_keys.set_state(keys)
-        by_entry = dict(zip(internals._heads, arrays, strict=True))
-        for name, (node, index) in zip(internals.list_outputs(), internals._heads, strict=True):
+    def _before_forward(self, executor: Executor, is_train: bool) -> None:
+        if not self.activated:
+            return
+        replay = self._executors[executor] = Replay(executor, is_train)
+        values = replay.values()
+        for node in executor._symbol._nodes():
             if node.op is not None:
-                for position, entry in enumerate(node.inputs if self.monitor_all and not index else ()):
-                    self._note(f"{node.name}_{node.input_name(position)}", by_entry[entry])
-                self._note(name, by_entry[node, index])
+                for position, entry in enumerate(node.inputs if self.monitor_all else ()):
+                    self._note(f"{node.name}_{node.input_name(position)}", values[entry])
+                for name, entry in zip(node.output_names(), node.outputs(), strict=True):
+                    self._note(name, values[entry])
+
+    def _before_backward(self, executor: Executor, head_grads: Sequence[nd.NDArray | None]) -> None:
+        if executor not in self._executors:
+            return
+        names = (_gradient_name(node, at) for node in executor._symbol._nodes() for at in range(len(node.inputs)))
+        if any(map(self.re_prog.match, names)):
+            for node, position, grad in self._executors[executor].gradients(head_grads):
+                self._note(_gradient_name(node, position), grad)
 
     def tic(self) -> None:
         """Call before a batch's forward pass."""
@@ -95,8 +97,8 @@ class Monitor:
         """Call after the batch. If it was watched, returns the step, the name and the statistic of each array."""
         if not self.activated:
             return []
-        self.activated = False
-        for executor in self._executors:
+        executors, self._executors, self.activated = self._executors, {}, False
+        for executor in executors:
             for name, array in (executor.arg_dict | executor.aux_dict).items():
                 self._note(name, array)
         return sorted(self._rows, key=lambda row: row[1]) if self.sort else self._rows

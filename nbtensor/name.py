@@ -3,11 +3,15 @@
 import threading
 from typing import Self
 
+from nbtensor.core.scoped import HasInnermost, Innermost
+
 __all__ = ["NameManager", "Prefix", "current"]
 
 
-class NameManager:
+class NameManager(metaclass=HasInnermost):
     """Numbers unnamed symbols: `fullyconnected0`, `fullyconnected1`. As a `with` block it counts afresh."""
+
+    current = Innermost(lambda: _managers.stack)
 
     def __init__(self) -> None:
         self._counter: dict[str, int] = {}

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,23 @@ _COLOURS = {
     **dict.fromkeys(("BatchNorm", "LayerNorm", "InstanceNorm", "LRN"), "#d3c9ec"),
     "Pooling": "#a9cbe8",
 }
+# Every line of a table is as wide as the widest, so a layer of many inputs must not list them all.
+_MAX_INPUTS_SHOWN = 8
+# Graphviz cannot read a quoted string of more than 16 KiB.
+_MAX_LABEL_LENGTH = 500
+# Control characters, and others that UTF-8 or XML cannot hold.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def _printable(text: str) -> str:
+    """`text` with Python's escapes for what cannot be shown."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def _for_graphviz(text: str) -> str:
+    """`text` such that Graphviz shows it as it is, once its backslashes have been escaped."""
+    shown = _printable(text[:_MAX_LABEL_LENGTH]) + "..." * (len(text) > _MAX_LABEL_LENGTH)
+    return shown.replace("&", "&amp;")
 
 
 def _parameters(symbol: Symbol, data: Mapping[str, Any]) -> set[SymbolNode]:
@@ -79,8 +97,10 @@ def print_summary(
             parameters -= own  # a shared weight counts once
             count = sum(math.prod(shapes[source, 0]) for source in own) if shapes else 0
             total += count
-            previous = ", ".join(source.name for source, _ in node.inputs if source not in hidden)
-            title = f"{node.name}({node.op.name if node.op else 'null'})"
+            sources = [_printable(source.name) for source, _ in node.inputs if source not in hidden]
+            more = len(sources) - _MAX_INPUTS_SHOWN
+            previous = ", ".join(sources[:_MAX_INPUTS_SHOWN]) + (f" and {more} more" if more > 0 else "")
+            title = f"{_printable(node.name)}({node.op.name if node.op else 'null'})"
             rows.append([title, _per_sample(shapes.get((node, 0))), str(count) if shapes else "", previous])
     table = tabulate(rows, tablefmt=simple_separated_format(" "), disable_numparse=True, preserve_whitespace=True)
     header, _, body = table.partition("\n")
@@ -91,10 +111,10 @@ def print_summary(
 
 def _caption(node: SymbolNode) -> str:
     if node.op is None:
-        return node.name
+        return _for_graphviz(node.name)
     attributes = operator_attributes(node.op)
     details = [f"{key}={attributes[key]}" for key in _SHOWN_ATTRIBUTES if attributes.get(key, "()") != "()"]
-    return "\n".join([node.name, node.op.name, *details])
+    return "\n".join(map(_for_graphviz, [node.name, node.op.name, *details]))
 
 
 def plot_network(
@@ -117,8 +137,11 @@ def plot_network(
     hidden = _parameters(symbol, shape or {}) | set(symbol._variables()[1])
     nodes, shapes, dtypes = symbol._nodes(), _shapes(symbol, shape), {}
     if dtype is not None:
-        dtypes = infer_dtypes(nodes, {name: as_dtype(x) for name, x in by_name(symbol, (), dtype).items()}, True)
-    drawing = graphviz.Digraph(name=title, format=save_format)
+        given = {name: as_dtype(x) for name, x in by_name(symbol, (), dtype).items()}
+        dtypes = infer_dtypes(nodes, given, True, shapes=shapes or None)
+    name = graphviz.escape(_for_graphviz(title)) if title else None
+    filename = f"{_UNPRINTABLE.sub('_', title)}.gv" if title else None
+    drawing = graphviz.Digraph(name, filename=filename, format=save_format)
     # Numbers identify the nodes, since names may repeat or hold Graphviz's own syntax.
     number = {node: str(at) for at, node in enumerate(nodes) if not (hide_weights and node in hidden)}
     for node in number:

@@ -7,6 +7,7 @@ import threading
 from typing import TYPE_CHECKING, Any, cast
 
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
+from nbtensor.core.scoped import HasInnermost, Innermost
 from nbtensor_ops import backend as backends
 from nbtensor_ops import cpu as cpu_functions
 from nbtensor_ops.backend import Buffer, HostArray
@@ -22,7 +23,7 @@ _host: backends.Backend[HostArray] = cpu_functions
 _CPU = cast(Backend, _host)
 
 
-class Context:
+class Context(metaclass=HasInnermost):
     """A device. As a `with` block, it is the default for new arrays in this thread."""
 
     __slots__ = ("device_id", "device_type")
@@ -30,6 +31,8 @@ class Context:
     device_id: int
 
     devstr2type = {"cpu": 1, "gpu": 2, "cpu_pinned": 3, "cpu_shared": 5}
+    devtype2str = {number: name for name, number in devstr2type.items()}
+    default_ctx = Innermost(lambda: _defaults.stack)
     _interned: dict[tuple[str, int], Context] = {}
 
     def __new__(cls, device_type: str | Context, device_id: int = 0) -> Context:

@@ -8,10 +8,11 @@ from nbtensor.core.arguments import as_choice
 from nbtensor.core.array import Tensor, check_fits, view_of
 from nbtensor.core.context import Context, as_context, backend_of
 from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.core.spec import DENSE, Spec
+from nbtensor.core.spec import DENSE, Spec, spec_of
 from nbtensor.engine.gradient_buffers import GRAD_REQS
 from nbtensor.executor.executor import Executor
 from nbtensor.executor.graphs import BoundGraph
+from nbtensor.executor.placement import placed_nodes
 from nbtensor.ndarray import NDArray
 from nbtensor.operators.shape.creation import zeros_of
 from nbtensor.symbol.inference import by_name, input_specs
@@ -27,6 +28,10 @@ def _on_memory_of(array: Tensor, spec: Spec) -> Tensor | None:
     if spec.stype != DENSE or array.size < spec.size:
         return None
     return view_of(array, array._data.reshape(array.size)[: spec.size].reshape(spec.shape), spec)
+
+
+def _placed(spec: Spec, ctx: Context) -> Spec:
+    return spec_of(spec.shape, spec.dtype, spec.stype, ctx)
 
 
 class Sharing(NamedTuple):
@@ -109,7 +114,12 @@ def bind(
     grads = _arrays(args_grad, names, "args_grad", ctx, False)
     for name, grad in grads.items():
         check_fits(grad, arguments[name], f"the gradient of {name!r}")
-    graph = BoundGraph(symbol, {name: array._spec for name, array in (arguments | states).items()}, ctx)
+    graph = BoundGraph(
+        symbol,
+        {name: array._spec for name, array in (arguments | states).items()},
+        ctx,
+        placed_nodes(symbol, group2ctx),
+    )
     return Executor(graph, arguments, grads, _grad_reqs(grad_req, names), states)
 
 
@@ -128,11 +138,12 @@ def simple_bind(
     if repeated := [name for name, count in Counter(names + state_names).items() if count > 1]:
         raise InvalidArgument(f"duplicate names: several variables are called {repeated[0]!r}; reuse one, or rename")
     requests = _grad_reqs(grad_req, names)
-    specs = input_specs(symbol, ctx, shapes, dtypes, stypes)
+    specs, places = input_specs(symbol, ctx, shapes, dtypes, stypes), placed_nodes(symbol, group2ctx)
+    specs |= {node.name: _placed(specs[node.name], place) for node, place in places.items() if node.op is None}
     kinds = dict.fromkeys(names, "arg") | dict.fromkeys(state_names, "aux")
     shared = {name: sharing.existing(kind, name, specs[name]) for name, kind in kinds.items()}
     specs |= {name: array._spec for name, array in shared.items() if array is not None}
-    graph = BoundGraph(symbol, specs, ctx)
+    graph = BoundGraph(symbol, specs, ctx, places)
     grad_stypes = graph.gradient_stypes(frozenset(name for name in names if requests[name] != "null"))
     additions: dict[str, NDArray] = {}
 
@@ -175,11 +186,11 @@ def reshape(executor: Executor, shapes: Mapping[str, Any], partial_shaping: bool
         result = {}
         for name, array in arrays.items():
             if array is not None:
-                spec = specs[name].stored_as(array.stype)
+                spec = _placed(specs[name].stored_as(array.stype), array.ctx)
                 reused = array if array.shape == spec.shape else _on_memory_of(array, spec)
                 result[name] = zeros_of(spec) if reused is None else reused
         return result
 
     args, grads, aux = resized(executor.arg_dict), resized(executor.grad_dict), resized(executor.aux_dict)
-    graph = BoundGraph(symbol, {name: array._spec for name, array in (args | aux).items()}, ctx)
+    graph = BoundGraph(symbol, {name: array._spec for name, array in (args | aux).items()}, ctx, executor._graph.places)
     return Executor(graph, args, grads, executor._grad_reqs, aux)

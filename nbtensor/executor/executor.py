@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtensor.core.array import Tensor, check_fits
+from nbtensor.core.array import Tensor
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import tick
 from nbtensor.core.modes import Scope
 from nbtensor.core.observation import OBSERVER
-from nbtensor.core.spec import DENSE
+from nbtensor.core.spec import DENSE, spec_of
 from nbtensor.core.writes import last_write, overwrite
 from nbtensor.engine.gradient_buffers import store_gradients
-from nbtensor.executor.explanation import explain
+from nbtensor.executor.explanation import explain, peak_bytes
 from nbtensor.executor.graphs import BoundGraph, Function
 from nbtensor.missing import explain_missing_members
 from nbtensor.ndarray import NDArray, array
@@ -53,6 +53,19 @@ def _as_source(name: str, value: Any, target: NDArray) -> NDArray:
     return value
 
 
+def _as_head(head: Any, out: NDArray, index: int) -> NDArray:
+    """A head gradient in the dtype, and on the device, of its output."""
+    if not isinstance(head, NDArray):
+        raise WrongType(f"head gradients must be NDArrays, not {type(head).__name__}")
+    if head.shape != out.shape:
+        raise InvalidArgument(f"head gradient {index} has shape {head.shape}, but needs {out.shape}")
+    if head._spec.dtype != out._spec.dtype:
+        given, head = head, head.astype(out.dtype)
+        if out._spec.dtype.kind != "f" and not np.array_equal(head.asnumpy(), given.asnumpy()):
+            raise InvalidArgument(f"head gradient {index} has values that its output's dtype {out._spec.dtype} lacks")
+    return head if backend_of(head.ctx) is backend_of(out.ctx) else head.as_in_context(out.ctx)
+
+
 def _copy_all(pairs: Sequence[tuple[NDArray, NDArray]]) -> None:
     with _UNRECORDED:
         for source, target in pairs:
@@ -87,10 +100,13 @@ class Executor:
         stored = {name: grad for name, grad in grads.items() if grad_reqs[name] != "null"}
         self._destinations = [(self._position[name], grad, grad_reqs[name]) for name, grad in stored.items()]
         self._wanted = tuple([stored[name].stype if name in stored else None for name in graph.specs])
-        self._output_specs = graph.function(bool(stored), self._wanted).programs.specs
+        results = zip(graph.function(bool(stored), self._wanted).programs.specs, graph.symbol._heads, strict=True)
+        self._output_specs = [spec_of(x.shape, x.dtype, x.stype, graph.places.get(at[0], x.ctx)) for x, at in results]
         self._outputs: list[NDArray] | None = None
         self._ones: dict[int, NDArray] = {}
         self._last: _Pass | None = None
+        # The Monitors that are installed.
+        self._monitors: list[Any] = []
 
     @property
     def outputs(self) -> list[NDArray]:
@@ -117,10 +133,9 @@ class Executor:
         if kwargs:
             targets = {name: self._argument(name) for name in kwargs}
             _copy_all([(_as_source(name, kwargs[name], target), target) for name, target in targets.items()])
-        return self._run(self._inputs, bool(is_train))
-
-    def _run(self, inputs: list[NDArray], is_train: bool) -> list[NDArray]:
-        """The forward pass itself, which a Monitor wraps."""
+        inputs, is_train = self._inputs, bool(is_train)
+        for monitor in self._monitors:
+            monitor._before_forward(self, is_train)
         function = self._graph.function(is_train, self._wanted)
         self._last = None  # its memory can serve this pass
         call = function.programs.forward.call
@@ -137,25 +152,23 @@ class Executor:
         """A head gradient or None for each output."""
         outputs = self.outputs
         if isinstance(out_grads, Mapping):
-            if unknown := out_grads.keys() - self.output_dict.keys():
+            names = self.output_dict.keys()
+            if unknown := out_grads.keys() - names:
                 raise InvalidArgument(f"the symbol has no output {min(unknown)!r}")
-            out_grads = [out_grads.get(name) for name in self.output_dict]
+            out_grads = [out_grads.get(name) for name in names]
         heads = list(out_grads) if isinstance(out_grads, list | tuple) else [] if out_grads is None else [out_grads]
         if len(heads) > len(outputs):
             raise InvalidArgument(f"got {len(heads)} head gradients for {len(outputs)} outputs")
         for index, (head, out) in enumerate(zip(heads, outputs, strict=False)):
             if head is not None:
-                if not isinstance(head, NDArray):
-                    raise WrongType(f"head gradients must be NDArrays, not {type(head).__name__}")
-                check_fits(head, out, f"head gradient {index}")
-                if backend_of(head.ctx) is not backend_of(out.ctx):
-                    heads[index] = head.as_in_context(out.ctx)
+                heads[index] = _as_head(head, out, index)
         return heads + [None] * (len(outputs) - len(heads))
 
     def _check_unchanged(self, last: _Pass, positions: Sequence[int]) -> None:
         inputs = self._inputs
         changed = [at for at in positions if at < len(inputs) and last_write(inputs[at]) > last.time]
-        if changed and (names := {list(self._position)[at] for at in changed} - self._graph.labels()):
+        order = list(self._position) if changed else []
+        if changed and (names := {order[at] for at in changed} - self._graph.labels()):
             raise MXNetError(
                 f"{min(names)!r} was modified in place after the forward pass, and the gradient needs what it held; "
                 "call backward first, or run forward again"
@@ -164,8 +177,9 @@ class Executor:
     def backward(self, out_grads: Any = None, is_train: bool = True) -> None:
         """Store the gradients of the last forward pass in `grad_arrays`, as each one's `grad_req` says.
 
-        `out_grads` is an array, a list, or a dict by output name, and by default all ones. Output
-        layers need none. Operators are differentiated in the mode that they ran in, whatever `is_train` says.
+        `out_grads` is an array, a list, or a dict by output name, and by default all ones. Each is cast to its
+        output's dtype, and output layers need none.
+        Operators are differentiated in the mode that they ran in, whatever `is_train` says.
         """
         if not self._destinations:
             return
@@ -189,6 +203,8 @@ class Executor:
                         self._ones[index] = ones_of(self.outputs[index])
                     heads[index] = self._ones[index]
             self._check_unchanged(last, reads_input)
+            for monitor in self._monitors:
+                monitor._before_backward(self, heads)
             slots, slot_of = last.slots, last.function.programs.forward.slot_of
             saved = [slots[slot_of[entry]] for entry in backward.reads]
             run = OBSERVER[0].in_executor(self, backward.program.run, True) if OBSERVER else backward.program.run
@@ -230,8 +246,9 @@ class Executor:
         return explain(self._graph.function(has_gradients if is_train is None else bool(is_train), self._wanted))
 
     def debug_str(self) -> str:
-        """The same as `explain`, under MXNet's name."""
-        return self.explain()
+        """`explain`, and a last line with the most memory that a pass holds in dense results at one time."""
+        peak = peak_bytes(self._graph.function(bool(self._destinations), self._wanted))
+        return f"{self.explain()}\nTotal {peak >> 20} MB allocated"
 
 
 explain_missing_members(Executor)

@@ -76,8 +76,16 @@ class Function:
 class BoundGraph:
     """Builds and keeps the Functions of a symbol for one spec of each input."""
 
-    def __init__(self, symbol: Symbol, specs: Mapping[str, Spec], ctx: Context) -> None:
+    def __init__(
+        self,
+        symbol: Symbol,
+        specs: Mapping[str, Spec],
+        ctx: Context,
+        places: Mapping[SymbolNode, Context] | None = None,
+    ) -> None:
         self.symbol, self.specs, self.ctx = symbol, specs, ctx
+        # The nodes that `group2ctx` puts on a context of their own.
+        self.places = places or {}
         self._has_modes = any(node.op is not None and node.op.follows_training for node in symbol._nodes())
         self._stateful: dict[SymbolNode, Op] = {}
         self._traces: dict[bool, tuple[Trace, list[Tensor]]] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, Self, TypedDict
 
 from nbtensor import ndarray as nd
@@ -25,11 +25,32 @@ from nbtensor.gluon.v1.naming import NameScope, new_scope, selected
 from nbtensor.missing import explain_missing_members
 
 _PLAIN_VALUES = (bool, int, float, str, type(None))
+_CONTAINERS = (list, tuple, dict, set, frozenset)
 
 
 def _is_building_a_graph() -> bool:
     """Whether blocks are running without values, which hooks would expect."""
     return local.mode.builder is not None or symbolic_call.variables is not None
+
+
+def _parameters_in(container: Any, skipped: Container[Block]) -> set[Parameter]:
+    """The parameters in nested containers, and those of the blocks in them."""
+    found: set[Parameter] = set()
+    waiting, seen = [container], {id(container)}
+    while waiting:
+        items = waiting.pop()
+        items = items.values() if isinstance(items, dict) else items
+        if not any(issubclass(kind, (Block, Parameter, *_CONTAINERS)) for kind in set(map(type, items))):
+            continue  # such as a vocabulary, which this passes over without a Python loop
+        for item in items:
+            if isinstance(item, Parameter):
+                found.add(item)
+            elif isinstance(item, Block) and item not in skipped:
+                found.update(parameter for _, block in item._walk() for parameter in block.params.values())
+            elif isinstance(item, _CONTAINERS) and id(item) not in seen:
+                seen.add(id(item))
+                waiting.append(item)
+    return found
 
 
 class Naming(TypedDict, total=False):
@@ -42,18 +63,17 @@ class Naming(TypedDict, total=False):
 class HookHandle:
     """What registering a hook returns. `detach()`, or the end of a `with` block, removes the hook."""
 
-    def __init__(
-        self, block: Block, hooks: dict[HookHandle, Callable[..., object]], hook: Callable[..., object]
-    ) -> None:
+    def __init__(self, block: Block, hooks: dict[object, Callable[..., object]], hook: Callable[..., object]) -> None:
         if not callable(hook):
             raise WrongType(f"a hook must be callable, not {type(hook).__name__}")
-        self._block, self._hooks = block, hooks
-        hooks[self] = hook
+        # With the handle itself as the key, the block would be in a reference cycle.
+        self._block, self._hooks, self._key = block, hooks, object()
+        hooks[self._key] = hook
         block._note_change()
 
     def detach(self) -> None:
         """Remove the hook."""
-        self._hooks.pop(self, None)
+        self._hooks.pop(self._key, None)
         self._block._note_change()
 
     def __enter__(self) -> Self:
@@ -75,8 +95,8 @@ class Block:
         self._scope = new_scope(self._alias(), prefix, params)
         self._children: dict[str, Block] = {}
         self._reg_params: dict[str, Parameter] = {}  # those that are attributes
-        self._forward_pre_hooks: dict[HookHandle, Callable[..., object]] = {}
-        self._forward_hooks: dict[HookHandle, Callable[..., object]] = {}
+        self._forward_pre_hooks: dict[object, Callable[..., object]] = {}
+        self._forward_hooks: dict[object, Callable[..., object]] = {}
 
     def _alias(self) -> str:
         """The stem of an automatic prefix."""
@@ -181,7 +201,12 @@ class Block:
             else:
                 reconcile(shared, parameter)
                 parameter = shared
-        # Those from `params.get` wait under a key of their own until they are assigned.
+        # Those from `params.get` wait under a key of their own, after the others, until they are assigned.
+        if len(own) == len(self._reg_params) + 1 and next(reversed(own.values())) is parameter:
+            own.popitem()
+        if len(own) == len(self._reg_params):
+            own[name] = self._reg_params[name] = parameter
+            return parameter
         waiting = {key: item for key, item in own.items() if key not in self._reg_params and item is not parameter}
         self._reg_params[name] = parameter
         own.clear()
@@ -243,6 +268,11 @@ class Block:
         `select` is a regular expression for the start of the path. Each of its alternatives (`a|b`) that matches
         no path is tried on the 1.x names.
         """
+        self._warn_of_unregistered_parameters()
+        return self._collected(select)
+
+    def _collected(self, select: str | None = None) -> ParameterDict:
+        """`collect_params` for the methods that run at every step, which cannot afford a search of all attributes."""
         found = {path + key: item for path, block in self._walk() for key, item in block.params.items()}
         if select is not None:
             chosen = selected(select, {key: item.name for key, item in found.items()})
@@ -286,20 +316,23 @@ class Block:
         self, init: InitLike = None, ctx: Contexts = None, verbose: bool = False, force_reinit: bool = False
     ) -> None:
         """Initialize each parameter by its own `init`, else by `init`, which defaults to `Uniform()`."""
-        self._warn_of_unregistered_blocks()
         self.collect_params().initialize(init, ctx, verbose, force_reinit)
 
-    def _warn_of_unregistered_blocks(self) -> None:
+    def _warn_of_unregistered_parameters(self) -> None:
         blocks = {block: path for path, block in self._walk()}
+        known: set[Parameter] = set()
         for block, path in blocks.items():
             for name, value in vars(block).items():
-                items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-                if any(isinstance(item, Block) and item not in blocks and item.collect_params() for item in items):
-                    problem = (
-                        f"the blocks in {path + name!r} are not children, so their parameters are not "
-                        "initialized, trained or saved; use nn.Sequential or register_child"
-                    )
-                    warnings.warn(problem, stacklevel=user_frame()[2])
+                if not isinstance(value, _CONTAINERS) or not value or name in ("_children", "_reg_params"):
+                    continue
+                if held := _parameters_in(value, blocks):
+                    known = known or {item for inner in blocks for item in inner.params.values()}
+                    if not held <= known:
+                        problem = (
+                            f"the blocks or parameters in {path + name!r} are not children, so they are not "
+                            "initialized, trained or saved; use attributes, nn.Sequential or register_child"
+                        )
+                        warnings.warn(problem, stacklevel=user_frame()[2])
 
     def cast(self, dtype: DTypeLike) -> None:
         """Convert all parameters to `dtype`."""
@@ -311,7 +344,7 @@ class Block:
 
     def zero_grad(self) -> None:
         """Set every gradient to zero."""
-        self.collect_params().zero_grad()
+        self._collected().zero_grad()
 
     def reset_ctx(self, ctx: Contexts) -> None:
         """Move every parameter to one context or a list of them."""
@@ -332,6 +365,7 @@ class Block:
 
     def save_parameters(self, filename: FilePath, deduplicate: bool = False) -> None:
         """Save the parameters by attribute path. With `deduplicate`, a tied one goes under its first path only."""
+        self._warn_of_unregistered_parameters()
         names: dict[Parameter, list[str]] = {}
         parameters = self._by_saved_name()
         for name, parameter in parameters.items():

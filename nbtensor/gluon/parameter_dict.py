@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Container, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from nbtensor.core.spec import DENSE
 from nbtensor.gluon.constant import Constant
 from nbtensor.gluon.initial_values import Contexts, InitLike, as_contexts, as_initializer
 from nbtensor.gluon.loading import load_values, read_named
-from nbtensor.gluon.parameter import Parameter
+from nbtensor.gluon.parameter import Parameter, renamings
 
 # What `setattr` may change on each parameter.
 _SETTABLE = ("grad_req", "lr_mult", "wd_mult", "init", "dtype", "shape")
@@ -29,11 +29,20 @@ class ParameterDict(dict[str, Parameter]):
     `get` creates parameters whose names start with `prefix`, unless `shared` already has them.
     """
 
+    # The key for each name, and the count of renamings at which that held. It is made at the first search.
+    _index: tuple[dict[object, str], int] | None = None
+
     def __init__(self, prefix: str = "", shared: Mapping[str, Parameter] | None = None) -> None:
         if not isinstance(prefix, str):
             raise WrongType(f"prefix must be a string, not {type(prefix).__name__}")
         super().__init__()
-        self._prefix, self._shared = prefix, shared
+        self._prefix = prefix
+        self._shared: ParameterDict | None = None
+        if isinstance(shared, ParameterDict):
+            self._shared = shared
+        elif shared is not None:
+            self._shared = ParameterDict()
+            self._shared |= shared
 
     @property
     def prefix(self) -> str:
@@ -44,8 +53,39 @@ class ParameterDict(dict[str, Parameter]):
         rows = "".join(f"  {key}: {parameter!r}\n" for key, parameter in self.items())
         return f"{self._prefix}{' ' * bool(self._prefix)}(\n{rows})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_index": None}
+
+    def __setitem__(self, key: str, parameter: Parameter) -> None:
+        if not isinstance(parameter, Parameter):
+            raise WrongType(f"{key!r} must be a Parameter, not {type(parameter).__name__}")
+        if self._index is not None and not super().__contains__(key):
+            self._index[0].setdefault(parameter._indexed_name(), key)
+        else:
+            self._index = None
+        super().__setitem__(key, parameter)
+
+    def setdefault(self, key: str, default: Parameter) -> Parameter:  # type: ignore[override]
+        """As for any dict."""
+        if not super().__contains__(key):
+            self[key] = default
+        return self[key]
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
+        self._index = None
+        return super().__ior__(other)
+
     def _named(self, name: object) -> Parameter | None:
-        return next((parameter for parameter in self.values() if parameter.name == name), None)
+        """The first parameter with this name."""
+        if self._index is not None and self._index[1] == renamings.count:
+            key = self._index[0].get(name)
+            if key is None:
+                return None
+            if (found := super().get(key)) is not None and found.name == name:  # unless it has been removed
+                return found
+        keys: dict[object, str] = {item._indexed_name(): key for key, item in reversed(self.items())}
+        self._index = keys, renamings.count
+        return self[keys[name]] if name in keys else None
 
     def __missing__(self, name: str) -> Parameter:
         found = self._named(name)
@@ -65,9 +105,9 @@ class ParameterDict(dict[str, Parameter]):
         """The parameter that `shared` offers for the unprefixed `name`."""
         if self._shared is None:
             return None
-        found = next((item for item in self._shared.values() if item.name == self._prefix + name), None)
-        if found is None and getattr(self._shared, "prefix", "") == self._prefix:
-            return dict(self._shared).get(name)
+        found = self._shared._named(self._prefix + name)
+        if found is None and self._shared.prefix == self._prefix:
+            return dict.get(self._shared, name)
         return found
 
     def _key_for(self, name: str) -> str:
@@ -108,13 +148,16 @@ class ParameterDict(dict[str, Parameter]):
 
     def update(self, other: Mapping[str, Parameter]) -> None:  # type: ignore[override]
         """Add the parameters of `other`. One whose key is taken goes under its `name`, so that none is lost."""
-        merged = dict(self)
+        added: dict[str, Parameter] = {}
         for key, parameter in as_parameters(other, "update").items():
-            free = next((k for k in (key, parameter.name) if merged.get(k, parameter) is parameter), None)
+            keys = (k for k in (key, parameter.name) if added.get(k, dict.get(self, k, parameter)) is parameter)
+            free = next(keys, None)
             if free is None:
                 raise InvalidArgument(f"two different parameters are called {parameter.name!r}")
-            merged[free] = parameter
-        super().update(merged)
+            added[free] = parameter
+        for key, parameter in added.items():
+            if not super().__contains__(key):
+                self[key] = parameter
 
     # ---- acting on every parameter
 
@@ -216,6 +259,8 @@ class CollectedParameters(ParameterDict):
 
 def as_parameters(parameters: object, caller: str) -> Mapping[str, Parameter]:
     """Check that `parameters` maps names to Parameters."""
+    if isinstance(parameters, ParameterDict):
+        return parameters  # checking it for each block that shares from it would take quadratic time
     if not isinstance(parameters, Mapping):
         raise InvalidArgument(f"{caller} needs a dict such as collect_params() gives, not {type(parameters).__name__}")
     for name, parameter in parameters.items():

@@ -8,6 +8,9 @@ from nbtensor.core.array import Array
 from nbtensor.gluon.nesting import values_in
 from nbtensor.gluon.parameter import Parameter
 
+# Every line of the table is as wide as the widest.
+_MAX_SHAPES_SHOWN = 8
+
 
 class LayerCall(NamedTuple):
     """What the table says of one call of a layer."""
@@ -19,7 +22,9 @@ class LayerCall(NamedTuple):
 
 def shapes_in(nest: object) -> str:
     """The shapes of the arrays in nested arguments or results."""
-    return ", ".join(str(value.shape) for value in values_in(nest) if isinstance(value, Array))
+    shapes = [str(value.shape) for value in values_in(nest) if isinstance(value, Array)]
+    more = len(shapes) - _MAX_SHAPES_SHOWN
+    return ", ".join(shapes[:_MAX_SHAPES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def _count(parameters: Iterable[Parameter]) -> int:

@@ -84,8 +84,9 @@ class SymbolBlock(HybridBlock):
         shared = {parameter.name: parameter for parameter in offered.values()} | dict(offered)
         states, attributes = set(self._symbol.list_auxiliary_states()), self._symbol.attr_dict()
         self._absent_labels = _labels_of(self._symbol) - {*self._input_names}
+        given = {*self._input_names, *self._absent_labels}
         for name in self._symbol.list_inputs():
-            if name not in self._input_names and name not in self._absent_labels:
+            if name not in given:
                 is_fixed = name in states or name.startswith(CONSTANT_PREFIX)
                 self.params[name] = shared.get(name) or _parameter_for(name, attributes.get(name, {}), is_fixed)
                 self.params[name]._is_prefixed = True

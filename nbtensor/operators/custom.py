@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -56,9 +57,27 @@ def _new_arrays(plan: Plan, specs: Sequence[Spec]) -> list[Tensor]:
 
 
 def _checked_stypes(stypes: Sequence[str], hook: str) -> tuple[str, ...]:
-    if any(stype not in STYPES for stype in stypes):
+    """The storage types that a hook gave. One that it left undecided is dense."""
+    if any(stype not in (*STYPES, "undefined") for stype in stypes):
         raise InvalidArgument(f"{hook} gave {list(stypes)}, but storage types are {', '.join(STYPES)}")
-    return tuple(stypes)
+    return tuple(DENSE if stype == "undefined" else stype for stype in stypes)
+
+
+def _forward(plan: Plan, *arguments: Any) -> list[Storage]:
+    """Run the user's `forward`. Plans are shared, so the operator of this very call comes last in `arguments`."""
+    *data, op = arguments
+    inputs, outputs = list(map(wrap, data, plan.inputs)), _new_arrays(plan, plan.outputs[:-1])
+    carrier, count = _Carrier((0,), FLOAT32), op.argument_count
+    with _user_code(op.training):
+        carrier.operator = op._operator(plan)
+        carrier.operator.forward(
+            is_train=op.training,
+            req=["write"] * len(outputs),
+            in_data=inputs[:count],
+            out_data=list(outputs),
+            aux=inputs[count:],
+        )
+    return [*[out._data for out in outputs], carrier]
 
 
 class Custom(Op):
@@ -72,11 +91,15 @@ class Custom(Op):
     training: bool = False
 
     def __post_init__(self) -> None:
-        self.key, self.varying = (Custom, type(self.prop), self.op_type, self.options), (self,)
+        self.key = Custom, type(self.prop), self.op_type, self.options
         arguments, states = self.prop.list_arguments(), self.prop.list_auxiliary_states()
         self.argument_count, self._outputs = len(arguments), tuple(self.prop.list_outputs())
         self.__dict__["input_names"] = (*arguments, *states)
         self.__dict__["writes"] = tuple(range(len(arguments), len(self.input_names)))
+
+    @property
+    def varying(self) -> tuple[Any, ...]:  # type: ignore[override]  # stored, it would be a reference cycle
+        return (self,)
 
     def attributes(self) -> dict[str, Any]:
         return {"op_type": self.op_type, **dict(self.options)}
@@ -136,30 +159,19 @@ class Custom(Op):
         return (*_checked_stypes(outputs, "infer_storage_type"), DENSE)
 
     def _operator(self, plan: Plan) -> Any:
-        instances, key = {} if self.instances is None else self.instances, tuple(plan.inputs)
+        instances = {} if self.instances is None else self.instances
+        key = tuple([(x.shape, x.dtype, x.stype) for x in plan.inputs])  # equal specs need not be one object
         if key not in instances:
             shapes, dtypes = [list(x.shape) for x in plan.inputs], [x.dtype.type for x in plan.inputs]
             count = self.argument_count
             instances[key] = self.prop.create_operator(plan.spec.ctx, shapes[:count], dtypes[:count])
         return instances[key]
 
-    def python(self, plan: Plan, *arguments: Any) -> list[Storage]:
-        """The kernel. Plans are shared, so the operator of this very call comes last in `arguments`."""
-        *data, op = arguments
-        inputs, outputs = list(map(wrap, data, plan.inputs)), _new_arrays(plan, plan.outputs[:-1])
-        carrier, count = _Carrier((0,), FLOAT32), op.argument_count
-        with _user_code(op.training):
-            carrier.operator = op._operator(plan)
-            carrier.operator.forward(
-                is_train=op.training,
-                req=["write"] * len(outputs),
-                in_data=inputs[:count],
-                out_data=list(outputs),
-                aux=inputs[count:],
-            )
-        return [*[out._data for out in outputs], carrier]
+    def python(self, plan: Plan, *specs: Spec) -> Callable[..., list[Storage]]:
+        """The kernel. It does not hold this operator, since a cached plan would keep the user's arrays alive."""
+        return functools.partial(_forward, plan)
 
-    kernels = (_Hooked(python, (), DENSE, None, False),)
+    kernels = (_Hooked(python, (), DENSE, None, True),)
 
     def gradient(self, step: Step, grads: list[Tensor | None], *inputs: Tensor) -> Sequence[Tensor | None]:
         count, (*outputs, carrier) = self.argument_count, map(step.result, range(len(grads)))
@@ -168,10 +180,11 @@ class Custom(Op):
             for grad, out in zip(grads, outputs, strict=False)
         ]
         stypes = [[x.stype for x in part] for part in (heads, inputs[:count], outputs, inputs[count:])]
-        result = self.call_hook("infer_storage_type_backward", *stypes[:3], ["undefined"] * count, stypes[3])
+        result = self.call_hook("infer_storage_type_backward", *stypes[:3], [DENSE] * count, stypes[3])
         if not isinstance(result, list | tuple) or [*map(len, result[:4])] != [len(heads), count, len(heads), count]:
             raise InvalidArgument(f"infer_storage_type_backward of {self.op_type!r} must return lists like its own")
-        heads = [x if x.stype == stype else x.tostype(stype) for x, stype in zip(heads, result[0], strict=True)]
+        head_stypes = _checked_stypes(result[0], "infer_storage_type_backward")
+        heads = [x if x.stype == stype else x.tostype(stype) for x, stype in zip(heads, head_stypes, strict=True)]
         backward = _CustomBackward(
             source=self.key,
             grad_stypes=_checked_stypes(result[3], "infer_storage_type_backward"),

@@ -1,5 +1,6 @@
 """A program's own entries in the timeline. They are kept only while the profiler runs."""
 
+import math
 from typing import Any, Self
 
 from nbtensor.core.arguments import as_choice, as_number
@@ -63,9 +64,9 @@ class Counter(_Named):
             self.set_value(value)
 
     def set_value(self, value: float) -> None:
-        """Set the number."""
+        """Set the number. The trace leaves out NaN and the infinities, which JSON does not have."""
         self._value = as_number(value, "a counter's value")
-        if OBSERVER:
+        if OBSERVER and abs(self._value) < math.inf:
             RECORDER.timeline.add(self._category, self.name, now(), ph="C", args={self.name: self._value})
 
     def increment(self, delta: float = 1) -> None:

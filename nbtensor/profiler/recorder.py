@@ -5,7 +5,7 @@ import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbtensor.core.array import Tensor
@@ -13,10 +13,18 @@ from nbtensor.core.graph import Node, tick
 from nbtensor.core.modes import local
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import DENSE
+from nbtensor.core.spec import DENSE, Spec
 from nbtensor.engine.program import Program
 from nbtensor.profiler.memory import MemoryProfile
 from nbtensor.profiler.timeline import MAX_EVENTS, Timeline, now
+
+# Keeps each event small, so that the bound on their number also bounds their memory.
+_MAX_INPUTS_SHOWN = 8
+
+
+def _described(specs: Sequence[Spec]) -> str:
+    more = len(specs) - _MAX_INPUTS_SHOWN
+    return str(list(specs[:_MAX_INPUTS_SHOWN])) + (f" and {more} more" if more > 0 else "")
 
 
 class Place(NamedTuple):
@@ -113,7 +121,7 @@ class Recorder:
             thread.is_in_kernel = False
         if self.times_graphs if node_place else self.times_imperative:
             details = {"place": place.name(""), "pass": "backward" if is_backward else "forward"}
-            details |= {"kernel": plan.kernel_name, "inputs": str(list(plan.inputs)), "device": str(plan.spec.ctx)}
+            details |= {"kernel": plan.kernel_name, "inputs": _described(plan.inputs), "device": str(plan.spec.ctx)}
             self.timeline.add_span("operator", op.name, start, stop, **details)
         if self.notes_memory:
             self._note_outputs(place, is_backward, op, plan, arguments, result if plan.is_multiple else [result])
@@ -173,7 +181,7 @@ class Recorder:
         return self._roots[owner]
 
     def _note_parameters(self, place: Place, block: Any) -> None:
-        paths = {parameter: path for path, parameter in reversed(block.collect_params().items())}
+        paths = {parameter: path for path, parameter in reversed(block._collected().items())}
         for parameter, path in reversed(paths.items()):
             for array in parameter._arrays.values():
                 self._note_arrays(place, "in_arg", {path: array})

@@ -46,7 +46,7 @@ def run_on_symbols(block: Block, layout: Layout, inputs: Sequence[Symbol], names
 
 def run_through_symbols(block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of a call on arrays, found by running the block on symbols and applying their graph."""
-    names = {parameter: f"parameter {key}" for key, parameter in block.collect_params().items()}
+    names = {parameter: f"parameter {key}" for key, parameter in block._collected().items()}
     if not all(parameter._has_shape for parameter in names):
         infer_parameter_shapes(block, args, kwargs)
     arrays: list[Tensor] = []
@@ -68,7 +68,7 @@ def infer_parameter_shapes(block: Block, args: tuple[Any, ...], kwargs: dict[str
     """Complete the shapes of the parameters in `block` from those of the arrays in its arguments."""
     arrays: list[Tensor] = []
     layout = flatten((args, kwargs), arrays)
-    names = {parameter: f"parameter {key}" for key, parameter in block.collect_params().items()}
+    names = {parameter: f"parameter {key}" for key, parameter in block._collected().items()}
     inputs = [symbol.var(f"data{position}", shape=x.shape, dtype=x.dtype) for position, x in enumerate(arrays)]
     advice = f"give the sizes, or define {type(block).__name__}.infer_shape"
     try:
