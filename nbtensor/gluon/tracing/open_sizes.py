@@ -7,7 +7,7 @@ for other sizes, along each axis, and an axis stays open only if they then apply
 import enum
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from nbtensor import symbol
 from nbtensor.core.array import Tensor
@@ -55,12 +55,19 @@ def _directions(specs: Sequence[Spec]) -> tuple[list[Direction], list[Direction]
     return first, [tuple(places) for places in equal.values()][:_MAX_DIRECTIONS]
 
 
-def _checked(x: Symbol, spec: Spec, required: Required) -> Symbol:
-    """`x`, refused unless it has the required shape. MXNet ignores the attribute, but cannot do the reshape."""
-    common = {"name": f"{x.name}_as_exported", "attr": {REQUIRED_SHAPE: to_text(required)}}
-    if spec.stype != DENSE or not spec.ndim or 0 in required:
-        return api.identity(x, **common)  # type: ignore[arg-type]
-    return api.reshape(x, shape=[size or 0 for size in required], **common)  # type: ignore[arg-type]
+def _checked(x: Symbol, spec: Spec, required: Required, baked_in: Collection[int]) -> Symbol:
+    """`x`, refused unless it has the required shape.
+
+    MXNet ignores that attribute, and lets a reshape drop elements. It does check the split of an axis, so the axes
+    whose sizes are `baked_in` are split by their size and merged again.
+    """
+    name = f"{x.name}_as_exported"
+    x = api.identity(x, name=name, attr={REQUIRED_SHAPE: to_text(required)})
+    if spec.stype != DENSE or not baked_in or not spec.size:
+        return x
+    split = [code for axis, size in enumerate(spec.shape) for code in ((-4, size, 1) if axis in baked_in else (0,))]
+    merged = [-3 if axis in baked_in else 0 for axis in range(spec.ndim)]
+    return api.reshape(api.reshape(x, split, name=f"{name}_split"), merged, name=f"{name}_merged")
 
 
 class _Search:
@@ -184,23 +191,24 @@ class _Search:
                 free.update(direction)
             elif verdict is _Verdict.DIFFERENT:
                 fixed.update(direction)
-        return self._guarded(twins, free - fixed, {position for position, _ in fixed})
+        return self._guarded(twins, free - fixed, fixed)
 
-    def _guarded(self, twins: list[Traced], free: set[tuple[int, int]], influential: set[int]) -> Graph:
-        """The graph with a check of each input. The sizes of the `influential` ones matter even if they are unused."""
+    def _guarded(self, twins: list[Traced], free: set[tuple[int, int]], fixed: set[tuple[int, int]]) -> Graph:
+        """The graph with a check of each input. The `fixed` sizes matter even if the values are unused."""
         specs = self.traced.specs
         required = [
             tuple([None if (position, axis) in free else size for axis, size in enumerate(spec.shape)])
             for position, spec in enumerate(specs)
         ]
-        checked = [_checked(*each) for each in zip(self.inputs, specs, required, strict=True)]
+        baked_in = [[axis for axis in range(spec.ndim) if (at, axis) in fixed] for at, spec in enumerate(specs)]
+        checked = [_checked(*each) for each in zip(self.inputs, specs, required, baked_in, strict=True)]
         graph, constants = twins[0].as_symbol(checked, self.names, twins[1:])
         outputs, used = list(graph), set(graph.list_inputs())
-        for position in sorted(influential):
-            if self.inputs[position].name not in used:
+        for position, axes in enumerate(baked_in):
+            if axes and self.inputs[position].name not in used:
                 one = api.cast(api.ones_like(api.size_array(checked[position])), self.traced.trace.outputs[0].dtype)
                 outputs[0] = api.broadcast_mul(outputs[0], one)
-        if influential and not any(axis == 0 for _, axis in free):
+        if any(axis == 0 for _, axis in fixed):
             problem = (
                 f"the forward of {type(self.traced.block).__name__} computes with the batch size, so the exported "
                 f"graph refuses inputs unless they have the shape {', '.join(map(described, required))}"
