@@ -168,7 +168,9 @@ def run(options: argparse.Namespace) -> None:
     if options.json:
         context = {key: getattr(options, key) for key in ("size", "threads", "dtype", "device")}
         context |= {"machine": platform.machine(), "version": mx.__version__, "bytes_per_second": bandwidth}
-        options.json.write_text(json.dumps({**context, "benchmarks": rows}, indent=2) + "\n")
+        # JSON has no NaN or infinity, which a run that diverged gives as its result.
+        report = json.loads(json.dumps({**context, "benchmarks": rows}), parse_constant=lambda _: None)
+        options.json.write_text(json.dumps(report, indent=2) + "\n")
     if options.plot:
         from nbtensor_bench.plot import draw
 

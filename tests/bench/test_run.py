@@ -41,3 +41,10 @@ def test_plot(tmp_path):
 def test_list_names_every_benchmark(capsys):
     main(["list"])
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(BENCHMARKS)
+
+
+def test_the_json_of_a_run_that_diverged_has_no_nan(monkeypatch, tmp_path):
+    outcome = {"ms": 1, "result": float("nan"), "traffic": 1, "bytes_per_second": 1}
+    monkeypatch.setattr("nbtensor_bench.run._work", lambda *_: outcome)
+    main(["run", "csr_dot", "--peer", "none", "--json", str(tmp_path / "out.json")])
+    assert json.loads((tmp_path / "out.json").read_text())["benchmarks"]["csr_dot"]["results"] == {"nbtensor": None}
