@@ -111,7 +111,15 @@ assert isinstance(mx.nd.ones(1).asscalar(), numeric_types)
 
 
 @pytest.mark.parametrize(
-    "owner", [mx.gluon.Block, mx.gluon.HybridBlock, mx.nd.NDArray, mx.sym.Symbol, mx.executor.Executor]
+    "owner",
+    [
+        mx.gluon.Block,
+        mx.gluon.HybridBlock,
+        mx.nd.NDArray,
+        mx.sym.Symbol,
+        mx.executor.Executor,
+        mx.gluon.data.DataLoader,
+    ],
 )
 def test_missing_members_say_so(owner):
     for name in MISSING_MEMBERS[owner.__name__].split():

@@ -1,3 +1,6 @@
+import shutil
+from xml.etree import ElementTree
+
 import pytest
 
 import nbtensor as mx
@@ -53,3 +56,20 @@ def test_plot_labels_edges_and_hides_weights():
     assert all(text in source for text in ("2x2x2 float64", "kernel=(3, 3)", "fontsize=9"))
     assert "conv_weight" not in source
     assert mx.viz.plot_network(network(), hide_weights=False).source.count("->") == 13
+
+
+@pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        *[(text, text) for text in ("R&amp;D &#65;", "<b>bold</b>", 'a\\"b\\', "\\N\\l", "größe 名", "node")],
+        ("bell\a\0\n\ud800", r"bell\x07\x00\n\ud800"),
+        ("&" * 20_000, "&" * 500 + "..."),
+    ],
+    ids=lambda text: ascii(text[:12]),
+)
+def test_graphviz_shows_names_as_they_are(name, shown):
+    pytest.importorskip("graphviz")
+    drawing = mx.viz.plot_network(mx.sym.relu(mx.sym.var(name), name=name), title=name)
+    texts = ElementTree.fromstring(drawing.pipe("svg")).iter("{http://www.w3.org/2000/svg}text")
+    assert [text.text for text in texts] == [shown, shown, "relu"]

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -207,3 +208,17 @@ def test_each_alternative_of_a_pattern_falls_back_on_old_names(select, expected)
     with net.name_scope():
         net.add(nn.Dense(1), nn.BatchNorm())
     assert list(net.collect_params(select)) == expected
+
+
+@pytest.mark.parametrize("hide", [lambda x: [x], lambda x: {"a": [(x,)]}, lambda x: {x}, lambda x: [x.weight]])
+def test_parameters_in_plain_containers_are_warned_of(hide, tmp_path):
+    outer, block, layer = nn.Sequential(), gluon.Block(), nn.Dense(1, in_units=1)
+    outer.add(block)
+    block.hidden, block.loop = hide(layer), [outer]
+    block.loop.append(block.loop)
+    for action in (outer.collect_params, outer.initialize, lambda: outer.save_parameters(tmp_path / "p")):
+        with pytest.warns(UserWarning, match="'0.hidden'"):
+            action()
+    block.register_child(layer)
+    with warnings.catch_warnings(action="error"):
+        assert len(outer.collect_params()) == 2

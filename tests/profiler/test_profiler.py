@@ -146,3 +146,13 @@ def test_the_table_prints_names_as_they_are():
 def test_misuse_is_named(call, message):
     with pytest.raises(mx.MXNetError, match=message):
         call()
+
+
+def test_a_counter_leaves_out_what_json_cannot_hold(tmp_path):
+    profiler.set_state("run")
+    counter = profiler.Domain("run").new_counter("loss", 3)
+    for value in ("inf", "-inf", "nan", "0.5"):
+        counter.set_value(float(value))
+    profiler.dump()
+    events = json.loads((tmp_path / "trace.json").read_text(), parse_constant=pytest.fail)["traceEvents"]
+    assert [event["args"]["loss"] for event in events] == [3, 0.5]
