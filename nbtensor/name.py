@@ -49,7 +49,7 @@ class _Managers(threading.local):
         self.stack = [NameManager()]
 
 
-_managers = _Managers()
+_managers: _Managers = _Managers()
 
 
 def current() -> NameManager:

@@ -72,7 +72,7 @@ class _Defaults(threading.local):
         self.stack = [Context("cpu")]
 
 
-_defaults = _Defaults()
+_defaults: _Defaults = _Defaults()
 
 
 def cpu(device_id: int = 0) -> Context:

@@ -65,7 +65,7 @@ class ParameterDict(dict[str, Parameter]):
             self._index = None
         super().__setitem__(key, parameter)
 
-    def setdefault(self, key: str, default: Parameter) -> Parameter:  # type: ignore[override]
+    def setdefault(self, key: str, default: Parameter) -> Parameter:
         """As for any dict."""
         if not super().__contains__(key):
             self[key] = default

@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Sequence
 
 from nbtensor.core.array import Tensor
 from nbtensor.core.graph import Entry, Node, ancestors
-from nbtensor.core.spec import CSR, DENSE
+from nbtensor.core.spec import CSR, ROW_SPARSE
 from nbtensor.engine.tracing import Trace
 from nbtensor.operators.elementwise.binary import Binary
 from nbtensor.operators.shape.joining import Splitting
@@ -14,6 +14,7 @@ from nbtensor.operators.shape.slicing import Slicing
 
 _COPIES = ("_copy", "_copyto")
 _STRETCHES = ("_stretch", "broadcast_to", "broadcast_axis", "broadcast_like")
+_SPARSE_PARTS = {CSR: ("data", "indices", "indptr"), ROW_SPARSE: ("data", "indices")}
 _FILLS = {"_zeros": 0, "_ones": 1, "zeros_like": 0, "ones_like": 1}
 
 # For each output: its shape, its dtype, and a number that stands for how its elements are computed.
@@ -21,9 +22,8 @@ Outline = list[tuple[Hashable, ...]]
 
 
 def _digest(array: Tensor) -> bytes:
-    parts = [array] if array.stype == DENSE else [array.data, array.indices]
     digest = hashlib.blake2b(array.stype.encode())
-    for part in [*parts, *([array.indptr] if array.stype == CSR else [])]:
+    for part in [getattr(array, name) for name in _SPARSE_PARTS.get(array.stype, ())] or [array]:
         digest.update(part.asnumpy().tobytes())
     return digest.digest()
 
