@@ -46,7 +46,7 @@ class Prefix(NameManager):
 
 class _Managers(threading.local):
     def __init__(self) -> None:
-        self.stack = [NameManager()]
+        self.stack: list[NameManager] = [NameManager()]
 
 
 _managers: _Managers = _Managers()

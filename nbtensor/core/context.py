@@ -69,7 +69,7 @@ class Context(metaclass=HasInnermost):
 
 class _Defaults(threading.local):
     def __init__(self) -> None:
-        self.stack = [Context("cpu")]
+        self.stack: list[Context] = [Context("cpu")]
 
 
 _defaults: _Defaults = _Defaults()
