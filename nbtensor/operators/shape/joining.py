@@ -150,6 +150,7 @@ def stack(*data: T, axis: int = 0, num_args: int | None = None, **common: Unpack
 class Splitting(Op):
     """The parts of an array at the `spans` of one axis."""
 
+    rearranges = True
     axis: int
     squeeze_axis: bool
 
