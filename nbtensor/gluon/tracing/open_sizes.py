@@ -4,6 +4,7 @@ Python code can do anything with a size that it reads, so no graph is trusted. T
 for other sizes, along each axis, and an axis stays open only if they then apply the same operators.
 """
 
+import contextlib
 import enum
 import warnings
 from collections import defaultdict
@@ -17,7 +18,7 @@ from nbtensor.core.spec import DENSE, Spec, spec_of
 from nbtensor.engine.tracing import Trace
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.tracing.outlines import Outline, Outliner
-from nbtensor.gluon.tracing.traced_symbols import Traced
+from nbtensor.gluon.tracing.traced_symbols import Traced, is_own_loss, trace_with_symbolic_losses
 from nbtensor.gluon.v1.symbolic import run_on_symbols
 from nbtensor.operators import api
 from nbtensor.symbol import Symbol
@@ -83,6 +84,7 @@ class _Search:
         }
         self._outliner = Outliner(self._parameters.values())
         self._traces: dict[tuple[Direction, int], Traced | None] = {((), 0): traced}
+        self._has_losses = any(is_own_loss(block) for _, block in traced.block._walk())
 
     def _specs(self, direction: Direction, size: int) -> list[Spec]:
         shapes = [list(spec.shape) for spec in self.traced.specs]
@@ -115,6 +117,10 @@ class _Search:
         if traced is None:
             return _Verdict.UNTRIED
         is_same = outline == self._outliner.outline(traced.trace, traced.trace.outputs)
+        if not is_same and self._has_losses:
+            with contextlib.suppress(Exception):  # whatever user code raises
+                trace = trace_with_symbolic_losses(traced.block, traced.layout, traced.specs)
+                is_same = outline == self._outliner.outline(trace, trace.outputs)
         return _Verdict.SAME if is_same else _Verdict.DIFFERENT
 
     def _size(self, direction: Direction) -> int:

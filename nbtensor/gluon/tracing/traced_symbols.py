@@ -11,13 +11,13 @@ from nbtensor import symbol
 from nbtensor.core.array import Tensor
 from nbtensor.core.dispatch import SYMBOL_BUILDER
 from nbtensor.core.graph import Entry, Node, ancestors
-from nbtensor.core.modes import Scope
+from nbtensor.core.modes import Scope, local
 from nbtensor.core.spec import Spec
 from nbtensor.gluon.base_block import Block
 from nbtensor.gluon.loading import CONSTANT_PREFIX
 from nbtensor.gluon.nesting import Layout
 from nbtensor.gluon.parameter import Parameter
-from nbtensor.gluon.tracing.graph_cache import trace_block
+from nbtensor.gluon.tracing.graph_cache import BlockTrace, trace_block
 from nbtensor.operators import api
 from nbtensor.symbol import Symbol
 from nbtensor.symbol.internal_operators import saved_form, slice_assign
@@ -63,7 +63,9 @@ def _open_source(twins: Sequence[Node], axes: InputAxes, name: str) -> Symbol | 
             data, its_axis = next(((x, at) for same, x, at in axes if same == sizes), (None, 0))
             if data is None:
                 return None
-            like = api.cast(data, node.plan.dtype, name=f"{name}_like{axis}")
+            like = api.cast(
+                api.zeros_like(data, name=f"{name}_blank{axis}"), node.plan.dtype, name=f"{name}_like{axis}"
+            )
             result = api.broadcast_like(result, like, lhs_axes=(axis,), rhs_axes=(its_axis,), name=f"{name}_{axis}")
     return result
 
@@ -78,6 +80,23 @@ def _opened(twins: Sequence[Node], inputs: list[Symbol], axes: InputAxes, name: 
     if kind == "_replace_region":
         return slice_assign(inputs[0], inputs[1], **_open_bounds(twins), name=name)
     return _open_source(twins, axes, name) if kind in ("_zeros", "_ones", "_full") else None
+
+
+def is_own_loss(block: Block) -> bool:
+    """Whether `block` is one of our losses. On symbols they have further operators, since they cannot read dtypes."""
+    return type(block).__module__ == "nbtensor.gluon.loss"
+
+
+def _run_with_symbolic_losses(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    trace = local.mode.builder
+    trace.run_block = _run_with_symbolic_losses
+    return (block._forward_through_symbols if is_own_loss(block) else block._forward_on_arrays)(args, kwargs)
+
+
+def trace_with_symbolic_losses(block: Block, layout: Layout, specs: Sequence[Spec]) -> BlockTrace:
+    """The trace of a call on arrays, in which our losses apply the operators that they would to symbols."""
+    with Scope(False, False):
+        return BlockTrace(block, layout, specs, True, _run_with_symbolic_losses)
 
 
 class Traced:

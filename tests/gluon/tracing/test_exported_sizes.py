@@ -167,3 +167,10 @@ def test_our_layers_are_exported_without_checks(make, example, other):
     imported = served(block, *example)
     assert not any("as_exported" in name for name in mx.sym.load("m-symbol.json").get_internals().list_outputs())
     assert_agree(imported, block, *other)
+
+
+def test_a_model_with_its_loss_keeps_the_names_of_its_layers():
+    block = Computing(lambda F, x, y: block.loss(block.layer(x), y))
+    block.layer, block.loss = nn.Dense(1, prefix="fit_"), gluon.loss.HuberLoss()
+    assert_agree(served(block, (2, 3), (2,)), block, (5, 3), (5,))
+    assert "fit_fwd_output" in mx.sym.load("m-symbol.json").get_internals().list_outputs()
