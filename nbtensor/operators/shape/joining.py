@@ -9,21 +9,40 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply, apply1
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel, on_cpu
+from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, RowSparse
 from nbtensor.operators.elementwise.binary import count_inputs
-from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.elementwise.pointwise import densely, unify
 from nbtensor.operators.shape.creation import filled_gradients
-from nbtensor.operators.shape.reshaping import view_as
+from nbtensor.operators.shape.reshaping import view_as, without_axis
 from nbtensor.operators.shape.slicing import Region, along, csr_region, scipy_region, shifted, take_region
 from nbtensor_ops.backend import Buffer
 
 
 def _spans(sizes: Sequence[int]) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
+
+
+def _with_size(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _complete_parts(parts: Sequence[PartialShape], whole: PartialShape, axis: int) -> tuple[list[Any], PartialShape]:
+    """All that follows for the shapes of some arrays and of their concatenation."""
+    known = [shape for shape in (*parts, whole) if shape]
+    if not known:
+        return list(parts), whole
+    axis = resolve_axis(axis, len(known[0]))
+    if len({len(shape) for shape in known}) > 1:
+        raise InvalidArgument(f"the shapes {list(dict.fromkeys(known))} differ in their number of axes")
+    across = unify(*[_with_size(shape, axis, 0) for shape in known]) or ()
+    sizes, total = [part[axis] if part else 0 for part in parts], whole[axis] if whole else 0
+    if sizes.count(0) == 1 and total > sum(sizes):
+        sizes[sizes.index(0)] = total - sum(sizes)
+    return [_with_size(across, axis, size) for size in sizes], _with_size(across, axis, sum(sizes) if all(sizes) else 0)
 
 
 def _joins_rows(op: "Concat", first: Spec, *others: Spec) -> bool:
@@ -53,6 +72,9 @@ class Concat(Op):
         if any((part.ndim, part.shape[:axis], part.shape[axis + 1 :]) != (len(shape), before, after) for part in parts):
             raise InvalidArgument(f"the shapes {[part.shape for part in parts]} differ outside axis {axis}")
         return (*before, sum(part.shape[axis] for part in parts), *after)
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        inputs[:], outputs[0] = _complete_parts(inputs, outputs[0], self.dim)
 
     @kernel()
     def dense(self, plan: Plan, *parts: Buffer) -> Buffer:
@@ -108,6 +130,11 @@ class _Stack(Op):
     num_args: int
     axis: int
 
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        out = outputs[0]
+        part = without_axis(out, resolve_axis(self.axis, len(out))) if out else ()
+        inputs[:] = [unify(*inputs, part or None)] * len(inputs)
+
     def expand(self, *parts: Tensor) -> Tensor:
         shape = common_shape([part._spec for part in parts])
         axis = resolve_axis(self.axis, len(shape) + 1)
@@ -120,13 +147,18 @@ def stack(*data: T, axis: int = 0, num_args: int | None = None, **common: Unpack
     return apply(_Stack(num_args=count_inputs("stack", data, num_args), axis=as_int(axis, "axis")), data, common)
 
 
-class _Splitting(Op):
+class Splitting(Op):
+    """The parts of an array at the `spans` of one axis."""
+
     rearranges = True
     axis: int
     squeeze_axis: bool
 
     def spans(self, size: int) -> list[range]:
         raise NotImplementedError
+
+    def has_equal_parts(self) -> bool:
+        return True
 
     def _equal_spans(self, size: int, count: int) -> list[range]:
         if size % count:
@@ -141,25 +173,39 @@ class _Splitting(Op):
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         return [(before + after or (1,)) if self.squeeze_axis else (*before, size, *after) for size in sizes]
 
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        data, parts = inputs[0], outputs
+        if self.squeeze_axis:
+            part = unify(*outputs)
+            if not data and part in (None, (0,), (1,)):
+                return  # one element may come from either of two ranks
+            rank = len(data) if data else len(part or ()) + 1
+            axis, rest = resolve_axis(self.axis, rank), (part if rank > 1 else ()) or (0,) * (rank - 1)
+            parts = [(*rest[:axis], 1, *rest[axis:])] * len(outputs)
+        elif self.has_equal_parts():
+            parts = [unify(*outputs)] * len(outputs)
+        inputs[0] = unify(data, _complete_parts(parts, data, self.axis)[1])
+
     @kernel()
     def dense(self, plan: Plan, x: Buffer) -> list[Buffer]:
-        parts = zip(self._regions(x.shape), plan.outputs, strict=True)
+        parts = zip(self.regions(x.shape), plan.outputs, strict=True)
         return [plan.backend.take_region(x, region).reshape(out.shape) for region, out in parts]
 
-    def _regions(self, shape: Shape) -> list[Region]:
+    def regions(self, shape: Shape) -> list[Region]:
+        """Where each part lies in an array of this shape."""
         axis = self.axis % len(shape)
         return [along(shape, axis, span) for span in self.spans(shape[axis])]
 
     @kernel(CSR, gives=CSR, when=lambda op, x: not op.squeeze_axis and op.axis % 2 == 1 and on_cpu(op, x))
     def with_scipy(self, plan: Plan, x: Csr) -> list[Csr]:
-        return [scipy_region(plan.backend, x, region) for region in self._regions(x.shape)]
+        return [scipy_region(plan.backend, x, region) for region in self.regions(x.shape)]
 
     @kernel(CSR, gives=CSR, when=lambda op, x: not op.squeeze_axis)
     def entries(self, plan: Plan, x: Csr) -> list[Csr]:
-        return [csr_region(plan.backend, x, region) for region in self._regions(x.shape)]
+        return [csr_region(plan.backend, x, region) for region in self.regions(x.shape)]
 
     def gradient(self, step: Step, grads: list[Tensor | None], x: Tensor) -> list[Tensor]:
-        parts = zip(filled_gradients(step, grads), self._regions(x.shape), strict=True)
+        parts = zip(filled_gradients(step, grads), self.regions(x.shape), strict=True)
         return [concat(*[view_as(densely(grad), tuple(map(len, region))) for grad, region in parts], dim=self.axis)]
 
 
@@ -167,7 +213,7 @@ def _numbered_outputs(count: int) -> tuple[str, ...]:
     return tuple(f"output{index}" for index in range(count))
 
 
-class Split(_Splitting):
+class Split(Splitting):
     """See `split`."""
 
     name = "SliceChannel"
@@ -198,13 +244,17 @@ def split(
     return apply1(Split(num_outputs=count, axis=as_int(axis, "axis"), squeeze_axis=squeezes), data, common)
 
 
-class _SplitAt(_Splitting):
+class _SplitAt(Splitting):
     name = "_split_v2"
     indices: Shape  # where each part starts
     sections: int
 
     def output_names(self) -> tuple[str, ...]:
-        return _numbered_outputs(self.sections or len(self.indices))
+        count = self.sections or len(self.indices)
+        return ("output",) if count == 1 else _numbered_outputs(count)
+
+    def has_equal_parts(self) -> bool:
+        return self.sections > 0
 
     def spans(self, size: int) -> list[range]:
         if self.sections:
