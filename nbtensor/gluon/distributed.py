@@ -1,13 +1,14 @@
 """A Trainer's parameters across the ranks of an MPI job."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from nbtensor.context import current_context
 from nbtensor.core.arguments import Shape
-from nbtensor.core.array import Tensor
-from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.array import Tensor, leaf_of
+from nbtensor.core.errors import InvalidArgument, MXNetError
 from nbtensor.core.modes import Scope
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, spec_of
 from nbtensor.gluon.parameter import Parameter
@@ -37,25 +38,36 @@ class ParameterStore(DistributedStore):
         self._check_optimizer(optimizer, any(map(_is_table, params.values())))
         super().__init__(kind)
         self._params = params
+        self._redrawn: set[Key] = set()  # initialized again since they were shared
         self._adoption = self._world.register(READ, self._serve_adoption)
         self._summing = self._world.register(STEP, self._serve_sums)
         self._summed_step = self._world.register(STEP, self._serve_summed_step)
         self._world.meet(f"a Trainer of {[(param.stype, param.dtype.name) for param in params.values()]}")
         self.set_optimizer(optimizer)
         self._serve_adoption(None)
+        for param in params.values():
+            param._share_drawn = weakref.WeakMethod(self._share_drawn)
 
     def _new_shapes(self) -> dict[Key, Shape]:
         """The parameters that have been given values, but not yet the same ones on every rank."""
-        return {index: p.shape for index, p in self._params.items() if index not in self._values and p._arrays}
+        new = (index for index in self._params if index not in self._values or index in self._redrawn)
+        return {index: self._params[index].shape for index in new if self._params[index]._arrays}
+
+    def _share_drawn(self, param: Parameter) -> None:
+        """Share the values that `param` has just drawn, before anything is computed with them."""
+        if param._table is None:  # a table has been shared by now
+            self._redrawn.update(index for index, known in self._params.items() if known is param)
+            self._world.ask(self._adoption, None)
 
     def adopt_new(self) -> None:
-        """Share the parameters whose initialization was deferred."""
+        """Share the parameters that were given their first values without drawing them."""
         if len(self._values) < len(self._params) and self._new_shapes():
             self._world.ask(self._adoption, None)
 
     def _serve_adoption(self, _: None, *__: int) -> None:
         """Each new parameter takes the values of the first rank that has any."""
         offers = [dict(offer) for offer in self._world.gather_json(list(self._new_shapes().items()))]
+        self._redrawn.clear()
         for index in sorted(set().union(*offers)):
             param, shapes = self._params[index], [tuple(offer[index]) for offer in offers if index in offer]
             if len(set(shapes)) > 1:
@@ -69,13 +81,25 @@ class ParameterStore(DistributedStore):
         first = param.list_data()[0]
         with Scope(False, None):
             if not _is_table(param):
-                param._assign(self._replicated(first, root), None, True)
+                shared = self._replicated(first, root)
+                self._check_gradient(param, shared)
+                param._assign(shared, None, True)
             elif param._table is None and self._world.size > 1:
                 param._table = self._shared(first, root)
                 for array in param.list_data():
                     stream_into(array, Unavailable(param.name))
                 changes.note_replaced_arrays()
         self._values[index] = param._table or first
+
+    def _check_gradient(self, param: Parameter, shared: Tensor) -> None:
+        """Raise on all ranks if one has a gradient waiting that it computed at other values than the `shared` ones."""
+        is_waiting = any(leaf is not None and leaf.is_fresh for leaf in map(leaf_of, param.list_data()))
+        differs = is_waiting and not np.array_equal(param.list_data()[0].asnumpy(), shared.asnumpy(), equal_nan=True)
+        if self._world.gather(np.array([differs])).any():
+            raise MXNetError(
+                f"the ranks have computed gradients at different values of the parameter {param.name!r}; "
+                "create the Trainer before the first backward pass, and give every rank the same values to load"
+            )
 
     def _refresh(self) -> None:
         """`cast` and the like give a parameter new arrays."""

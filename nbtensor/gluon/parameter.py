@@ -6,7 +6,8 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from nbtensor.core.arguments import DType, DTypeLike, Shape, as_choice, as_dtype, as_ints
@@ -60,6 +61,8 @@ class Parameter:
 
     # Set once a distributed Trainer has sharded the values. The arrays then have only their gradients.
     _table: Table | None = None
+    # A distributed Trainer's way to make newly drawn values the same on every rank.
+    _share_drawn: weakref.WeakMethod[Callable[[Parameter], None]] | None = None
 
     def __init__(
         self,
@@ -95,7 +98,8 @@ class Parameter:
         return f"{type(self).__name__} {self.name} (shape={self._shape}, dtype={self._dtype})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_var": None, "_grads": [array.grad for array in self._arrays.values()]}
+        grads = [array.grad for array in self._arrays.values()]
+        return self.__dict__ | {"_var": None, "_share_drawn": None, "_grads": grads}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         grads = state.pop("_grads")
@@ -196,6 +200,8 @@ class Parameter:
         with real_arrays():
             spec = spec_of(self.shape, self._dtype, self._stype, contexts[0])
             self._install(initial_value(init, self.name, spec), contexts, True)
+            if self._share_drawn is not None and (share := self._share_drawn()) is not None:
+                share(self)
 
     def _finish_deferred_init(self) -> None:
         """Draw the values that `initialize` put off, if the shape has become known."""

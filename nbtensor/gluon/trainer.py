@@ -80,19 +80,23 @@ class Trainer:
                 if param._table is not None:
                     raise InvalidArgument(f"the parameter {param.name!r} is sharded, and needs kvstore='dist_sync'")
         self._shares_statistics_next = bool(kvstore) and self._store is None
-        optimizer.param_dict = self._params
         self._optimizer, self._scale = optimizer, optimizer.rescale_grad
         self._updater = optimizers.Updater(optimizer) if self._store is None else self._store._optimizer_updater()
+        self._updater._impose(param_dict=self._params)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._updater._impose(param_dict=self._params)  # a copy of an optimizer has none
 
     @property
     def optimizer(self) -> Any:
         """The optimizer in use."""
-        return self._optimizer
+        return self._updater._own_optimizer()
 
     @property
     def learning_rate(self) -> float:
         """The current learning rate."""
-        return self._optimizer.learning_rate
+        return self._updater._own_optimizer().learning_rate
 
     def set_learning_rate(self, lr: float) -> None:
         """Change the learning rate of an optimizer that has no scheduler."""
@@ -127,10 +131,10 @@ class Trainer:
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """Sum each gradient over the contexts, divide it by `batch_size`, and update.
 
-        Every parameter is checked before any is changed. A step that is interrupted after that is not undone.
-        A parameter that no backward pass has reached since its last step is an error, or with
-        `ignore_stale_grad` is skipped. On several ranks, the gradients are divided and then summed over the ranks;
-        a rank with an empty batch may pass 0.
+        Every parameter is checked before any is changed. A lack of memory changes none, and Ctrl-C takes effect
+        after all have changed. A parameter that no backward pass has reached since its last step is an error, or
+        with `ignore_stale_grad` is skipped. On several ranks, the gradients are divided and then summed over the
+        ranks; a rank with an empty batch may pass 0.
         """
         self._update(batch_size, ignore_stale_grad, is_summed=False)
 
@@ -155,13 +159,22 @@ class Trainer:
         gradients, fresh = self._pending(ignore_stale_grad or not size)
         if is_summed:  # every context has the sum
             gradients = {index: terms[:1] for index, terms in gradients.items()}
-        self._optimizer.rescale_grad = self._scale / (size or 1)
-        if self._store is None:
-            take_step(self._updater, gradients, self._arrays_of)
-        else:
-            self._store.step(gradients if size else {}, is_summed)
-        for leaf in fresh:
-            leaf.is_fresh = False
+
+        def use_up_gradients() -> None:
+            for leaf in fresh:
+                leaf.is_fresh = False
+
+        optimizer = self._optimizer
+        rescale_grad = optimizer.rescale_grad
+        try:
+            optimizer.rescale_grad = self._scale / (size or 1)
+            if self._store is None:
+                take_step(self._updater, gradients, self._arrays_of, sum_over_contexts, use_up_gradients)
+            else:
+                self._store.step(gradients if size else {}, is_summed)
+                use_up_gradients()
+        finally:
+            optimizer.rescale_grad = rescale_grad  # the optimizer's other users have batches of their own
         if self._shares_statistics_next:
             self._share_statistics()
 
@@ -184,12 +197,13 @@ class Trainer:
 
     def load_states(self, fname: FilePath) -> None:
         """Restore what `save_states` wrote for the same parameters and kind of optimizer. A failure changes nothing."""
-        layouts = self._layouts()
+        layouts, rescale_grad = self._layouts(), self._optimizer.rescale_grad
         if self._store is None:
             self._updater._load(fname, layouts)
         else:
             self._store.adopt_new()
             self._store._load_states(fname, layouts)
+        self._optimizer.rescale_grad = rescale_grad  # in files of release 0.1 it is divided by the batch size
 
     def _check_states(self, fname: FilePath) -> None:
         """Raise what `load_states` would, without loading."""

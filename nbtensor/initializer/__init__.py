@@ -1,6 +1,6 @@
 """`init`: the first values of parameters. Arrays are filled in place, a block of rows at a time."""
 
-from nbtensor.initializer.base import InitDesc, Initializer, Load, Mixed, create, register
+from nbtensor.initializer.base import InitDesc, Initializer, Load, Mixed, alias, create, register
 from nbtensor.initializer.standard import (
     Bilinear,
     Constant,
@@ -17,5 +17,5 @@ from nbtensor.initializer.standard import (
 
 __all__ = [
     "Bilinear", "Constant", "FusedRNN", "InitDesc", "Initializer", "LSTMBias", "Load", "MSRAPrelu", "Mixed", "Normal",
-    "One", "Orthogonal", "Uniform", "Xavier", "Zero", "create", "register",
+    "One", "Orthogonal", "Uniform", "Xavier", "Zero", "alias", "create", "register",
 ]  # fmt: skip

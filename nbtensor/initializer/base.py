@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, Self, TypeVar, overload
 
 import numpy as np
@@ -141,10 +141,21 @@ class Initializer:
 
 def register(klass: _Class) -> _Class:
     """Make an Initializer subclass known to `create` by its name, in any case. Works as a decorator."""
-    if not (isinstance(klass, type) and issubclass(klass, Initializer)):
-        raise WrongType(f"only a subclass of Initializer can be registered, not {klass!r}")
-    _registry[klass.__name__.lower()] = klass
-    return klass
+    return alias()(klass)
+
+
+def alias(*aliases: str) -> Callable[[_Class], _Class]:
+    """A decorator that registers an Initializer subclass under `aliases`, as well as its own name."""
+    if not all(isinstance(name, str) for name in aliases):
+        raise WrongType(f"alias takes names, as in @alias('name'), not {aliases!r}")
+
+    def enter(klass: _Class) -> _Class:
+        if not (isinstance(klass, type) and issubclass(klass, Initializer)):
+            raise WrongType(f"only a subclass of Initializer can be registered, not {klass!r}")
+        _registry.update({name.lower(): klass for name in (klass.__name__, *aliases)})
+        return klass
+
+    return enter
 
 
 @overload
@@ -168,20 +179,29 @@ def create(name: "str | Initializer | Mixed | Load", *args: object, **kwargs: ob
     return _registry[name.lower()](*args, **kwargs)
 
 
+def _as_filler(init: str | Filler, what: str) -> Filler:
+    filler = create(init) if isinstance(init, str) else init
+    if isinstance(filler, type) or not callable(filler):
+        raise WrongType(f"{what} must be an initializer such as init.Xavier(), or the name of one, not {init!r}")
+    return filler
+
+
 class Load:
     """Takes values from a dict of arrays or a `.params` file, and the rest from `default_init`."""
 
     def __init__(
         self,
         param: FilePath | Mapping[str, Tensor | HostArray],
-        default_init: Filler | None = None,
+        default_init: str | Filler | None = None,
         verbose: bool = False,
     ) -> None:
         arrays = nd.load(param) if isinstance(param, str | os.PathLike) else param
         if not isinstance(arrays, Mapping):
             raise WrongType("Load needs a dict of arrays, or a file of named arrays")
         self.param = {re.sub("^(arg|aux):", "", name): array for name, array in arrays.items()}
-        self.default_init: Callable[..., object] | None = default_init
+        self.default_init: Callable[..., object] | None = (
+            None if default_init is None else _as_filler(default_init, "default_init")
+        )
         self.verbose = verbose
 
     def __call__(self, name: str, arr: Tensor) -> None:
@@ -201,12 +221,15 @@ class Load:
 class Mixed:
     """Uses the initializer of the first regular expression that matches the start of the name."""
 
-    def __init__(self, patterns: Sequence[str], initializers: Sequence[Filler]) -> None:
+    def __init__(self, patterns: Sequence[str], initializers: Sequence[str | Filler]) -> None:
+        if any(isinstance(given, str) or not isinstance(given, Sized) for given in (patterns, initializers)):
+            raise WrongType("Mixed needs a list of patterns and a list of initializers")
         if len(patterns) != len(initializers):
             raise InvalidArgument(f"Mixed got {len(patterns)} patterns for {len(initializers)} initializers")
-        self.map: list[tuple[re.Pattern[str], Callable[..., object]]] = list(
-            zip(map(re.compile, patterns), initializers, strict=True)
-        )
+        self.map: list[tuple[re.Pattern[str], Callable[..., object]]] = [
+            (re.compile(pattern), _as_filler(init, f"the initializer for {pattern!r}"))
+            for pattern, init in zip(patterns, initializers, strict=True)
+        ]
 
     def __call__(self, name: str, arr: Tensor) -> None:
         for pattern, initializer in self.map:

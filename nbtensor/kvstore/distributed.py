@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from nbtensor.core.array import Tensor, adopt
 from nbtensor.core.context import cpu
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.files import FilePath
+from nbtensor.core.held_signals import uninterrupted
 from nbtensor.core.modes import Scope
 from nbtensor.core.spec import CSR, ROW_SPARSE
 from nbtensor.kvstore.arguments import Key
@@ -20,6 +20,7 @@ from nbtensor.kvstore.local import KVStore
 from nbtensor.kvstore.reduction import sum_over_ranks
 from nbtensor.kvstore.sharding import Table
 from nbtensor.kvstore.world import READ, STEP, the_world
+from nbtensor.ndarray.streamed import assemble_all
 from nbtensor.optimizer import Optimizer, Updater, archive
 from nbtensor.optimizer.updater import Layout, layout_of
 from nbtensor.training.step import Gradients, sum_over_contexts, take_step
@@ -136,7 +137,7 @@ class DistributedStore(KVStore):
         everyone = self._world.gather(np.array([has_pushed, *own], np.float64))
         rescale, lr, wd = everyone[everyone[:, 0].argmax(), 1:].tolist()
         try:
-            optimizer.rescale_grad, optimizer.lr, optimizer.wd = rescale, None if math.isnan(lr) else lr, wd
+            optimizer.rescale_grad, optimizer.lr, optimizer.wd = rescale, lr, wd
             yield 1 if own[0] == rescale else own[0] / rescale
         finally:
             optimizer.rescale_grad, optimizer.lr, optimizer.wd = own
@@ -196,8 +197,13 @@ class DistributedStore(KVStore):
             return snapshot
 
         snapshot = self._world.together("loading the optimizer's state", read)
-        states = updater.states = snapshot["states"]  # the old shards make room for the new
-        for key, table in self._tables().items():
-            if key in states:
-                states[key], snapshot["layouts"][key] = self._own_state(table, states[key]), layout_of(table.shard)
-        updater._restore(snapshot, name)
+        states, layouts = snapshot["states"], snapshot["layouts"]
+
+        def take_own_parts() -> None:
+            updater._take_snapshot(snapshot)  # the old shards make room for the new
+            for key, table in self._tables().items():
+                if key in states:
+                    states[key], layouts[key] = self._own_state(table, states[key]), layout_of(table.shard)
+
+        uninterrupted(take_own_parts)
+        assemble_all(states)

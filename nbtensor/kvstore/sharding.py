@@ -73,7 +73,7 @@ class Table:
         self.world, self._spec = world, spec.stored_as(ROW_SPARSE)
         self.shape, self.dtype, self.ctx, self.stype = spec.shape, spec.dtype, spec.ctx, ROW_SPARSE
         self.shard = self._new_shard(self._spec)
-        self._fetch = world.register(READ, lambda rows, *_: self.serve_rows(self.shard, rows))
+        self._fetch = world.register(READ, self._serve_fetch)
 
     @property
     def version(self) -> int:
@@ -112,6 +112,9 @@ class Table:
         values = np.empty_like(by_owner)
         values[order] = by_owner
         return values
+
+    def _serve_fetch(self, rows: HostArray | None, *_: int) -> HostArray:
+        return self.serve_rows(self.shard, rows)
 
     def sum_for_shard(self, part: HostRows | None) -> Tensor:
         """The sum of what every rank has for this rank's rows, as a row_sparse array in the shape of `shard`."""

@@ -4,19 +4,23 @@ Ranks may be at different places in a program, for instance with unequal numbers
 starts an exchange on its own: it asks for one. In each round all ranks state what they want, and all run the most
 urgent service, those that did not ask for it with nothing to give. A meeting, such as a barrier or the end of the
 program, is the least urgent, so a rank that waits at one keeps serving the others.
+
+A service lasts until every rank has dropped the object that offers it, since any of them may still ask.
 """
 
 import atexit
 import functools
+import itertools
 import json
 import os
 import socket
 import sys
 import time
+import weakref
 import zlib
-from collections.abc import Callable, Sequence
-from types import TracebackType
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from types import MethodType, TracebackType
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -30,6 +34,8 @@ from nbtensor_ops.backend import HostArray
 READ, _WRITTEN, STEP, _MEETING = range(4)
 # A wait spins, then yields the core between looks, and at last naps between them.
 _YIELD_AFTER, _NAP_AFTER, _NAP_SECONDS = 0.0002, 0.02, 0.0005
+# Before MPI 4, counts and offsets are C ints. No call is given more bytes than this.
+MAX_BYTES = 1 << 30
 
 # A service gets the asking rank's argument, or None on a rank that only serves, and the two details of the request.
 Service = Callable[[Any, int, int], Any]
@@ -48,6 +54,31 @@ def _as_bytes(array: HostArray) -> HostArray:
     return array.reshape(-1).view(np.uint8)
 
 
+def _pieces(array: HostArray) -> Iterator[HostArray]:
+    """Flat views of a contiguous array, each of a size that MPI takes."""
+    flat, count = array.reshape(-1), max(MAX_BYTES // array.itemsize, 1)
+    return (flat[start : start + count] for start in range(0, len(flat), count))
+
+
+def _split(rows: HostArray, counts: HostArray) -> list[HostArray]:
+    """The bytes of the next `counts[r]` rows, for each r."""
+    flat, bounds = _as_bytes(rows), [0, *(counts.cumsum() * rows[:1].nbytes).tolist()]
+    return [flat[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+
+def _check_launch(size: int) -> None:
+    """Refuse to train alone in a job of several processes."""
+    if size > 1 or launched_ranks() == 1:
+        return
+    if "PMI_SIZE" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ:
+        raise MXNetError("the launcher belongs to another MPI than the one mpi4py loaded, so the ranks cannot meet")
+    raise MXNetError(
+        f"Slurm started {launched_ranks()} tasks, but MPI cannot see the others, so each would train alone. Start "
+        "them with srun --mpi=pmi2 or --mpi=pmix, whichever your MPI has (see srun --mpi=list), or with mpiexec. "
+        "For tasks that are meant to be independent, use kvstore='local'"
+    )
+
+
 class World:
     """All ranks. `bytes_sent` counts what this one has addressed to the others."""
 
@@ -57,11 +88,14 @@ class World:
         self.rank: int = self._comm.rank
         self.size: int = self._comm.size
         self.bytes_sent = 0
-        if self.size == 1 < launched_ranks() and "SLURM_STEP_NUM_TASKS" not in os.environ:
-            raise MXNetError("mpiexec belongs to another MPI than the one mpi4py loaded, so the ranks cannot meet")
-        self._services: list[tuple[int, Service]] = []
-        self._claim = self.register(READ, lambda path, *_: self.gather_json(path))
-        self._report = self.register(_WRITTEN, lambda outcome, *_: self.gather_json(outcome))
+        _check_launch(self.size)
+        self._services: dict[int, tuple[int, Service]] = {}
+        self._numbers = itertools.count()
+        self._owners: dict[int, weakref.ref[object]] = {}
+        # How many services this rank has ever dropped, and how many each had when they last compared them.
+        self._drops, self._compared_drops = 0, [0] * self.size
+        self._claim = self._add(READ, lambda path, *_: self.gather_json(path))
+        self._report = self._add(_WRITTEN, lambda outcome, *_: self.gather_json(outcome))
         if self.size > 1:
             self._share_cores()
             self._watch_the_end()
@@ -81,14 +115,21 @@ class World:
     def gather(self, row: HostArray, may_nap: bool = False) -> HostArray:
         """Every rank's `row`, stacked. They have one shape."""
         rows = np.empty((self.size, *row.shape), row.dtype)
-        self._wait(self._comm.Iallgather(_as_bytes(row), _as_bytes(rows)), may_nap)
+        if rows.nbytes > MAX_BYTES:
+            self._exchange([_as_bytes(row)] * self.size, list(_as_bytes(rows).reshape(self.size, -1)), may_nap)
+        else:
+            self._wait(self._comm.Iallgather(_as_bytes(row), _as_bytes(rows)), may_nap)
         self.bytes_sent += row.nbytes * (self.size - 1)
         return rows
 
     def gather_rows(self, rows: HostArray, counts: HostArray) -> HostArray:
         """Every rank's `rows`, joined. Rank r has `counts[r]` of them."""
         joined = np.empty((counts.sum(), *rows.shape[1:]), rows.dtype)
-        self._wait(self._comm.Iallgatherv(_as_bytes(rows), self._segments(joined, counts)))
+        if joined.nbytes > MAX_BYTES:
+            self._exchange([_as_bytes(rows)] * self.size, _split(joined, counts))
+        else:
+            segments = [_as_bytes(joined), (counts * joined[:1].nbytes).tolist(), self._mpi.BYTE]
+            self._wait(self._comm.Iallgatherv(_as_bytes(rows), segments))
         self.bytes_sent += rows.nbytes * (self.size - 1)
         return joined
 
@@ -108,36 +149,76 @@ class World:
     def exchange_rows(self, rows: HostArray, sent: HostArray, received: HostArray) -> HostArray:
         """Send the next `sent[r]` rows to each rank r, and return the `received[r]` rows from each, joined."""
         joined = np.empty((received.sum(), *rows.shape[1:]), rows.dtype)
-        self._wait(self._comm.Ialltoallv(self._segments(rows, sent), self._segments(joined, received)))
+        self._exchange(_split(rows, sent), _split(joined, received))
         self.bytes_sent += rows[:1].nbytes * (len(rows) - int(sent[self.rank]))
         return joined
 
-    def _segments(self, rows: HostArray, counts: HostArray) -> list[Any]:
-        return [_as_bytes(rows), (counts * rows[:1].nbytes).tolist(), self._mpi.BYTE]
+    def _exchange(self, outgoing: list[HostArray], incoming: list[HostArray], may_nap: bool = False) -> None:
+        """Send `outgoing[r]` to each rank r, and fill `incoming[r]` from it.
+
+        Alltoallv would need all ranks to agree on whether anyone's part is too large. Here only each pair must.
+        """
+        others = [(self.rank + distance) % self.size for distance in range(1, self.size)]
+        requests = [self._comm.Irecv(piece, rank) for rank in others for piece in _pieces(incoming[rank])]
+        requests += [self._comm.Isend(piece, rank) for rank in others for piece in _pieces(outgoing[rank])]
+        incoming[self.rank][:] = outgoing[self.rank]
+        for request in requests:
+            self._wait(request, may_nap)
 
     def sum(self, values: HostArray) -> HostArray:
         """The sum of every rank's `values`."""
-        total = np.empty_like(values)
-        self._wait(self._comm.Iallreduce(values, total))
+        total = np.empty(values.shape, values.dtype)
+        for piece, summed in zip(_pieces(values), _pieces(total), strict=True):
+            self._wait(self._comm.Iallreduce(piece, summed))
         self.bytes_sent += 2 * values.nbytes * (self.size - 1) // self.size  # the least that any algorithm sends
         return total
 
     def broadcast(self, values: HostArray, root: int) -> None:
         """Overwrite `values` with those of `root`."""
-        self._wait(self._comm.Ibcast(_as_bytes(values), root))
+        for piece in _pieces(_as_bytes(values)):
+            self._wait(self._comm.Ibcast(piece, root))
         self.bytes_sent += values.nbytes * (self.size - 1) if self.rank == root else 0
 
     # ---- rounds
 
-    def register(self, urgency: int, service: Service) -> int:
-        """The number by which to ask for `service`. Every rank registers the same services in the same order."""
-        self._services.append((urgency, service))
-        return len(self._services) - 1
+    def _add(self, urgency: int, service: Service) -> int:
+        number = next(self._numbers)
+        self._services[number] = urgency, service
+        return number
+
+    def register(self, urgency: int, method: Service) -> int:
+        """The number by which to ask for an object's `method`. Every rank registers the same ones in the same order.
+
+        A twin that shares the object's attributes does the serving, so that we can tell when the program has dropped
+        the object itself.
+        """
+        bound = cast(MethodType, method)
+        twin = object.__new__(type(bound.__self__))
+        twin.__dict__ = bound.__self__.__dict__
+        number = self._add(urgency, MethodType(bound.__func__, twin))
+        self._owners[number] = weakref.ref(bound.__self__, lambda _: self._note_drop(number))
+        return number
+
+    def _note_drop(self, number: int) -> None:
+        self._drops += 1
+        if self.size == 1:
+            del self._owners[number], self._services[number]
+
+    def _release_dropped(self) -> None:
+        """End the services that no rank can ask for any more."""
+        dropped = self.gather_json([number for number, owner in self._owners.items() if owner() is None])
+        for number in set(dropped[0]).intersection(*dropped):
+            del self._owners[number], self._services[number]
 
     def _serve_until(self, wish: Sequence[int]) -> list[list[int]]:
         """Run the others' services until `wish` is the most urgent, or all want a meeting. Returns all wishes."""
         while True:
-            wishes = self.gather(np.array(wish, np.int64), may_nap=True).tolist()
+            wishes = self.gather(np.array([*wish, self._drops], np.int64), may_nap=True).tolist()
+            drops = [theirs.pop() for theirs in wishes]
+            if self.size > 1 and drops != self._compared_drops:
+                self._compared_drops = drops
+                self._release_dropped()
+                continue  # a store that ends drops its tables
             urgency, number, *details = chosen = min(wishes)
             if chosen == wish or urgency == _MEETING:
                 return wishes

@@ -1,7 +1,8 @@
 """Optimizer steps as operators. Each takes dense, row-sparse or CSR weights and gradients.
 
 A lazy step applies the rule only to the rows that a row-sparse gradient stores: the others keep
-their weight and state. Pass `out=weight` to update in place; states always are.
+their weight and state. Pass `out=weight` to update in place; states always are. A `clip_gradient`
+of 0 or less means no clipping. The states of a float16 weight should be float32.
 """
 
 import math
@@ -10,7 +11,7 @@ from typing import Any, ClassVar, TypeGuard, Unpack
 
 from nbtensor.core import storage
 from nbtensor.core.alignment import store_rows, values_at
-from nbtensor.core.arguments import Shape, as_bool, as_float
+from nbtensor.core.arguments import FLOAT16, FLOAT32, DType, Shape, as_bool, as_float
 from nbtensor.core.array import Array, T
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply, view
@@ -33,10 +34,53 @@ _LAZY_BY_DEFAULT: dict[Any, Any] = {
         (update_rules.nesterov, update_rules.rmsprop, update_rules.rmsprop_centered, update_rules.adadelta), False
     ),
 }
+# Which of its states a rule of these operators keeps squares in.
+_SQUARES: dict[Any, tuple[int, ...]] = {
+    **dict.fromkeys((update_rules.adam, update_rules.ftrl), (1,)),
+    **dict.fromkeys((update_rules.adagrad, update_rules.row_adagrad), (0,)),
+    **dict.fromkeys((update_rules.rmsprop, update_rules.rmsprop_centered), (0,)),
+    update_rules.adadelta: (0, 1),
+}
+# float16 rounds these, and whatever lies beyond them, to zero and to infinity.
+_HALF_UNDERFLOW, _HALF_OVERFLOW = 2.0**-25, 65520
 
 
 def _is_partial(data: Storage) -> TypeGuard[RowSparse]:
     return type(data) is RowSparse and not data.is_full
+
+
+def _has_half_state(tables: Sequence[Storage]) -> bool:
+    return values_of(tables[0]).dtype.itemsize == 2 and any(values_of(state).dtype == FLOAT16 for state in tables[1:])
+
+
+def _store_all_rows(backend: Backend, tables: Sequence[Storage]) -> None:
+    for table in filter(_is_partial, tables):
+        store_rows(backend, table, backend.arange(table.shape[0]))
+
+
+def _align_states(backend: Backend, weight: Csr, states: Sequence[Any]) -> None:
+    for state in states:
+        storage.take_over(state, weight.with_values(values_at(backend, state, weight)))
+
+
+def prepare_step(backend: Backend, grad: Storage, tables: Sequence[Storage], is_lazy: bool) -> int:
+    """Have the weight and the states store what a step will write, which changes no value.
+
+    Returns a bound on the bytes of the temporary buffers that the step then makes.
+    """
+    weight, itemsize = tables[0], values_of(tables[-1]).dtype.itemsize
+    size, width = math.prod(weight.shape), math.prod(weight.shape[1:]) or 1
+    if type(weight) is Csr:
+        _align_states(backend, weight, tables[1:])
+        return weight.values.size * (2 * itemsize + 24) + (size * itemsize if type(grad) is RowSparse else 0)
+    if is_lazy and type(grad) is RowSparse:
+        for table in filter(_is_partial, tables):
+            store_rows(backend, table, grad.indices)
+        return len(grad.indices) * len(tables) * (width * itemsize + 24) if any(map(_is_partial, tables)) else 0
+    _store_all_rows(backend, tables)
+    if type(grad) is Csr:
+        return size * itemsize + grad.values.size * 24
+    return min(_BLOCK // width + 1, weight.shape[0]) * (width * itemsize + 24) if _is_partial(grad) else 0
 
 
 class Update(Op):
@@ -67,6 +111,10 @@ class Update(Op):
             raise InvalidArgument("the states must be csr exactly if the weight is")
         return common_shape((weight, grad))
 
+    def infer_dtype(self, *inputs: DType) -> DType | list[DType]:
+        states = [FLOAT16 if inputs[0] == FLOAT16 and dtype == FLOAT32 else dtype for dtype in inputs[2:]]
+        return super().infer_dtype(*inputs[:2], *states)
+
     def _is_lazy(self, weight: Storage) -> bool:
         """Whether a row-sparse gradient changes only its own rows."""
         return (type(weight) is RowSparse if self.lazy is None else self.lazy) and type(weight) is not Csr
@@ -77,15 +125,32 @@ class Update(Op):
     def _launch(
         self, backend: Backend, rows: Buffer | None, grad: Buffer, tables: Sequence[Buffer], hyper: Any
     ) -> None:
-        if self.rule is update_rules.row_adagrad:
+        if _has_half_state(tables):
+            self._launch_widened(backend, grad, tables, hyper)
+        elif self.rule is update_rules.row_adagrad:
             backend.update_by_row(rows, grad, tables[0], tables[1], hyper)
         else:
             backend.update(self.rule, rows, grad, tables[0], tables[1:], hyper)
 
+    def _launch_widened(self, backend: Backend, grad: Buffer, tables: Sequence[Buffer], hyper: Any) -> None:
+        """Step copies, and keep them only if float16 can hold them: a square that is lost makes later steps explode."""
+        weight, states = backend.copy(tables[0]), [backend.cast(state, FLOAT32) for state in tables[1:]]
+        self._launch(backend, None, grad, [weight, *states], hyper)
+        for at in _SQUARES.get(self.rule, ()):
+            squares = backend.to_host(states[at])
+            is_outside = (squares <= _HALF_UNDERFLOW) | (squares >= _HALF_OVERFLOW)
+            if tables[1 + at].dtype == FLOAT16 and (is_outside & (squares > 0) & (squares < math.inf)).any():
+                raise InvalidArgument(
+                    f"{self.name}: the squares that {self.state_names[at]!r} keeps are outside the range of float16; "
+                    "make that array float32"
+                )
+        for table, new in zip(tables, (weight, *states), strict=True):
+            backend.assign(table, new if new.dtype == table.dtype else backend.cast(new, table.dtype))
+
     def _step_lazily(self, backend: Backend, grad: RowSparse, tables: Sequence[Storage], hyper: Any) -> None:
         if not len(grad.indices):
             return
-        if not any(map(_is_partial, tables)):
+        if not (any(map(_is_partial, tables)) or _has_half_state(tables)):
             self._launch(backend, grad.indices, grad.values, list(map(values_of, tables)), hyper)
             return
         places = [store_rows(backend, table, grad.indices) if _is_partial(table) else grad.indices for table in tables]
@@ -95,10 +160,9 @@ class Update(Op):
             backend.put_rows(values_of(table), at, rows)
 
     def _step_all_rows(self, backend: Backend, grad: Storage, tables: Sequence[Storage], hyper: Any) -> None:
-        for table in filter(_is_partial, tables):
-            store_rows(backend, table, backend.arange(table.shape[0]))
+        _store_all_rows(backend, tables)
         buffers = list(map(values_of, tables))
-        if not _is_partial(grad):
+        if not _is_partial(grad) or _has_half_state(tables):
             self._launch(backend, None, storage.as_dense(backend, grad), buffers, hyper)
             return
         count = _BLOCK // (math.prod(grad.shape[1:]) or 1) + 1
@@ -109,9 +173,8 @@ class Update(Op):
 
     def _step_entries(self, backend: Backend, grad: Storage, tables: Sequence[Csr], hyper: Any) -> None:
         """A CSR weight keeps its pattern."""
-        weight, *states = tables
-        for state in states:
-            storage.take_over(state, weight.with_values(values_at(backend, state, weight)))
+        weight = tables[0]
+        _align_states(backend, weight, tables[1:])
         on_pattern = backend.broadcast(values_at(backend, grad, weight), weight.values.shape)
         self._launch(backend, None, on_pattern, list(map(values_of, tables)), hyper)
 
@@ -138,7 +201,8 @@ class _UpdateInPlace(Update):
 
     def _is_one_launch(self, weight: Spec, grad: Spec, *states: Spec) -> bool:
         is_direct = grad.stype == DENSE or (grad.stype == ROW_SPARSE and bool(self.lazy))
-        return is_direct and self.rule is not update_rules.row_adagrad and all(s.stype == DENSE for s in states)
+        are_plain = all(state.stype == DENSE and state.dtype != FLOAT16 for state in states)
+        return is_direct and are_plain and self.rule is not update_rules.row_adagrad
 
     @kernel(DENSE, ANY, ..., when=_is_one_launch)
     def dense_step(self, plan: Plan, weight: Buffer, grad: Buffer | RowSparse, *rest: Any) -> Buffer:
@@ -346,7 +410,7 @@ def rmsprop_update(
     lazy_update: bool = False,
     **common: Unpack[Common],
 ) -> T:
-    """An RMSProp step. A `clip_weights` of 0 or more limits the new weight."""
+    """An RMSProp step. A positive `clip_weights` limits the new weight."""
     inputs = {"weight": weight, "grad": grad, "n": n}
     options = {"lr": lr, "gamma1": gamma1, "epsilon": epsilon, "clip_weights": clip_weights}
     shared = wd, rescale_grad, clip_gradient, lazy_update

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from nbtensor.core import storage, writes
 from nbtensor.core.arguments import FLOAT16, FLOAT32, Shape, as_bool, as_float, as_int
@@ -12,10 +12,14 @@ from nbtensor.core.array import Array, Tensor, adopt
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
+from nbtensor.lr_scheduler import starting_at
 from nbtensor.operators.shape.creation import zeros
+from nbtensor.operators.updates import prepare_step
+from nbtensor.optimizer.room import Room
+from nbtensor.optimizer.rules import refresh_master, state_dtype, stores_every_row, widened
 
 if TYPE_CHECKING:
-    from nbtensor.lr_scheduler import LRScheduler
+    from nbtensor.optimizer.books import Books
     from nbtensor.optimizer.settings import Multipliers, Settings
     from nbtensor.symbol import Symbol
 
@@ -49,15 +53,10 @@ def decay_rate(value: float, what: str) -> float:
     return float(value)
 
 
-def stores_every_row(array: Tensor) -> bool:
-    """Whether the stored values of `array` are its dense form."""
-    return array.stype == DENSE or (array.stype == ROW_SPARSE and array._data.is_full)
-
-
 def zero_state(weight: Tensor, shape: Shape | None = None) -> Tensor:
     """Zeros to hold state for `weight`. Dense ones take memory only where they are written."""
     stype = DENSE if stores_every_row(weight) else weight.stype
-    return zeros(weight.shape if shape is None else shape, weight.ctx, weight.dtype, stype)
+    return zeros(weight.shape if shape is None else shape, weight.ctx, state_dtype(weight), stype)
 
 
 def check_pair(weight: Tensor, grad: Tensor) -> None:
@@ -76,15 +75,19 @@ def _describe(array: Tensor) -> str:
 class Optimizer:
     """The base of optimizers. A subclass defines `update`, and `create_state` if it has state.
 
-    Gradients are multiplied by `rescale_grad`, then limited to `clip_gradient` either way. A `learning_rate`
-    replaces the `base_lr` of `lr_scheduler`. Per-weight multipliers of the rate and of the decay `wd` come from
+    Gradients are multiplied by `rescale_grad`, then limited to a positive `clip_gradient` either way. An `lr_scheduler`
+    starts from `learning_rate`, if that is given. Per-weight multipliers of the rate and of the decay `wd` come from
     `param_dict` (Gluon parameters), or else `set_lr_mult`, `set_wd_mult` and the attributes of `sym`. Of the names
     in `param_idx2name`, only those that end in `_weight` or `_gamma` decay. With `multi_precision`, a float16
     weight is stepped in a float32 copy.
     """
 
     opt_registry: dict[str, type] = {}
-    _progress: tuple[str, ...] = ()  # attributes that steps change, and that are therefore saved with the state
+    _default_rate = 0.01
+    # Attributes that steps change, and that are therefore saved with the state. The class has their first values.
+    _progress: tuple[str, ...] = ()
+    _earlier_updates = 0  # how far the schedule had gone, beyond `begin_num_update`, when the step counts began
+    _books: Books | None = None  # of the Updater that used this optimizer last
     _mixes_rows = False  # whether the step of a row depends on other rows
     _is_random = False
 
@@ -106,15 +109,18 @@ class Optimizer:
         if not isinstance(param_idx2name, Mapping | None):
             raise WrongType(f"param_idx2name must be a dict from indices to names, not {param_idx2name!r}")
         self.rescale_grad, self.wd = finite(rescale_grad, "rescale_grad"), finite(wd, "wd")
-        self.clip_gradient = None if clip_gradient is None else as_float(clip_gradient, "clip_gradient")
+        limit = 0.0 if clip_gradient is None else as_float(clip_gradient, "clip_gradient")
+        if math.isnan(limit):
+            raise InvalidArgument("clip_gradient must be a number or None, but is nan")
+        self.clip_gradient = limit if limit > 0 else None
         self.num_update = self.begin_num_update = as_int(begin_num_update, "begin_num_update")
+        if self.num_update < 0:
+            raise InvalidArgument(f"begin_num_update must not be negative, but is {begin_num_update}")
         self.multi_precision = as_bool(multi_precision, "multi_precision")
-        self.lr_scheduler: Any = lr_scheduler
-        self.lr: Any = None if lr_scheduler is not None else 0.01
-        if learning_rate is not None:
-            self.lr = finite(learning_rate, "learning_rate")
-            if lr_scheduler is not None:
-                cast("LRScheduler", lr_scheduler).base_lr = self.lr
+        self.lr = self._default_rate if learning_rate is None else finite(learning_rate, "learning_rate")
+        self.lr_scheduler: Any = None
+        if lr_scheduler is not None:
+            self.lr_scheduler = starting_at(lr_scheduler, self.lr, is_given=learning_rate is not None)
         self._index_update_count: dict[Index, int] = {}
         self.idx2name = dict(param_idx2name or {})
         self.param_dict: Mapping[Any, Any] = param_dict or {}  # Gluon's Parameters, a layer above this one
@@ -187,12 +193,13 @@ class Optimizer:
             self.update(index, weight, grad, state)
             return
         master, state = state
+        refresh_master(master, weight, grad if self._keeps_to_rows(master, grad) else None)
         self.update(index, master, grad.astype(FLOAT32), state)
         self._copy_stepped(master, weight, grad)
 
     def _copy_stepped(self, source: Tensor, target: Tensor, grad: Tensor) -> None:
         """Bring `target` up to date with `source`, which has just been stepped by `grad`."""
-        if not (self._is_lazy(source, grad) and stores_every_row(target)):
+        if not (self._keeps_to_rows(source, grad) and stores_every_row(target)):
             source.copyto(target)
             return
         backend, rows = backend_of(source.ctx), grad._data.indices
@@ -200,9 +207,32 @@ class Optimizer:
         moved = adopt(stepped, source.ctx).astype(target.dtype, copy=False).as_in_context(target.ctx)._data
         writes.put_rows(target, moved.indices, moved.values)
 
+    def _room_to_copy(self, source: Tensor, target: Tensor, grad: Tensor) -> Room:
+        """The memory that `_copy_stepped` takes on the device of `target`."""
+        is_by_rows = self._keeps_to_rows(source, grad) and stores_every_row(target)
+        copied = storage.values_of((grad if is_by_rows else source)._data)
+        size = copied.size * source._spec.dtype.itemsize
+        return Room(target.ctx, 2 * size, 0 if stores_every_row(target) else size)
+
     def _is_lazy(self, weight: Tensor, grad: Tensor) -> bool:
-        """Whether a step is known to leave alone the rows that `grad` does not store."""
+        """Whether the rule skips the rows that `grad` does not store."""
         return False
+
+    def _keeps_to_rows(self, weight: Tensor, grad: Tensor) -> bool:
+        """Whether `update` is known to neither read nor write the rows that `grad` does not store."""
+        return self._is_lazy(weight, grad)
+
+    def _upgraded(self, state: Any) -> Any:
+        """`state` as `create_state` makes it, where files of release 0.1 have it otherwise."""
+        return state
+
+    def _may_allocate(self, weight: Tensor, grad: Tensor, state: Any) -> bool:
+        """Whether steps with arrays like these need `_make_room`."""
+        return False
+
+    def _make_room(self, weight: Tensor, grad: Tensor, state: Any) -> Room:
+        """Allocate what `update` is sure to keep, changing no value, and say what else it needs."""
+        return Room(weight.ctx)
 
     def _check(self, weight: Tensor, grad: Tensor, state: Any) -> None:
         """Raise if `update` would refuse these arrays."""
@@ -212,8 +242,8 @@ class Optimizer:
         counts = self._index_update_count
         for key in index if type(index) is list or type(index) is tuple else (index,):
             counts[key] = count = counts.get(key, self.begin_num_update) + 1
-            if count > self.num_update:
-                self.num_update = count
+            if count + self._earlier_updates > self.num_update:
+                self.num_update = count + self._earlier_updates
 
     def _multiplier(self, index: Index, table: Mapping[Index, float]) -> float:
         return table[index] if index in table else table.get(self.idx2name.get(index, index), 1.0)
@@ -251,6 +281,14 @@ class LazyOptimizer(Optimizer):
     def _is_lazy(self, weight: Tensor, grad: Tensor) -> bool:
         is_wanted = weight._spec.stype == ROW_SPARSE if self.lazy_update is None else self.lazy_update
         return is_wanted and grad._spec.stype == ROW_SPARSE and weight._spec.stype != CSR
+
+    def _upgraded(self, state: Any) -> Any:
+        return widened(state)
+
+    def _prepare_tables(self, weight: Tensor, grad: Tensor, states: Sequence[Tensor]) -> int:
+        """`prepare_step` for arrays."""
+        tables = [array._data for array in (weight, *states)]
+        return prepare_step(backend_of(weight.ctx), grad._data, tables, self._is_lazy(weight, grad))
 
 
 register = Optimizer.register

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack
@@ -11,13 +10,13 @@ from nbtensor.core.arguments import as_bool
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import local
-from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan, plan_for
 from nbtensor.core.spec import DENSE
 from nbtensor.core.writes import check_writable, note_write
 from nbtensor.operators.elementwise.pointwise import Rule
-from nbtensor.operators.updates import _UpdateInPlace
 from nbtensor.optimizer.base import Index, LazyOptimizer, at_least_zero, check_pair, decay_rate, register, zero_state
+from nbtensor.optimizer.room import Room
+from nbtensor.optimizer.rules import state_arrays, step_operator, stores_every_row
 from nbtensor_ops import update_rules
 
 if TYPE_CHECKING:
@@ -25,35 +24,21 @@ if TYPE_CHECKING:
 
 # The state of a built-in optimizer.
 State = Tensor | tuple[Tensor, ...] | list[Tensor] | None
-Constants = tuple[float, float, float, float]
+# The rate, and then a rule's own hyperparameters in the order of `update_rules`.
+Numbers = tuple[float, float, float, float, float]
 
 
-@functools.cache
-def _step_operator(rule: Rule, lazy: bool | None, state_count: int) -> Op:
-    """The step without its hyperparameters, which go straight to the plan: building an Op costs more than a step."""
-    name = next(name for name, value in vars(update_rules).items() if value is rule)
-    needed = 1 if rule is update_rules.row_adagrad else update_rules.STATE_COUNTS[rule]
-    if state_count != needed:
-        raise InvalidArgument(
-            f"a step of {name} needs {needed} state arrays, but got {state_count}; "
-            "the state was made by another optimizer, or with other settings"
-        )
-    states = ("state",) * state_count
-    return _UpdateInPlace(name=f"the {name} step", rule=rule, state_names=states, lazy=lazy, hyper=(), options={})
+class Fused(LazyOptimizer):
+    """An optimizer that applies one of `update_rules`."""
 
+    _state_arrays = staticmethod(state_arrays)
 
-def state_arrays(state: Any) -> Sequence[Tensor]:
-    """A state of no, one or several arrays as a sequence."""
-    return () if state is None else state if type(state) is tuple or type(state) is list else (state,)
-
-
-class _Fused(LazyOptimizer):
-    def _rule(self, state: State) -> tuple[Rule, Constants]:
-        """The rule to apply, and its own hyperparameters in the order of `update_rules`."""
+    def _rule(self, state: State) -> Rule:
         raise NotImplementedError
 
-    def _rate(self, index: Index) -> float:
-        return self._get_lr(index)
+    def _numbers(self, index: Index) -> Numbers:
+        """Called once for each step, after it has been counted."""
+        raise NotImplementedError
 
     def _plan(self, rule: Rule, weight: Tensor, grad: Tensor, states: Sequence[Tensor]) -> Plan:
         try:
@@ -63,22 +48,40 @@ class _Fused(LazyOptimizer):
         except AttributeError:
             check_pair(weight, grad)
             raise InvalidArgument("the state must be what create_state returned for this weight") from None
-        return plan_for(_step_operator(rule, self.lazy_update, len(states)), specs)
+        return plan_for(step_operator(rule, self.lazy_update, len(states)), specs)
+
+    @property
+    def _has_own_update(self) -> bool:
+        """A subclass that does may keep any state."""
+        return type(self).update is not Fused.update
+
+    def _upgraded(self, state: Any) -> Any:
+        return state if self._has_own_update else super()._upgraded(state)
 
     def _check(self, weight: Tensor, grad: Tensor, state: Any) -> None:
-        if type(self).update is _Fused.update:  # a subclass may keep any state
-            self._plan(self._rule(state)[0], weight, grad, state_arrays(state))
+        if not self._has_own_update:
+            self._plan(self._rule(state), weight, grad, self._state_arrays(state))
+
+    def _may_allocate(self, weight: Tensor, grad: Tensor, state: Any) -> bool:
+        if self._has_own_update:
+            return False
+        is_direct = grad.stype == DENSE or self._is_lazy(weight, grad)
+        return not (is_direct and all(map(stores_every_row, (weight, *self._state_arrays(state)))))
+
+    def _make_room(self, weight: Tensor, grad: Tensor, state: Any) -> Room:
+        if self._has_own_update:
+            return Room(weight.ctx)
+        return Room(weight.ctx, self._prepare_tables(weight, grad, self._state_arrays(state)))
 
     def update(self, index: Index, weight: Tensor, grad: Tensor, state: Any) -> None:
         """Step `weight` and `state` in place. The step is never recorded."""
-        rule, constants = self._rule(state)
-        states = state_arrays(state)
-        plan = self._plan(rule, weight, grad, states)
+        states = self._state_arrays(state)
+        plan = self._plan(self._rule(state), weight, grad, states)
         if local.mode.builder is not None:
             check_writable(weight)
         self._update_count(index)
-        clip = -1.0 if self.clip_gradient is None else self.clip_gradient
-        hyper = (self._rate(index), self._get_wd(index), self.rescale_grad, clip, *constants)
+        rate, a, b, c, d = self._numbers(index)
+        hyper = (rate, self._get_wd(index), self.rescale_grad, self.clip_gradient or 0.0, a, b, c, d)
         buffers = [weight._data, grad._data]
         rows = None if grad._spec.stype == DENSE or not self._is_lazy(weight, grad) else grad._data.indices
         note_write(weight, rows)
@@ -89,7 +92,7 @@ class _Fused(LazyOptimizer):
 
 
 @register
-class SGD(_Fused):
+class SGD(Fused):
     """Gradient descent, with `momentum` if that is not 0. Lazy by default."""
 
     _with_momentum: Rule = staticmethod(update_rules.sgd_momentum)
@@ -101,9 +104,12 @@ class SGD(_Fused):
     def create_state(self, index: Index, weight: Tensor) -> Any:
         return zero_state(weight) if self.momentum else None
 
-    def _rule(self, state: State) -> tuple[Rule, Constants]:
+    def _rule(self, state: State) -> Rule:
         is_plain = state is None and not self.momentum
-        return update_rules.sgd if is_plain else self._with_momentum, (self.momentum, 0.0, 0.0, 0.0)
+        return update_rules.sgd if is_plain else self._with_momentum
+
+    def _numbers(self, index: Index) -> Numbers:
+        return self._get_lr(index), self.momentum, 0.0, 0.0, 0.0
 
 
 @register
@@ -117,12 +123,14 @@ class NAG(SGD):
 
 
 @register
-class Adam(_Fused):
-    """Adam. Lazy by default; the bias correction counts the steps of the weight, not of the row."""
+class Adam(Fused):
+    """Adam, by default lazy and at the rate 0.001. The bias correction counts the weight's steps, not the row's."""
+
+    _default_rate = 0.001
 
     def __init__(
         self,
-        learning_rate: float = 0.001,
+        learning_rate: float | None = None,
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
@@ -136,16 +144,17 @@ class Adam(_Fused):
     def create_state(self, index: Index, weight: Tensor) -> Any:
         return zero_state(weight), zero_state(weight)
 
-    def _rule(self, state: State) -> tuple[Rule, Constants]:
-        return update_rules.adam, (1 - self.beta1, 1 - self.beta2, self.epsilon, 0.0)
+    def _rule(self, state: State) -> Rule:
+        return update_rules.adam
 
-    def _rate(self, index: Index) -> float:
+    def _numbers(self, index: Index) -> Numbers:
         steps = self._index_update_count[index]
-        return self._get_lr(index) * math.sqrt(1 - self.beta2**steps) / (1 - self.beta1**steps)
+        rate = self._get_lr(index) * math.sqrt(1 - self.beta2**steps) / (1 - self.beta1**steps)
+        return rate, 1 - self.beta1, 1 - self.beta2, self.epsilon, 0.0
 
 
 @register
-class AdaGrad(_Fused):
+class AdaGrad(Fused):
     """Divides each element's rate by the root of `eps` plus its summed squared gradients. Lazy by default."""
 
     def __init__(self, eps: float = 1e-7, lazy_update: bool = True, **kwargs: Unpack[Settings]) -> None:
@@ -155,8 +164,11 @@ class AdaGrad(_Fused):
     def create_state(self, index: Index, weight: Tensor) -> Any:
         return zero_state(weight)
 
-    def _rule(self, state: State) -> tuple[Rule, Constants]:
-        return update_rules.adagrad, (self.float_stable_eps, 0.0, 0.0, 0.0)
+    def _rule(self, state: State) -> Rule:
+        return update_rules.adagrad
+
+    def _numbers(self, index: Index) -> Numbers:
+        return self._get_lr(index), self.float_stable_eps, 0.0, 0.0, 0.0
 
 
 @register
@@ -169,13 +181,18 @@ class GroupAdaGrad(AdaGrad):
     def create_state(self, index: Index, weight: Tensor) -> Any:
         return zero_state(weight, (*weight.shape[:1], 1))
 
-    def _rule(self, state: State) -> tuple[Rule, Constants]:
-        return update_rules.row_adagrad, (self.float_stable_eps, 0.0, 0.0, 0.0)
+    def _rule(self, state: State) -> Rule:
+        return update_rules.row_adagrad
 
 
 @register
-class Ftrl(_Fused):
-    """FTRL-Proximal, whose L1 penalty `lamda1` makes weights exactly 0. By default lazy for a row_sparse weight."""
+class Ftrl(Fused):
+    """FTRL-Proximal, whose L1 penalty `lamda1` makes weights exactly 0. By default lazy for a row_sparse weight.
+
+    The default rate is 0.1.
+    """
+
+    _default_rate = 0.1
 
     def __init__(
         self,
@@ -186,24 +203,30 @@ class Ftrl(_Fused):
         **kwargs: Unpack[SettingsButRate],
     ) -> None:
         self.lamda1, self.beta = at_least_zero(lamda1, "lamda1"), at_least_zero(beta, "beta")
-        if learning_rate is None and kwargs.get("lr_scheduler") is None:
-            learning_rate = 0.1  # unlike Adam's, this default leaves a scheduler's base_lr alone
         super().__init__(lazy_update, learning_rate=learning_rate, **kwargs)
 
     def create_state(self, index: Index, weight: Tensor) -> Any:
         return zero_state(weight), zero_state(weight)
 
-    def _rule(self, state: State) -> tuple[Rule, Constants]:
-        return update_rules.ftrl, (self.lamda1, self.beta, 0.0, 0.0)
+    def _rule(self, state: State) -> Rule:
+        return update_rules.ftrl
+
+    def _numbers(self, index: Index) -> Numbers:
+        return self._get_lr(index), self.lamda1, self.beta, 0.0, 0.0
 
 
 @register
-class RMSProp(_Fused):
-    """RMSProp with decay `gamma1`. If `centered`, it divides by the deviation and has momentum `gamma2`."""
+class RMSProp(Fused):
+    """RMSProp with decay `gamma1`. If `centered`, it divides by the deviation and has momentum `gamma2`.
+
+    The default rate is 0.001.
+    """
+
+    _default_rate = 0.001
 
     def __init__(
         self,
-        learning_rate: float = 0.001,
+        learning_rate: float | None = None,
         gamma1: float = 0.9,
         gamma2: float = 0.9,
         epsilon: float = 1e-8,
@@ -220,13 +243,15 @@ class RMSProp(_Fused):
     def create_state(self, index: Index, weight: Tensor) -> Any:
         return tuple(zero_state(weight) for _ in range(3 if self.centered else 1))
 
-    def _rule(self, state: State) -> tuple[Rule, Constants]:
-        rule = update_rules.rmsprop_centered if self.centered else update_rules.rmsprop
-        return rule, (self.gamma1, self.epsilon, self.clip_weights or -1.0, self.gamma2)
+    def _rule(self, state: State) -> Rule:
+        return update_rules.rmsprop_centered if self.centered else update_rules.rmsprop
+
+    def _numbers(self, index: Index) -> Numbers:
+        return self._get_lr(index), self.gamma1, self.epsilon, self.clip_weights or 0.0, self.gamma2
 
 
 @register
-class AdaDelta(_Fused):
+class AdaDelta(Fused):
     """AdaDelta with decay `rho`. Its steps do not depend on the learning rate."""
 
     def __init__(
@@ -238,5 +263,8 @@ class AdaDelta(_Fused):
     def create_state(self, index: Index, weight: Tensor) -> Any:
         return zero_state(weight), zero_state(weight)
 
-    def _rule(self, state: State) -> tuple[Rule, Constants]:
-        return update_rules.adadelta, (self.rho, self.epsilon, 0.0, 0.0)
+    def _rule(self, state: State) -> Rule:
+        return update_rules.adadelta
+
+    def _numbers(self, index: Index) -> Numbers:
+        return self._get_lr(index), self.rho, self.epsilon, 0.0, 0.0

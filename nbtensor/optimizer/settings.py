@@ -48,14 +48,8 @@ class LazySettingsButRate(SettingsButRate, total=False):
     lazy_update: bool
 
 
-class LazySettings(Settings, total=False):
-    """`Settings` and `lazy_update`."""
-
-    lazy_update: bool
-
-
 class LazySettingsButPrecision(_Shared, total=False):
-    """`LazySettings`, less `multi_precision`."""
+    """`Settings` and `lazy_update`, less `multi_precision`."""
 
     learning_rate: float | None
     lazy_update: bool

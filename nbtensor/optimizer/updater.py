@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,16 +13,27 @@ from nbtensor.core.array import Tensor, hollow
 from nbtensor.core.context import Context
 from nbtensor.core.errors import FormatError, InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
+from nbtensor.core.held_signals import uninterrupted
 from nbtensor.core.modes import Scope, local
 from nbtensor.core.spec import Spec, spec_of
+from nbtensor.core.storage import values_of
 from nbtensor.ndarray.streamed import assemble_all
 from nbtensor.optimizer import archive
 from nbtensor.optimizer.base import Index, Optimizer, check_pair
+from nbtensor.optimizer.books import Books
+from nbtensor.optimizer.room import Room, check_room
 
 # The shape of a weight, and the name of its dtype.
 Layout = tuple[tuple[int, ...], str]
+# The index of a weight, its gradient and the weight.
+Step = tuple[Index, Tensor, Tensor]
+# A weight, a copy of it on another context, and its gradient.
+Replica = tuple[Tensor, Tensor, Tensor]
 # Attributes of an optimizer that describe the model, or that are saved on their own.
-_NOT_SETTINGS = ("param_dict", "sym_info", "idx2name", "lr_scheduler", "num_update", "_index_update_count")
+_NOT_SETTINGS = (
+    *("param_dict", "sym_info", "idx2name", "lr_scheduler"),
+    *("num_update", "_index_update_count", "_earlier_updates", "_books"),
+)
 _SNAPSHOT = {"optimizer": str, "states": dict, "layouts": dict, "counts": dict, "num_update": int, "progress": dict}
 
 
@@ -47,7 +58,10 @@ def _settings(owner: object, skipped: tuple[str, ...] = ()) -> dict[str, Any]:
 
 
 class Updater:
-    """Call it with `(index, grad, weight)`, or three lists, to step weights. State is made on first use."""
+    """Call it with `(index, grad, weight)`, or three lists, to step weights. State is made on first use.
+
+    Updaters that share an optimizer each count their own steps.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
@@ -56,6 +70,22 @@ class Updater:
         self.states: dict[Index, Any] = {}
         self._layouts: dict[Index, Layout] = {}
         self._checked: dict[Index, tuple[Spec, Spec]] = {}
+        self._allocating: set[Index] = set()  # the weights whose steps need memory
+        self._books = Books(optimizer)
+
+    def __del__(self) -> None:
+        if "_books" in vars(self):  # an optimizer that lives on must not keep the model
+            self._books.withdraw(self.optimizer)
+
+    def _impose(self, **attributes: object) -> None:
+        """Give the optimizer these attributes, such as a `param_dict`, whenever this Updater uses it."""
+        self._books.impose(self.optimizer, attributes)
+
+    def _own_optimizer(self) -> Optimizer:
+        """The optimizer, with this Updater's step counts and parameters."""
+        if self.optimizer._books is not self._books:
+            self._books.open(self.optimizer)
+        return self.optimizer
 
     def __call__(self, index: Any, grad: Any, weight: Any) -> None:
         if not isinstance(index, list | tuple):
@@ -64,22 +94,46 @@ class Updater:
             raise InvalidArgument(f"got {len(index)} indices, {len(grad)} gradients and {len(weight)} weights")
         self._step_all(list(zip(index, grad, weight, strict=True)))
 
-    def _step_all(self, steps: list[tuple[Index, Tensor, Tensor]]) -> None:
-        """Check every `(index, grad, weight)`, then apply them."""
+    def _step_all(
+        self, steps: list[Step], replicas: Sequence[Replica] = (), finish: Callable[[], None] | None = None
+    ) -> None:
+        """Check all `steps` and their memory. Then apply them, copy to `replicas` and `finish`, with Ctrl-C held."""
         if local.mode.recording:
             with Scope(False, None):
-                return self._step_all(steps)
+                return self._step_all(steps, replicas, finish)
+        optimizer, states = self._own_optimizer(), self.states
         checked = self._checked
         for index, grad, weight in steps:
             try:
-                if checked[index] == (weight._spec, grad._spec) and index in self.states:
+                if checked[index] == (weight._spec, grad._spec) and index in states:
                     continue
             except (KeyError, AttributeError):
                 pass
             self._prepare(index, grad, weight)
-        optimizer, states = self.optimizer, self.states
-        for index, grad, weight in steps:
-            optimizer.update_multi_precision(index, weight, grad, states[index])
+        if self._allocating or replicas:
+            rooms = [self._make_room(*step) for step in steps if step[0] in self._allocating]
+            check_room([*rooms, *[optimizer._room_to_copy(*replica) for replica in replicas]])
+
+        def apply() -> None:
+            for index, grad, weight in steps:
+                optimizer.update_multi_precision(index, weight, grad, states[index])
+            for replica in replicas:
+                optimizer._copy_stepped(*replica)
+            if finish is not None:
+                finish()
+
+        uninterrupted(apply)
+
+    def _has_master(self, weight: Tensor) -> bool:
+        return self.optimizer.multi_precision and weight._spec.dtype == FLOAT16
+
+    def _make_room(self, index: Index, grad: Tensor, weight: Tensor) -> Room:
+        optimizer, state = self.optimizer, self.states[index]
+        if not self._has_master(weight):
+            return optimizer._make_room(weight, grad, state)
+        step, copy = optimizer._make_room(state[0], grad, state[1]), optimizer._room_to_copy(state[0], weight, grad)
+        wide_grad = values_of(grad._data).size * FLOAT32.itemsize
+        return Room(weight.ctx, wide_grad + step.temporary + copy.temporary, step.kept + copy.kept)
 
     def _prepare(self, index: Index, grad: Tensor, weight: Tensor) -> None:
         optimizer = self.optimizer
@@ -91,19 +145,29 @@ class Updater:
                 state, made_for = self.states[index], self._layouts.get(index, layout_of(weight))
                 if state is not None and made_for != layout_of(weight):
                     raise InvalidArgument(f"its state was made for {made_for}, but it is {layout_of(weight)}")
+                assemble_all(state)  # in case a load was cut short
                 state = self.sync_state_context(state, weight.ctx)
-            if optimizer.multi_precision and weight._spec.dtype == FLOAT16:
-                if not (isinstance(state, tuple) and len(state) == 2 and state[0].dtype == FLOAT32):
-                    raise InvalidArgument("its state was made without multi_precision")
-                widened = hollow(spec_of(grad.shape, FLOAT32, grad.stype, grad.ctx), "only a spec", None)
-                optimizer._check(state[0], widened, state[1])
+            if self._has_master(weight):
+                state = self._checked_with_master(state, weight, grad)
             else:
+                state = optimizer._upgraded(state)
                 optimizer._check(weight, grad, state)
         except (InvalidArgument, WrongType) as error:
             name = getattr(optimizer.param_dict.get(index), "name", optimizer.idx2name.get(index, index))
             raise type(error)(f"cannot update the weight {name!r}: {error}") from None
+        if self._has_master(weight) or optimizer._may_allocate(weight, grad, state):
+            self._allocating.add(index)
         self.states[index], self._layouts[index] = state, layout_of(weight)
         self._checked[index] = weight._spec, grad._spec
+
+    def _checked_with_master(self, state: Any, weight: Tensor, grad: Tensor) -> tuple[Tensor, Any]:
+        master, inner = state if isinstance(state, tuple) and len(state) == 2 else (None, None)
+        if not (isinstance(master, Tensor) and (master.shape, master.dtype) == (weight.shape, FLOAT32)):
+            raise InvalidArgument("its state was made without multi_precision")
+        inner = self.optimizer._upgraded(inner)
+        wide_grad = hollow(spec_of(grad.shape, FLOAT32, grad.stype, grad.ctx), "only a spec", None)
+        self.optimizer._check(master, wide_grad, inner)
+        return master, inner
 
     def sync_state_context(self, state: Any, context: Context) -> Any:
         """`state` with its arrays on `context`."""
@@ -132,7 +196,7 @@ class Updater:
         self._restore(archive.read_file(path), os.fspath(path), weights)
 
     def _snapshot(self, dump_optimizer: bool) -> dict[str, Any]:
-        optimizer, scheduler = self.optimizer, self.optimizer.lr_scheduler
+        optimizer, scheduler = self._own_optimizer(), self.optimizer.lr_scheduler
         snapshot = {
             "optimizer": type(optimizer).__name__,
             "states": self.states,
@@ -165,6 +229,7 @@ class Updater:
                 isinstance(snapshot, dict)
                 and all(isinstance(snapshot.get(key), kind) for key, kind in _SNAPSHOT.items())
                 and isinstance(snapshot.get("settings", {}), dict)
+                and all(isinstance(count, int) for count in snapshot["counts"].values())
             ):
                 raise ValueError("it does not hold the state of an optimizer")
             if snapshot["optimizer"] != type(self.optimizer).__name__:
@@ -181,16 +246,21 @@ class Updater:
 
     def _restore(self, snapshot: Any, name: str, weights: Mapping[Index, Layout | None] | None = None) -> None:
         self._check_snapshot(snapshot, name, weights)
-        optimizer = self.optimizer
-        if "settings" in snapshot:
-            scheduler = self._scheduler_for(snapshot.get("schedule"))
-            if scheduler is not None:
-                vars(scheduler).update(snapshot["schedule"][1])
-            vars(optimizer).update(snapshot["settings"], lr_scheduler=scheduler)
-        vars(optimizer).update(snapshot["progress"])
-        optimizer._index_update_count, optimizer.num_update = snapshot["counts"], snapshot["num_update"]
-        self.states, self._layouts, self._checked = snapshot["states"], snapshot["layouts"], {}
+        uninterrupted(lambda: self._take_snapshot(snapshot))
         assemble_all(snapshot)  # only now, so that the old state has made room
+
+    def _take_snapshot(self, snapshot: dict[str, Any]) -> None:
+        optimizer, scheduler, counts = self._own_optimizer(), None, snapshot["counts"]
+        attributes = snapshot.get("settings", {}) | snapshot["progress"]
+        if "settings" in snapshot:
+            scheduler = attributes["lr_scheduler"] = self._scheduler_for(snapshot.get("schedule"))
+        counted = max(counts.values(), default=attributes.get("begin_num_update", optimizer.begin_num_update))
+        attributes["_earlier_updates"] = max(snapshot["num_update"] - counted, 0)
+        attributes["_index_update_count"], attributes["num_update"] = counts, snapshot["num_update"]
+        if scheduler is not None:
+            vars(scheduler).update(snapshot["schedule"][1])
+        vars(optimizer).update(attributes)
+        self.states, self._layouts, self._checked = snapshot["states"], snapshot["layouts"], {}
 
 
 def get_updater(optimizer: Optimizer) -> Updater:

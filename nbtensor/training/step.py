@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from nbtensor.core.array import Tensor
+from nbtensor.core.held_signals import uninterrupted
 from nbtensor.core.modes import Scope, local
 from nbtensor.core.writes import shares_memory
 from nbtensor.operators.api import add_n
@@ -31,16 +32,18 @@ def take_step(
     gradients: Gradients,
     arrays_of: Callable[[Index], Sequence[Tensor]],
     summed: Callable[[Gradients], Mapping[Index, Tensor]] = sum_over_contexts,
+    finish: Callable[[], None] | None = None,
 ) -> None:
     """Update every weight for which `summed(gradients)` has a sum. The step is never recorded.
 
     `arrays_of(key)` gives the weight, and then its replicas on other contexts. Only the first is updated, so
-    there is one optimizer state; the replicas get the rows that changed. An Updater checks every weight
-    before it changes any. Nothing is rolled back after that, should a user's rule raise or Ctrl-C arrive.
+    there is one optimizer state; the replicas get the rows that changed. An Updater checks every weight and
+    the memory before it changes any, and then puts off Ctrl-C until it has called `finish`. Nothing is rolled back
+    should a user's rule raise.
     """
     if local.mode.recording:
         with Scope(False, None):
-            return take_step(update, gradients, arrays_of, summed)
+            return take_step(update, gradients, arrays_of, summed, finish)
     steps, replicated = [], []
     for key, grad in summed(gradients).items():
         weight, *replicas = arrays_of(key)
@@ -51,11 +54,14 @@ def take_step(
             if not shares_memory(replica, weight):
                 replicated.append((weight, replica, grad))
     if isinstance(update, Updater):
-        update._step_all(steps)
-        for weight, replica, grad in replicated:
-            update.optimizer._copy_stepped(weight, replica, grad)
-    else:
+        return update._step_all(steps, replicated, finish)
+
+    def apply() -> None:
         for step in steps:
             update(*step)
         for weight, replica, _ in replicated:
             weight.copyto(replica)
+        if finish is not None:
+            finish()
+
+    uninterrupted(apply)

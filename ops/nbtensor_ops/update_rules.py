@@ -2,12 +2,13 @@
 
 A rule maps the weight, the gradient, three states and the hyperparameters to the new weight and
 states; it passes on the states that it does not use. `h` is `(lr, wd, rescale, clip, a, b, c, d)`,
-where a negative `clip` means none and each rule names the rest.
+where a `clip` of 0 or less means none and each rule names the rest. The states of a float16 weight
+are float32, since float16 cannot hold the squares of ordinary gradients.
 """
 
 from typing import Any
 
-from nbtensor_ops.formulas import sign
+from nbtensor_ops.formulas import maximum, sign
 from nbtensor_ops.language import Number, inline
 from nbtensor_ops.maths import fabs, like, sqrt, where
 
@@ -18,9 +19,26 @@ Updated = tuple[Number, Number, Number, Number]
 
 @inline
 def clipped(x: Number, limit: Number) -> Number:
-    if limit < 0:
+    if limit <= 0:
         return x
     return where(x > limit, like(x, limit), where(x < -limit, like(x, -limit), x))
+
+
+@inline
+def over(x: Number, size: Number) -> Number:
+    """`x / size`, where `size` measures past gradients. It is 0 only if they vanish, and then so does the step."""
+    return where(size == 0, like(x, 0), x / size)
+
+
+@inline
+def averaged(average: Number, new: Number, rate: Number) -> Number:
+    """Takes one minus the decay, which float32 holds more exactly than the decay itself."""
+    return (like(rate, 1) - rate) * average + rate * new
+
+
+@inline
+def averaged_square(average: Number, new: Number, rate: Number) -> Number:
+    return (like(rate, 1) - rate) * average + rate * new * new
 
 
 @inline
@@ -48,12 +66,10 @@ def nesterov(w: Number, grad: Number, velocity: Number, s1: Number, s2: Number, 
 
 @inline
 def adam(w: Number, grad: Number, mean: Number, variance: Number, s2: Number, h: Any) -> Updated:
-    """Takes one minus each beta, which float32 holds more exactly than the beta itself."""
     lr, wd, rescale, clip, mean_rate, variance_rate, epsilon = h[0], h[1], h[2], h[3], h[4], h[5], h[6]
     g = clipped(rescale * grad + wd * w, clip)
-    mean = (like(lr, 1) - mean_rate) * mean + mean_rate * g
-    variance = (like(lr, 1) - variance_rate) * variance + variance_rate * g * g
-    return w - lr * mean / (sqrt(variance) + epsilon), mean, variance, s2
+    mean, variance = averaged(mean, g, mean_rate), averaged_square(variance, g, variance_rate)
+    return w - over(lr * mean, sqrt(variance) + epsilon), mean, variance, s2
 
 
 @inline
@@ -61,16 +77,18 @@ def adagrad(w: Number, grad: Number, history: Number, s1: Number, s2: Number, h:
     lr, wd, rescale, clip, epsilon = h[0], h[1], h[2], h[3], h[4]
     g = clipped(rescale * grad, clip)
     history = history + g * g
-    return w - lr * (g / sqrt(history + epsilon) + wd * w), history, s1, s2
+    return w - lr * (over(g, sqrt(history + epsilon)) + wd * w), history, s1, s2
 
 
 @inline
 def ftrl(w: Number, grad: Number, z: Number, n: Number, s2: Number, h: Any) -> Updated:
     lr, wd, rescale, clip, l1, beta = h[0], h[1], h[2], h[3], h[4], h[5]
+    if lr == 0:  # the rule divides by the rate, and a rate of 0 means that the weight is frozen
+        return w, z, n, s2
     g = clipped(rescale * grad, clip)
     root = sqrt(n + g * g)
     z = z + g - (root - sqrt(n)) * w / lr
-    return where(fabs(z) <= l1, like(w, 0), (sign(z) * l1 - z) / ((beta + root) / lr + wd)), z, n + g * g, s2
+    return where(fabs(z) <= l1, like(w, 0), over(sign(z) * l1 - z, (beta + root) / lr + wd)), z, n + g * g, s2
 
 
 @inline
@@ -78,7 +96,7 @@ def rmsprop(w: Number, grad: Number, n: Number, s1: Number, s2: Number, h: Any) 
     lr, wd, rescale, clip, decay, epsilon, clip_weights = h[0], h[1], h[2], h[3], h[4], h[5], h[6]
     g = clipped(rescale * grad + wd * w, clip)
     n = decay * n + (like(lr, 1) - decay) * g * g
-    return clipped(w - lr * g / sqrt(n + epsilon), clip_weights), n, s1, s2
+    return clipped(w - over(lr * g, sqrt(n + epsilon)), clip_weights), n, s1, s2
 
 
 @inline
@@ -87,7 +105,8 @@ def rmsprop_centered(w: Number, grad: Number, n: Number, mean: Number, delta: Nu
     g = clipped(rescale * grad + wd * w, clip)
     n = decay * n + (like(lr, 1) - decay) * g * g
     mean = decay * mean + (like(lr, 1) - decay) * g
-    delta = momentum * delta - lr * g / sqrt(n - mean * mean + epsilon)
+    variance = maximum(n - mean * mean, like(n, 0))  # rounding can take it below
+    delta = momentum * delta - over(lr * g, sqrt(variance + epsilon))
     return clipped(w + delta, clip_weights), n, mean, delta
 
 
@@ -96,15 +115,95 @@ def adadelta(w: Number, grad: Number, squares: Number, deltas: Number, s2: Numbe
     wd, rescale, clip, rho, epsilon = h[1], h[2], h[3], h[4], h[5]
     g = clipped(rescale * grad, clip)
     squares = rho * squares + (like(rho, 1) - rho) * g * g
-    delta = sqrt(deltas + epsilon) / sqrt(squares + epsilon) * g
+    delta = over(sqrt(deltas + epsilon), sqrt(squares + epsilon)) * g
     return w - (delta + wd * w), squares, rho * deltas + (like(rho, 1) - rho) * delta * delta, s2
+
+
+@inline
+def adamax(w: Number, grad: Number, mean: Number, peak: Number, s2: Number, h: Any) -> Updated:
+    lr, wd, rescale, clip, mean_rate, peak_decay = h[0], h[1], h[2], h[3], h[4], h[5]
+    g = clipped(rescale * grad + wd * w, clip)
+    mean, peak = averaged(mean, g, mean_rate), maximum(peak_decay * peak, fabs(g))
+    return w - lr * over(mean, peak), mean, peak, s2
+
+
+@inline
+def nadam(w: Number, grad: Number, mean: Number, variance: Number, s2: Number, h: Any) -> Updated:
+    """Adam along a blend of the mean and the gradient, of which the gradient has `share`."""
+    lr, wd, rescale, clip, mean_rate, variance_rate, epsilon, share = h
+    g = clipped(rescale * grad + wd * w, clip)
+    mean, variance = averaged(mean, g, mean_rate), averaged_square(variance, g, variance_rate)
+    return w - lr * over(averaged(mean, g, share), sqrt(variance) + epsilon), mean, variance, s2
+
+
+@inline
+def ftml(w: Number, grad: Number, old_scale: Number, variance: Number, leader: Number, h: Any) -> Updated:
+    lr, wd, rescale, clip, mean_rate, variance_rate, epsilon = h[0], h[1], h[2], h[3], h[4], h[5], h[6]
+    if lr == 0:  # as in ftrl
+        return w, old_scale, variance, leader
+    g = clipped(rescale * grad + wd * w, clip)
+    variance = averaged_square(variance, g, variance_rate)
+    scale = (sqrt(variance) + epsilon) / lr
+    leader = averaged(leader, g, mean_rate) - (scale - (like(lr, 1) - mean_rate) * old_scale) * w
+    return where(scale == 0, w, -leader / scale), scale, variance, leader
+
+
+@inline
+def lamb_direction(w: Number, grad: Number, mean: Number, variance: Number, direction: Number, h: Any) -> Updated:
+    """Leaves the weight alone, since the length of the step depends on all of `direction`."""
+    wd, rescale, clip, mean_rate, variance_rate, epsilon, correction = h[1], h[2], h[3], h[4], h[5], h[6], h[7]
+    g = clipped(rescale * grad, clip)
+    mean, variance = averaged(mean, g, mean_rate), averaged_square(variance, g, variance_rate)
+    return w, mean, variance, correction * over(mean, sqrt(variance) + epsilon) + wd * w
+
+
+@inline
+def sign_sgd(w: Number, grad: Number, s0: Number, s1: Number, s2: Number, h: Any) -> Updated:
+    lr, wd, rescale, outer_wd = h[0], h[1], h[2], h[5]
+    return w - lr * (sign(rescale * grad) + (wd + outer_wd) * w), s0, s1, s2
+
+
+@inline
+def signum(w: Number, grad: Number, velocity: Number, s1: Number, s2: Number, h: Any) -> Updated:
+    lr, wd, rescale, clip, rate, outer_wd = h[0], h[1], h[2], h[3], h[4], h[5]
+    velocity = averaged(velocity, -(clipped(rescale * grad, clip) + wd * w), rate)
+    return w + lr * (sign(velocity) - outer_wd * w), velocity, s1, s2
+
+
+@inline
+def _compensated_step(w: Number, grad: Number, previous: Number, h: Any) -> Number:
+    lr, wd, rescale, clip, lamda = h[0], h[1], h[2], h[3], h[5]
+    g = clipped(rescale * grad, clip)
+    return -lr * (g + wd * w + lamda * g * g * (w - previous))
+
+
+@inline
+def dcasgd(w: Number, grad: Number, previous: Number, s1: Number, s2: Number, h: Any) -> Updated:
+    return w + _compensated_step(w, grad, previous, h), w, s1, s2
+
+
+@inline
+def dcasgd_momentum(w: Number, grad: Number, velocity: Number, previous: Number, s2: Number, h: Any) -> Updated:
+    velocity = h[4] * velocity + _compensated_step(w, grad, previous, h)
+    return w + velocity, velocity, w, s2
+
+
+@inline
+def refresh_master(w: Number, grad: Number, master: Number, s1: Number, s2: Number, h: Any) -> Updated:
+    """Keeps a float32 `master` that still rounds to the float16 `w`, and otherwise replaces it with `w`."""
+    gap = master - w
+    # float32 has 13 more bits, so the scaled gap vanishes in this sum exactly if the gap itself does in float16.
+    is_normal_match = w + gap * like(w, 2.0**-13) == w
+    is_subnormal_match = fabs(gap) <= like(w, 2.0**-25)
+    is_overflow = (fabs(w) > 65504) & (sign(w) * master >= 65520)
+    return w, where(is_normal_match | is_subnormal_match | is_overflow, master, w), s1, s2
 
 
 @inline
 def row_adagrad(w: Number, grad: Number, row_history: Number, h: Any) -> Number:
     """The new weight, once the mean square of the row's gradient has joined `row_history`."""
     lr, wd, rescale, clip, epsilon = h[0], h[1], h[2], h[3], h[4]
-    return w - lr * (clipped(rescale * grad, clip) / sqrt(row_history + epsilon) + wd * w)
+    return w - lr * (over(clipped(rescale * grad, clip), like(w, sqrt(row_history + epsilon))) + wd * w)
 
 
 STATE_COUNTS = {
@@ -117,4 +216,13 @@ STATE_COUNTS = {
     rmsprop: 1,
     rmsprop_centered: 3,
     adadelta: 2,
+    adamax: 2,
+    nadam: 2,
+    ftml: 3,
+    lamb_direction: 3,
+    sign_sgd: 0,
+    signum: 1,
+    dcasgd: 1,
+    dcasgd_momentum: 2,
+    refresh_master: 1,
 }

@@ -272,21 +272,21 @@ def test_a_stack_of_inner_products(call, rng, dtype, terms):
 @pytest.mark.parametrize(
     "rule", [*update_rules.STATE_COUNTS, None], ids=lambda rule: getattr(rule, "__name__", "by_row")
 )
-@pytest.mark.parametrize("dtype,width", [("f4", 3), ("f4", 16), ("f8", 1)])
+@pytest.mark.parametrize("dtype,width", [("f2", 2), ("f4", 3), ("f4", 16), ("f8", 1)])
 @pytest.mark.parametrize("rows", [None, [1, 4], []])
 def test_updates_agree_with_the_cpu(call, rng, rule, dtype, width, rows):
     rows = None if rows is None else np.array(rows, I64)
     weight, grad = (rng.normal(size=(count, width)).astype(dtype) for count in (5, 5 if rows is None else len(rows)))
-    hyper = (0.1, 0.01, 0.5, 0.4, 0.9, 0.01, 2.0, 0.5)
+    hyper, wide = (0.1, 0.01, 0.5, 0.4, 0.9, 0.01, 2.0, 0.5), np.promote_types(dtype, "f4")
     if rule:
-        states = [rng.uniform(1, 2, weight.shape).astype(dtype) / 4**k for k in range(update_rules.STATE_COUNTS[rule])]
+        states = [rng.uniform(1, 2, weight.shape).astype(wide) / 4**k for k in range(update_rules.STATE_COUNTS[rule])]
         name, arguments = "update", (rule, rows, grad, weight, states, hyper)
     else:
-        name, arguments = "update_by_row", (rows, grad, weight, rng.uniform(1, 2, 5).astype(dtype), hyper)
+        name, arguments = "update_by_row", (rows, grad, weight, rng.uniform(1, 2, 5).astype(wide), hyper)
     found = call(name, *arguments, written=True)
     getattr(cpu, name)(*arguments)
     close(found[-3], weight)
-    close(np.array(found[-2], dtype), np.array(arguments[-2], dtype))
+    close(np.array(found[-2], wide), np.array(arguments[-2], wide))
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

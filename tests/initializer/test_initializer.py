@@ -109,3 +109,28 @@ def test_a_table_is_not_held_twice():
 def test_bad_input(attempt, message):
     with pytest.raises(ValueError, match=message):
         attempt()
+
+
+def test_an_alias_is_another_name_for_an_initializer(monkeypatch):
+    monkeypatch.setattr(mx.init.base, "_registry", {})
+
+    @mx.initializer.alias("Lucky", "seven")
+    class Sevens(mx.init.Initializer):
+        def _init_weight(self, name, array):
+            array[:] = 7
+
+    assert {type(mx.init.create(name)) for name in ("lucky", "SEVEN", Sevens().dumps())} == {Sevens}
+    with pytest.raises(TypeError, match="alias takes names"):
+        mx.init.alias(Sevens)
+
+
+def test_mixed_and_load_take_names_of_initializers():
+    weights = [nd.full(1, 5) for _ in range(3)]
+    mixed = mx.init.Mixed(["a", ".*"], ["ones", mx.init.Constant(2).dumps()])
+    mixed("a_weight", weights[0])
+    mixed("b_weight", weights[1])
+    mx.init.Load({}, "zeros")("c_weight", weights[2])
+    assert [weight.asscalar() for weight in weights] == [1, 2, 0]
+    for initializers, message in ((["onse"], "unknown initializer"), ([mx.init.One], "for 'a'"), ("z", "a list")):
+        with pytest.raises(mx.MXNetError, match=message):
+            mx.init.Mixed(["a"], initializers)

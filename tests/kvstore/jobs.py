@@ -1,10 +1,12 @@
 """Programs that test_distributed.py runs on several ranks: `jobs.py NAME ARGUMENT...`, in the folder of the test."""
 
+import gc
 import json
 import os
 import signal
 import sys
 import warnings
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ import pytest
 
 import nbtensor as mx
 from nbtensor import gluon, nd
+from nbtensor.kvstore import world
 
 ROWS, WIDTH, BATCH = 41, 3, 12
 OPTIMIZERS = {
@@ -232,6 +235,91 @@ def traffic():
     assert sent == bytes_of_a_step(3_000_000, ids) == bytes_of_a_step(3000, np.tile(ids, 4))
     assert bytes_of_a_step(6000, np.arange(6000)) == pytest.approx(2 * sent, rel=0.02)
     assert sent == pytest.approx(3000 * 2 * (8 + 64 * 4) * (1 - 1 / store.num_workers), rel=0.02)
+
+
+def drawn_values_are_shared_before_use():
+    store = mx.kv.create("dist_sync")
+
+    def layers():
+        net = gluon.nn.HybridSequential()
+        net.add(gluon.nn.Dense(4, "tanh"), gluon.nn.Dense(2, in_units=4), gluon.nn.Dense(1))
+        return net
+
+    def output(net):
+        with mx.autograd.record():
+            out = net(nd.ones((1, 3)))
+        out.backward()
+        return out.asscalar()
+
+    def is_the_same_everywhere(number):
+        return len(set(store._world.gather_json(float(number)))) == 1
+
+    mx.random.seed(store.rank)
+    for is_hybrid, is_initialized_first in ((False, True), (True, True), (False, False)):
+        net = layers()
+        net.hybridize(is_hybrid)
+        if is_initialized_first:
+            net.initialize(mx.init.Normal(1))
+        trainer = gluon.Trainer(net.collect_params(), "sgd", kvstore=store)
+        if not is_initialized_first:
+            net.initialize(mx.init.Normal(1))
+        assert is_the_same_everywhere(output(net))
+        trainer.step(1)
+        net.initialize(mx.init.Normal(1), force_reinit=True)
+        assert is_the_same_everywhere(output(net))
+    net = layers()
+    net.initialize(mx.init.Normal(1))
+    assert not is_the_same_everywhere(output(net))
+    with pytest.raises(mx.MXNetError, match="before the first backward pass"):
+        gluon.Trainer(net.collect_params(), "sgd", kvstore=store)
+
+
+def dropped_objects_are_freed():
+    """Without the cycle collector, and only once no rank can ask for their rows."""
+    store = mx.kv.create("dist_sync")
+    gc.disable()
+    table = gluon.Parameter(shape=(ROWS, 1), stype="row_sparse", grad_stype="row_sparse")
+    table.initialize(mx.init.One())
+    trainer, other = gluon.Trainer([table], "adam", kvstore=store), mx.kv.create("dist_sync")
+    other.init("rows", nd.ones((ROWS, 1)).tostype("row_sparse"))
+    rows = table.row_sparse_data(nd.array([1]))
+    with mx.autograd.record():
+        loss = nd.Embedding(nd.array([1]), rows, ROWS, 1, sparse_grad=True).sum()
+    loss.backward()
+    trainer.step(1)
+    held = [trainer._updater.states[0][0], trainer._store._arrays_of(0)[0], other._arrays_of("rows")[0]]
+    watched = list(map(weakref.ref, held))
+    del held, rows, loss
+    if store.rank:
+        trainer = table = other = None
+    store.barrier()
+    if not store.rank:
+        assert table.row_sparse_data(nd.arange(ROWS)).asnumpy().sum() == pytest.approx(ROWS - 0.001)
+    assert all(reference() is not None for reference in watched)
+    store.barrier()
+    trainer = table = other = None
+    store.barrier()
+    assert all(reference() is None for reference in watched)
+    gc.enable()
+
+
+def small_messages():
+    """Lowers the limit on a message for the jobs that follow, and holds every call of MPI to it."""
+    world.MAX_BYTES = 100
+
+    class Checked:
+        def __init__(self, comm):
+            self.comm = comm
+
+        def __getattr__(self, name):
+            def call(*arguments):
+                buffers = [argument[0] if isinstance(argument, list) else argument for argument in arguments]
+                assert max(getattr(buffer, "nbytes", 0) for buffer in buffers) <= world.MAX_BYTES, name
+                return getattr(self.comm, name)(*arguments)
+
+            return call
+
+    world.the_world()._comm = Checked(world.the_world()._comm)
 
 
 def resume(first, stop):

@@ -54,14 +54,24 @@ def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
 @pytest.mark.parametrize(
     ("ranks", "jobs", "transport"),
     [
-        (1, MATCHING, SHARED_MEMORY),
+        (1, f"{MATCHING}+dropped_objects_are_freed", SHARED_MEMORY),
         (2, f"{MATCHING}+traffic+two_contexts_and_a_second_trainer", LOOPBACK),
         (3, f"{MATCHING}+unequal_batches", SHARED_MEMORY),
+        (2, "drawn_values_are_shared_before_use+dropped_objects_are_freed", SHARED_MEMORY),
+        (3, "small_messages+gluon_matches_one_process+store_api+unequal_batches", SHARED_MEMORY),
     ],
-    ids=["no mpiexec", "2 over tcp", "3 on shared memory"],
+    ids=["no mpiexec", "2 over tcp", "3 on shared memory", "lifetimes", "in pieces"],
 )
 def test_ranks_match_one_process(launch, ranks, jobs, transport):
     launch(ranks, JOBS, jobs, transport=transport)
+
+
+@pytest.mark.slow
+def test_slurm_tasks_without_a_common_mpi_are_refused(launch):
+    script = "import nbtensor as mx; mx.kv.create('dist_sync')"
+    refused = launch(1, "-c", script, transport=SHARED_MEMORY | {"SLURM_STEP_NUM_TASKS": "3"}, must_pass=False)
+    assert "Slurm started 3 tasks" in refused.stderr and "srun --mpi=" in refused.stderr
+    launch(1, "-c", script, transport=SHARED_MEMORY | {"SLURM_STEP_NUM_TASKS": "1"})
 
 
 @pytest.mark.slow

@@ -220,12 +220,9 @@ def test_only_named_weights_decay_and_multipliers_apply():
     assert [weight.asscalar() for weight in weights] == [0.5, 1, 0.75, 0.5]
 
 
-@pytest.mark.parametrize(("name", "rate"), [("sgd", 0.3), ("ftrl", 0.3), ("adam", 0.001)])
-def test_which_default_rates_replace_the_schedulers(name, rate):
-    optimizer = mx.optimizer.create(name, lr_scheduler=mx.lr_scheduler.FactorScheduler(5, base_lr=0.3))
-    assert optimizer.learning_rate == rate
+def test_a_scheduled_rate_cannot_be_set():
     with pytest.raises(UserWarning, match="lr_scheduler"):
-        optimizer.set_learning_rate(1)
+        mx.optimizer.SGD(lr_scheduler=mx.lr_scheduler.FactorScheduler(5)).set_learning_rate(1)
 
 
 def test_a_subclass_can_be_registered():
@@ -248,6 +245,8 @@ def test_a_subclass_can_be_registered():
         ("adam", {"beta1": 1}, "beta1"),
         ("sgd", {"learning_rate": "0.1"}, "learning_rate"),
         ("sgd", {"learning_rate": float("nan")}, "learning_rate"),
+        ("sgd", {"clip_gradient": float("nan")}, "clip_gradient"),
+        ("adam", {"begin_num_update": -1}, "begin_num_update"),
         ("adagrad", {"momentum": 0.9}, "momentum"),
     ],
 )

@@ -1,7 +1,7 @@
 """Optimizer steps, each one pass over the weight, the gradient and the state."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from nbtensor_ops.cpu.lookup.grouping import NO_IDS
 from nbtensor_ops.cpu.lookup.indexing import prefetch_row
@@ -9,7 +9,7 @@ from nbtensor_ops.cpu.memory import Buffer, row_width
 from nbtensor_ops.cpu.reductions import fold
 from nbtensor_ops.formulas import add
 from nbtensor_ops.kernel import FLOATS, grain_for, kernel
-from nbtensor_ops.language import Constant, Flat, FlatOut, Formula, Ids, Real, Rows, RowsOut, inline
+from nbtensor_ops.language import Argument, Constant, Flat, FlatOut, Formula, Ids, Real, Rows, RowsOut, inline
 from nbtensor_ops.maths import fma
 from nbtensor_ops.simd import LANES, lane, load, prefetch, scalar, splat, store
 from nbtensor_ops.update_rules import STATE_COUNTS, clipped, row_adagrad
@@ -17,6 +17,10 @@ from nbtensor_ops.update_rules import STATE_COUNTS, clipped, row_adagrad
 _DENSE_SPAN = 1024
 _ELEMENTS_AHEAD = 768
 _NUMBERS_AHEAD = 48
+
+# The state of a float16 weight.
+WideFlatOut = Annotated[Any, Argument("float32", 1, writes=True)]
+WideRowsOut = Annotated[Any, Argument("float32", 2, writes=True)]
 
 
 @inline
@@ -46,17 +50,13 @@ def _update_numbers(lo: int, hi: int, rows: Ids, grad: Flat, tables: Any, h: Any
             s2[at] = new[3]
 
 
-@kernel([(dtype, rule, states) for dtype in FLOATS for rule, states in STATE_COUNTS.items()])
-def _update(
-    lo: int, hi: int, rows: Ids, grad: Flat, weight: RowsOut, s0: RowsOut, s1: RowsOut, s2: RowsOut,
-    lr: Real, wd: Real, rescale: Real, clip: Real, a: Real, b: Real, c: Real, d: Real,
-    rule: Formula, states: Constant,
-) -> None:  # fmt: skip
+@inline
+def _update_range(lo: int, hi: int, rows: Ids, grad: Flat, tables: Any, h: Any, rule: Formula, states: int) -> None:
     """Ranges over `rows`, or without any over fixed spans of the whole weight."""
-    h = (lr, wd, rescale, clip, a, b, c, d)
+    weight, s0, s1, s2 = tables
     width = weight.shape[1] if len(rows) else _DENSE_SPAN
     if width == 1:
-        _update_numbers(lo, hi, rows, grad, (weight, s0, s1, s2), h, rule, states)
+        _update_numbers(lo, hi, rows, grad, tables, h, rule, states)
         return
     distance = 2 + _ELEMENTS_AHEAD // (width + LANES)
     for i in range(lo, hi):
@@ -64,10 +64,10 @@ def _update(
         if len(rows):
             start, ahead = rows[i] * width, rows[min(i + distance, len(rows) - 1)] * width
         if width % LANES:  # the row may end in one more cache line
-            _prefetch_tables((weight, s0, s1, s2), ahead + width - 1, states)
+            _prefetch_tables(tables, ahead + width - 1, states)
         for j in range(0, count, LANES):
             # Spread among the arithmetic, prefetches do not queue for the memory.
-            _prefetch_tables((weight, s0, s1, s2), ahead + j, states)
+            _prefetch_tables(tables, ahead + j, states)
             at, n = start + j, count - j
             w, v0, v1, v2 = rule(
                 load(weight, at, n), load(grad, i * width + j, n), load(s0, at, n), load(s1, at, n), load(s2, at, n), h
@@ -81,6 +81,24 @@ def _update(
                 store(s2, at, n, v2)
 
 
+@kernel([(dtype, rule, states) for dtype in FLOATS for rule, states in STATE_COUNTS.items()])
+def _update(
+    lo: int, hi: int, rows: Ids, grad: Flat, weight: RowsOut, s0: RowsOut, s1: RowsOut, s2: RowsOut,
+    lr: Real, wd: Real, rescale: Real, clip: Real, a: Real, b: Real, c: Real, d: Real,
+    rule: Formula, states: Constant,
+) -> None:  # fmt: skip
+    _update_range(lo, hi, rows, grad, (weight, s0, s1, s2), (lr, wd, rescale, clip, a, b, c, d), rule, states)
+
+
+@kernel(())
+def _update_half(
+    lo: int, hi: int, rows: Ids, grad: Flat, weight: RowsOut, s0: WideRowsOut, s1: WideRowsOut, s2: WideRowsOut,
+    lr: Real, wd: Real, rescale: Real, clip: Real, a: Real, b: Real, c: Real, d: Real,
+    rule: Formula, states: Constant,
+) -> None:  # fmt: skip
+    _update_range(lo, hi, rows, grad, (weight, s0, s1, s2), (lr, wd, rescale, clip, a, b, c, d), rule, states)
+
+
 def update(
     rule: Formula, rows: Buffer | None, grad: Buffer, weight: Buffer, states: Sequence[Buffer], hyper: Sequence[float]
 ) -> None:
@@ -89,15 +107,14 @@ def update(
         rows, size, grain = NO_IDS, -(-grad.size // _DENSE_SPAN), 16
     else:
         size, grain = len(rows), grain_for(2 * row_width(weight) + 16)
-    padded = (*states, weight, weight, weight)[:3]
-    _update[weight.dtype, rule, len(states)](size, grain, rows, grad, weight, *padded, *hyper)
+    spare = states[0] if states else weight  # stands for the states that the rule does not use
+    launch = (_update if spare.itemsize == weight.itemsize else _update_half)[weight.dtype, rule, len(states)]
+    launch(size, grain, rows, grad, weight, *(*states, spare, spare, spare)[:3], *hyper)
 
 
-@kernel()
-def _update_by_row(
-    lo: int, hi: int, rows: Ids, grad: Rows, weight: RowsOut, history: FlatOut,
-    lr: Real, wd: Real, rescale: Real, clip: Real, epsilon: Real,
-) -> None:  # fmt: skip
+@inline
+def _update_rows(lo: int, hi: int, rows: Ids, grad: Rows, weight: RowsOut, history: FlatOut, h: Any) -> None:
+    rescale, clip = h[2], h[3]
     width = weight.shape[1]
     for i in range(lo, hi):
         row = rows[i] if len(rows) else i
@@ -111,10 +128,27 @@ def _update_by_row(
         history[row] = total
         for j in range(0, width, LANES):
             w, g = load(weight, (row, j), width - j), load(grad, (i, j), width - j)
-            store(weight, (row, j), width - j, row_adagrad(w, g, total, (lr, wd, rescale, clip, epsilon)))
+            store(weight, (row, j), width - j, row_adagrad(w, g, total, h))
+
+
+@kernel()
+def _update_by_row(
+    lo: int, hi: int, rows: Ids, grad: Rows, weight: RowsOut, history: FlatOut,
+    lr: Real, wd: Real, rescale: Real, clip: Real, epsilon: Real,
+) -> None:  # fmt: skip
+    _update_rows(lo, hi, rows, grad, weight, history, (lr, wd, rescale, clip, epsilon))
+
+
+@kernel(())
+def _update_half_by_row(
+    lo: int, hi: int, rows: Ids, grad: Rows, weight: RowsOut, history: WideFlatOut,
+    lr: Real, wd: Real, rescale: Real, clip: Real, epsilon: Real,
+) -> None:  # fmt: skip
+    _update_rows(lo, hi, rows, grad, weight, history, (lr, wd, rescale, clip, epsilon))
 
 
 def update_by_row(rows: Buffer | None, grad: Buffer, weight: Buffer, history: Buffer, hyper: Sequence[float]) -> None:
     """Row-wise AdaGrad in place, with one element of `history` for each row. See `update`."""
     grain = grain_for(2 * row_width(weight) + 16)
-    _update_by_row[weight.dtype](len(grad), grain, NO_IDS if rows is None else rows, grad, weight, history, *hyper[:5])
+    launch = (_update_by_row if history.itemsize == weight.itemsize else _update_half_by_row)[weight.dtype]
+    launch(len(grad), grain, NO_IDS if rows is None else rows, grad, weight, history, *hyper[:5])

@@ -1,15 +1,18 @@
 """Optimizer steps, each one launch and one pass over the weight, the gradient and the state."""
 
 from collections.abc import Sequence
+from typing import Annotated, Any
 
 from nbtensor_ops.cuda.kernel import FLOATS, kernel, pack_for, packed, team_for
 from nbtensor_ops.cuda.language import (
-    FlatOut,
     Ids,
     Packs,
     PacksOut,
     Real,
     Reals,
+    Role,
+    WidePacksOut,
+    computed_as,
     element,
     fold,
     lane_in,
@@ -27,11 +30,14 @@ from nbtensor_ops.language import Constant, Formula
 from nbtensor_ops.maths import fma
 from nbtensor_ops.update_rules import STATE_COUNTS, clipped, row_adagrad
 
+WideFlatOut = Annotated[Any, Role("buffer", "wide", writes=True)]
+
 
 @kernel([(*key, rule, states) for key in packed(FLOATS) for rule, states in STATE_COUNTS.items()])
 def _update(
     tasks: int, is_lazy: int, rows: Ids, width: int, grad: Packs, weight: PacksOut,
-    s0: PacksOut, s1: PacksOut, s2: PacksOut, common: Reals, own: Reals, rule: Formula, states: Constant,
+    s0: WidePacksOut, s1: WidePacksOut, s2: WidePacksOut, common: Reals, own: Reals,
+    rule: Formula, states: Constant,
 ) -> None:  # fmt: skip
     for task in own_tasks(tasks):
         at = task
@@ -62,14 +68,16 @@ def update(
 ) -> None:
     """Apply `rule` in place: to the distinct `rows`, one for each row of `grad`, or else to all."""
     width = grad.size if rows is None else row_width(weight)
-    pack, padded = pack_for(width, grad, weight, *states), (*states, weight, weight, weight)[:3]
+    # Stands for the states that the rule does not use.
+    spare = states[0] if states else weight if weight.dtype.itemsize > 2 else empty((0,), computed_as(weight.dtype))
+    pack, padded = pack_for(width, grad, weight, *states), (*states, spare, spare, spare)[:3]
     launch = _update[weight.dtype, pack, rule, len(states)]
     launch(grad.size // pack, *_chosen(rows), width // pack, grad, weight, *padded, hyper[:4], hyper[4:])
 
 
 @kernel(packed(FLOATS))
 def _update_by_row(
-    tasks: int, lanes: int, is_lazy: int, rows: Ids, width: int, grad: Packs, weight: PacksOut, history: FlatOut,
+    tasks: int, lanes: int, is_lazy: int, rows: Ids, width: int, grad: Packs, weight: PacksOut, history: WideFlatOut,
     lr: Real, wd: Real, rescale: Real, clip: Real, epsilon: Real,
 ) -> None:  # fmt: skip
     for i in team_tasks(tasks, lanes):
