@@ -36,7 +36,11 @@ class LRScheduler:
     _optimizer_rate: float | None = None  # the rate from which an optimizer follows this schedule
 
     def __init__(
-        self, base_lr: float | None = None, warmup_steps: int = 0, warmup_begin_lr: float = 0, warmup_mode: str = "linear"
+        self,
+        base_lr: float | None = None,
+        warmup_steps: int = 0,
+        warmup_begin_lr: float = 0,
+        warmup_mode: str = "linear",
     ) -> None:
         self._has_own_rate = base_lr is not None
         self.base_lr = self.warmup_final_lr = _DEFAULT_RATE if base_lr is None else as_float(base_lr, "base_lr")

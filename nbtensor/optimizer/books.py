@@ -5,6 +5,10 @@ from typing import Any
 from nbtensor.optimizer.base import Optimizer
 
 
+def _without_model(attributes: dict[str, Any]) -> dict[str, Any]:
+    return attributes | {"param_dict": {}} if "param_dict" in attributes else attributes
+
+
 class Books:
     """One Updater's step counts, and what it tells the optimizer about its weights.
 
@@ -44,8 +48,4 @@ class Books:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of an optimizer must not copy the model."""
-        imposed, displaced = (
-            {name: {} if name == "param_dict" else value for name, value in attributes.items()}
-            for attributes in (self._imposed, self._displaced)
-        )
-        return vars(self) | {"_imposed": imposed, "_displaced": displaced}
+        return vars(self) | {"_imposed": _without_model(self._imposed), "_displaced": _without_model(self._displaced)}

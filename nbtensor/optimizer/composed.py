@@ -26,6 +26,9 @@ from nbtensor_ops import update_rules
 if TYPE_CHECKING:
     from nbtensor.optimizer.settings import LazySettingsButPrecision, LazySettingsButRate, Settings
 
+# A norm is taken of this many elements at a time, since it makes a few float64 copies.
+_NORM_BLOCK, _NORM_BYTES = 1 << 20, 24
+
 
 def _read(array: Tensor, pattern: Sparse | None) -> Tensor:
     """What `array` holds on `pattern`, or everywhere, as a dense array to compute with. It may share its memory."""
@@ -47,6 +50,16 @@ def _write(array: Tensor, pattern: Sparse | None, values: Tensor) -> None:
         backend_of(array.ctx).assign(writes.buffer_to_refill(array), new)
     else:
         writes.put_rows(array, pattern.indices, new)
+
+
+def _norm(dense: Tensor) -> float:
+    flat = dense._data.reshape(dense.size)
+    blocks = (adopt(flat[start : start + _NORM_BLOCK], dense.ctx) for start in range(0, dense.size, _NORM_BLOCK))
+    return math.hypot(*[float(block.norm()) for block in blocks])
+
+
+def _norm_bytes(size: int) -> int:
+    return min(size, _NORM_BLOCK) * _NORM_BYTES
 
 
 def _apply(rule: Rule, weight: Tensor, grad: Tensor, states: Sequence[Tensor], *hyper: float) -> None:
@@ -80,9 +93,10 @@ class _Composed(LazyOptimizer):
         states, pattern = state_arrays(state), self._pattern(weight, grad)
         lookups = self._prepare_tables(weight, grad, states)
         is_read_in_place = pattern is None and stores_every_row(grad) and weight.dtype == state_dtype(weight)
-        arrays = 2 if is_read_in_place else 5 + len(states)
+        arrays = 1 if is_read_in_place else 4 + len(states)  # one is the direction or the noise
         size = weight.size if pattern is None else pattern.values.size
-        return Room(weight.ctx, lookups + arrays * size * state_dtype(weight).itemsize)
+        norms = _norm_bytes(size) if self._mixes_rows else 0
+        return Room(weight.ctx, lookups + norms + arrays * size * state_dtype(weight).itemsize)
 
     def _step(self, index: Index, weight: Tensor, grad: Tensor, *states: Tensor) -> None:
         """Step dense arrays in place."""
@@ -143,8 +157,8 @@ class LAMB(_Composed):
         own = 1 - self.beta1, 1 - self.beta2, self.epsilon * second, second / first
         direction = adopt(backend_of(weight.ctx).empty(weight.shape, weight._spec.dtype), weight.ctx)
         _apply(update_rules.lamb_direction, weight, grad, (*states, direction), *shared, *own)
-        size = min(max(float(weight.norm()), self.lower_bound or 0), self.upper_bound or math.inf)
-        length = float(direction.norm())
+        size = min(max(_norm(weight), self.lower_bound or 0), self.upper_bound or math.inf)
+        length = _norm(direction)
         _descend(weight, direction, rate * (size / length if size and length else 1))
 
 
@@ -232,12 +246,12 @@ class LBSGD(SGD):
         entry_bytes = itemsize if grad.stype == DENSE else itemsize + 8
         summed = sum(storage.values_of(term._data).size for term in (grad, *gathered)) * entry_bytes
         if self.warmup_strategy == "lars":
-            size += 2 * weight.size * itemsize
+            size += 2 * weight.size * itemsize + _norm_bytes(weight.size)
         return Room(weight.ctx, size + 3 * summed, summed) if self.batch_scale > 1 else Room(weight.ctx, size)
 
     def _multiple(self, index: Index, weight: Tensor, mean: Tensor, seen: float) -> float:
         if self.warmup_strategy == "lars":
-            size, length = (float(_read(array, None).norm()) ** 2 for array in (weight, mean))
+            size, length = (_norm(_read(array, None)) ** 2 for array in (weight, mean))
             return min(max(math.sqrt(size / (length + self._get_wd(index) * size + 1e-18)), 0.01), 100)
         warmup = self.warmup_epochs * self.updates_per_epoch
         progress = 1 if seen >= warmup else (seen / warmup) ** self._POWERS[self.warmup_strategy]

@@ -262,3 +262,10 @@ def test_one_bad_pair_stops_the_whole_call(name, shape, dtypes):
     with pytest.raises(mx.MXNetError, match="the weight 1"):
         step([0, 1], [nd.ones(2), nd.ones(shape, dtype=grad_dtype)], [good, nd.ones(2, dtype=dtype)])
     assert good.asnumpy().tolist() == [1, 1] and step.optimizer.num_update == 0
+
+
+def test_lamb_takes_the_norm_of_the_whole_of_a_large_weight():
+    start = np.linspace(0, 2, 2**20 + 2**19)
+    weight = nd.array(start)
+    updater("lamb", learning_rate=0.5)(0, nd.ones(len(start)), weight)
+    np.testing.assert_allclose(weight.asnumpy(), start - 0.5 * np.sqrt(np.mean(start**2)), atol=1e-5)

@@ -164,13 +164,15 @@ def test_an_operator_does_not_clip_at_zero_either():
 
 def test_states_are_laid_out_as_in_mxnet():
     def layout(state):
-        return tuple(map(layout, state)) if isinstance(state, tuple) else None if state is None else state.asnumpy().sum()
+        return (
+            tuple(map(layout, state)) if isinstance(state, tuple) else None if state is None else state.asnumpy().sum()
+        )
 
     wanted = {
-        None: "sgd sign sgld lbsgd".split(),
-        0: "momentum nag adagrad groupadagrad signum".split(),
+        None: ["sgd", "sign", "sgld", "lbsgd"],
+        0: ["momentum", "nag", "adagrad", "groupadagrad", "signum"],
         (0,): ["rmsprop"],
-        (0, 0): "adam ftrl adadelta adamax nadam lamb".split(),
+        (0, 0): ["adam", "ftrl", "adadelta", "adamax", "nadam", "lamb"],
         (0, 0, 0): ["centered", "ftml"],
         (None, 6): ["dcasgd"],
         (0, 6): ["dcasgd momentum"],

@@ -58,9 +58,10 @@ def test_a_signal_finds_a_step_complete_or_not_begun(case, contexts, number):
             run, calls = Run(case, contexts), itertools.count()
 
             def hook(frame, event, argument, calls=calls, moment=moment):
-                if event in ("call", "c_return") and frame.f_code.co_filename.startswith(LIBRARY):
-                    if next(calls) == moment:
-                        signal.raise_signal(number)
+                code = frame.f_code  # Python would swallow an error in a generator that it is closing
+                is_counted = code.co_filename.startswith(LIBRARY) and code.co_name != "<genexpr>"
+                if is_counted and event in ("call", "c_return") and next(calls) == moment:
+                    signal.raise_signal(number)
 
             try:
                 sys.setprofile(hook)
@@ -107,6 +108,7 @@ def check_usable(run, path, handler):
     assert all(np.isfinite(array.asnumpy()).all() for array in arrays)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", ERRORS)
 @pytest.mark.parametrize(
     ("case", "options"),
@@ -124,6 +126,7 @@ def test_training_goes_on_after_an_error_at_any_line_of_a_step(case, options, er
         check_usable(run, tmp_path / "states", handler)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", ERRORS)
 def test_training_goes_on_after_an_error_at_any_line_of_a_load(error, tmp_path, monkeypatch):
     def prepare():
@@ -135,6 +138,21 @@ def test_training_goes_on_after_an_error_at_any_line_of_a_load(error, tmp_path, 
     handler = signal.getsignal(signal.SIGINT)
     for run in interrupted_everywhere(prepare, error):
         check_usable(run, tmp_path / "states", handler)
+
+
+@pytest.mark.parametrize("stype", ["row_sparse", "csr"])
+def test_sparse_weights_and_states_stay_well_formed_after_an_error_at_any_line(stype):
+    def prepare():
+        step, weight = updater("adagrad"), nd.array([[1, 0], [0, 0], [2, 3]]).tostype(stype)
+        return lambda: step(0, grad, weight), (step, weight)
+
+    grad = nd.array([[0, 0], [1, 1], [1, 1]]).tostype("row_sparse")
+    for step, weight in interrupted_everywhere(prepare, MemoryError):
+        for array in (weight, *step.states.values()):
+            array.check_format()
+        step.set_states(step.get_states())
+        step(0, grad, weight)
+        assert 1.97 < weight.asnumpy()[2, 0] < 2
 
 
 def step_with_ever_more_memory(case, layout):
