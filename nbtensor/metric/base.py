@@ -2,8 +2,9 @@
 
 import functools
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy
 
@@ -15,8 +16,8 @@ from nbtensor_ops.backend import HostArray
 Names = Sequence[str] | None
 _Class = TypeVar("_Class", bound=type)
 _Item = TypeVar("_Item")
-_Statistics = TypeVar("_Statistics")
 _registry: dict[str, type] = {}
+_ZERO: float = numpy.float64(0)  # a Python float would take on the float16 of a NumPy number that is added to it
 
 
 def check_label_shapes(labels: Any, preds: Any, wrap: bool = False, shape: bool = False) -> tuple[Any, Any]:
@@ -37,9 +38,20 @@ def as_list(arrays: Any) -> Any:
 
 
 def host_pairs(labels: Any, preds: Any) -> list[tuple[HostArray, HostArray]]:
-    """Each label array with its prediction, in NumPy and for reading only."""
+    """Each label array with its prediction, in NumPy and for reading only. Empty pairs are left out."""
     pairs = zip(*check_label_shapes(labels, preds, wrap=True), strict=True)
-    return [(as_host(label, "a label"), as_host(pred, "a prediction")) for label, pred in pairs]
+    arrays = [(as_host(label, "a label"), as_host(pred, "a prediction")) for label, pred in pairs]
+    return [(label, pred) for label, pred in arrays if label.size or pred.size]
+
+
+def weighted(means: Sequence[tuple[Any, tuple[int, ...]]]) -> tuple[Any, int]:
+    """A sum and a count for one batch, from the mean of each of its arrays and that array's shape.
+
+    A batch weighs as much as it has elements. Within it each row weighs the same, so that the outputs of a model
+    count equally whatever their widths, and the slices of several devices by their sizes.
+    """
+    count, rows = sum(math.prod(shape) for _, shape in means), [shape[0] if shape else 1 for _, shape in means]
+    return sum(mean * (count * own / sum(rows)) for (mean, _), own in zip(means, rows, strict=True)), count
 
 
 def _select(arrays: Mapping[str, _Item], names: Names, what: str) -> dict[str, _Item]:
@@ -90,14 +102,15 @@ class EvalMetric:
     def reset(self) -> None:
         """Forget every batch."""
         self.num_inst = self.global_num_inst = 0
-        self.sum_metric = self.global_sum_metric = 0.0
+        self.sum_metric = self.global_sum_metric = _ZERO
 
     def reset_local(self) -> None:
         """Forget every batch, except in the global value."""
-        self.num_inst, self.sum_metric = 0, 0.0
+        self.num_inst, self.sum_metric = 0, _ZERO
 
     def _value(self, total: float, count: int) -> float:
-        return total / count if count else float("nan")
+        mean = total / count if count else math.nan
+        return float(mean) if isinstance(mean, float) else mean
 
     def get(self) -> tuple[Any, Any]:
         """The name and the value, which is NaN before any batch."""
@@ -130,13 +143,16 @@ def register(klass: _Class, name: str | None = None) -> _Class:
     return klass
 
 
-def registered(*aliases: str) -> Callable[[_Class], _Class]:
-    """`register`, also under other names."""
+def alias(*aliases: str) -> Callable[[_Class], _Class]:
+    """A decorator that makes an EvalMetric subclass known to `create` by each of `aliases`."""
+    for name in aliases:
+        if not isinstance(name, str):
+            raise WrongType(f"alias takes names, as in @alias('name'), not {name!r}")
 
     def decorate(klass: _Class) -> _Class:
-        for alias in aliases:
-            register(klass, alias)
-        return register(klass)
+        for name in aliases:
+            register(klass, name)
+        return klass
 
     return decorate
 
@@ -166,7 +182,8 @@ def create(metric: MetricLike, *args: Any, **kwargs: Any) -> Any:
     return _registry[metric.lower()](*args, **kwargs)
 
 
-@registered("composite")
+@register
+@alias("composite")
 class CompositeEvalMetric(EvalMetric):
     """Several metrics as one, whose `get` gives a list of names and a list of values."""
 
@@ -194,8 +211,8 @@ class CompositeEvalMetric(EvalMetric):
         for metric in self.metrics:
             metric.update(labels, preds)
 
-    def update_dict(self, label: Mapping[str, Any], pred: Mapping[str, Any]) -> None:
-        labels, preds = _select(label, self.label_names, "label"), _select(pred, self.output_names, "output")
+    def update_dict(self, labels: Mapping[str, Any], preds: Mapping[str, Any]) -> None:  # MXNet's names for this class
+        labels, preds = _select(labels, self.label_names, "label"), _select(preds, self.output_names, "output")
         for metric in self.metrics:
             metric.update_dict(labels, preds)
 
@@ -221,7 +238,7 @@ class CompositeEvalMetric(EvalMetric):
 
 @register
 class CustomMetric(EvalMetric):
-    """The mean over batches of `feval(label, pred)`, which gets NumPy arrays and may return `(sum, count)`."""
+    """The mean of `feval(label, pred)`, which gets NumPy arrays and returns a batch's mean, or `(sum, count)`."""
 
     def __init__(
         self,
@@ -244,8 +261,22 @@ class CustomMetric(EvalMetric):
         if self._allow_extra_outputs:
             count = min(len(as_list(labels)), len(as_list(preds)))
             labels, preds = as_list(labels)[:count], as_list(preds)[:count]
-        results = [self._feval(label.copy(), pred.copy()) for label, pred in host_pairs(labels, preds)]
-        self._add([result if isinstance(result, tuple) else (result, 1) for result in results])
+        sums: list[Any] = []
+        means = []
+        for label, pred in host_pairs(labels, preds):
+            result = self._feval(label.copy(), pred.copy())
+            if isinstance(result, tuple):
+                sums.append(tuple(map(_widened, result)))
+            else:
+                means.append((_widened(result), (label if label.size else pred).shape))
+        self._add([*sums, weighted(means)])
+
+
+def _widened(number: Any) -> Any:
+    """A result of a user's function, in a type that can hold a long sum."""
+    if isinstance(number, numpy.generic):
+        return number.item()
+    return number.astype(numpy.float64) if isinstance(number, numpy.ndarray) else number
 
 
 def np(numpy_feval: Scorer, name: str | None = None, allow_extra_outputs: bool = False) -> CustomMetric:
@@ -263,14 +294,23 @@ class PerPair(EvalMetric):
         raise NotImplementedError
 
     def update(self, labels: Any, preds: Any) -> None:
-        self._add([self._score(label, pred) for label, pred in host_pairs(labels, preds) if label.size or pred.size])
+        self._add([self._score(label, pred) for label, pred in host_pairs(labels, preds)])
+
+
+class Statistics(Protocol):
+    """What a metric keeps of some examples. A checkpoint saves the attributes that are plain numbers."""
+
+    def pooled(self, other: Self) -> Self:
+        """The statistics of the examples of both."""
+
+
+_Statistics = TypeVar("_Statistics", bound=Statistics)
 
 
 class Summarised(EvalMetric, Generic[_Statistics]):
     """A metric of statistics that are pooled over batches (`micro`), or scored batch by batch (`macro`)."""
 
-    _local: _Statistics | None
-    _global: _Statistics | None
+    _of_nothing: Callable[[], _Statistics]
 
     def __init__(self, name: str, output_names: Names, label_names: Names, average: str, **kwargs: Any) -> None:
         if average not in ("macro", "micro"):
@@ -281,30 +321,35 @@ class Summarised(EvalMetric, Generic[_Statistics]):
     def _statistics(self, label: HostArray, pred: HostArray) -> _Statistics:
         raise NotImplementedError
 
-    def _pooled(self, first: _Statistics, second: _Statistics) -> _Statistics:
-        raise NotImplementedError
-
     def _score(self, statistics: _Statistics) -> float:
         raise NotImplementedError
 
+    def _macro_terms(self, parts: list[_Statistics]) -> list[_Statistics]:
+        """What `macro` takes for batches, given the statistics of each pair of arrays in one update."""
+        return [_pooled(parts)]
+
     def update(self, labels: Any, preds: Any) -> None:
-        pairs = [pair for pair in host_pairs(labels, preds) if pair[0].size or pair[1].size]
+        pairs = host_pairs(labels, preds)
         if not pairs:
             return
-        batch = functools.reduce(self._pooled, [self._statistics(*pair) for pair in pairs])
+        parts = [self._statistics(*pair) for pair in pairs]
         if self.average == "macro":
-            self._add([(self._score(batch), 1)])
+            self._add([(self._score(term), 1) for term in self._macro_terms(parts)])
             return
+        self._local, self._global = _pooled([self._local, *parts]), _pooled([self._global, *parts])
         self._add([(0, sum(label.size for label, _ in pairs))])
-        self._local = batch if self._local is None else self._pooled(self._local, batch)
-        self._global = batch if self._global is None else self._pooled(self._global, batch)
         self.sum_metric = self._score(self._local) * self.num_inst
         self.global_sum_metric = self._score(self._global) * self.global_num_inst
 
     def reset(self) -> None:
         super().reset()
-        self._local = self._global = None
+        self._local: _Statistics = self._of_nothing()
+        self._global: _Statistics = self._of_nothing()
 
     def reset_local(self) -> None:
         super().reset_local()
-        self._local = None
+        self._local = self._of_nothing()
+
+
+def _pooled(parts: list[_Statistics]) -> _Statistics:
+    return functools.reduce(lambda first, second: first.pooled(second), parts)

@@ -1,49 +1,26 @@
 """Metrics of predicted classes and their probabilities."""
 
 import math
+import warnings
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
-from nbtensor.core.arguments import as_float, as_int, resolve_axis
-from nbtensor.core.errors import InvalidArgument, OutOfRange
-from nbtensor.metric.base import Names, PerPair, Summarised, register, registered
+from nbtensor.core.arguments import as_float, as_int
+from nbtensor.core.errors import InvalidArgument, user_frame
+from nbtensor.metric import predictions
+from nbtensor.metric.base import Names, PerPair, Summarised, alias, register
 from nbtensor_ops.backend import HostArray
 
 
-def _flat_labels(label: HostArray, count: int, pred: HostArray) -> HostArray:
-    """The labels of `count` examples as integers."""
-    if label.size != count:
-        raise InvalidArgument(f"labels of shape {label.shape} do not match predictions of shape {pred.shape}")
-    if label.dtype.kind == "f" and not np.isfinite(label).all():
-        raise InvalidArgument("a label is NaN or infinite")
-    return label.reshape(-1).astype(np.int64)
-
-
-def _check_classes(classes: HostArray, count: float, lowest: int = 0) -> None:
-    wrong = classes[(classes < lowest) | (classes >= count)]
-    if wrong.size:
-        raise OutOfRange(f"the label {wrong[0]} is out of range for {count} classes")
-
-
-def _by_example(label: HostArray, pred: HostArray, axis: int = -1) -> tuple[HostArray, HostArray]:
-    """The labels as a vector, and the predictions with a row for each."""
-    rows = np.moveaxis(pred, resolve_axis(axis, pred.ndim), -1)
-    rows = rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
-    return _flat_labels(label, len(rows), pred), rows
-
-
-def _classes(label: HostArray, pred: HostArray, axis: int = 1) -> tuple[HostArray, HostArray]:
-    """The true and the predicted classes. Predictions in the shape of the labels already are classes."""
-    guesses = pred if pred.shape == label.shape else pred.argmax(resolve_axis(axis, pred.ndim))
-    with np.errstate(invalid="ignore"):
-        return _flat_labels(label, guesses.size, pred), guesses.reshape(-1).astype(np.int64)
-
-
-@registered("acc")
+@register
+@alias("acc")
 class Accuracy(PerPair):
     """The share of examples whose highest score along `axis` is the label's.
 
-    Predictions in the shape of the labels are taken as classes, with fractions cut off.
+    One prediction for each label is a class if it is whole, and otherwise the probability of class 1.
+    The accuracy of other numbers is NaN, not an error, since `Module.fit` also uses this metric for a regression.
     """
 
     def __init__(
@@ -53,11 +30,18 @@ class Accuracy(PerPair):
         super().__init__(name, output_names, label_names, axis=axis)
 
     def _score(self, label: HostArray, pred: HostArray) -> tuple[float, int]:
-        truth, guesses = _classes(label, pred, self.axis)
+        try:
+            truth, guesses = predictions.classes(label, pred, self.axis)
+        except predictions.NotClasses as error:
+            if not math.isnan(self.global_sum_metric):
+                advice = "A regression needs another metric, such as 'mse'"
+                warnings.warn(f"{self.name} is NaN: {error}. {advice}", stacklevel=user_frame()[2])
+            return math.nan, label.size
         return int(np.count_nonzero(truth == guesses)), len(truth)
 
 
-@registered("top_k_accuracy", "top_k_acc")
+@register
+@alias("top_k_accuracy", "top_k_acc")
 class TopKAccuracy(PerPair):
     """The share of examples whose label has one of the `top_k` highest scores. The name ends in `top_k`."""
 
@@ -70,48 +54,67 @@ class TopKAccuracy(PerPair):
         super().__init__(f"{name.removesuffix(f'_{top_k}')}_{top_k}", output_names, label_names, top_k=top_k)
 
     def _score(self, label: HostArray, pred: HostArray) -> tuple[float, int]:
-        truth, scores = _by_example(label, pred)
+        truth, scores = predictions.scores(label, pred)
         count = min(self.top_k, scores.shape[1])
         best = np.argpartition(scores, -count, axis=1)[:, -count:]
         return int(np.count_nonzero(best == truth[:, None])), len(truth)
 
 
-def _matthews(confusion: HostArray) -> float:
-    """The correlation of true and predicted classes; NaN if either is constant."""
-    counts = confusion.astype(np.float64)
-    total, true, predicted = counts.sum(), counts.sum(1), counts.sum(0)
-    spread = (total**2 - true @ true) * (total**2 - predicted @ predicted)
-    return float((total * counts.trace() - true @ predicted) / math.sqrt(spread)) if spread else math.nan
+@dataclass
+class _Confusion:
+    """How class 1 fared, and the lowest and the highest label that there have been."""
+
+    rejections: int = 0
+    false_alarms: int = 0
+    misses: int = 0
+    hits: int = 0
+    lowest: int = 1
+    highest: int = 0
+
+    def pooled(self, other: Self) -> Self:
+        labels = {label for own in (self, other) if own.lowest <= own.highest for label in (own.lowest, own.highest)}
+        _check_two_classes(sorted(labels))
+        return type(self)(
+            self.rejections + other.rejections,
+            self.false_alarms + other.false_alarms,
+            self.misses + other.misses,
+            self.hits + other.hits,
+            min(labels),
+            max(labels),
+        )
 
 
-class _Binary(Summarised[HostArray]):
+def _check_two_classes(labels: list[int]) -> None:
+    if len(labels) > 2:
+        raise InvalidArgument(f"F1 and MCC are for two classes, but the labels include {labels[:3]}")
+
+
+class _Binary(Summarised[_Confusion]):
     """Class 1 is the positive one, and any other is negative."""
 
-    def _statistics(self, label: HostArray, pred: HostArray) -> HostArray:
-        if pred.ndim < 2:
-            raise InvalidArgument(f"{self.name} needs a score for each class, but got the shape {pred.shape}")
-        truth, scores = _by_example(label, pred, 1)
-        if len(np.unique(truth)) > 2:
-            raise InvalidArgument(f"{self.name} is for two classes, but the labels have {len(np.unique(truth))}")
-        return np.bincount(2 * (truth == 1) + (scores.argmax(1) == 1), minlength=4).reshape(2, 2)
+    _of_nothing = _Confusion
 
-    def _pooled(self, first: HostArray, second: HostArray) -> HostArray:
-        return first + second
+    def _statistics(self, label: HostArray, pred: HostArray) -> _Confusion:
+        truth, guesses = predictions.classes(label, pred)
+        labels = np.unique(truth).tolist()
+        _check_two_classes(labels)
+        rejections, false_alarms, misses, hits = np.bincount(2 * (truth == 1) + (guesses == 1), minlength=4).tolist()
+        return _Confusion(rejections, false_alarms, misses, hits, labels[0], labels[-1])
 
 
 @register
 class F1(_Binary):
-    """The F1 score of class 1: the mean over batches (`macro`), or of all examples together (`micro`)."""
+    """The F1 score of class 1: of all examples together (`micro`), or the mean over batches (`macro`)."""
 
     def __init__(
-        self, name: str = "f1", output_names: Names = None, label_names: Names = None, average: str = "macro"
+        self, name: str = "f1", output_names: Names = None, label_names: Names = None, average: str = "micro"
     ) -> None:
         super().__init__(name, output_names, label_names, average)
         self._kwargs["average"] = average
 
-    def _score(self, statistics: HostArray) -> float:
-        (_, false_alarms), (misses, hits) = statistics.tolist()
-        return 2 * hits / (2 * hits + false_alarms + misses) if hits else 0.0
+    def _score(self, statistics: _Confusion) -> float:
+        hits = statistics.hits
+        return 2 * hits / (2 * hits + statistics.false_alarms + statistics.misses) if hits else 0.0
 
 
 @register
@@ -119,36 +122,54 @@ class MCC(_Binary):
     """The Matthews correlation of two classes, or 0 where it is undefined. `average` is as for F1."""
 
     def __init__(
-        self, name: str = "mcc", output_names: Names = None, label_names: Names = None, average: str = "macro"
+        self, name: str = "mcc", output_names: Names = None, label_names: Names = None, average: str = "micro"
     ) -> None:
         super().__init__(name, output_names, label_names, average)
         self._kwargs["average"] = average
 
-    def _score(self, statistics: HostArray) -> float:
-        return float(np.nan_to_num(_matthews(statistics)))
+    def _score(self, statistics: _Confusion) -> float:
+        hits, misses = statistics.hits, statistics.misses
+        rejections, alarms = statistics.rejections, statistics.false_alarms
+        spread = (hits + alarms) * (hits + misses) * (rejections + alarms) * (rejections + misses)
+        return (hits * rejections - alarms * misses) / math.sqrt(spread) if spread else 0.0
+
+
+@dataclass
+class _ClassCounts:
+    """A row each for how often every class was the label, the guess, and both."""
+
+    counts: HostArray = field(default_factory=lambda: np.zeros((3, 0)))
+
+    def pooled(self, other: Self) -> Self:
+        narrow, wide = sorted([self.counts, other.counts], key=np.size)
+        counts = wide.copy()
+        counts[:, : narrow.shape[1]] += narrow
+        return type(self)(counts)
 
 
 @register
-class PCC(Summarised[HostArray]):
-    """The Matthews correlation of any number of classes, over all examples together."""
+class PCC(Summarised[_ClassCounts]):
+    """The Matthews correlation of any number of classes, over all examples. It is NaN if either side is constant."""
+
+    _of_nothing = _ClassCounts
 
     def __init__(
         self, name: str = "pcc", output_names: Names = None, label_names: Names = None, has_global_stats: bool = True
     ) -> None:
         super().__init__(name, output_names, label_names, "micro", has_global_stats=has_global_stats)
 
-    def _statistics(self, label: HostArray, pred: HostArray) -> HostArray:
-        truth, guesses = _classes(label, pred)
-        _check_classes(np.concatenate([truth, guesses]), math.inf)
-        count = max(truth.max(), guesses.max()) + 1
-        return np.bincount(truth * count + guesses, minlength=count * count).reshape(count, count)
+    def _statistics(self, label: HostArray, pred: HostArray) -> _ClassCounts:
+        truth, guesses = predictions.classes(label, pred)
+        predictions.check_classes(np.concatenate([truth, guesses]), math.inf)
+        size = max(truth.max(), guesses.max()) + 1
+        rows = truth, guesses, truth[truth == guesses]
+        return _ClassCounts(np.stack([np.bincount(row, minlength=size) for row in rows], dtype=np.float64))
 
-    def _pooled(self, first: HostArray, second: HostArray) -> HostArray:
-        count = max(len(first), len(second))
-        return np.pad(first, (0, count - len(first))) + np.pad(second, (0, count - len(second)))
-
-    def _score(self, statistics: HostArray) -> float:
-        return _matthews(statistics)
+    def _score(self, statistics: _ClassCounts) -> float:
+        true, predicted, right = statistics.counts
+        total = true.sum()
+        spread = (true @ (total - true)) * (predicted @ (total - predicted))
+        return float((total * right.sum() - true @ predicted) / math.sqrt(spread)) if spread else math.nan
 
 
 @register
@@ -167,16 +188,15 @@ class Perplexity(PerPair):
         super().__init__(name, output_names, label_names, ignore_label=ignore_label, axis=axis)
 
     def _score(self, label: HostArray, pred: HostArray) -> tuple[float, int]:
-        truth, rows = _by_example(label, pred, self.axis)
-        counted = np.flatnonzero(truth != self.ignore_label)
-        chances = rows[counted, truth[counted].clip(0, rows.shape[1] - 1)].astype(np.float64)  # clips as `pick` does
-        return -float(np.log(np.maximum(chances, 1e-10)).sum()), len(counted)
+        chances = predictions.chances_of_labels(label, pred, self.axis, self.ignore_label)
+        return -float(np.log(np.maximum(chances, 1e-10)).sum()), len(chances)
 
     def _value(self, total: float, count: int) -> float:
         return math.exp(super()._value(total, count))
 
 
-@registered("ce")
+@register
+@alias("ce")
 class CrossEntropy(PerPair):
     """The mean of `-log(p + eps)`, where `p` is the probability given to the label."""
 
@@ -187,12 +207,12 @@ class CrossEntropy(PerPair):
         super().__init__(name, output_names, label_names, eps=eps)
 
     def _score(self, label: HostArray, pred: HostArray) -> tuple[float, int]:
-        truth, rows = _by_example(label, pred)
-        _check_classes(truth, rows.shape[1], -rows.shape[1])  # as in MXNet, a label of -1 is the last class
-        return -float(np.log(rows[np.arange(len(truth)), truth].astype(np.float64) + self.eps).sum()), len(truth)
+        chances = predictions.chances_of_labels(label, pred)
+        return -float(np.log(chances + self.eps).sum()), len(chances)
 
 
-@registered("nll_loss")
+@register
+@alias("nll_loss")
 class NegativeLogLikelihood(CrossEntropy):
     """CrossEntropy under another name."""
 

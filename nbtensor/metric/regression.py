@@ -1,103 +1,129 @@
 """Metrics of predicted numbers."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.metric.base import (
-    EvalMetric,
-    Names,
-    PerPair,
-    Summarised,
-    as_list,
-    check_label_shapes,
-    register,
-    registered,
-)
+from nbtensor.metric.base import EvalMetric, Names, Summarised, alias, as_list, host_pairs, register, weighted
 from nbtensor.ndarray.conversion import as_host
 from nbtensor_ops.backend import HostArray
 
 
+def _mismatch(label: HostArray, pred: HostArray) -> InvalidArgument:
+    return InvalidArgument(f"labels of shape {label.shape} do not match predictions of shape {pred.shape}")
+
+
 def _errors(label: HostArray, pred: HostArray) -> HostArray:
-    """The differences. A vector counts as a column, which may be broadcast, unless the other is one row of its size."""
-    if {label.shape, pred.shape} == {(label.size,), (1, label.size)}:
-        label, pred = label.reshape(-1), pred.reshape(-1)
+    """The differences. Axes of size 1 aside, the shapes agree, or else one is broadcast, a vector as a column."""
+    if label.squeeze().shape == pred.squeeze().shape:
+        return np.subtract(label, pred.reshape(label.shape), dtype=np.float64)
     columns = [array[:, None] if array.ndim == 1 else array for array in (label, pred)]
     try:
-        return np.subtract(*columns, dtype=np.float64)
+        shape = np.broadcast_shapes(*(column.shape for column in columns))
     except ValueError:
-        raise InvalidArgument(f"labels of shape {label.shape} do not match predictions of shape {pred.shape}") from None
+        raise _mismatch(label, pred) from None
+    if math.prod(shape) != max(label.size, pred.size):  # every label would meet every prediction
+        raise _mismatch(label, pred)
+    return np.subtract(*columns, dtype=np.float64)
+
+
+class _MeanError(EvalMetric):
+    _size: np.ufunc
+
+    def __init__(self, name: str, output_names: Names, label_names: Names) -> None:
+        super().__init__(name, output_names, label_names, has_global_stats=True)
+
+    def update(self, labels: Any, preds: Any) -> None:
+        errors = (_errors(*pair) for pair in host_pairs(labels, preds))
+        self._add([weighted([(float(self._size(error).mean()), error.shape) for error in errors])])
 
 
 @register
-class MAE(PerPair):
-    """The mean over batches of the mean absolute error."""
+class MAE(_MeanError):
+    """The mean absolute error."""
+
+    _size = np.abs
 
     def __init__(self, name: str = "mae", output_names: Names = None, label_names: Names = None) -> None:
         super().__init__(name, output_names, label_names)
 
-    def _score(self, label: HostArray, pred: HostArray) -> tuple[float, int]:
-        return float(np.abs(_errors(label, pred)).mean()), 1
-
 
 @register
-class MSE(PerPair):
-    """The mean over batches of the mean squared error."""
+class MSE(_MeanError):
+    """The mean squared error."""
+
+    _size = np.square
 
     def __init__(self, name: str = "mse", output_names: Names = None, label_names: Names = None) -> None:
         super().__init__(name, output_names, label_names)
 
-    def _score(self, label: HostArray, pred: HostArray) -> tuple[float, int]:
-        return float(np.square(_errors(label, pred)).mean()), 1
-
 
 @register
 class RMSE(MSE):
-    """The mean over batches of the root of each one's mean squared error."""
+    """The root of the mean squared error."""
 
     def __init__(self, name: str = "rmse", output_names: Names = None, label_names: Names = None) -> None:
         super().__init__(name, output_names, label_names)
 
-    def _score(self, label: HostArray, pred: HostArray) -> tuple[float, int]:
-        return math.sqrt(super()._score(label, pred)[0]), 1
+    def _value(self, total: float, count: int) -> float:
+        return math.sqrt(super()._value(total, count))
 
 
-# The number of examples, the mean label and prediction, and the 2 x 2 sums of products of their deviations.
-_Moments = tuple[int, HostArray, HostArray]
+@dataclass
+class _Moments:
+    """The means of the labels `x` and the predictions `y`, and the sums of products of their deviations."""
+
+    count: int = 0
+    x: float = 0.0
+    y: float = 0.0
+    xx: float = 0.0
+    xy: float = 0.0
+    yy: float = 0.0
+
+    def pooled(self, other: Self) -> Self:
+        count, dx, dy = self.count + other.count, other.x - self.x, other.y - self.y
+        share, between = other.count / count, self.count * other.count / count
+        return type(self)(
+            count,
+            self.x + dx * share,
+            self.y + dy * share,
+            self.xx + other.xx + between * dx * dx,
+            self.xy + other.xy + between * dx * dy,
+            self.yy + other.yy + between * dy * dy,
+        )
 
 
-@registered("pearsonr")
+@register
+@alias("pearsonr")
 class PearsonCorrelation(Summarised[_Moments]):
-    """Pearson's correlation: the mean over batches (`macro`), or of all examples together (`micro`)."""
+    """Pearson's correlation: of all examples together (`micro`), or the mean over batches (`macro`)."""
+
+    _of_nothing = _Moments
 
     def __init__(
-        self, name: str = "pearsonr", output_names: Names = None, label_names: Names = None, average: str = "macro"
+        self, name: str = "pearsonr", output_names: Names = None, label_names: Names = None, average: str = "micro"
     ) -> None:
         super().__init__(name, output_names, label_names, average)
         self._kwargs["average"] = average
 
-    def update(self, labels: Any, preds: Any) -> None:
-        for label, pred in zip(*check_label_shapes(labels, preds, wrap=True), strict=True):
-            super().update([label], [pred])  # each pair counts as a batch
+    def _macro_terms(self, parts: list[_Moments]) -> list[_Moments]:
+        return parts
 
     def _statistics(self, label: HostArray, pred: HostArray) -> _Moments:
-        check_label_shapes(label, pred, shape=True)
+        if label.squeeze().shape != pred.squeeze().shape:
+            raise _mismatch(label, pred)
         both = np.stack([label.reshape(-1), pred.reshape(-1)], dtype=np.float64)
         means = both.mean(1)
         both -= means[:, None]
-        return label.size, means, both @ both.T
-
-    def _pooled(self, first: _Moments, second: _Moments) -> _Moments:
-        count, shift = first[0] + second[0], second[1] - first[1]
-        between = np.outer(shift, shift) * (first[0] * second[0] / count)
-        return count, first[1] + shift * (second[0] / count), first[2] + second[2] + between
+        (x, y), ((xx, xy), (_, yy)) = means.tolist(), (both @ both.T).tolist()
+        return _Moments(label.size, x, y, xx, xy, yy)
 
     def _score(self, statistics: _Moments) -> float:
-        products = statistics[2]
-        spread = math.sqrt(products[0, 0] * products[1, 1])
-        return float(products[0, 1] / spread) if spread else math.nan
+        spread = math.sqrt(statistics.xx) * math.sqrt(statistics.yy)
+        return statistics.xy / spread if spread else math.nan
 
 
 @register
