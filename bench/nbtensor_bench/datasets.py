@@ -1,8 +1,11 @@
 """Two-class data for `train`: LibSVM files, or built-in synthetic clicks."""
 
 import os
+import pickle
+import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -10,7 +13,7 @@ from scipy import sparse
 import nbtensor as mx
 from nbtensor_bench.cli import CommandError
 
-# Sizes in stored entries. A block is shuffled as one; larger files are read again for each epoch.
+# Sizes in stored entries. A block is shuffled as one, and what is too large to keep waits in a file.
 BLOCK_ENTRIES = 2**23
 MAX_KEPT_ENTRIES = 2**25
 
@@ -29,6 +32,10 @@ class Block(NamedTuple):
     def rows(self, chosen: Any) -> "Block":
         """Some of the examples."""
         return Block(self.features[chosen], self.labels[chosen])
+
+    def entries(self) -> int:
+        """How many values and labels are stored."""
+        return int(self.features.nnz) + len(self.labels)
 
 
 Blocks = Callable[[], Iterable[Block]]
@@ -76,7 +83,7 @@ def _read(path: str) -> Iterator[Block]:
             row = next(i for i in range(count) if not np.isfinite([block.labels[i], *block.features[i].data]).all())
             raise CommandError(f"{path}, example {examples + row + 1}: cannot train on NaN or infinity")
         waiting.append(block)
-        entries, examples = entries + block.features.nnz + count, examples + count
+        entries, examples = entries + block.entries(), examples + count
         if entries >= BLOCK_ENTRIES:
             yield _joined(waiting)
             waiting, entries = [], 0
@@ -85,11 +92,45 @@ def _read(path: str) -> Iterator[Block]:
 
 
 def _joined(blocks: list[Block]) -> Block:
+    if len(blocks) == 1:
+        return blocks[0]
     features, labels = zip(*blocks, strict=True)
     return Block(sparse.vstack(features, "csr"), np.concatenate(labels))
 
 
-def _kept_if_small(blocks: Blocks, must_keep: bool = False) -> Blocks:
+class _Shelf:
+    """Holds blocks in memory until `MAX_KEPT_ENTRIES` are there, and the rest in a temporary file."""
+
+    def __init__(self) -> None:
+        self._entries = 0
+        self._file: IO[bytes] | None = None
+
+    def put(self, block: Block) -> Callable[[], Block]:
+        """Returns a function that gives the block back."""
+        self._entries += block.entries()
+        if self._entries <= MAX_KEPT_ENTRIES:
+            return lambda: block
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            offset = self._file.seek(0, os.SEEK_END)
+            with open(self._file.fileno(), "wb", closefd=False) as writer:
+                pickle.dump(block, writer, pickle.HIGHEST_PROTOCOL)
+        except OSError as error:
+            cause = f"cannot keep the examples in {tempfile.gettempdir()}: {error.strerror}"
+            raise CommandError(f"{cause}; set TMPDIR to a folder with more room") from None
+        return lambda: self._take(offset)
+
+    def _take(self, offset: int) -> Block:
+        assert self._file is not None
+        with open(self._file.fileno(), "rb", closefd=False) as reader:
+            reader.seek(offset)
+            block: Block = pickle.load(reader)
+        return block
+
+
+def _kept_if_small(blocks: Blocks) -> Blocks:
     """`blocks`, served from memory after one whole pass if they fit there."""
     kept: list[Block] = []
 
@@ -99,9 +140,9 @@ def _kept_if_small(blocks: Blocks, must_keep: bool = False) -> Blocks:
             return
         seen, entries = [], 0
         for block in blocks():
-            entries += block.features.nnz + len(block.labels)
+            entries += block.entries()
             seen.append(block)
-            if entries > MAX_KEPT_ENTRIES and not must_keep:
+            if entries > MAX_KEPT_ENTRIES:
                 seen.clear()
             yield block
         kept.extend(seen)
@@ -110,8 +151,22 @@ def _kept_if_small(blocks: Blocks, must_keep: bool = False) -> Blocks:
 
 
 def _examples_of(path: str) -> Blocks:
-    is_pipe = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
-    return _kept_if_small(lambda: _read(path), must_keep=is_pipe)
+    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):  # a pipe can be read only once
+        shelved = list(map(_Shelf().put, _read(path)))
+        return lambda: (take() for take in shelved)
+    return _kept_if_small(lambda: _read(path))
+
+
+def _mixed(blocks: Iterable[Block], count: int, seed: int) -> Blocks:
+    """The examples dealt at random into `count` blocks, so that each is a fair sample however the file is sorted."""
+    random, shelf = np.random.default_rng([seed, 1]), _Shelf()
+    piles: list[list[Callable[[], Block]]] = [[] for _ in range(count)]
+    for block in blocks:
+        dealt = np.array_split(random.permutation(len(block.labels)), count)
+        for pile, rows in zip(random.permutation(count), dealt, strict=True):
+            if len(rows):
+                piles[pile].append(shelf.put(block.rows(np.sort(rows)) if count > 1 else block))
+    return lambda: (_joined([take() for take in pile]) for pile in piles if pile)
 
 
 def _listed(labels: Any) -> str:
@@ -147,11 +202,16 @@ class _Coding:
         table[self.indices] = np.arange(len(self.indices))
         return table.take(indices, mode="clip")
 
-    def check_labels(self, labels: Any, path: str) -> None:
-        """Refuse labels that the training file does not explain. 0 and -1 are the same class beside 1."""
+    def check_labels(self, blocks: Blocks, path: str) -> None:
+        """Refuse labels that the training file does not explain. Beside 1, a file may write 0 for -1 or -1 for 0."""
         known = (-1, 0, 1) if tuple(self.classes) in ((0, 1), (-1, 1)) else self.classes
-        if len(unknown := np.setdiff1d(labels, known)):
-            raise CommandError(f"{path} has labels that training lacks: {_listed(unknown)}")
+        labels = np.zeros(0)
+        for block in blocks():
+            labels = np.union1d(labels, block.labels)
+            if len(unknown := np.setdiff1d(labels, known)):
+                raise CommandError(f"{path} has labels that training lacks: {_listed(unknown)}")
+            if np.count_nonzero(labels != self.classes[1]) > 1:
+                raise CommandError(f"{path} has both the labels -1 and 0, but training has only {self.classes[0]:g}")
 
     def apply(self, block: Block) -> Block:
         """Number the features densely and scale them. Those that training never saw count as zero."""
@@ -187,14 +247,13 @@ def from_files(path: str, test_path: str | None, seed: int) -> Dataset:
         count -= sum(map(_held_out_count, coding.block_lengths))
     else:
         test_examples = _examples_of(test_path)
-        for block in test_examples():  # a bad test file is reported before the training, not after it
-            coding.check_labels(block.labels, test_path)
+        coding.check_labels(test_examples, test_path)  # now, and not after the training
     held: Blocks = held_out if test_path is None else test_examples
     negative, positive = coding.classes
     return Dataset(
         f"{path} (labels {negative:g} and {positive:g})",
         len(coding.indices),
         count,
-        _kept_if_small(lambda: map(coding.apply, training())),
+        _mixed(map(coding.apply, training()), len(coding.block_lengths), seed),
         lambda: map(coding.apply, held()),
     )

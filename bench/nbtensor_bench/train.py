@@ -97,7 +97,7 @@ def _share(blocks: Blocks, store: Any) -> Blocks:
 
 
 def _train_epoch(
-    model: Any, trainer: Any, batches: Iterator[tuple[Any, Any]], title: str, examples: int, ranks: int
+    model: Any, trainer: Any, batches: Iterator[tuple[Any, Any]], title: str, examples: int, size: int, ranks: int
 ) -> float:
     """Take a step for each batch, and return the mean loss of this rank's examples."""
     total, seen = 0.0, 0
@@ -106,7 +106,7 @@ def _train_epoch(
             with mx.autograd.record():
                 loss = nd.sum(nd.Activation(model(x) * -y, act_type="softrelu"))
             loss.backward()
-            trainer.step(len(y) * ranks)
+            trainer.step(size * ranks)  # the few examples of a short batch must not weigh as much as a whole one
             total, seen = total + float(loss.asscalar()), seen + len(y)
             if not math.isfinite(total):
                 raise CommandError("the training diverged; try a smaller --learning-rate")
@@ -123,11 +123,11 @@ def _fit(model: Any, data: Dataset, options: argparse.Namespace, ctx: mx.Context
     size = options.batch_size or min(1024, max(16, 2 ** int(math.log2(examples / 100))))
     print(f"training  {examples:,} examples, in batches of {size:,}, on {ctx}{spread}\n")
     trainer = mx.gluon.Trainer(model.collect_params(), "adagrad", {"learning_rate": options.learning_rate}, store)
-    started = time.perf_counter()
+    own_size, started = math.ceil(min(size, examples) / ranks), time.perf_counter()
     for epoch in range(1, epochs + 1):
         title = f"epoch {epoch:>{len(str(epochs))}}/{epochs}"
-        batches = _batches(_share(data.training, store), math.ceil(size / ranks), ctx, True)
-        loss = _train_epoch(model, trainer, batches, title, examples, ranks)
+        batches = _batches(_share(data.training, store), own_size, ctx, True)
+        loss = _train_epoch(model, trainer, batches, title, examples, own_size, ranks)
         store.barrier()
         print(f"{title}  training loss {loss:.4f}  {time.perf_counter() - started:.1f} s")
     return epochs * examples / (time.perf_counter() - started)

@@ -75,6 +75,30 @@ def test_files_too_large_to_keep_give_the_same_result(train, monkeypatch):
     assert train(*arguments) == wanted and wanted["accuracy"] > 0.9
 
 
+@pytest.mark.parametrize("kept", [0, 7000, 2**25])
+def test_each_block_of_a_sorted_file_is_a_fair_sample(tmp_path, monkeypatch, kept):
+    monkeypatch.setattr(datasets, "BLOCK_ENTRIES", 2000)
+    monkeypatch.setattr(datasets, "MAX_KEPT_ENTRIES", kept)
+    (tmp_path / "rows").write_text("".join(f"{int(row > 6000)} 0:{row}\n" for row in range(1, 8001)))
+    data = datasets.from_files(str(tmp_path / "rows"), str(tmp_path / "rows"), 0)
+    for _ in range(2):
+        blocks = list(data.training())
+        assert len(blocks) == 8 and all(abs(np.mean(block.labels > 0) - 0.25) < 0.05 for block in blocks)
+        rows = np.concatenate([block.features.data for block in blocks]) * 8000
+        assert sorted(rows.round()) == list(range(1, 8001))
+        assert np.array_equal(np.concatenate([block.labels for block in blocks]) > 0, rows > 6000.5)
+
+
+def test_a_temporary_folder_that_cannot_be_used_is_named(train, monkeypatch, tmp_path):
+    monkeypatch.setattr(datasets, "MAX_KEPT_ENTRIES", 0)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    assert "TMPDIR" in train(examples(20))
+
+
+def test_a_test_file_may_write_the_negative_class_the_other_way(train):
+    assert train(examples(99), test=examples(50, 1, (0, 1))) == train(examples(99), test=examples(50, 1))
+
+
 @pytest.mark.parametrize(
     ("content", "options", "cause"),
     [
@@ -85,6 +109,8 @@ def test_files_too_large_to_keep_give_the_same_result(train, monkeypatch):
         ("1\n0\n", {}, "no index:value"),
         ("1 1:1\n0 1:nan\n", {}, "example 2: cannot train on NaN"),
         ("1 1:1\n0 1:2\n", {"test": "5 1:1\n"}, "training lacks: 5"),
+        ("1 1:1\n0 1:2\n", {"test": "1 1:1\n0 1:1\n-1 1:1\n"}, "both the labels -1 and 0"),
+        ("1 1:1\n-1 1:2\n", {"test": "0 1:1\n-1 1:1\n"}, "both the labels -1 and 0"),
     ],
 )
 def test_bad_files_get_one_line(train, content, options, cause):
