@@ -1,9 +1,11 @@
 """Turning a list of examples into a batch."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 from nbtensor import ndarray as nd
+from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.spec import CSR
 from nbtensor.ndarray.canonical import is_scipy
@@ -43,6 +45,20 @@ def default_batchify_fn(data: Sequence[Any]) -> Any:
 def from_host(values: HostArray) -> nd.NDArray:
     """A NumPy array as an NDArray of the same dtype."""
     return nd.array(values, dtype=values.dtype.newbyteorder("="))
+
+
+def moved_to(ctx: Context, batch: Any) -> Any:
+    """`batch` with its arrays on `ctx`, however lists, tuples and dicts nest them."""
+    if isinstance(batch, nd.NDArray):
+        return batch.as_in_context(ctx)
+    if isinstance(batch, dict):
+        moved = copy.copy(batch)
+        moved.update({key: moved_to(ctx, part) for key, part in batch.items()})
+        return moved
+    if isinstance(batch, list | tuple):
+        rebuild: Any = getattr(batch, "_make", type(batch))  # a named tuple has `_make`
+        return rebuild([moved_to(ctx, part) for part in batch])
+    return batch
 
 
 def _check_rows(rows: Sequence[Any]) -> None:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from nbtensor.core.arguments import as_float
+from nbtensor.core.arguments import as_bool, as_float
+from nbtensor.core.context import cpu_pinned
 from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.gluon.data.batchify import default_batchify_fn
+from nbtensor.gluon.data.batchify import default_batchify_fn, moved_to
 from nbtensor.gluon.data.dataset import ArrayDataset, read_batch
 from nbtensor.gluon.data.sampler import BatchSampler, RandomSampler, SequentialSampler, at_least
 from nbtensor.ndarray.canonical import is_scipy
@@ -21,7 +22,7 @@ class DataLoader:
     Give `batch_size`, with `shuffle` or a `sampler` and with `last_batch`; or give a `batch_sampler` alone.
     `batchify_fn` joins a list of examples. `num_workers` processes, or threads with `thread_pool`,
     keep `prefetch` batches ahead, and each may take `timeout` seconds.
-    `pin_memory`, `pin_device_id` and `auto_reload` are tuning hints with no effect.
+    With `pin_memory`, batches are on `cpu_pinned(pin_device_id)`. `auto_reload` is a tuning hint with no effect.
     """
 
     def __init__(
@@ -64,11 +65,16 @@ class DataLoader:
         self._num_workers = at_least(0, num_workers, "num_workers")
         self._prefetch = 2 * self._num_workers if prefetch is None else at_least(0, prefetch, "prefetch")
         self._thread_pool, self._timeout = thread_pool, timeout
+        self._pinned = (
+            cpu_pinned(at_least(0, pin_device_id, "pin_device_id")) if as_bool(pin_memory, "pin_memory") else None
+        )
 
     def _read(self, indices: Iterable[Any]) -> Any:
         if self._batchify_fn is default_batchify_fn:
-            return read_batch(self._dataset, list(indices))
-        return self._batchify_fn([self._dataset[index] for index in indices])
+            batch = read_batch(self._dataset, list(indices))
+        else:
+            batch = self._batchify_fn([self._dataset[index] for index in indices])
+        return batch if self._pinned is None else moved_to(self._pinned, batch)
 
     def __iter__(self) -> Iterator[Any]:
         if not self._num_workers:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import multiprocessing
+import os
 import pickle
 import queue
 import random
 import signal
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING, Any, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,34 +30,55 @@ if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
 Reader = Callable[[Any], Any]
-_Item = TypeVar("_Item")
+# Waits for a batch, for some seconds at most.
+_Ticket = Callable[[float], Any]
 
 
 def _too_slow(timeout: float) -> MXNetError:
     return MXNetError(f"a DataLoader worker gave no batch within the timeout of {timeout} seconds")
 
 
-def _ahead(tickets: Iterable[_Item], prefetch: int) -> Iterator[_Item]:
-    """`tickets`, each given once `prefetch` more have been drawn."""
-    waiting: collections.deque[_Item] = collections.deque()
-    for ticket in tickets:
-        waiting.append(ticket)
-        if len(waiting) > prefetch:
-            yield waiting.popleft()
-    while waiting:
-        yield waiting.popleft()
+def _in_order(
+    start: Callable[[], _Threads | _Processes], batches: Iterable[Any], prefetch: int, timeout: float
+) -> Iterator[Any]:
+    """Each batch from the pool that `start` makes, once `prefetch` more have been asked for."""
+    pool, owner, requests = start(), os.getpid(), enumerate(batches)
+    waiting: collections.deque[tuple[tuple[int, Any], _Ticket]] = collections.deque()
+    try:
+        while True:
+            if owner != os.getpid():  # a forked child has none of its parent's workers, so it asks its own
+                pool, owner = start(), os.getpid()
+                waiting = collections.deque((request, pool.submit(*request)) for request, _ in waiting)
+            while len(waiting) <= prefetch and (request := next(requests, None)):
+                waiting.append((request, pool.submit(*request)))
+            if not waiting:
+                return
+            yield waiting.popleft()[1](timeout)
+    finally:
+        if owner == os.getpid():
+            pool.stop()
+
+
+def _result(future: Future[Any], timeout: float) -> Any:
+    if not wait([future], timeout).done:
+        raise _too_slow(timeout)
+    return future.result()
+
+
+class _Threads:
+    def __init__(self, read: Reader, count: int) -> None:
+        self.read, self.executor = read, ThreadPoolExecutor(count, "DataLoader")
+
+    def submit(self, number: int, indices: object) -> _Ticket:
+        return functools.partial(_result, self.executor.submit(self.read, indices))
+
+    def stop(self) -> None:
+        self.executor.shutdown(wait=False, cancel_futures=True)
 
 
 def read_in_threads(read: Reader, batches: Iterable[Any], count: int, prefetch: int, timeout: float) -> Iterator[Any]:
     """`map(read, batches)` on `count` threads."""
-    pool = ThreadPoolExecutor(count, "DataLoader")
-    try:
-        for future in _ahead((pool.submit(read, indices) for indices in batches), prefetch):
-            if not wait([future], timeout).done:
-                raise _too_slow(timeout)
-            yield future.result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    return _in_order(lambda: _Threads(read, count), batches, prefetch, timeout)
 
 
 def _portable(error: Exception) -> Exception:
@@ -68,12 +92,10 @@ def _portable(error: Exception) -> Exception:
     return copy
 
 
-def _serve(read: Reader, connection: Connection, parent_ends: list[Connection]) -> None:
+def _serve(read: Reader, connection: Connection) -> None:
     """A worker's life: answer each request, until the parent goes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops its workers
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    for end in parent_ends:
-        end.close()
     set_num_threads(1)
     local.mode = Mode()
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -98,20 +120,20 @@ def _serve(read: Reader, connection: Connection, parent_ends: list[Connection]) 
 
 
 class _Worker:
-    def __init__(self, read: Reader, others: list[_Worker]) -> None:
+    def __init__(self, read: Reader) -> None:
         # Fork needs no pickling of the dataset, and the kernels' thread pool is safe across it.
         can_fork = "fork" in multiprocessing.get_all_start_methods()
         context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
         self.connection, far_end = context.Pipe()
-        inherited = [worker.connection for worker in (self, *others)] if can_fork else []
-        self.process = context.Process(target=_serve, args=(read, far_end, inherited), daemon=True)
+        self.process = context.Process(target=_serve, args=(read, far_end), daemon=True)
+        _workers.add(self)
         self.process.start()
         far_end.close()
 
-    def request(self, seed: int, indices: object) -> _Worker:
+    def request(self, seed: int, indices: object) -> _Ticket:
         with contextlib.suppress(OSError):  # `result` reports a death, after the batches that came before it
             self.connection.send((seed, indices))
-        return self
+        return self.result
 
     def result(self, timeout: float) -> Any:
         if not self.connection.poll(timeout):
@@ -132,16 +154,35 @@ class _Worker:
         self.process.join()
 
 
+_workers: weakref.WeakSet[_Worker] = weakref.WeakSet()
+
+
+def _disown_workers() -> None:
+    """A forked child must not hold the workers' pipes open, nor have multiprocessing end them when it exits."""
+    for worker in _workers:
+        worker.connection.close()
+        multiprocessing.process._children.discard(worker.process)  # type: ignore[attr-defined]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_workers)
+
+
+class _Processes:
+    def __init__(self, read: Reader, count: int, seed: int) -> None:
+        self.seed = seed
+        with contextlib.ExitStack() as started:
+            self.workers = []
+            for _ in range(count):
+                self.workers.append(_Worker(read))
+                started.callback(self.workers[-1].stop)
+            self.stop = started.pop_all().close
+
+    def submit(self, number: int, indices: object) -> _Ticket:
+        return self.workers[number % len(self.workers)].request(self.seed + number, indices)
+
+
 def read_in_processes(read: Reader, batches: Iterable[Any], count: int, prefetch: int, timeout: float) -> Iterator[Any]:
     """`map(read, batches)` in `count` new processes. Each batch has a seed of its own, whichever of them reads it."""
-    workers: list[_Worker] = []
     seed = random_keys.next_key(cpu())
-    try:
-        for _ in range(count):
-            workers.append(_Worker(read, workers))
-        requests = (workers[number % count].request(seed + number, indices) for number, indices in enumerate(batches))
-        for worker in _ahead(requests, prefetch):
-            yield worker.result(timeout)
-    finally:
-        for worker in workers:
-            worker.stop()
+    yield from _in_order(lambda: _Processes(read, count, seed), batches, prefetch, timeout)

@@ -60,6 +60,14 @@ def test_shuffled_batches_keep_dtypes_and_storage(workers, by_example):
             np.testing.assert_allclose(found.asnumpy(), expected, 1e-6)
 
 
+@pytest.mark.parametrize("workers", WORKERS)
+def test_pinned_batches(workers):
+    dataset = data.ArrayDataset(sparse.csr_matrix(X), [{"id": row} for row in range(11)])
+    ((rows, named),) = data.DataLoader(dataset, 11, pin_memory=True, pin_device_id=1, **workers)
+    assert rows.context == named["id"].context == mx.cpu_pinned(1)
+    assert rows.stype == "csr" and np.array_equal(rows.asnumpy(), X)
+
+
 def test_a_subclass_keeps_its_own_lookup():
     class Doubled(data.ArrayDataset):
         def __getitem__(self, index):
