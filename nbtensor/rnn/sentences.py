@@ -53,9 +53,10 @@ def encode_sentences(
 class BucketSentenceIter(DataIter):
     """Batches of sentences for a language model: the label of each id is the next id.
 
-    Each sentence is padded with `invalid_label` to the smallest of `buckets` that holds it, and left out if none does.
-    By default every length with a whole batch of sentences is a bucket. Each epoch shuffles with the global generators
-    of `random` and `numpy.random`, and leaves out what does not fill a batch.
+    Each sentence is padded with `invalid_label` to the smallest of `buckets` that holds it. By default the longest
+    length is a bucket, as is each one with a whole batch of sentences. Buckets that are given also cap the length:
+    longer sentences are left out. Rows of `invalid_label` fill a bucket's last batch, and `pad` counts them.
+    Each epoch shuffles with the global generators of `random` and `numpy.random`.
     """
 
     def __init__(
@@ -75,18 +76,17 @@ class BucketSentenceIter(DataIter):
         self.layout = as_choice(layout, "layout", ("NT", "TN"))
         self.data_name, self.label_name, self.dtype, self.invalid_label = data_name, label_name, dtype, invalid_label
         counts = collections.Counter(map(len, sentences))
-        frequent = [length for length, count in counts.items() if length and count >= batch_size]
-        sizes = sorted(set(as_ints(buckets, "buckets") or frequent))
+        longest = max(counts, default=0)
+        usual = [length for length, count in counts.items() if length and (count >= batch_size or length == longest)]
+        sizes = sorted(set(as_ints(buckets, "buckets") or usual))
         if not sizes or sizes[0] < 1:
-            raise InvalidArgument(f"needs buckets of positive length, or {batch_size} sentences of one length")
+            raise InvalidArgument("needs buckets of positive length, or a sentence that is not empty")
         self.data = self._padded(sentences, sizes)
         self.buckets = [table.shape[1] for table in self.data]
         self.default_bucket_key = self.buckets[-1]
         self.provide_data, self.provide_label = self._describe(self.default_bucket_key)
         self.idx = [
-            (bucket, start)
-            for bucket, table in enumerate(self.data)
-            for start in range(0, len(table) - self.batch_size + 1, self.batch_size)
+            (bucket, start) for bucket, table in enumerate(self.data) for start in range(0, len(table), self.batch_size)
         ]
         self.reset()
 
@@ -133,9 +133,12 @@ class BucketSentenceIter(DataIter):
         if self.curr_idx == len(self.idx):
             raise StopIteration
         bucket, start = self.idx[self.curr_idx]
-        self.curr_idx += 1
         ids = self.data[bucket][start : start + self.batch_size]
+        pad = self.batch_size - len(ids)
+        if pad:
+            ids = np.pad(ids, ((0, pad), (0, 0)), constant_values=self.invalid_label)
         following = np.full_like(ids, self.invalid_label)
         following[:, :-1] = ids[:, 1:]
         data, label = ([nd.array(x if self.layout == "NT" else x.T, dtype=self.dtype)] for x in (ids, following))
-        return DataBatch(data, label, 0, None, self.buckets[bucket], *self._describe(self.buckets[bucket]))
+        self.curr_idx += 1
+        return DataBatch(data, label, pad, None, self.buckets[bucket], *self._describe(self.buckets[bucket]))

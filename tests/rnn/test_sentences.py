@@ -37,10 +37,27 @@ def test_each_epoch_has_every_sentence_padded_to_its_bucket(layout, caplog):
         batches.reset()
 
 
-def test_default_buckets_are_the_lengths_that_fill_a_batch():
-    assert rnn.BucketSentenceIter([[1], [1, 2], [3, 4], [1, 2, 3]], 2).buckets == [2]
+def test_default_buckets_are_the_lengths_that_fill_a_batch_and_the_longest():
+    assert rnn.BucketSentenceIter([[1], [1, 2], [3, 4], [1, 2, 3], [1] * 5], 2).buckets == [2, 5]
     with pytest.raises(mx.MXNetError, match="needs buckets"):
-        rnn.BucketSentenceIter([[1], [1, 2]], 2)
+        rnn.BucketSentenceIter([[], []], 2)
+
+
+@pytest.mark.parametrize("buckets", [None, [4, 30]])
+@pytest.mark.parametrize("layout", ["NT", "TN"])
+@pytest.mark.parametrize("batch_size", [3, 100])
+def test_every_epoch_gives_every_sentence_once(buckets, layout, batch_size):
+    sentences = [[word] * length for word, length in enumerate([2] * 7 + [5] * 4 + [1, 9, 21])]
+    batches = rnn.BucketSentenceIter(sentences, batch_size, buckets, layout=layout)
+    for _ in range(2):
+        found = []
+        for batch in batches:
+            ids, labels = (x[0].asnumpy() if layout == "NT" else x[0].asnumpy().T for x in (batch.data, batch.label))
+            real = batch_size - batch.pad
+            assert len(ids) == batch_size and (ids[real:] == -1).all() and (labels[real:] == -1).all()
+            found += [row[row >= 0].tolist() for row in ids[:real]]
+        assert sorted(found) == sentences
+        batches.reset()
 
 
 @pytest.mark.parametrize(("dtype", "word"), [("float32", 2**24 + 1), ("float16", 2049), ("int8", 200)])
