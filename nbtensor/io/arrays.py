@@ -6,14 +6,17 @@ from typing import Any
 import numpy as np
 
 from nbtensor.core import storage
-from nbtensor.core.arguments import INT64, as_bool, as_choice
+from nbtensor.core.arguments import FLOAT32, INT64, as_bool, as_choice
 from nbtensor.core.array import adopt
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import Scope
 from nbtensor.core.spec import CSR, DENSE
 from nbtensor.io.batches import DataBatch, DataDesc, DataIter, WholeBatchIter, as_count
+from nbtensor.io.rounding import warn_of_rounding
 from nbtensor.ndarray import NDArray, array
+from nbtensor.ndarray.canonical import is_scipy
+from nbtensor.ndarray.conversion import as_host
 from nbtensor_ops.backend import HostArray
 
 
@@ -24,7 +27,17 @@ def _named_arrays(source: Any, default_name: str) -> list[tuple[str, NDArray]]:
             raise InvalidArgument(f"{default_name} is a list of numbers, but a list must hold one array for each input")
         names = [default_name] if len(parts) == 1 else [f"_{i}_{default_name}" for i in range(len(parts))]
         source = dict(zip(names, parts, strict=True))
-    return [(name, part if isinstance(part, NDArray) else array(part)) for name, part in sorted(source.items())]
+    return [(name, _as_array(part, name)) for name, part in sorted(source.items())]
+
+
+def _as_array(source: Any, name: str) -> NDArray:
+    if isinstance(source, NDArray):
+        return source
+    if is_scipy(source):
+        return array(source)
+    values = as_host(source, name)
+    warn_of_rounding(values, name, "pass it as nd.array(..., dtype='int64'), or in float64, to keep it")
+    return array(values, dtype=FLOAT32)
 
 
 def _take(source: NDArray, rows: HostArray, axis: int) -> NDArray:
@@ -102,7 +115,7 @@ class NDArrayIter(WholeBatchIter):
             np.random.shuffle(self._permutation)
             self._order = self._order[self._permutation]
         self._waiting = np.concatenate([carried, self._order]) if len(carried) else self._order
-        self._carried_count, self._left_over = len(carried), self._order[:0]
+        self._left_over = carried  # until a batch has given them, so that a second reset does not lose them
 
     def reset(self) -> None:
         self._start_epoch(self._left_over)
@@ -115,7 +128,7 @@ class NDArrayIter(WholeBatchIter):
         return DataIter.next(self)  # through the getters, which subclasses override
 
     def _advance(self) -> DataBatch | None:
-        rows, self._waiting = self._waiting[: self.batch_size], self._waiting[self.batch_size :]
+        rows = self._waiting[: self.batch_size]
         missing = self.batch_size - len(rows)
         if not len(rows):
             return None
@@ -125,7 +138,6 @@ class NDArrayIter(WholeBatchIter):
             if self.last_batch_handle != "pad":
                 return None
             rows = np.concatenate([rows, np.resize(self._order[:missing], missing)])
-        # MXNet reports the rows that rolled over as the padding of the batch that they start.
-        pad, self._carried_count = missing or self._carried_count, 0
         data, label = ([_take(part, rows, self._axis) for _, part in arrays] for arrays in (self.data, self.label))
-        return DataBatch(data, label, pad)
+        self._waiting, self._left_over = self._waiting[self.batch_size :], self._order[:0]
+        return DataBatch(data, label, missing)

@@ -153,6 +153,14 @@ class WholeBatchIter(DataIter):
         return self._current().pad
 
 
+def next_or_none(source: DataIter) -> DataBatch | None:
+    """The next batch, or None at the end of the epoch."""
+    try:
+        return source.next()
+    except StopIteration:
+        return None
+
+
 def as_count(value: Any, what: str) -> int:
     """A whole number that is at least 1."""
     count = as_int(value, what)

@@ -1,16 +1,16 @@
-"""Working out how a CSV file is written: its delimiter, its decimal mark, and the lines above its numbers."""
+"""Working out how a CSV file is written: its delimiter, its decimal mark, and how it spells a cell."""
 
 import re
 from collections.abc import Iterable
 
 from nbtensor.io.lines import TO_ASCII, as_number, quoted
 from nbtensor.io.text import BadLine
+from nbtensor_ops.cpu.text.parsing import MISSING_WORDS
 
 # In order of preference. A space stands for any run of blanks.
 _DELIMITERS = (";", "\t", "|", ",", " ")
-_COMMENT = re.compile(r"(^|(?<=\s))#(?!N/A|[A-Z/0]+[!?]|#*\s*[,;\t])")  # not a spreadsheet's #DIV/0! or ####
-_MISSING = re.compile(r"(?i)n/?a|null|none|missing|true|false|#.*")
-_WORD = re.compile(r"\W*[^\W\d]")
+_COMMENT = re.compile(r"(^|(?<=\s))#(?!(?i:N/A)|[A-Z/0]+[!?]|#*\s*[,;\t])")  # not a spreadsheet's #DIV/0! or ####
+JUDGED_FIELDS = 1000  # a line's first fields tell what kind it is, and a line may have millions
 _GROUPS = r"[1-9][0-9]{0,2}([.,'\u2019 \xa0\u202f])[0-9]{3}(?:\1[0-9]{3})*"
 _GROUPED = re.compile(rf"[-+]?{_GROUPS}(?![0-9])")
 _MARKED_NUMBER = re.compile(
@@ -27,50 +27,66 @@ def without_comment(line: str) -> str:
 
 
 def fields_of(line: str, delimiter: str) -> list[str]:
-    """The fields, without quotes, padding, or the empty ones that spreadsheets add at the end."""
-    if '"' in line:
-        outside = r"\s" if delimiter == " " else re.escape(delimiter)
-        fields = re.findall(rf'((?:"[^"]*"|[^{outside}])*)[{outside}]', line + delimiter)
-    else:
-        fields = line.split(None if delimiter == " " else delimiter)
-    fields = [field.strip() for field in fields if field or delimiter != " "]
-    while fields and not fields[-1]:
-        fields.pop()
+    """The fields, without quotes or padding."""
+    if '"' not in line:
+        return line.split() if delimiter == " " else [field.strip() for field in line.split(delimiter)]
+    outside = r"\s" if delimiter == " " else re.escape(delimiter)
+    found = re.findall(rf'((?:[^"{outside}]+|"[^"]*"|")*)[{outside}]', line + delimiter)
+    fields = (field.strip() for field in found if field or delimiter != " ")
     return [field[1:-1].strip() if len(field) > 1 and field[0] == field[-1] == '"' else field for field in fields]
 
 
-def _is_numeric(field: str) -> bool:
+def trimmed(fields: list[str], width: int = 0) -> list[str]:
+    """`fields` without the empty ones that spreadsheets add at the end, but for those among the first `width`."""
+    count = len(fields)
+    while count > width and not fields[count - 1]:
+        count -= 1
+    return fields[:count]
+
+
+def has_no_values(line: str, width: int) -> bool:
+    """Whether `line` is blank but for delimiters. In a file of one column, `""` is a missing value."""
+    return not re.search(r"[^\s,;|]" if width == 1 else r'[^\s,;|"]', line)
+
+
+def is_empty_row(line: str, width: int) -> bool:
+    """Whether a `line` that has no values has a whole row of cells, and so is more than a blank line."""
+    return width > 1 and any(line.count(delimiter) >= width - 1 for delimiter in ",;|\t")
+
+
+def is_missing(field: str) -> bool:
+    """Whether `field` is empty, or a word for a missing value."""
+    return field.lower() in MISSING_WORDS
+
+
+def is_numeric(field: str) -> bool:
+    """Whether `field` is a number with either decimal mark."""
     return any(as_number(plain_number(field, mark, True)) is not None for mark in ".,")
 
 
 def delimiter_of(line: str, width: int, decimal_mark: str) -> str:
-    """The delimiter that makes `width` numbers of `line`, or else the one that best shows what is wrong with it."""
+    """The delimiter that makes `width` cells of `line`, or else the one that best shows what is wrong with it."""
     if width == 1 and decimal_mark == ",":
         return next((delimiter for delimiter in ";\t|" if delimiter in line), ";")
     present = [delimiter for delimiter in _DELIMITERS if delimiter in line.strip(" ")] or [","]
-    for delimiter in present:
-        fields = fields_of(line, delimiter)
-        if len(fields) == width and all(map(_is_numeric, fields)):
-            return delimiter
-    return present[0]
-
-
-def is_heading(line: str, delimiter: str, width: int) -> bool:
-    """Whether `line` is a title or a header, and not a row with a mistake, which must never be skipped."""
-    fields = [field for field in fields_of(line, delimiter) if field]
-    numbers = sum(map(_is_numeric, fields))
-    words = [bool(_WORD.match(field)) and not _is_numeric(field) and not _MISSING.fullmatch(field) for field in fields]
-    if not numbers:
-        return any(words) or all(re.fullmatch(r"[-=_*]{3,}", field) for field in fields)
-    is_sentence = delimiter == " " and sum(words) > numbers  # such as "Sales report 2024"
-    return words[0] and (is_sentence or (len(fields) < width and numbers == 1))  # or "Exported,2024"
+    with_gaps = []
+    for delimiter in present if len(present) > 1 else ():
+        fields = trimmed(fields_of(line, delimiter), width)
+        if len(fields) == width:
+            others = [field for field in fields[:JUDGED_FIELDS] if not is_numeric(field)]
+            if not others:
+                return delimiter
+            if all(map(is_missing, others)):
+                with_gaps.append(delimiter)
+    return (with_gaps or present)[0]
 
 
 def decimal_mark_of(rows: Iterable[list[str]], delimiter: str) -> tuple[str, bool]:
     """The decimal mark that the fields of `rows` show, if any, and whether it is beyond doubt."""
     doubtful = None
     for line, fields in enumerate(rows):
-        for found in filter(None, map(_MARKED_NUMBER.fullmatch, fields)):
+        marked = (field for field in fields if "." in field or "," in field)
+        for found in filter(None, map(_MARKED_NUMBER.fullmatch, marked)):
             mark = found["mark"]
             if not _THOUSANDS.fullmatch(found[0]) or (mark, delimiter) == (".", ","):
                 return mark, True

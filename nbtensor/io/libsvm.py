@@ -8,17 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbtensor.core.arguments import INT64, DType, DTypeLike, ShapeLike, as_dtype, as_int, as_shape
+from nbtensor.core.arguments import FLOAT64, INT64, DTypeLike, ShapeLike, as_int, as_shape
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.files import FilePath
 from nbtensor.core.storage import Csr
 from nbtensor.io.batches import as_count
-from nbtensor.io.lines import as_number, quoted, read_deferred, with_rows
+from nbtensor.io.lines import NUMBER_PATTERN, as_number, quoted, read_deferred, with_rows
+from nbtensor.io.rounding import Rounding
 from nbtensor.io.streaming import Block, FileIter, check_hints, dealt, is_given, paired
 from nbtensor.io.text import BadLine, TextFile, files_at, part_of
 from nbtensor_ops.cpu.text.parsing import parse_libsvm
 
 _INDEX = re.compile(r"[0-9]{1,100}")
+_WORD = re.compile(r"\S+")
+_ODD_WORD = re.compile(rf"\s(?![0-9]+:{NUMBER_PATTERN}(?!\S)|qid:)(\S+)")
+_LONG_LINE = 2**16
 
 
 class _Columns(NamedTuple):
@@ -57,29 +61,34 @@ def _pair(word: str, columns: _Columns) -> tuple[int, float]:
 
 def _read_line(line: str, columns: _Columns) -> tuple[float, dict[int, float]] | None:
     """The whole grammar, of which the kernel knows the common part."""
-    words = line.partition("#")[0].split()
-    if not words:
+    line = line.partition("#")[0].strip()
+    if not line:
         return None
-    label = _label(words[0])
-    has_query = len(words) > 1 and re.fullmatch("qid:[^:]+", words[1]) is not None
+    words = (found[0] for found in _WORD.finditer(line))  # one at a time, for a list would dwarf the line
+    label = _label(next(words))
+    if len(line) > _LONG_LINE:  # a search finds a mistake far sooner than reading every pair before it
+        for found in _ODD_WORD.finditer(line):
+            _pair(found[1], columns)
     entries: dict[int, float] = {}
-    for word in words[1 + has_query :]:
+    for position, word in enumerate(words):
+        if not position and re.fullmatch("qid:[^:]+", word):
+            continue
         index, value = _pair(word, columns)
         entries[index] = entries[index] + value if index in entries else value
     return label, dict(sorted(entries.items()))
 
 
-def _parse(text: bytes, columns: _Columns, dtype: DType) -> tuple[Block, int]:
+def _parse(text: bytes, name: str, columns: _Columns, rounding: Rounding) -> tuple[Block, int]:
     (lengths, values), indices, labels = parse_libsvm(text, columns.size)
     rows = read_deferred(text, lengths, functools.partial(_read_line, columns=columns))
-    values = with_rows(values, lengths, {line: entries.values() for line, (_, entries) in rows.items()}, dtype)
+    values = with_rows(values, lengths, {line: entries.values() for line, (_, entries) in rows.items()}, FLOAT64)
     indices = with_rows(indices, lengths, {line: entries.keys() for line, (_, entries) in rows.items()}, INT64)
     for line, (label, entries) in rows.items():
         labels[line], lengths[line] = label, len(entries)
     is_row = lengths >= 0
     indptr = np.concatenate([[0], lengths[is_row].cumsum()])
-    data = Csr(values, indices, indptr, (len(indptr) - 1, columns.size))
-    return (data, with_rows(labels[is_row], lengths, {}, dtype)), len(lengths)
+    data = Csr(rounding(values, name), indices, indptr, (len(indptr) - 1, columns.size))
+    return (data, rounding(labels[is_row], name)), len(lengths)
 
 
 def _columns(shape: ShapeLike, argument: str) -> _Columns:
@@ -94,8 +103,8 @@ class LibSVMIter(FileIter):
 
     The label is the first number of each line. With `label_libsvm`, it is instead the CSR row of
     `label_shape` that the pairs of that file give. `num_parts` and `part_index` select one
-    worker's share of the rows. With `round_batch`, the first rows fill the last batch and the next
-    epoch starts after them; otherwise empty rows fill it. `prefetch_buffer` and `ctx` are tuning hints.
+    worker's share of the rows. With `round_batch`, the first rows fill the last batch; otherwise empty
+    rows do. `prefetch_buffer` and `ctx` are tuning hints.
     """
 
     def __init__(
@@ -116,9 +125,9 @@ class LibSVMIter(FileIter):
         ctx: str = "gpu",
     ) -> None:
         check_hints(prefetch_buffer, ctx)
-        self._dtype = as_dtype(dtype)
-        if self._dtype.kind != "f":
-            raise InvalidArgument(f"dtype must be float16, float32 or float64, not {self._dtype}")
+        self._rounding = Rounding(dtype, "pass dtype='float64' to keep it")
+        if self._rounding.dtype.kind != "f":
+            raise InvalidArgument(f"dtype must be float16, float32 or float64, not {self._rounding.dtype}")
         self._columns, self._label_columns = _columns(data_shape, "data_shape"), _columns(label_shape, "label_shape")
         if is_given(label_libsvm) != (self._label_columns.size > 1):
             raise InvalidArgument("label_libsvm and a label_shape of several columns must be given together")
@@ -135,13 +144,13 @@ class LibSVMIter(FileIter):
         super().__init__(source, files, batch_size, round_batch, data_name, label_name)
 
     def _blocks(self) -> Iterator[Block]:
-        blocks = _read(self._files, self._columns, self._dtype)
+        blocks = _read(self._files, self._columns, self._rounding)
         if self._label_files is not None:
-            labels = _read(self._label_files, self._label_columns, self._dtype)
+            labels = _read(self._label_files, self._label_columns, self._rounding)
             blocks = paired((block[0] for block in blocks), (block[0] for block in labels), *self._names)
         return blocks if self._part[0] == 1 else dealt(blocks, *self._part)
 
 
-def _read(files: list[TextFile], columns: _Columns, dtype: DType) -> Iterator[Block]:
+def _read(files: list[TextFile], columns: _Columns, rounding: Rounding) -> Iterator[Block]:
     for file in files:
-        yield from file.parsed(functools.partial(_parse, columns=columns, dtype=dtype))
+        yield from file.parsed(functools.partial(_parse, name=file.name, columns=columns, rounding=rounding))

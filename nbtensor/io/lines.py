@@ -12,7 +12,8 @@ from nbtensor.io.text import BadLine
 from nbtensor_ops.backend import HostArray
 from nbtensor_ops.cpu.text.parsing import DEFERRED
 
-_NUMBER = re.compile(r"(?ai)[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)")
+NUMBER_PATTERN = r"(?ai:[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|inf|infinity|nan))"
+_NUMBER = re.compile(NUMBER_PATTERN)
 # The typographic minus, and the full-width forms that East Asian keyboards type.
 TO_ASCII = {ord("\N{MINUS SIGN}"): "-", **{0xFEE0 + ord(sign): sign for sign in "0123456789.+-"}}
 
@@ -44,9 +45,8 @@ def read_deferred(text: bytes, lengths: HostArray, read_line: Callable[[str], An
 
 def with_rows(entries: HostArray, lengths: HostArray, rows: dict[int, Any], dtype: DType) -> HostArray:
     """The kernel's `entries` in `dtype`, with those of the deferred lines in their places."""
-    with np.errstate(over="ignore"):
-        entries = entries.astype(dtype, copy=False)
-        if not rows:
-            return entries
-        places = np.maximum(lengths, 0).cumsum()[list(rows)].repeat([len(row) for row in rows.values()])
-        return np.insert(entries, places, np.array([item for row in rows.values() for item in row], dtype))
+    entries = entries.astype(dtype, copy=False)
+    if not rows:
+        return entries
+    places = np.maximum(lengths, 0).cumsum()[list(rows)].repeat([len(row) for row in rows.values()])
+    return np.insert(entries, places, np.array([item for row in rows.values() for item in row], dtype))

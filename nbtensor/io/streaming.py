@@ -20,7 +20,6 @@ from nbtensor_ops.backend import HostArray
 Rows = HostArray | Csr
 # Data and labels with the same number of rows.
 Block = tuple[Rows, Rows]
-_BATCHES_READ_AHEAD = 17
 
 
 def _rows(data: Rows, start: int, stop: int) -> Rows:
@@ -120,8 +119,8 @@ class FileIter(WholeBatchIter):
         self._source = source
         self._pipes = [file.name for file in files if not os.path.isfile(file.name)]
         self._cursor = self._first_rows()
-        self._has_ended = self._is_broken = self._resumes = False
-        self._is_new = True
+        self._is_broken = False
+        self._filler: list[Rows] = []  # the epoch's first batch, copied because a user may write to that
         self.provide_data, self.provide_label = (
             [DataDesc(name, (self.batch_size, *data.shape[1:]), values_of(data).dtype.type)]
             for name, data in zip((data_name, label_name), self._cursor.block, strict=True)
@@ -136,20 +135,15 @@ class FileIter(WholeBatchIter):
             raise FormatError(f"{self._source} holds no rows")
         return cursor
 
-    def _rewind(self) -> None:
-        if self._pipes:
-            raise InvalidArgument(f"{self._pipes[0]} can be read only once: use round_batch=False and do not reset")
-        self._cursor = self._first_rows()
-
     def reset(self) -> None:
-        """Start the next epoch: at the first row, or after those that filled the last batch."""
-        if self._is_new and self.round_batch and not self._pipes:
-            self._skip_what_mxnet_reads_ahead()
-        must_rewind = self._is_broken or (self._cursor.rows_taken and not self._resumes)
+        """Start the next epoch, at the first row."""
+        if not (self._is_broken or self._cursor.rows_taken):
+            return
+        if self._pipes:
+            raise InvalidArgument(f"{self._pipes[0]} can be read only once, so it cannot be reset")
         self._is_broken = True
-        if must_rewind or not self._cursor.has_rows():
-            self._rewind()
-        self._has_ended = self._is_broken = self._resumes = False
+        self._cursor = self._first_rows()
+        self._is_broken = False
 
     def getdata(self) -> Any:
         """The data of the current batch: as in MXNet, the array itself and not a list."""
@@ -159,42 +153,28 @@ class FileIter(WholeBatchIter):
         """The label array of the current batch."""
         return self._current().label[0]
 
-    def _skip_what_mxnet_reads_ahead(self) -> None:
-        """A new MXNet iterator has already read through a short file, so its first `reset` starts the second epoch."""
-        self._is_new, self._is_broken = False, True
-        rows = _row_count(self._cursor.take(_BATCHES_READ_AHEAD * self.batch_size))
-        if rows % self.batch_size:
-            self._wrap_around(-rows % self.batch_size)
-        self._is_broken = False
-
     def _advance(self) -> DataBatch | None:
         # An error or an interrupt ends the generators, which must not then pass for the end of the file.
         if self._is_broken:
             raise MXNetError(f"reading {self._source} failed earlier; call reset to start again")
-        self._is_new, self._is_broken = False, True
-        batch = None if self._has_ended else self._read_batch()
+        self._is_broken = True
+        batch = self._read_batch()
         self._is_broken = False
         return batch
 
     def _read_batch(self) -> DataBatch | None:
-        index = np.arange(self._cursor.rows_taken, self._cursor.rows_taken + self.batch_size, dtype=np.uint64)
+        first = self._cursor.rows_taken
         pieces = self._cursor.take(self.batch_size)
-        pad = self.batch_size - _row_count(pieces)
-        self._has_ended = pad > 0
         if not pieces:
             return None
+        if self.round_batch and not first:
+            self._filler = [_joined(parts) for parts in zip(*pieces, strict=True)]
+        index = np.arange(first, first + self.batch_size, dtype=np.uint64)
+        pad = self.batch_size - _row_count(pieces)
         if pad and self.round_batch:
-            pieces += self._wrap_around(pad)
-            index[-pad:] = np.arange(pad) % self._cursor.rows_taken
+            index[-pad:] = repeated = np.arange(pad) % self._cursor.rows_taken
+            pieces.append([_taken(data, repeated) for data in self._filler])
         elif pad:
             pieces.append([_zero_rows(data, pad) for data in pieces[0]])
         data, labels = pieces[0] if len(pieces) == 1 else map(_joined, zip(*pieces, strict=True))
         return DataBatch([adopt(data, cpu())], [adopt(labels, cpu())], pad, index)
-
-    def _wrap_around(self, count: int) -> list[Sequence[Rows]]:
-        """`count` rows from the start, repeated if the file has fewer."""
-        self._rewind()
-        self._resumes = True
-        pieces = self._cursor.take(count)
-        copies, rest = divmod(count, _row_count(pieces))
-        return pieces * copies + _Cursor(iter(pieces)).take(rest)

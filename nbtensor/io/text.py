@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from nbtensor.core.errors import FormatError, WrongType
 from nbtensor.core.files import FilePath
-from nbtensor.io.charsets import WIDE, file_encoding
+from nbtensor.io.charsets import SEARCHED_BYTES, WIDE, file_encoding
+from nbtensor.io.unshared import open_unshared
 
 CHUNK_BYTES = 2**20  # small enough to stay in cache, and for the allocator to reuse its pages
-MAX_LINE_BYTES = 2**27
+MAX_LINE_BYTES = 2**24  # Python may have to read a line, at some seconds and some hundred MB for this much
 
 _COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"BZh[1-9](1AY&SY|\x17rE8P)": "bz2", rb"\xfd7zXZ\0": "lzma"}
 _UNREADABLE = {
@@ -64,12 +65,12 @@ def _whole_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
         if b"\r" in block:
             block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         cut = block.rfind(b"\n") + 1
+        if sum(map(len, unfinished)) + (block.index(b"\n") if cut else len(block)) > MAX_LINE_BYTES:
+            raise BadLine(f"the line is longer than the limit of {MAX_LINE_BYTES:,} bytes")
         if cut:
             yield b"".join([*unfinished, memoryview(block)[:cut]])
             unfinished.clear()
         unfinished.append(block[cut:])
-        if sum(map(len, unfinished)) > MAX_LINE_BYTES:
-            raise BadLine(f"the line is longer than the limit of {MAX_LINE_BYTES} bytes")
     if any(unfinished):
         yield b"".join([*unfinished, b"\n"])
 
@@ -86,11 +87,11 @@ class TextFile(NamedTuple):
         if not os.path.isfile(self.name):
             return False
         with open(self.name, "rb") as file:
-            start = file.read(_SIGNATURE_BYTES)
+            start = file.read(SEARCHED_BYTES)
         return not _recognise(_COMPRESSIONS | _UNREADABLE, start) and file_encoding(start) not in WIDE
 
     def _blocks(self) -> Iterator[bytes]:
-        with open(self.name, "rb") as file:
+        with open_unshared(self.name) as file:
             if self.stop is not None:
                 file.seek(self.start)
                 for at in range(self.start, self.stop, CHUNK_BYTES):

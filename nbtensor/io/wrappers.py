@@ -1,22 +1,14 @@
 """Iterators over other iterators."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from nbtensor.core.arguments import as_bool, as_int
-from nbtensor.core.context import Context, current_context
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.io.batches import DataBatch, DataDesc, DataIter, WholeBatchIter
+from nbtensor.io.batches import DataBatch, DataDesc, DataIter, WholeBatchIter, next_or_none
+from nbtensor.io.fetching import Fetcher
 
 _Renaming = Sequence[Mapping[str, str]] | None
-
-
-def _next_or_none(source: DataIter) -> DataBatch | None:
-    try:
-        return source.next()
-    except StopIteration:
-        return None
 
 
 class ResizeIter(WholeBatchIter):
@@ -44,19 +36,14 @@ class ResizeIter(WholeBatchIter):
     def _advance(self) -> DataBatch | None:
         if self._given == self.size:
             return None
-        batch = _next_or_none(self.data_iter)
+        batch = next_or_none(self.data_iter)
         if batch is None:
             self.data_iter.reset()
-            batch = _next_or_none(self.data_iter)
+            batch = next_or_none(self.data_iter)
             if batch is None:
                 raise InvalidArgument("the iterator to resize has no batches, even after a reset")
         self._given += 1
         return batch
-
-
-def _fetch(source: DataIter, ctx: Context) -> DataBatch | None:
-    with ctx:
-        return _next_or_none(source)
 
 
 def _renamed(descriptions: Sequence[Any], renaming: _Renaming) -> list[DataDesc]:
@@ -93,22 +80,19 @@ class PrefetchingIter(WholeBatchIter):
         super().__init__(first.shape[max(DataDesc.get_batch_axis(first.layout), 0)])
         if hasattr(self.iters[0], "default_bucket_key"):
             self.default_bucket_key = self.iters[0].default_bucket_key
-        self._threads = ThreadPoolExecutor(len(self.iters), "nbtensor-prefetch")
-        self._request()
-
-    def _request(self) -> None:
-        self._coming: list[Future[DataBatch | None]] = [
-            self._threads.submit(_fetch, source, current_context()) for source in self.iters
-        ]
+        self._fetchers = [Fetcher(source) for source in self.iters]
 
     def reset(self) -> None:
-        wait(self._coming)
+        # Nothing is fetched until a batch is asked for, since another reset would throw it away.
+        for fetcher in self._fetchers:
+            fetcher.forget()
         for source in self.iters:
             source.reset()
-        self._request()
 
     def _advance(self) -> DataBatch | None:
-        batches = [batch for future in self._coming if (batch := future.result()) is not None]
+        for fetcher in self._fetchers:
+            fetcher.start()
+        batches = [batch for fetcher in self._fetchers if (batch := fetcher.result()) is not None]
         if not batches:
             return None
         if len(batches) < len(self.iters) or any(batch.pad != batches[0].pad for batch in batches):
@@ -123,7 +107,9 @@ class PrefetchingIter(WholeBatchIter):
             self._described(batches, "provide_data", self.rename_data),
             self._described(batches, "provide_label", self.rename_label),
         )
-        self._request()
+        for fetcher in self._fetchers:
+            fetcher.forget()
+            fetcher.start()
         return joined
 
     def _described(self, batches: list[DataBatch], field: str, renaming: _Renaming) -> list[DataDesc]:

@@ -25,8 +25,8 @@ def epochs(batches, count):
         (1, "pad", [[([0, 0, 0], 2)]] * 2),
         (0, "pad", [[], []]),
         (5, "discard", [[([0, 1, 2], 0)]] * 2),
-        (5, "roll_over", [[([0, 1, 2], 0)], [([3, 4, 0], 2), ([1, 2, 3], 0)], [([4, 0, 1], 1), ([2, 3, 4], 0)]]),
-        (1, "roll_over", [[], [], [([0, 0, 0], 2)]]),
+        (5, "roll_over", [[([0, 1, 2], 0)], [([3, 4, 0], 0), ([1, 2, 3], 0)], [([4, 0, 1], 0), ([2, 3, 4], 0)]]),
+        (1, "roll_over", [[], [], [([0, 0, 0], 0)]]),
     ],
 )
 def test_last_batch(rows, handle, wanted):
@@ -38,6 +38,28 @@ def test_hard_reset_forgets_rolled_over_rows():
     list(batches)
     batches.hard_reset()
     assert epochs(batches, 1) == [[([0, 1, 2], 0)]]
+
+
+@pytest.mark.parametrize("wrap", [lambda inner: inner, PrefetchingIter])
+def test_spare_resets_lose_no_rolled_over_rows(wrap):
+    batches = wrap(NDArrayIter(np.arange(5), batch_size=3, last_batch_handle="roll_over"))
+    list(batches)
+    for _ in range(3):
+        batches.reset()
+    assert epochs(batches, 1) == [[([3, 4, 0], 0), ([1, 2, 3], 0)]]
+
+
+def test_prefetching_takes_nothing_before_it_is_asked():
+    batches = PrefetchingIter(ResizeIter(NDArrayIter(np.arange(3)), 1, reset_internal=False))
+    batches.reset()
+    assert epochs(batches, 3) == [[([row], 0)] for row in range(3)]
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint32", "float64"])
+def test_a_whole_number_that_float32_rounds_is_warned_of(dtype):
+    with pytest.warns(UserWarning, match="float32 rounds the integer 33554433 in user") as caught:
+        NDArrayIter({"user": np.array([1, 2**25 + 1], dtype)})
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_a_seed_gives_mxnets_orders():

@@ -40,6 +40,13 @@ def test_headings_in_other_scripts(read, encoding, heading):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", *WIDE])
+@pytest.mark.parametrize("heading", ["某地区居民的平均身高数据", "一月一日一号一楼", "Среднесуточная"])
+@pytest.mark.parametrize("end", ["\n7", "\r\n7\r\n"])
+def test_a_long_heading_without_ascii(read, encoding, heading, end):
+    assert read((heading + end).encode(encoding), 1) == [[7]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", *WIDE])
 def test_a_character_across_the_end_of_the_sample(read, encoding):
     for before in (SAMPLE_BYTES // size - back for size in (1, 2, 4) for back in range(5)):
         assert read(("#" * max(before, 1) + "😀😀\n\N{MINUS SIGN}1,2\n").encode(encoding), 2) == [[-1, 2]]

@@ -86,7 +86,7 @@ def test_libsvm_spellings(write, content):
     "content",
     [
         'Sales report 2024\n\nExported,2024\n"a, b",c,d,e\n' + CSV,
-        "sep=;\na;b;c;d\n-1;1,5;0;2.000,0\n;;;\n1;0;-3;0;\n2;0;0;0\n",
+        "sep=;\na;b;c;d\n-1;1,5;0;2.000,0\n;\n1;0;-3;0;\n2;0;0;0\n;;;\n",
         '"-1","1,5","0","2000"\n1,0,-3,0\n2,0,0,0\n',
         '(1),1.5,0,"2,000"\n1,0,3-,0\n2, 0, 0, 0,,\n',
         *(CSV.replace(",", delimiter) for delimiter in (";", "\t", "|", "   ", ",\t")),
@@ -120,9 +120,7 @@ def test_bad_libsvm_lines(write, chunk_size, line, cause):
     ("content", "cause"),
     [
         ("1,oops\n1,2\n", "line 1: 'oops' in column 2"),
-        ("NA,NA\n1,2\n", "line 1: 'NA'"),
-        ("a,b\n1,2\n#N/A,2\n", "line 3: '#N/A'"),
-        ("1,2\n,2\n", "line 2: column 1 is empty"),
+        ("a,b\n1,2\n#DIV/0!,2\n", "line 3: '#DIV/0!'"),
         ("1,2\n1,2,3\n", "line 2: data_shape needs 2 numbers a line, but this has 3"),
         ("1;2\n1.234;2\n", "line 2: '1.234' may be a decimal or a number in thousands"),
         ("1,5;2\n1.5;2\n", "line 2: '1.5' .* decimal mark ','"),
@@ -185,9 +183,10 @@ def test_indices_beyond_32_bits(write):
 @pytest.mark.parametrize(
     ("rows", "round_batch", "wanted"),
     [
-        (5, True, [[[1, 2, 3], [4, 5, 1], 1], [[2, 3, 4], [5, 1, 2], 2], [[3, 4, 5], 0], [[1, 2, 3], [4, 5, 1], 1]]),
+        (5, True, [[[1, 2, 3], [4, 5, 1], 1]] * 3),
         (1, True, [[[1, 1, 1], 2]] * 2),
-        (2, True, [[[1, 2, 1], 1], [[2, 1, 2], 2], [[1, 2, 1], 1]]),
+        (2, True, [[[1, 2, 1], 1]] * 3),
+        (6, True, [[[1, 2, 3], [4, 5, 6], 0]] * 2),
         (5, False, [[[1, 2, 3], [4, 5, 0], 1]] * 2),
     ],
 )
@@ -195,10 +194,37 @@ def test_last_batch(write, rows, round_batch, wanted):
     for kind, form in ((LibSVMIter, "0 0:{}\n"), (CSVIter, "{}\n")):
         batches = kind(write("".join(map(form.format, range(1, rows + 1)))), 1, batch_size=3, round_batch=round_batch)
         for epoch in wanted:
+            batches.reset()
             found = list(batches)
             assert [*(batch.data[0].asnumpy().ravel().tolist() for batch in found), found[-1].pad] == epoch
             assert not round_batch or (found[-1].index + 1).tolist() == epoch[-2]
             batches.reset()
+
+
+def test_writing_to_the_first_batch_leaves_the_rows_that_fill_the_last(write):
+    batches = CSVIter(write("1\n2\n3\n"), 1, batch_size=2)
+    next(batches).data[0][:] = 9
+    assert next(batches).data[0].asnumpy().tolist() == [[3], [1]]
+
+
+@pytest.mark.parametrize(
+    ("read", "content"),
+    [
+        (csv, "1,nan,3\n0,-16777219,0\n"),
+        (csv, "inf,1,-16777219\n"),
+        (libsvm, "1 2:-16777219\n"),
+        (libsvm, "-16777219\n"),
+    ],
+)
+def test_a_whole_number_that_the_default_dtype_rounds_is_warned_of_once(write, chunk_size, recwarn, read, content):
+    read(write(content * 5), 3)
+    assert [warning.filename for warning in recwarn] == [__file__]
+    assert "float32 rounds the integer -16777219 in" in str(recwarn.pop().message)
+    read(write(content), 3, dtype="float32")
+    assert -16777219 in read(write(content), 3, dtype="float64")
+    for harmless in ("-16777220", "16777219.5", "1e30"):
+        read(write(content.replace("-16777219", harmless)), 3)
+    assert not recwarn
 
 
 @pytest.mark.parametrize("form", ["plain", "crlf", "cr", "utf-8-sig", "gzip"])
@@ -252,16 +278,34 @@ def test_memory_does_not_grow_with_the_file(write, monkeypatch):
     assert rows == 600_000 and peak < path.stat().st_size / 4
 
 
-def test_endless_line_is_refused(write, monkeypatch):
+@pytest.mark.parametrize("end", ["", "\n"])
+@pytest.mark.parametrize("read", [libsvm, csv])
+def test_the_limit_on_a_line_is_exact(write, monkeypatch, read, end):
     monkeypatch.setattr(text, "MAX_LINE_BYTES", 100)
-    with pytest.raises(FormatError, match=r"line 4: .* longer than"):
-        libsvm(write(LIBSVM + "1" * 200))
+    monkeypatch.setattr(text, "CHUNK_BYTES", 64)
+    assert len(read(write("1\n" + "1".rjust(100) + end), 1)) == 2
+    with pytest.raises(FormatError, match=r"line 2: .* longer than the limit of 100 bytes"):
+        read(write("1\n" + "1".rjust(101) + end), 1)
+
+
+def test_a_long_line_that_is_wrong_is_refused_without_reading_each_number(write, monkeypatch):
+    numbers_read = []
+    for module in (mx.io.libsvm, mx.io.csv_parser, mx.io.dialects):
+        monkeypatch.setattr(
+            module, "as_number", lambda word, read=module.as_number: numbers_read.append(0) or read(word)
+        )
+    with pytest.raises(FormatError, match="line 1: the value in '2:l'"):
+        libsvm(write("1 qid:a" + " 1:1" * 100_000 + " 2:l\n"))
+    with pytest.raises(FormatError, match=r"line 1: .* this has 100001"):
+        csv(write("1, " * 100_000 + "1\n"))
+    assert len(numbers_read) < 10_000
 
 
 def test_a_pipe_is_read_once(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     threading.Thread(target=(tmp_path / "pipe").write_text, args=[LIBSVM], daemon=True).start()
-    batches = LibSVMIter(tmp_path / "pipe", 3, batch_size=2, round_batch=False)
+    batches = LibSVMIter(tmp_path / "pipe", 3, batch_size=2)
+    batches.reset()
     assert rows_of(batches).tolist() == TABLE
     with pytest.raises(mx.MXNetError, match="only once"):
         batches.reset()

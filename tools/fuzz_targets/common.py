@@ -18,7 +18,7 @@ from nbtensor.io.charsets import SAMPLE_BYTES
 
 TEXT_SCRAPS = [
     *(bytes([byte]) for byte in b' \t\n\r:,;|."#+-eE09_x\0\xff'),
-    *(b"qid:", b"nan", b"inf", b"1e999", b"1e-999", b"9" * 19, b"0" * 30, b"\r\n", b"\xc2\xa0"),
+    *(b"qid:", b"nan", b"NA", b"?", b"null", b"inf", b"1e999", b"1e-999", b"9" * 19, b"0" * 30, b"\r\n", b"\xc2\xa0"),
 ]
 
 

@@ -5,6 +5,7 @@ file has a reference: what Python's `csv` and `float` make of it.
 """
 
 import csv
+import math
 import re
 from pathlib import Path
 from random import Random
@@ -24,13 +25,20 @@ from nbtensor.core.errors import FormatError
 
 # Comments, quotes, thousands in groups and accountants' minus signs, which the reference does not know.
 _BEYOND_REFERENCE = re.compile(r"""[#"(\x1a]|\d[\s'\u2019]\d{3}|-\s*(,|$)""")
+_MISSING = ["", "NA", "?", "N/A", "null", "None", "<NA>", "\\N"]
+_ANY_CASE = {word.lower() for word in _MISSING}
+
+
+def _value(word: str) -> float:
+    return math.nan if word.lower() in _ANY_CASE else strict_float(word)
 
 
 def _in_some_dialect(random: Random, table: list[list[str]]) -> str:
     delimiter, mark = random.choice([",.", ",.", ";,", ";.", "\t.", "\t,", "|.", " ."]) if len(table[0]) > 1 else ",."
     form = random.choice(["{}", "{}", '"{}"', " {} "])
     end = random.choice(["", "", delimiter]) + random.choice(["\n", "\n", "\n\n", "\n# note\n"])
-    rows = [[word.replace(".", mark) for word in row] for row in table]
+    empty = "NA" if delimiter == " " else ""
+    rows = [[word.replace(".", mark) or empty for word in row] for row in table]
     rows = [[f"column_{i}" for i in range(len(table[0]))]] * random.randrange(2) + rows
     title = random.choice(["", "", "Sales report 2024\n\n", f"sep={delimiter}\n"])
     return title + "".join(delimiter.join(map(form.format, row)) + end for row in rows)
@@ -42,12 +50,18 @@ def _reference(content: str, width: int) -> list[list[float]] | int | None:
     for position, line in enumerate(content.split("\n"), 1):
         if _BEYOND_REFERENCE.search(line):
             return None
-        fields = next(csv.reader([re.sub(r"[,\s]+$", "", line)]))
+        fields = [field.strip() for field in next(csv.reader([line]))]
+        if not line.strip():
+            continue
+        if not re.search(r"[^\s,;|]", line):  # an empty row, which is refused only if others follow
+            return None
+        while len(fields) > width and not fields[-1]:
+            fields.pop()
         try:
-            table += [[strict_float(field.strip()) for field in fields]] * bool(fields)
+            table.append(list(map(_value, fields)))
         except ValueError:
             return position
-        if len(fields) not in (0, width):
+        if len(fields) != width:
             return position
     return table
 
@@ -62,8 +76,12 @@ def run_case(random: Random, path: Path) -> str:
     )
     first = ["5" if dtype == "int64" else "0.5"] * width  # leaves no doubt about the decimal mark
     table = [first] + [[word() for _ in range(width)] for _ in range(random.randrange(12))]
+    if dtype != "int64" and random.random() < 0.4:
+        for row in table[1:]:
+            for column in random.sample(range(width), random.randrange(width)):
+                row[column] = random.choice(_MISSING)
     table *= 300 if random.random() < 0.002 else 1
-    wanted: list[list[float]] | int | None = [list(map(int if dtype == "int64" else float, row)) for row in table]
+    wanted: list[list[float]] | int | None = [list(map(int if dtype == "int64" else _value, row)) for row in table]
     content, kind = _in_some_dialect(random, table), random.randrange(3)
     if kind == 1 and dtype != "int64":
         rest = mutated(random, "\n".join(map(",".join, table[1:])).encode(), TEXT_SCRAPS).decode(errors="replace")

@@ -19,10 +19,16 @@ from nbtensor_ops.simd import LANES, count_bits, lane_bits, load
 BLANK = -1
 # A deferred line has this length, less the position where it starts.
 DEFERRED = -2
+# What a CSV cell may hold, in any case, in place of a number.
+MISSING_WORDS = ("", "na", "?", "n/a", "null", "none", "#n/a", "<na>", "\\n")
 
 _PIECE_BYTES = 2**16
 _MAX_SHIFT = 1024  # insertion sort is quadratic, so a long line in disorder is deferred
 _LINE_FEED, _SPACE, _TAB, _COLON, _HASH, _POINT, _QUOTE, _Q, _I, _D = b'\n \t:#."qid'
+_CAPITAL_A, _CAPITAL_Z, _LOWER_CASE = b"AZ "
+# A word is coded as its bytes after a leading 1.
+_MISSING_CODES = tuple(int.from_bytes(b"\1" + word.encode()) for word in MISSING_WORDS)
+_LONGEST_WORD = max(map(len, MISSING_WORDS))
 
 
 class Lines(NamedTuple):
@@ -179,41 +185,73 @@ def _read_field(text: Text, at: int, delimiter: int, decimal_mark: int, powers: 
     return value, at + is_quoted
 
 
+@inline
+def _read_missing(text: Text, at: int, delimiter: int) -> tuple[int, int]:
+    """The length of the word for a missing value at `at`, and the position after it or -1. It may be in quotes."""
+    is_quoted = text[at] == _QUOTE
+    at += is_quoted
+    length, code = 0, 1
+    while length < _LONGEST_WORD and text[at] > _SPACE and text[at] != delimiter and text[at] != _QUOTE:
+        code = code * 256 + text[at] + _LOWER_CASE * ((text[at] >= _CAPITAL_A) & (text[at] <= _CAPITAL_Z))
+        length, at = length + 1, at + 1
+    if code not in _MISSING_CODES or (is_quoted and text[at] != _QUOTE):
+        return 0, -1
+    return length, at + is_quoted
+
+
 @kernel([FLOAT64])
 def _csv(
     lo: int, hi: int, text: Text, cuts: Ids, first_lines: Ids, starts: Ids, width: int, delimiter: int,
-    decimal_mark: int, lowest: int, highest: int, powers: Rows, lengths: IdsOut, values: FlatOut, stops: IdsOut,
+    decimal_mark: int, may_end_empty: int, lowest: int, highest: int, powers: Rows, lengths: IdsOut, values: FlatOut,
+    stops: IdsOut,
 ) -> None:  # fmt: skip
     padding_stop = -1 if delimiter == _SPACE else delimiter  # any run of blanks counts as one space
     for piece in range(lo, hi):
         at, used = cuts[piece], starts[piece]
         for line in range(first_lines[piece], first_lines[piece + 1]):
             lengths[line] = BLANK if text[at] == _LINE_FEED else DEFERRED - at
-            count = 0
+            count = empty_cells = 0
             while count < width:
-                value, after = _read_field(text, _skip_blanks(text, at, padding_stop), delimiter, decimal_mark, powers)
-                if after < 0 or (highest and not (lowest <= value <= highest and value == math.floor(value))):
+                start = _skip_blanks(text, at, padding_stop)
+                value, after = _read_field(text, start, delimiter, decimal_mark, powers)
+                if after < 0:
+                    length, after = _read_missing(text, start, delimiter)
+                    if after < 0 or highest:
+                        break
+                    # An empty cell at the end must be the last one, and have a delimiter of its own.
+                    is_last = may_end_empty and count and count == width - 1 and text[at - 1] == delimiter
+                    if not length and not is_last and text[_skip_blanks(text, after, padding_stop)] == _LINE_FEED:
+                        break
+                    value, empty_cells = math.nan, empty_cells + (not length)
+                elif highest and not (lowest <= value <= highest and value == math.floor(value)):
                     break
                 at = _skip_blanks(text, after, delimiter)
                 if text[at] != delimiter and text[at] != _LINE_FEED:
                     break
                 values[used + count], count = value, count + 1
                 at += text[at] == delimiter
-            if count == width and text[_skip_blanks(text, at, -1)] == _LINE_FEED:
+            if count == width and empty_cells < width and text[_skip_blanks(text, at, -1)] == _LINE_FEED:
                 lengths[line], used = width, used + width
             at = _next_line(text, at)
         stops[piece] = used
 
 
-def parse_csv(text: bytes, width: int, delimiter: str, decimal_mark: str, whole: range | None) -> Lines:
-    """The lines that hold `width` numbers. With `whole`, those must be integers in that range, held exactly."""
+def parse_csv(
+    text: bytes, width: int, delimiter: str, decimal_mark: str, whole: range | None, may_end_empty: bool = True
+) -> Lines:
+    """The lines that hold `width` numbers. With `whole`, those must be integers in that range, held exactly.
+
+    Without it a missing value is NaN, though a line of empty cells alone is deferred, as is one whose last cell is
+    empty unless it `may_end_empty`.
+    """
     buffer, cuts, first_lines, _ = _survey(text)
-    # A number takes two bytes with its delimiter, which bounds the room whatever `width` claims.
-    room = np.minimum(np.diff(first_lines) * min(width, len(text)), np.diff(cuts) // 2)
+    # A cell takes at least the byte that ends it, which bounds the room whatever `width` claims.
+    room = np.minimum(np.diff(first_lines) * min(width, len(text)), np.diff(cuts))
     starts = np.concatenate([[0], room.cumsum()])
     lengths, values = empty((int(first_lines[-1]),), INT64), empty((int(starts[-1]),), FLOAT64)
     stops = empty((len(room),), INT64)
     bounds = (0, 0) if whole is None else (max(whole.start, 1 - 2**53), min(whole.stop, 2**53) - 1)
-    dialect = width, ord(delimiter), ord(decimal_mark) if decimal_mark else -1, *bounds
+    mark = ord(decimal_mark) if decimal_mark else -1
+    dialect = width, ord(delimiter), mark, int(may_end_empty and delimiter != " "), *bounds
     _csv[FLOAT64](len(stops), 1, buffer, cuts, first_lines, starts, *dialect, powers_of_ten(), lengths, values, stops)
     return Lines(lengths, _without_gaps(values, starts, stops))
