@@ -17,7 +17,7 @@ from nbtensor.io.lines import TO_ASCII, as_number, quoted, read_deferred, with_r
 from nbtensor.io.rounding import Rounding
 from nbtensor.io.text import BadLine
 from nbtensor_ops.backend import HostArray
-from nbtensor_ops.cpu.text.parsing import parse_csv
+from nbtensor_ops.cpu.text.parsing import BLANK, parse_csv
 
 MAX_HEADINGS = 100
 _HEADINGS_KEPT = 4  # the names are among the last ones, above any units or rules
@@ -45,7 +45,8 @@ class CsvParser:
         self.order: list[int] | None = None
         self.headings: collections.deque[str] = collections.deque(maxlen=_HEADINGS_KEPT)
         self.comment = ""
-        self.heading_count = self.lines_read = 0
+        self.heading_count = self.lines_read = self.first_row = 0
+        self.blank_is_nan = width == 1 and options.empty_rows == "nan"  # one empty cell is written as a blank line
         # The rows of empty cells since the last heading or row: how many, and the line of the first.
         self.empty_count = self.first_empty = 0
 
@@ -59,6 +60,11 @@ class CsvParser:
         rows = read_deferred(text, lengths, self.read_line)
         if self.options.empty_rows is None:
             self.check_empty_rows(rows, lengths)
+        elif self.blank_is_nan and self.delimiter:
+            blank = (
+                line for line in np.flatnonzero(lengths == BLANK).tolist() if self.lines_read + line > self.first_row
+            )
+            rows = dict(sorted((rows | {line: [math.nan] for line in blank}).items()))
         values = with_rows(values, lengths, rows, self.dtype if self.whole else FLOAT64)
         if self.options.empty_rows == "nan" and self.delimiter and self.empty_count:  # those above the first row
             values, self.empty_count = np.concatenate([np.full(self.empty_count * self.width, np.nan), values]), 0
@@ -74,7 +80,7 @@ class CsvParser:
             line = without_comment(written)
             if dialects.has_no_values(line, self.width):
                 self.comment = written[len(line) :].lstrip("# ") or self.comment
-                if dialects.is_empty_row(line, self.width):
+                if dialects.is_empty_row(line, self.width) or (self.blank_is_nan and not written):
                     self.note_empty_row(count - 1)
                 continue
             delimiter = dialects.delimiter_of(line, self.width, self.decimal_mark)
@@ -90,7 +96,7 @@ class CsvParser:
         if not self.headings and is_pandas_header(fields):
             cause = "this may be a row, or the header that pandas writes"
             raise BadLine(f"{cause}; write nan in its first cell, or delete the line", line)
-        self.delimiter = delimiter
+        self.delimiter, self.first_row = delimiter, self.lines_read + line
         # Where every line ends in a delimiter, a short row must not pass for one whose last value is missing.
         above = fields_of(self.headings[-1], delimiter) if self.headings else []
         ends_like_header = not fields[-1] and len(above) == self.width == len(trimmed(above)) + 1

@@ -11,7 +11,7 @@ from nbtensor_ops.cpu.text.parsing import MISSING_WORDS
 _DELIMITERS = (";", "\t", "|", ",", " ")
 _COMMENT = re.compile(r"(^|(?<=\s))#(?!(?i:N/A)|[A-Z/0]+[!?]|#*\s*[,;\t])")  # not a spreadsheet's #DIV/0! or ####
 JUDGED_FIELDS = 1000  # a line's first fields tell what kind it is, and a line may have millions
-_GROUPS = r"[1-9][0-9]{0,2}([.,'\u2019 \xa0\u202f])[0-9]{3}(?:\1[0-9]{3})*"
+_GROUPS = r"[1-9][0-9]{0,2}([.,'\u2019 \xa0\u202f])[0-9]{3}(?:\1[0-9]{3}){0,200}"  # 600 digits outgrow any dtype
 _GROUPED = re.compile(rf"[-+]?{_GROUPS}(?![0-9])")
 _MARKED_NUMBER = re.compile(
     rf"[-+(]?(?:{_GROUPS}(?!\1)|[0-9]+|(?=.[0-9]))(?P<mark>[.,])[0-9]*(?:[eE][-+]?[0-9]+)?[-)]?"
@@ -31,7 +31,7 @@ def fields_of(line: str, delimiter: str) -> list[str]:
     if '"' not in line:
         return line.split() if delimiter == " " else [field.strip() for field in line.split(delimiter)]
     outside = r"\s" if delimiter == " " else re.escape(delimiter)
-    found = re.findall(rf'((?:[^"{outside}]+|"[^"]*"|")*)[{outside}]', line + delimiter)
+    found = re.findall(rf'((?:[^"{outside}]+|"[^"]*"|")*+)[{outside}]', line + delimiter)
     fields = (field.strip() for field in found if field or delimiter != " ")
     return [field[1:-1].strip() if len(field) > 1 and field[0] == field[-1] == '"' else field for field in fields]
 

@@ -311,6 +311,8 @@ class Summarised(EvalMetric, Generic[_Statistics]):
     """A metric of statistics that are pooled over batches (`micro`), or scored batch by batch (`macro`)."""
 
     _of_nothing: Callable[[], _Statistics]
+    _local: _Statistics
+    _global: _Statistics
 
     def __init__(self, name: str, output_names: Names, label_names: Names, average: str, **kwargs: Any) -> None:
         if average not in ("macro", "micro"):
@@ -343,8 +345,7 @@ class Summarised(EvalMetric, Generic[_Statistics]):
 
     def reset(self) -> None:
         super().reset()
-        self._local: _Statistics = self._of_nothing()
-        self._global: _Statistics = self._of_nothing()
+        self._local, self._global = self._of_nothing(), self._of_nothing()
 
     def reset_local(self) -> None:
         super().reset_local()

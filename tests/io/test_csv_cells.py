@@ -71,6 +71,11 @@ def test_a_first_row_of_missing_values_is_no_header(read):
     same(read('y\n""\n1\n\nNA\n', width=1), [[NAN], [1], [NAN]])
 
 
+def test_blank_lines_of_one_column_can_be_read_as_missing(read):
+    found = read("Title\n\ny\n\n1\n\ninf\n# note\n\n2\n", width=1, empty_rows="nan")
+    same(found[:, 0], [NAN, 1, NAN, math.inf, NAN, 2])
+
+
 def test_a_blank_at_the_end_is_no_delimiter(read):
     same(read("1,2\t\n", width=2), [[1, 2]])
 
