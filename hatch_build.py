@@ -10,11 +10,11 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-NO_C_COMPILER = 3  # as in nbtensor_ops.compiler.build, which cannot be imported before it is installed
+NO_LAUNCHER = 3  # as in nbtensor_ops.compiler.build, which cannot be imported before it is installed
 
 
 class KernelBuildHook(BuildHookInterface):
-    """Runs the ahead-of-time build, or leaves a pure Python package where there is no C compiler."""
+    """Runs the ahead-of-time build, or leaves a pure Python package where the C launcher does not compile."""
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         """Build in the source tree, which serves wheels and editable installs alike."""
@@ -24,9 +24,10 @@ class KernelBuildHook(BuildHookInterface):
         command = [sys.executable, "-m", "nbtensor_ops.compiler.build"]
         environment = {**os.environ, "NBTENSOR_KERNELS": "portable", "NUMBA_BOUNDSCHECK": "0"}
         done = subprocess.run(command, cwd=Path(self.root, "ops"), env=environment, check=False)
-        if done.returncode == NO_C_COMPILER:
-            self.app.display_warning("No working C compiler: nbtensor will compile its kernels on first use instead.")
+        if done.returncode == NO_LAUNCHER:
+            self.app.display_warning("For that reason, nbtensor will compile its kernels on first use instead.")
             return
         done.check_returncode()
+        # This tag promises nothing about other machines. auditwheel replaces it with one that names a glibc.
         platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
         build_data.update(pure_python=False, tag=f"cp311-abi3-{platform}", artifacts=["ops/nbtensor_ops/native/*.so"])

@@ -1,9 +1,11 @@
 """Each way of installing, in a fresh environment outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -15,6 +17,15 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 OLDEST = targets.known()[-1]
+USE_EVERY_DEPENDENCY = [
+    "tests/ndarray/test_interchange.py",
+    "tests/ndarray/test_sparse_arrays.py",
+    "tests/operators/lookup/test_csr.py",
+    "tests/io/test_charsets.py",
+    "tests/bench/test_train.py",
+    "tests/profiler/test_profiler.py",
+    "tests/ops/test_targets.py",
+]
 
 
 def run(*command, cwd, **environment):
@@ -59,6 +70,15 @@ def train(folder, **environment):
     return run(folder / "env/bin/python", "-c", script, cwd=folder, **environment).split()
 
 
+def audited(wheel, folder):
+    """The wheel with a tag that says which glibc it needs."""
+    run(sys.executable, "-m", "venv", folder / "tools", cwd=folder)
+    run(folder / "tools/bin/pip", "install", "--no-compile", "auditwheel", "patchelf", cwd=folder)
+    run("auditwheel", "repair", wheel, cwd=folder, PATH=f"{folder / 'tools/bin'}:{os.environ['PATH']}")
+    (repaired,) = (folder / "wheelhouse").glob("*.whl")
+    return repaired
+
+
 def test_a_wheel_for_distribution_serves_this_cpu_and_an_older_one(sdist, tmp_path):
     chosen = ",".join({targets.supported()[0], OLDEST})
     run(
@@ -72,7 +92,8 @@ def test_a_wheel_for_distribution_serves_this_cpu_and_an_older_one(sdist, tmp_pa
         cwd=tmp_path,
         NBTENSOR_TARGETS=chosen,
     )
-    (wheel,) = tmp_path.glob("*.whl")
+    wheel = audited(*tmp_path.glob("*.whl"), tmp_path)
+    assert re.search(r"-cp311-abi3-.*manylinux_2_\d+_", wheel.name)
     assert sum(name.endswith("/py.typed") for name in zipfile.ZipFile(wheel).namelist()) == 3
     install(wheel, tmp_path, CC="absent-compiler")
     assert train(tmp_path) == [targets.supported()[0], "True", "True"]
@@ -87,3 +108,18 @@ def test_from_a_git_url(repository, tmp_path):
 def test_from_the_sdist_with_no_c_compiler(sdist, tmp_path):
     assert "No working C compiler" in install(sdist, tmp_path, CC="absent-compiler", PIP_NO_CACHE_DIR="1")
     assert train(tmp_path, NBTENSOR_CACHE_DIR=str(tmp_path / "kernels"))[1:] == ["False", "False"]
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="the lowest SciPy has no wheel for this Python")
+def test_the_lowest_versions_of_the_dependencies(tmp_path):
+    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    lowest = [requirement.partition(",")[0].replace(">=", "==") for requirement in required]
+    assert all("==" in requirement for requirement in lowest)
+    run(sys.executable, "-m", "venv", tmp_path / "env", cwd=tmp_path)
+    run(tmp_path / "env/bin/pip", "install", "--no-compile", *lowest, "pytest", "hypothesis", cwd=tmp_path)
+    run(
+        *(tmp_path / "env/bin/python", "-m", "pytest", "-q", "-p", "no:cacheprovider", *USE_EVERY_DEPENDENCY),
+        cwd=ROOT,
+        PYTHONPATH=os.pathsep.join(str(ROOT / folder) for folder in (".", "ops", "bench")),
+        NBTENSOR_CACHE_DIR=str(tmp_path / "kernels"),  # empty, so that this Numba compiles some kernels
+    )

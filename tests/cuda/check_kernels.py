@@ -269,6 +269,35 @@ def test_a_stack_of_inner_products(call, rng, dtype, terms):
     same(call("matmul", a, b, False, True), a @ b.mT)
 
 
+@pytest.mark.parametrize("stack", [(), (1,), (2,)])
+@pytest.mark.parametrize("flips", list(itertools.product([False, True], repeat=2)))
+def test_a_float16_inner_product_is_summed_in_float32(call, stack, flips):
+    for left, right, total in (([400, -400, 3], [500, 500, 2], 6), ([2048] + [1] * 40, [1] * 41, 2088)):
+        a, b = np.tile(np.array(left, "f2"), (*stack, 1, 1)), np.tile(np.array(right, "f2"), (*stack, 1, 1)).mT
+        got = call("matmul", a.mT if flips[0] else a, b.mT if flips[1] else b, *flips)
+        same(got, np.full((*stack, 1, 1), total, "f2"))
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+@pytest.mark.parametrize("stack,rows,columns,extra", [((), 1, 1, 5), ((), 2, 3, 1024), ((2,), 1, 1, 1), ((2,), 2, 1, 7)])
+def test_long_products_do_not_drift(call, dtype, stack, rows, columns, extra):
+    terms = 3 * 2**20 + extra
+    a = np.tile(np.linspace(0.1, 0.2, rows).astype(dtype)[:, None], (*stack, 1, terms))
+    b = np.tile(np.linspace(0.01, 0.03, columns).astype(dtype), (*stack, terms, 1))
+    want = a[..., :1].astype("f8") * b[..., :1, :] * terms
+    close(call("matmul", a, b), want)
+    close(call("matmul", a.mT, b.mT, True, True), want)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("shape", [(8,), (64,), (2, 8)])
+def test_every_nan_sorts_last_and_ties_keep_their_order(call, dtype, shape):
+    x = np.resize(np.array([np.nan, 0.0, np.copysign(np.nan, -1), -0.0, np.inf, np.nan, -np.inf, -2], dtype), shape)
+    x.reshape(-1).view(f"u{x.itemsize}")[0] += 1  # a NaN with a payload
+    for ascending in (True, False):
+        same(call("argsort", x, x.ndim - 1, ascending), cpu.argsort(x, x.ndim - 1, ascending))
+
+
 @pytest.mark.parametrize(
     "rule", [*update_rules.STATE_COUNTS, None], ids=lambda rule: getattr(rule, "__name__", "by_row")
 )

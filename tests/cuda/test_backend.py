@@ -46,15 +46,27 @@ def test_without_a_gpu_the_error_says_what_to_install_and_nothing_heavy_is_impor
 
 
 @pytest.mark.parametrize(
-    "version,status,count,reason",
-    [(12040, 0, 0, "only CUDA 12.4"), (13000, 100, 0, "error 100"), (13010, 0, 2, "2 GPU")],
+    "version,status,capabilities,count,reason",
+    [
+        (12040, 0, [(9, 0)], 0, "only CUDA 12.4"),
+        (13000, 100, [(9, 0)], 0, "error 100"),
+        (13010, 0, [(7, 5), (12, 0)], 2, "2 GPU"),
+        (13000, 0, [(7, 0)], 0, "GPU 0 is too old: its compute capability is 7.0, below 7.5"),
+        (13000, 0, [(8, 0), (6, 1)], 1, "GPU 1 is too old: its compute capability is 6.1"),
+        (13000, 0, [(6, 1), (8, 0)], 0, "hide it with CUDA_VISIBLE_DEVICES"),
+    ],
 )
-def test_what_the_driver_says_is_passed_on(monkeypatch, version, status, count, reason):
-    def answer(value):
-        return lambda reference: setattr(reference._obj, "value", value) or 0
+def test_what_the_driver_says_is_passed_on(monkeypatch, version, status, capabilities, count, reason):
+    def answer(reference, value):
+        reference._obj.value = value
+        return 0
 
     driver = types.SimpleNamespace(
-        cuDriverGetVersion=answer(version), cuInit=lambda _: status, cuDeviceGetCount=answer(2)
+        cuDriverGetVersion=lambda out: answer(out, version),
+        cuInit=lambda _: status,
+        cuDeviceGetCount=lambda out: answer(out, len(capabilities)),
+        cuDeviceGet=answer,
+        cuDeviceGetAttribute=lambda out, attribute, device: answer(out, capabilities[device.value][attribute - 75]),
     )
     monkeypatch.setattr(backend.ctypes, "CDLL", lambda _: driver)
     found, why = backend._ask_driver()

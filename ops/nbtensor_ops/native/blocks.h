@@ -69,6 +69,12 @@ static void *map_huge(size_t size) {
   return start + lead;
 }
 
+static void *fresh_memory(size_t size) {
+  void *memory;
+  if (size >= HUGE_PAGE) return map_huge(size);
+  return posix_memalign(&memory, 128, size) ? NULL : memory;
+}
+
 /* `size` is over 64 bytes. Sets *is_zero if the block is known to hold zeros. */
 static Block *take_block(size_t size, int *is_zero) {
   int size_class = -1;
@@ -88,8 +94,10 @@ static Block *take_block(size_t size, int *is_zero) {
   } else {
     trim_pool(IDLE_LIMIT_WHEN_GROWING);
     if (!(block = calloc(1, sizeof *block))) return NULL;
-    if (size >= HUGE_PAGE) block->memory = map_huge(size);
-    else if (posix_memalign(&block->memory, 128, size)) block->memory = NULL;
+    if (!(block->memory = fresh_memory(size))) { /* idle blocks must not be why an allocation fails */
+      trim_pool(0);
+      block->memory = fresh_memory(size);
+    }
     if (!block->memory) {
       free(block);
       return NULL;

@@ -10,6 +10,9 @@
 #include "blocks.h"
 #include "threads.h"
 
+/* The headers of Python 3.12 and 3.13 define this to take no reference, which frees None on 3.11. */
+#undef Py_RETURN_NONE
+
 #define MAX_ARGUMENTS 40
 #define MAX_RANK 6
 #define SMALLEST_POOLED 1024
@@ -164,14 +167,14 @@ static PyObject *pool_statistics(PyObject *module, PyObject *unused) {
 
 static PyObject *empty_pool(PyObject *module, PyObject *unused) {
   trim_pool(0);
-  Py_RETURN_NONE;
+  return Py_NewRef(Py_None);
 }
 
 static PyObject *set_threads(PyObject *module, PyObject *argument) {
   long count = PyLong_AsLong(argument);
   if (PyErr_Occurred()) return NULL;
   thread_count = count < 1 ? 1 : count > MAX_THREADS ? MAX_THREADS : (int)count;
-  Py_RETURN_NONE;
+  return Py_NewRef(Py_None);
 }
 
 static PyMethodDef methods[] = {

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import importlib.util
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,9 @@ from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.cuda.runtime.device import Device
 
 _CUDA_13 = 13000
+# The oldest compute capability that CUDA 13 compiles for.
+OLDEST_CAPABILITY = (7, 5)
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # the driver's numbers for these attributes
 
 
 def is_simulated() -> bool:
@@ -23,7 +25,21 @@ def is_simulated() -> bool:
 
 def load_driver() -> ctypes.CDLL:
     """NVIDIA's driver library. Raises OSError if there is none."""
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _why_unusable(driver: ctypes.CDLL, index: int) -> str | None:
+    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    if status := (
+        driver.cuDeviceGet(ctypes.byref(device), index)
+        or driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
+        or driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+    ):
+        return f"the NVIDIA driver cannot describe GPU {index} (CUDA error {status})"
+    if (major.value, minor.value) < OLDEST_CAPABILITY:
+        needed = ".".join(map(str, OLDEST_CAPABILITY))
+        return f"GPU {index} is too old: its compute capability is {major.value}.{minor.value}, below {needed}"
+    return None
 
 
 def _ask_driver() -> tuple[int, str]:
@@ -36,6 +52,10 @@ def _ask_driver() -> tuple[int, str]:
         return 0, f"the NVIDIA driver supports only CUDA {version.value // 1000}.{version.value % 1000 // 10}"
     if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return 0, f"the NVIDIA driver finds no usable GPU (CUDA error {status})"
+    for index in range(count.value):
+        if problem := _why_unusable(driver, index):  # GPUs are counted from 0, so those after it are lost too
+            advice = "; hide it with CUDA_VISIBLE_DEVICES to use those after it" * (index + 1 < count.value)
+            return index, problem + advice
     return count.value, f"this machine has {count.value} GPU(s)"
 
 

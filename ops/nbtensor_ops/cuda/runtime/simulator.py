@@ -5,7 +5,6 @@ out of bounds or out of alignment, wrong dtypes, races, bad launch shapes and di
 """
 
 import ctypes
-import functools
 import operator
 import sys
 import threading
@@ -120,11 +119,23 @@ def _run_thread(variant: Variant, grid: _Grid, shared: list[Any], arguments: lis
 
 
 class _Library:
-    """The functions of CuPy that the backend calls."""
+    """The functions of CuPy that the backend calls, with the ways in which they differ from NumPy's."""
 
-    argsort = staticmethod(functools.partial(np.argsort, kind="stable"))
     cumsum = staticmethod(np.cumsum)
-    matmul = staticmethod(np.errstate(all="ignore")(np.matmul))
+
+    @staticmethod
+    def argsort(x: HostArray, axis: int) -> HostArray:
+        if x.ndim == 1 and x.dtype in (np.float32, np.float64):  # a radix sort, by sign and then by bits
+            bits = x.view(f"i{x.itemsize}")
+            x = np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+        return np.argsort(x, axis, kind="stable")
+
+    @staticmethod
+    def matmul(a: HostArray, b: HostArray, out: HostArray | None = None) -> Any:
+        with np.errstate(all="ignore"):
+            if a.size == b.size == a.shape[-1]:  # a single inner product rounds each term to the dtype
+                return np.sum(a * b.mT, -1, out=out, keepdims=True)
+            return np.matmul(a, b, out=out)
 
 
 class Simulator(Device):
