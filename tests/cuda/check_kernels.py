@@ -279,7 +279,9 @@ def test_a_float16_inner_product_is_summed_in_float32(call, stack, flips):
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4"])
-@pytest.mark.parametrize("stack,rows,columns,extra", [((), 1, 1, 5), ((), 2, 3, 1024), ((2,), 1, 1, 1), ((2,), 2, 1, 7)])
+@pytest.mark.parametrize(
+    "stack,rows,columns,extra", [((), 1, 1, 5), ((), 2, 3, 1024), ((2,), 1, 1, 1), ((2,), 2, 1, 7)]
+)
 def test_long_products_do_not_drift(call, dtype, stack, rows, columns, extra):
     terms = 3 * 2**20 + extra
     a = np.tile(np.linspace(0.1, 0.2, rows).astype(dtype)[:, None], (*stack, 1, terms))
@@ -345,3 +347,48 @@ def test_convolution_in_several_batches_agrees_with_the_cpu(call, rng, monkeypat
         ("convolve_weight_gradient", x, y, window, 2),
     ):
         same(call(name, *arguments), getattr(cpu, name)(*arguments))
+
+
+FAR = 2**59
+WINDOWS = [
+    (Window((3, 2), (1, 2), (1, 1), (1, 1)), (4, 3)),
+    (Window((2, 2), (1, 1), (2, 1), (0, 0)), (2, 4)),
+    (Window((2, 2), (FAR, 1), (1, 1), (FAR, 3)), (3, 10)),
+    (Window((3, 3), (1, 1), (FAR, FAR), (FAR, FAR)), (4, 5)),
+]
+
+
+@pytest.mark.parametrize("window,size", WINDOWS)
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_convolution_leaves_padding_out_as_the_cpu_does(call, rng, window, size, dtype):
+    x, weight, y = (whole(rng, shape, dtype) for shape in ((2, 2, 4, 5), (4, 1, *window.kernel), (2, 4, *size)))
+    x[1, 0, 1, 0] = weight[1, 0, 0, 0] = y[1, 2, 0, 0] = np.inf
+    for name, *arguments in (
+        ("convolve", x, weight, whole(rng, 4, dtype), window, 2, size),
+        ("convolve", x, weight[:, :, 1:2, :1].copy(), whole(rng, 4, dtype), window, 2, size),
+        ("convolve_transposed", y, weight, whole(rng, 2, dtype), window, 2, (4, 5)),
+        ("convolve_transposed", y, weight[:, :, 1:2, :1].copy(), whole(rng, 2, dtype), window, 2, (4, 5)),
+        ("convolve_weight_gradient", x, y, window, 2),
+    ):
+        same(call(name, *arguments), getattr(cpu, name)(*arguments))
+
+
+def test_a_vast_depthwise_convolution_builds_no_patches(call, rng, monkeypatch):
+    monkeypatch.setattr(convolution, "_MAX_DEPTHWISE_PATCH_ELEMENTS", 10)
+    monkeypatch.delattr(convolution, "matmul")
+    x, weight, window = whole(rng, (2, 2, 7), F32), whole(rng, (2, 1, 3), F32), Window((3,), (1,), (1,), (1,))
+    for name in ("convolve", "convolve_transposed"):
+        same(call(name, x, weight, None, window, 2, (7,)), getattr(cpu, name)(x, weight, None, window, 2, (7,)))
+
+
+@pytest.mark.parametrize(
+    "kernel,stride,pad,size",
+    [((3, 2), (2, 1), (1, 1), (2, 6)), ((1, 2), (3, 3), (2, 0), (3, 2)), ((FAR, FAR), (1, 2), (0, 0), (4, 3))],
+)
+def test_max_pooling_chooses_as_the_cpu_does(call, rng, kernel, stride, pad, size):
+    x, y, window = whole(rng, (1, 3, 4, 5), F32), whole(rng, (1, 3, *size), F32), Window(kernel, stride, (1, 1), pad)
+    x[0, 0, 1:], x[0, 1, 1, 1] = -np.inf, np.nan
+    (out, choices), (want, cpu_choices) = call("max_pool", x, window, size, -9.0), cpu.max_pool(x, window, size, -9.0)
+    same(out, want)
+    same(call("scatter_chosen", y, choices, window, (4, 5)), cpu.scatter_chosen(y, cpu_choices, window, (4, 5)))
+    same(call("gather_chosen", x, choices, window), cpu.gather_chosen(x, cpu_choices, window))

@@ -16,7 +16,7 @@ from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, expect_shape
 from nbtensor.core.step import Step
 from nbtensor.operators.elementwise.pointwise import densely, unify
-from nbtensor.operators.vision.sliding import Sliding, as_count, as_kernel, as_layout, per_axis, widened
+from nbtensor.operators.vision.sliding import Sliding, as_count, as_kernel, as_layout, per_axis, widened, within_reach
 from nbtensor_ops.backend import Buffer
 from nbtensor_ops.windows import Window
 
@@ -111,6 +111,16 @@ class Convolution(Sliding):
             )
         return window, tuple([room // step + 1 for room, step in zip(slack, self.stride, strict=True)])
 
+    def data_size(self, size: Shape, out_size: Shape) -> Shape:
+        """The data's partly known spatial shape, filled in from the output's along each axis with a stride of 1."""
+        spans, found = Window(self.kernel, self.stride, self.dilate, self.pad).spans(), list(size)
+        for axis, (count, span, step, pad) in enumerate(zip(out_size, spans, self.stride, self.pad, strict=True)):
+            if count and step == 1 and not found[axis]:
+                found[axis] = count + span - 1 - 2 * pad
+                if found[axis] < 1:
+                    raise InvalidArgument(f"with pad {self.pad}, no data gives an output as small as {out_size}")
+        return tuple(found)
+
     def _checked(self, shape: Shape) -> Shape:
         self.check_rank(shape, len(self.kernel))
         shape = self.standard_shape(shape)
@@ -125,7 +135,8 @@ class Convolution(Sliding):
             inputs[2] = unify(inputs[2], (self.num_filter,))
         if inputs[0]:
             data = self.complete_output(data, outputs, self.num_filter, lambda size: self.geometry(size)[1])
-            inputs[0] = self.stored_shape(data)
+            size = self.data_size(data[2:], self.standard_shape(outputs[0] or ())[2:])
+            inputs[0] = self.stored_shape((*data[:2], *size))
 
     def expand(self, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
         shape = self._checked(x.shape)
@@ -151,9 +162,13 @@ class Deconvolution(Convolution):
     def weight_shape(self, channels: int) -> Shape:
         return (channels, self.num_filter // self.num_group, *self.kernel)
 
+    def data_size(self, size: Shape, out_size: Shape) -> Shape:
+        return size  # as in MXNet
+
     def geometry(self, size: Shape) -> tuple[Window, Shape]:
         window = Window(self.kernel, self.stride, self.dilate, self.pad)
         whole = [(count - 1) * step + span for count, step, span in zip(size, self.stride, window.spans(), strict=True)]
+        within_reach(tuple(whole), "the whole output")
         if self.target_shape:
             surplus = [length - target for length, target in zip(whole, self.target_shape, strict=True)]
             if min(surplus) < 0:

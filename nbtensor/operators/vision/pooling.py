@@ -1,25 +1,29 @@
 """Pooling. The kinds that add up a window are convolutions with a constant weight."""
 
+import functools
 import math
 from typing import Any, Unpack
 
 import numpy as np
 
-from nbtensor.core.arguments import Shape, ShapeLike, as_bool, as_choice
+from nbtensor.core.arguments import FLOAT64, INT64, DType, Shape, ShapeLike, as_bool, as_choice, as_ints
 from nbtensor.core.array import T, Tensor
-from nbtensor.core.dispatch import apply1, apply2
+from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec
 from nbtensor.core.step import Step
 from nbtensor.operators.elementwise.pointwise import densely
-from nbtensor.operators.shape.creation import full
-from nbtensor.operators.shape.slicing import place
+from nbtensor.operators.lookup.indexing import where
+from nbtensor.operators.shape.creation import Source, full
 from nbtensor.operators.vision.convolution import Convolve
 from nbtensor.operators.vision.sliding import LAYOUTS, Sliding, as_count, as_kernel, as_layout, per_axis
 from nbtensor_ops.backend import Buffer
-from nbtensor_ops.windows import Window
+from nbtensor_ops.windows import Window, chooses_taps
+
+# A window with more taps is taken an axis at a time, which costs the sum of its sides and not their product.
+_MOST_TAPS_AT_ONCE = 1 << 10
 
 
 class _MaxPool(Op):
@@ -34,6 +38,9 @@ class _MaxPool(Op):
     def infer_shape(self, x: Spec) -> list[Shape]:
         return [(*x.shape[:2], *self.size)] * 2
 
+    def output_dtypes(self, x: Spec) -> list[DType]:
+        return [x.dtype, x.dtype if on_cpu(self, x) and chooses_taps(x.shape[2:], self.window, self.size) else INT64]
+
     @kernel()
     def dense(self, plan: Plan, x: Buffer) -> Any:
         return plan.backend.max_pool(x, self.window, self.size, self.lowest)
@@ -45,6 +52,7 @@ class _MaxPool(Op):
 
 class _ScatterChosen(Op):
     name = "_scatter_chosen"
+    free_inputs = (1,)
     float_only = True
     window: Window
     size: Shape
@@ -62,6 +70,7 @@ class _ScatterChosen(Op):
 
 class _GatherChosen(Op):
     name = "_gather_chosen"
+    free_inputs = (1,)
     float_only = True
     window: Window
 
@@ -76,10 +85,56 @@ class _GatherChosen(Op):
         return [apply2(_ScatterChosen(window=self.window, size=x.shape[2:]), densely(grad), choices), None]
 
 
+class _WindowCounts(Source):
+    """`scale` times the number of taps of each window on a plane of `size`, or on the plane and its padding."""
+
+    name = "_window_counts"
+    window: Window
+    size: Shape
+    counts_padding: bool
+    scale: float
+
+    @kernel()
+    def dense(self, plan: Plan) -> Buffer:
+        sides = []
+        for count, length, taps, step, _, pad in zip(self.shape[2:], self.size, *self.window, strict=True):
+            starts, margin = np.arange(count) * step - pad, pad * self.counts_padding
+            sides.append(np.maximum(np.minimum(starts + taps, length + margin) - np.maximum(starts, -margin), 0))
+        counts = functools.reduce(np.multiply.outer, sides, np.full((1, 1), self.scale))
+        return plan.backend.from_host(counts, self.dtype)
+
+
+def _counts(x: Tensor, window: Window, size: Shape, counts_padding: bool, scale: float = 1.0) -> Tensor:
+    where_to = {"shape": (1, 1, *size), "dtype": x._spec.dtype, "ctx": x.ctx}
+    return apply(
+        _WindowCounts(window=window, size=x.shape[2:], counts_padding=counts_padding, scale=scale, **where_to), ()
+    )
+
+
+def _passes(lengths: Shape, window: Window, size: Shape) -> list[tuple[Window, Shape]]:
+    """Windows, each with its output's size, that one after another cover what `window` does."""
+    if math.prod(window.kernel) <= _MOST_TAPS_AT_ONCE:
+        return [(window, size)]
+    passes, axes = [], range(len(size))
+    # The last axis goes first, so that the first of equal maxima wins, unless padding would multiply its length.
+    for axis in sorted(reversed(axes), key=lambda axis: size[axis] > 2 * lengths[axis]):
+        fields = zip(window, (1, 1, 1, 0), strict=True)
+        along = Window(*[tuple([field[at] if at == axis else idle for at in axes]) for field, idle in fields])
+        if (window.kernel[axis], window.stride[axis], window.pad[axis]) != (1, 1, 0):
+            lengths = (*lengths[:axis], size[axis], *lengths[axis + 1 :])
+            passes.append((along, lengths))
+    return passes
+
+
 def window_sums(x: Tensor, window: Window, size: Shape, factor: float = 1.0) -> Tensor:
     """`factor` times the sum of each window of each plane of float32 or float64 data. `size` counts the windows."""
-    weight = full((x.shape[1], 1, *window.kernel), factor, x.ctx, x.dtype)
-    return apply2(Convolve(window=window, groups=x.shape[1], size=size), x, weight)
+    for part, part_size in _passes(x.shape[2:], window, size):
+        # One tap can stand for all. Storing each is quicker, which repays a long weight if windows overlap much.
+        taps, pixels = math.prod(part.kernel), math.prod(x.shape[2:])
+        is_stored = taps <= _MOST_TAPS_AT_ONCE or taps <= pixels <= taps * math.prod(part_size) // 4
+        weight = full((x.shape[1], 1, *(part.kernel if is_stored else (1,) * len(size))), factor, x.ctx, x.dtype)
+        x, factor = apply2(Convolve(window=part, groups=x.shape[1], size=part_size), x, weight), 1.0
+    return x
 
 
 def _padded(size: Shape, pad: Shape) -> Shape:
@@ -147,22 +202,28 @@ class Pooling(Sliding):
         return self.stored(out, x)
 
     def _maxima(self, x: Tensor, window: Window, size: Shape, lowest: float) -> Tensor:
-        return apply1(_MaxPool(window=window, size=size, lowest=lowest), x)
+        for part, part_size in [(window, size)] if self.global_pool else _passes(x.shape[2:], window, size):
+            x = apply1(_MaxPool(window=part, size=part_size, lowest=lowest), x)
+        return x
 
     def _sums(self, x: Tensor, window: Window, size: Shape) -> Tensor:
         return x.sum((0, 1), True, True) if self.global_pool else window_sums(x, window, size)
 
     def _averages(self, x: Tensor, window: Window, size: Shape) -> Tensor:
-        counted, counter = x.shape[2:], window
-        if self.count_include_pad is not False:
-            counted, counter = _padded(counted, window.pad), window._replace(pad=(0,) * len(size))
-        axes = zip(counted, size, window.kernel, window.stride, counter.pad, strict=True)
-        if all(not pad and (count - 1) * step + span <= length for length, count, span, step, pad in axes):
-            return window_sums(x, window, size, 1 / math.prod(window.kernel))
-        counts = window_sums(full((1, 1, *counted), 1, x.ctx, x.dtype), counter, size)
-        return window_sums(x, window, size) / (counts + (counts == 0))
+        counts_padding, taps = self.count_include_pad is not False, math.prod(window.kernel)
+        axes = zip(x.shape[2:], size, window.kernel, window.stride, window.pad, strict=True)
+        if taps <= _MOST_TAPS_AT_ONCE and all(
+            (counts_padding or not pad) and (count - 1) * step + span <= length + 2 * pad
+            for length, count, span, step, pad in axes
+        ):
+            return window_sums(x, window, size, 1 / taps)
+        # Scaling by a power of two rounds nothing, and keeps a sum finite if its average is.
+        scale = 0.5 ** (math.prod(map(min, window.kernel, x.shape[2:])) - 1).bit_length()
+        counts = _counts(x, window, size, counts_padding, scale).clip(scale, math.inf)
+        return window_sums(x, window, size, scale) / counts
 
     def _norms(self, x: Tensor, window: Window, size: Shape, power: int) -> Tensor:
+        x = x.astype(FLOAT64, copy=False)  # powers leave the range of float32 long before their root does
         sums = self._sums(x.square() if power == 2 else x**power, window, size)
         # The root has no slope at 0, so it is taken of 1 there. Odd roots keep the sign.
         is_zero = sums == 0
@@ -174,14 +235,22 @@ class _PoolingV1(Pooling):
     unsaved = ("layout", "p_value", "count_include_pad")
 
     def _maxima(self, x: Tensor, window: Window, size: Shape, lowest: float) -> Tensor:
-        if any(window.pad):
-            starts = (0, 0, *window.pad)
-            region = tuple([range(start, start + length) for start, length in zip(starts, x.shape, strict=True)])
-            x = place(x, region, _padded(x.shape, starts))
-        return super()._maxima(x, window._replace(pad=(0,) * len(size)), size, lowest)
+        out = super()._maxima(x, window, size, lowest)
+        if not any(window.pad):
+            return out
+        meets_padding = _counts(x, window, size, True) > _counts(x, window, size, False)
+        return where(meets_padding * (out < 0), out.zeros_like(), out)
 
     def _averages(self, x: Tensor, window: Window, size: Shape) -> Tensor:
         return window_sums(x, window, size, 1 / math.prod(window.kernel))
+
+
+def _without_surplus(values: Any, what: str, rank: int, least: int) -> Shape:
+    """`per_axis`, with the further numbers that MXNet allows, if they are the default or repeat a single number."""
+    numbers = as_ints(values, what)
+    if set(numbers[rank:]) == {least} or len(set(numbers)) == 1:
+        numbers = numbers[:rank]
+    return per_axis(numbers, what, rank, least)
 
 
 def _geometry(name: str, kernel: Any, global_pool: Any, convention: Any, stride: Any, pad: Any) -> dict[str, Any]:
@@ -190,7 +259,8 @@ def _geometry(name: str, kernel: Any, global_pool: Any, convention: Any, stride:
     if as_bool(global_pool, f"{name}: global_pool"):
         return {"global_pool": True, "pooling_convention": "valid", "kernel": (), "stride": (), "pad": ()}
     kernel = as_kernel(kernel, f"{name}: kernel")
-    stride, pad = per_axis(stride, f"{name}: stride", len(kernel), 1), per_axis(pad, f"{name}: pad", len(kernel), 0)
+    stride = _without_surplus(stride, f"{name}: stride", len(kernel), 1)
+    pad = _without_surplus(pad, f"{name}: pad", len(kernel), 0)
     if convention == "same" and any(pad):
         raise InvalidArgument(f"{name}: the 'same' convention does its own padding, so pad must be 0, not {pad}")
     return {"global_pool": False, "pooling_convention": convention, "kernel": kernel, "stride": stride, "pad": pad}

@@ -1,5 +1,6 @@
 """Changing the resolution of (batch, channels, height, width) images."""
 
+from collections.abc import Callable
 from typing import ClassVar, Unpack
 
 import numpy as np
@@ -11,15 +12,15 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds
 from nbtensor.operators.elementwise.binary import count_inputs, sum_of
 from nbtensor.operators.elementwise.pointwise import unify
-from nbtensor.operators.linalg.dot import dot
 from nbtensor.operators.shape.broadcasting import repeat
-from nbtensor.operators.shape.creation import arange
+from nbtensor.operators.shape.creation import arange, zeros
 from nbtensor.operators.shape.joining import concat
-from nbtensor.operators.shape.reshaping import view_as
+from nbtensor.operators.shape.reshaping import move_axis, view_as
 from nbtensor.operators.vision.borders import check_images
 from nbtensor.operators.vision.convolution import deconvolution
 from nbtensor.operators.vision.pooling import pooling
-from nbtensor.operators.vision.sliding import as_count, per_axis, widened
+from nbtensor.operators.vision.sliding import as_count, per_axis, widened, within_reach
+from nbtensor_ops.windows import MAX_EXTENT
 
 
 class _UpSampling(Op):
@@ -43,7 +44,7 @@ class _UpSampling(Op):
         check_images(*inputs)
         if self.sample_type == "bilinear":
             return self._bilinear(*inputs)
-        height, width = [length * self.scale for length in inputs[0].shape[2:]]
+        height, width = within_reach(tuple([length * self.scale for length in inputs[0].shape[2:]]), "the output size")
         parts = []
         for x in inputs:
             factor = height // (x.shape[2] or 1)
@@ -106,6 +107,14 @@ def _check_pixels(x: Tensor) -> None:
         raise InvalidArgument(f"the images of shape {x.shape} are empty")
 
 
+def _by_axis(resize: Callable[[Tensor, int, int], Tensor], x: Tensor, size: Shape) -> Tensor:
+    """Images of `size`, from `resize(images, axis, count)`. Nothing on the way is larger than both ends."""
+    out = widened(x)
+    for axis in (2, 3) if size[1] > x.shape[3] and size[0] < x.shape[2] else (3, 2):
+        out = resize(out, axis, size[axis - 2])
+    return out.astype(x.dtype, copy=False)
+
+
 _PARITY_MODES = {"to_even_down": (0, -1), "to_even_up": (0, 1), "to_odd_down": (1, -1), "to_odd_up": (1, 1)}
 
 
@@ -128,6 +137,8 @@ class _BilinearResize(Op):
         if scale is None:
             return given
         odd = length % 2 if self.mode == "odd_scale" else 0
+        if length * scale > MAX_EXTENT:
+            raise InvalidArgument(f"the scale {scale} is too large: the limit is 2**60 pixels along each axis")
         return int(np.float32(length - odd) * np.float32(scale)) + odd  # MXNet rounds the product to float32
 
     def _resized(self, x: Tensor, axis: int, count: int) -> Tensor:
@@ -138,10 +149,11 @@ class _BilinearResize(Op):
         if self.align_corners or count == 1:  # MXNet gives a single pixel the first one's value
             position = index * (length - 1) / max(count - 1, 1)
         else:
-            position = ((index + 0.5) * (length / count) - 0.5).clip(0, length - 1)
-        below = position.floor()
-        share = view_as((position - below).astype(x.dtype), (count,) + (1,) * (3 - axis))
-        return x.take(below, axis) * (1 - share) + x.take(below + 1, axis, "clip") * share
+            position = (((2 * index + 1) * length - count) / (2 * count)).clip(0, length - 1)
+        below, above = position.floor(), position.ceil()
+        # A position that is on a pixel takes half of it twice, since no share of an infinite neighbour is zero.
+        share = view_as(position - below + 0.5 * (1 - (above - below)), (count,) + (1,) * (3 - axis))
+        return x.take(below, axis) * (1 - share).astype(x.dtype) + x.take(above, axis) * share.astype(x.dtype)
 
     def expand(self, x: Tensor, *like: Tensor) -> Tensor:
         _check_pixels(x)
@@ -150,7 +162,7 @@ class _BilinearResize(Op):
         width = like[0].shape[3] if like else self._length(x.shape[3], self.width, self.scale_width)
         if min(height, width) < 1:
             raise InvalidArgument(f"cannot resize images of size {x.shape[2:]} to {(height, width)}")
-        return self._resized(self._resized(widened(x), 3, width), 2, height).astype(x.dtype, copy=False)
+        return _by_axis(self._resized, x, within_reach((height, width), "the output size"))
 
 
 @builds("_contrib_BilinearResize2D")
@@ -194,13 +206,16 @@ class _AdaptiveAverage(Op):
     float_only = True
     output_size: Shape
 
-    def _averaged(self, x: Tensor, count: int) -> Tensor:
-        """The means of `count` spans of the last axis, which then changes places with the one before."""
-        length = x.shape[3]
-        cell = arange(count, ctx=x.ctx, dtype="int64") * length
-        pixel = view_as(arange(length, ctx=x.ctx, dtype="int64"), (length, 1)) * count
-        overlaps = ((pixel + count > cell) * (pixel < cell + length)).astype(x.dtype)
-        return dot(x, overlaps / overlaps.sum(0, keepdims=True)).swapaxes(2, 3)
+    def _averaged(self, x: Tensor, axis: int, count: int) -> Tensor:
+        """The means of `count` spans of an axis."""
+        length, lines = x.shape[axis], move_axis(x, axis, 0)
+        cell = view_as(arange(count, ctx=x.ctx, dtype="float64"), (count, 1))
+        start, stop = (cell * length / count).floor(), ((cell + 1) * length / count).ceil()
+        pixel = start + arange(-(-length // count) + 1, ctx=x.ctx, dtype="float64")
+        # Shorter spans are filled up from a line of zeros, since no weight would cancel an infinite pixel.
+        lines = concat(lines, zeros((1, *lines.shape[1:]), x.ctx, x.dtype), dim=0)
+        terms = lines.take(pixel + length * (pixel - stop + 1).relu(), 0, "clip")
+        return move_axis((terms / view_as(stop - start, (count, 1, 1, 1, 1)).astype(x.dtype)).sum(1), 0, axis)
 
     def expand(self, x: Tensor) -> Tensor:
         _check_pixels(x)
@@ -208,7 +223,7 @@ class _AdaptiveAverage(Op):
         if x.shape[2] % height == 0 and x.shape[3] % width == 0:
             cell = (x.shape[2] // height, x.shape[3] // width)
             return pooling(x, cell, "avg", global_pool=height == width == 1, stride=cell)
-        return self._averaged(self._averaged(widened(x), width), height).astype(x.dtype, copy=False)
+        return _by_axis(self._averaged, x, self.output_size)
 
 
 @builds("_contrib_AdaptiveAvgPooling2D")

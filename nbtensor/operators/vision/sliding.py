@@ -9,6 +9,7 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import Op, PartialShape
 from nbtensor.operators.elementwise.pointwise import unify
 from nbtensor.operators.shape.reshaping import move_axis
+from nbtensor_ops.windows import MAX_EXTENT
 
 # For each number of spatial axes, the layouts with the channels first and last.
 LAYOUTS = {1: ("NCW", "NWC"), 2: ("NCHW", "NHWC"), 3: ("NCDHW", "NDHWC")}
@@ -21,12 +22,19 @@ def as_count(value: Any, what: str) -> int:
     return int(value)
 
 
+def within_reach(sizes: Shape, what: str) -> Shape:
+    """Sizes along axes, none so large that a position would overflow."""
+    if max(sizes) > MAX_EXTENT:
+        raise InvalidArgument(f"{what} {sizes} is too large: the limit is 2**60 along each axis")
+    return sizes
+
+
 def as_kernel(sizes: Any, what: str) -> Shape:
     """The size of a window along each of one to three axes."""
     kernel = as_ints(sizes, what)
     if len(kernel) not in LAYOUTS or min(kernel) < 1:
         raise InvalidArgument(f"{what} must be one to three sizes of at least 1, not {sizes!r}")
-    return kernel
+    return within_reach(kernel, what)
 
 
 def per_axis(values: Any, what: str, rank: int, least: int) -> Shape:
@@ -34,7 +42,7 @@ def per_axis(values: Any, what: str, rank: int, least: int) -> Shape:
     numbers = as_ints(values, what) or (least,) * rank
     if len(numbers) != rank or min(numbers) < least:
         raise InvalidArgument(f"{what} must have a number of at least {least} for each of {rank} axes, not {values!r}")
-    return numbers
+    return within_reach(numbers, what)
 
 
 def as_layout(layout: str | None, what: str, rank: int) -> str | None:

@@ -29,6 +29,27 @@ def test_parameter_shapes_follow_from_the_data(name, attributes, parameters, out
     assert graph.infer_shape_partial(data=(0, 6, 8, 9))[0][1:] == arguments[1:]
 
 
+@pytest.mark.parametrize(
+    "attributes,given,output,found",
+    [
+        ({"kernel": (3, 2), "dilate": (2, 1), "pad": (1, 2)}, (0, 3, 0, 0), (2, 4, 6, 9), (2, 3, 8, 6)),
+        ({"kernel": (3, 2), "stride": (2, 1)}, (0, 3, 0, 0), (2, 4, 6, 9), (2, 3, 0, 10)),
+        ({"kernel": (3, 2), "stride": (2, 1)}, (0, 3, 14, 0), (2, 4, 6, 9), (2, 3, 14, 10)),
+        ({"kernel": (4,), "layout": "NWC"}, (0, 0, 3), (5, 7, 4), (5, 10, 3)),
+        ({"kernel": (1, 2, 3)}, (1, 2, 0, 6, 0), (1, 4, 5, 5, 5), (1, 2, 5, 6, 7)),
+    ],
+)
+def test_the_size_of_the_data_follows_from_the_output_along_axes_without_stride(attributes, given, output, found):
+    graph = sym.Convolution(sym.var("data"), num_filter=4, **attributes) + sym.var("other")
+    assert graph.infer_shape_partial(data=given, other=output)[0][0] == found
+
+
+def test_an_output_that_no_data_gives_is_refused():
+    graph = sym.Convolution(sym.var("data"), num_filter=4, kernel=(1,), pad=(3,)) + sym.var("other")
+    with pytest.raises(mx.MXNetError, match="no data gives an output as small"):
+        graph.infer_shape(data=(1, 1, 0), other=(1, 4, 6))
+
+
 def test_a_bilinear_weight_starts_as_an_interpolation():
     graph = sym.UpSampling(sym.var("data"), scale=2, sample_type="bilinear", name="up")
     weight = mx.nd.zeros((1, 1, 4, 4))

@@ -2,20 +2,27 @@
 
 All take float32 or float64. Data is (batch, channels, *spatial), and a weight is
 (filters, channels / groups, *window.kernel). Filter `f` belongs to group `f // (filters / groups)`,
-and reads that group's run of channels.
+and reads that group's run of channels. A weight with a single tap may stand for every tap of a larger window.
+
+Padding is left out of every sum. The tiles multiply by its zeros instead, which differs only where that gives NaN,
+so `direct` computes such elements again.
 """
 
-import functools
 import itertools
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nbtensor_ops.cpu.linalg.gemm import add_products
-from nbtensor_ops.cpu.memory import Buffer, copy, row_width
+from nbtensor_ops.cpu.memory import Buffer, cast, copy, row_width
 from nbtensor_ops.cpu.reductions import fold, reduce
-from nbtensor_ops.cpu.vision.sliding import sweep_of
+from nbtensor_ops.cpu.vision.direct import is_finite, sum_directly
+from nbtensor_ops.cpu.vision.sliding import Sweep, sweep_of
+from nbtensor_ops.cpu.vision.tables import remembered
+from nbtensor_ops.direct_windows import convolution_geometry, data_element, output_element, weight_element
 from nbtensor_ops.formulas import add
-from nbtensor_ops.kernel import FLOATS, grain_for, kernel
+from nbtensor_ops.kernel import FLOAT64, FLOATS, grain_for, kernel
 from nbtensor_ops.language import Constant, Cube, CubeOut, Flat, IdRows, Ids, Number, Rows, inline
 from nbtensor_ops.launcher import empty, zeros
 from nbtensor_ops.layout import Shape
@@ -29,6 +36,14 @@ _TILE_SIDE = 4
 # The weight gradient is summed in blocks of this many vectors, which stay in the cache.
 _VECTORS_PER_BLOCK = 96
 _MAX_PARTIAL_SUMS = 1 << 21
+# A float32 sum drifts as it grows, so these bound how many terms one register takes. Wide layers pay for shorter
+# runs with a pass over the output for each, and so have the larger bound.
+_MOST_VECTORS_PER_BLOCK = 4096
+_TAPS_PER_RUN = 1 << 10
+_MOST_TILE_TAPS = 1 << 15
+# Each phase of a transposed convolution is a call of its own.
+_MOST_PHASES = 4096
+_BYTES_PER_PHASE = 1024
 
 Four = tuple[Number, Number, Number, Number]
 
@@ -126,23 +141,43 @@ def _convolve_planes(
             store(out, (image, row, vectors[right, 1]), count_b, sum_b)
 
 
+def _sum_taps(sweep: Sweep, grids: Buffer, weight: Buffer, bias: Buffer | None, offsets: Buffer, groups: int) -> Buffer:
+    """Result planes from the taps at `offsets`."""
+    batch, filters, taps, vectors = len(grids), len(weight), len(offsets), len(sweep.vectors)
+    out, is_thin = empty((batch, filters, sweep.result_size), grids.dtype), filters // groups <= 2
+    if taps > (_TAPS_PER_RUN if is_thin else _MOST_TILE_TAPS):
+        total, weight = zeros(out.shape, FLOAT64), weight.reshape(filters, taps)
+        for start in range(0, taps, _TAPS_PER_RUN):
+            run = slice(start, start + _TAPS_PER_RUN)
+            part = _sum_taps(sweep, grids, copy(weight[:, run]), None if start else bias, offsets[run], groups)
+            with np.errstate(all="ignore"):
+                total += part
+        return cast(total, out.dtype)
+    arguments = grids, weight, empty((0,), out.dtype) if bias is None else bias, offsets, sweep.vectors, groups, out
+    if is_thin:
+        _convolve_planes[out.dtype](batch * filters, grain_for(4 * taps * vectors), *arguments)
+    else:
+        tiles = batch * groups * -(-vectors // 2) * -(-filters // groups // _TILE_FILTERS)
+        _convolve_tiles[out.dtype](tiles, grain_for(16 * taps), *arguments)
+    return out
+
+
 def convolve(x: Buffer, weight: Buffer, bias: Buffer | None, window: Window, groups: int, out_size: Shape) -> Buffer:
     """`out[n, f, o] = bias[f] + sum(weight[f, c, k] * x[n, group's channel c, position of tap k at o])`.
 
-    The result is (batch, filters, *out_size), with no size of 0 in `out_size`. Padding counts as zero.
+    The result is (batch, filters, *out_size), with no size of 0 in `out_size`.
     """
-    batch, filters = len(x), len(weight)
-    sweep = sweep_of(x.shape[2:], window, out_size, weight.shape[1])
-    taps, vectors = len(sweep.offsets), len(sweep.vectors)
-    out = empty((batch, filters, sweep.result_size), x.dtype)
-    bias = empty((0,), x.dtype) if bias is None else bias
-    arguments = sweep.grids(x), weight, bias, sweep.offsets, sweep.vectors, groups, out
-    if filters // groups <= 2:
-        _convolve_planes[x.dtype](batch * filters, grain_for(4 * taps * vectors), *arguments)
+    shape = (len(x), len(weight), *out_size)
+    sweep = sweep_of(x.shape[2:], window, out_size, weight.shape[1]) if weight.shape[2:] == window.kernel else None
+    if sweep is None:
+        out = empty(shape, x.dtype)
     else:
-        tiles = batch * groups * -(-vectors // 2) * -(-filters // groups // _TILE_FILTERS)
-        _convolve_tiles[x.dtype](tiles, grain_for(16 * taps), *arguments)
-    return sweep.trim(out).reshape(batch, filters, *out_size)
+        out = sweep.trim(_sum_taps(sweep, sweep.grids(x), weight, bias, sweep.offsets, groups)).reshape(shape)
+        # A weight that spoils the result is not finite, and nor is the result: reading the smaller will do.
+        if not sweep.meets_padding or (out.size < weight.size and is_finite(out)) or is_finite(weight):
+            return out
+    sizes = convolution_geometry(x.shape, shape, weight.shape, window, groups)
+    return sum_directly(output_element, x, weight, bias, sizes, out, only_nan=sweep is not None)
 
 
 class _Phase(NamedTuple):
@@ -154,17 +189,19 @@ class _Phase(NamedTuple):
     window: Window
 
 
-@functools.lru_cache(maxsize=512)
-def _phases(window: Window, out_size: Shape) -> list[_Phase]:
-    """The phases that any tap reaches."""
+@remembered(lambda phases: len(phases) * _BYTES_PER_PHASE)
+def _phases(window: Window, out_size: Shape) -> list[_Phase] | None:
+    """The phases that any tap reaches, unless there are too many."""
+    if window.phase_count() > _MOST_PHASES:
+        return None
     axes = []
-    for size, kernel_size, stride, dilate, pad in zip(out_size, *window, strict=True):
-        common, choices = math.gcd(stride, dilate), []
-        for start in range(min(stride, size)):
-            taps = [tap for tap in range(kernel_size) if (start + pad - tap * dilate) % stride == 0]
-            if taps:
-                outputs, backwards = slice(start, None, stride), slice(taps[-1], None, -stride // common)
-                plain = len(taps), 1, dilate // common, (taps[-1] * dilate - start - pad) // stride
+    for size, period, kernel_size, stride, dilate, pad in zip(out_size, window.periods(), *window, strict=True):
+        choices = []
+        for first in range(min(kernel_size, period)):
+            start, taps = (first * dilate - pad) % stride, range(first, kernel_size, period)
+            if start < size:
+                outputs, backwards = slice(start, None, stride), slice(taps[-1], None, -period)
+                plain = len(taps), 1, dilate * period // stride, (taps[-1] * dilate - start - pad) // stride
                 choices.append((outputs, len(range(start, size, stride)), backwards, *plain))
         axes.append(choices)
     fields = [list(zip(*choice, strict=True)) for choice in itertools.product(*axes)]
@@ -186,12 +223,17 @@ def convolve_transposed(
         taps = copy(swapped[:, :, :, *phase.taps]).reshape(groups * channels, filters, *phase.window.kernel)
         return convolve(y, taps, bias, phase.window, groups, phase.size)
 
-    phases = _phases(window, out_size)
+    shape = (len(y), groups * channels, *out_size)
+    phases = _phases(window, out_size) if weight.shape[2:] == window.kernel else None
+    if phases is None:
+        sizes = convolution_geometry(shape, y.shape, weight.shape, window, groups)
+        return sum_directly(data_element, y, weight, bias, sizes, empty(shape, y.dtype))
     if phases and phases[0].size == out_size:
         return compute(phases[0])
-    out = empty((len(y), groups * channels, *out_size), y.dtype)
-    if len(phases) < math.prod(window.stride):
-        out[...] = 0 if bias is None else bias.reshape(len(bias), *[1] * len(out_size))
+    has_gaps = len(phases) < math.prod(window.stride)
+    out = (zeros if has_gaps and bias is None else empty)(shape, y.dtype)
+    if has_gaps and bias is not None:
+        out[...] = bias.reshape(len(bias), *[1] * len(out_size))
     for phase in phases:
         out[:, :, *phase.outputs] = compute(phase)
     return out
@@ -258,29 +300,36 @@ def _correlate_blocks(
                 _correlate_tile(inputs, block, group, row, tap, 2, 2)
 
 
+def _correlate(sweep: Sweep, x: Buffer, y: Buffer, groups: int) -> Buffer:
+    filters, taps, vectors = y.shape[1], len(sweep.offsets), len(x) * len(sweep.vectors)
+    blocks = min(vectors // _VECTORS_PER_BLOCK, _MAX_PARTIAL_SUMS // (filters * taps))
+    blocks = max(blocks, -(-vectors // _MOST_VECTORS_PER_BLOCK))
+    height = 1 if filters == groups else _TILE_SIDE
+    tiles = blocks * groups * -(-filters // groups // height) * -(-taps // _TILE_SIDE)
+    out = empty((blocks, filters, taps), x.dtype)
+    arguments = sweep.grids(x), sweep.widen(y), sweep.offsets, sweep.vectors, groups, out
+    _correlate_blocks[x.dtype, height](tiles, grain_for(16 * vectors // blocks), *arguments)
+    return out if blocks == 1 else reduce(add, out, (0,))
+
+
 def convolve_weight_gradient(x: Buffer, y: Buffer, window: Window, groups: int) -> Buffer:
     """The adjoint of `convolve` in its weight, whose shape the result has. `y` is shaped like the output.
 
     `out[f, c, k] = sum(y[n, f, o] * x[n, group's channel c, position of tap k at o])` over `n` and `o`.
     """
-    filters, channels = y.shape[1], x.shape[1] // groups
-    shape = (filters, channels, *window.kernel)
+    shape = (y.shape[1], x.shape[1] // groups, *window.kernel)
     if not (len(x) and row_width(x) and row_width(y)):
         return zeros(shape, x.dtype)
-    sweep = sweep_of(x.shape[2:], window, y.shape[2:], channels)
-    taps, vectors = len(sweep.offsets), len(x) * len(sweep.vectors)
-    blocks = max(min(vectors // _VECTORS_PER_BLOCK, _MAX_PARTIAL_SUMS // (filters * taps)), 1)
-    height = 1 if filters == groups else _TILE_SIDE
-    tiles = blocks * groups * -(-filters // groups // height) * -(-taps // _TILE_SIDE)
-    out = empty((blocks, filters, taps), x.dtype)
-    _correlate_blocks[x.dtype, height](
-        tiles,
-        grain_for(16 * vectors // blocks),
-        sweep.grids(x),
-        sweep.widen(y),
-        sweep.offsets,
-        sweep.vectors,
-        groups,
-        out,
-    )
-    return (out if blocks == 1 else reduce(add, out, (0,))).reshape(shape)
+    sweep = sweep_of(x.shape[2:], window, y.shape[2:], shape[1])
+    if sweep is None:
+        out = empty(shape, x.dtype)
+    else:
+        out = _correlate(sweep, x, y, groups).reshape(shape)
+        suspects = (out,) if out.size < x.size + y.size else (x, y)
+        if not (sweep.meets_padding or sweep.has_surplus) or all(map(is_finite, suspects)):
+            return out
+        # A sum that is truly NaN stops at the term that makes it so, and so the images that may hold one go first.
+        order = sorted(range(len(x)), key=lambda image: is_finite(x[image]) and is_finite(y[image]))
+        x, y = x[order], y[order]
+    sizes = convolution_geometry(x.shape, y.shape, shape, window, groups)
+    return sum_directly(weight_element, x, y, None, sizes, out, only_nan=sweep is not None)

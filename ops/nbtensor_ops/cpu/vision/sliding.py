@@ -5,21 +5,20 @@ fixed offset, and neighbouring outputs read neighbouring elements, so kernels lo
 straight from the grids and no matrix of patches is ever built.
 """
 
-import functools
-import itertools
 import math
 from typing import Annotated, Any
 
 import numpy as np
 
 from nbtensor_ops.cpu.memory import Buffer
-from nbtensor_ops.kernel import grain_for, kernel
+from nbtensor_ops.cpu.vision.tables import remembered
+from nbtensor_ops.kernel import FLOAT32, grain_for, kernel
 from nbtensor_ops.language import Argument, IdRows, Number, Real, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.layout import Shape
 from nbtensor_ops.maths import where
 from nbtensor_ops.simd import LANES, first_lanes, load, rotate, splat, store
-from nbtensor_ops.windows import Window, three_axes
+from nbtensor_ops.windows import Window, suits_grids, three_axes
 
 Volumes = Annotated[Any, Argument(None, 4)]
 VolumesOut = Annotated[Any, Argument(None, 4, writes=True)]
@@ -100,17 +99,24 @@ class Sweep:
     def __init__(self, size: Shape, window: Window, out_size: Shape, channels: int) -> None:
         window = window.in_three_axes()
         self._size, self._out, self._stride = three_axes(size), three_axes(out_size), window.stride
-        reaches = zip(self._out, window.spans(), window.stride, strict=True)
-        self._grid = grid = tuple(count + (span - 1) // step for count, span, step in reaches)
+        self._grid = grid = window.grid(self._out)
         pitch, volume = (grid[1] * grid[2], grid[2], 1), math.prod(grid)
 
-        taps = np.array(list(itertools.product(*map(range, window.kernel))), np.int64) * window.dilate
-        shifts, remainders = np.divmod(taps, window.stride)
-        phases, phase_of_tap = np.unique(remainders, axis=0, return_inverse=True)
-        self._starts = np.ascontiguousarray(phases - window.pad)
+        starts, phase_of_tap, shift_of_tap = [], np.zeros(1, np.int64), np.zeros(1, np.int64)
+        for taps, stride, dilate, pad, step in zip(*window, pitch, strict=True):
+            shifts, remainders = np.divmod(np.arange(taps) * dilate, stride)
+            phases, numbers = np.unique(remainders, return_inverse=True)
+            starts.append(phases - pad)
+            phase_of_tap = np.add.outer(phase_of_tap * len(phases), numbers).ravel()
+            shift_of_tap = np.add.outer(shift_of_tap, shifts * step).ravel()
+        self._starts = np.stack(np.meshgrid(*starts, indexing="ij"), axis=-1).reshape(-1, 3)
         self._reads_in_place = grid == self._size and window.stride == (1, 1, 1) and not any(window.pad)
-        within_channel = phase_of_tap.ravel() * volume + shifts @ pitch
-        self.offsets = np.add.outer(np.arange(channels) * len(phases) * volume, within_channel).ravel()
+        within_channel = phase_of_tap * volume + shift_of_tap
+        self.offsets = np.add.outer(np.arange(channels) * len(self._starts) * volume, within_channel).ravel()
+        axes = zip(self._size, self._out, window.spans(), window.stride, window.pad, strict=True)
+        self.meets_padding = any(
+            pad > 0 or (count - 1) * step + span - pad > length for length, count, span, step, pad in axes
+        )
 
         layers, rows, columns = self._out
         extent = (layers - 1) * pitch[0] + (rows - 1) * pitch[1] + columns
@@ -126,6 +132,8 @@ class Sweep:
             sources, targets, counts = z * pitch[0] + y * pitch[1] + x, (z * rows + y) * columns + x, columns - x
         self.vectors = np.stack([sources, targets, np.minimum(counts, LANES)], axis=1)
         self.result_size = math.prod(self._result)
+        self.has_surplus = self._result != self._out
+        self.table_bytes = self._starts.nbytes + self.offsets.nbytes + self.vectors.nbytes
 
     def grids(self, x: Buffer, fill: float = 0.0) -> Buffer:
         """The input as kernels read it, with `fill` for padding. It may share the memory of `x`."""
@@ -135,13 +143,17 @@ class Sweep:
 
     def trim(self, result: Buffer) -> Buffer:
         """Output planes from result planes."""
-        return (
-            result if self._result == self._out else _regrid(result, self._result, _ORIGIN, (1, 1, 1), self._out, 0.0)
-        )
+        return _regrid(result, self._result, _ORIGIN, (1, 1, 1), self._out, 0.0) if self.has_surplus else result
 
     def widen(self, out: Buffer) -> Buffer:
         """Result planes from output planes, with zeros in the surplus."""
-        return out if self._result == self._out else _regrid(out, self._out, _ORIGIN, (1, 1, 1), self._result, 0.0)
+        return _regrid(out, self._out, _ORIGIN, (1, 1, 1), self._result, 0.0) if self.has_surplus else out
 
 
-sweep_of = functools.lru_cache(maxsize=256)(Sweep)
+@remembered(lambda sweep: sweep.table_bytes)
+def sweep_of(size: Shape, window: Window, out_size: Shape, channels: int) -> Sweep | None:
+    """The `Sweep`, unless its grids would hold almost nothing but padding."""
+    if not suits_grids(size, window, out_size):
+        return None
+    empty(out_size, FLOAT32)  # a result that cannot be held fails here, before its tables fill the memory
+    return Sweep(size, window, out_size, channels)

@@ -17,7 +17,6 @@ from numba.cuda import dispatcher, types
 from numba.cuda.core.compiler_lock import global_compiler_lock
 
 
-
 def ptx_of(variant: Variant) -> str:
     """The PTX of a variant, whose entry point is called ENTRY_NAME. It serves every GPU, and the tests inspect it."""
     static = [types.Omitted(translated(value)) for value in variant.static]

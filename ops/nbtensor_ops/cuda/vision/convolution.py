@@ -1,7 +1,7 @@
 """Convolution, its transpose and its weight gradient, as GEMM on a matrix of patches.
 
 The matrix has a row for each channel and tap, and a column for each image and output position.
-Layouts are those of `cpu.vision.convolution`.
+Layouts are those of `cpu.vision.convolution`. As there, elements that padding may have made NaN are computed again.
 """
 
 import math
@@ -12,12 +12,40 @@ from nbtensor_ops.cuda.language import Flat, FlatOut, Sizes, element, own_tasks,
 from nbtensor_ops.cuda.library import matmul
 from nbtensor_ops.cuda.memory import empty, transpose, zeros
 from nbtensor_ops.cuda.runtime.buffer import Buffer
-from nbtensor_ops.cuda.vision.sliding import geometry, input_under, output_over
+from nbtensor_ops.cuda.vision.sliding import input_under, output_over
+from nbtensor_ops.direct_windows import convolution_geometry, data_element, output_element, weight_element
 from nbtensor_ops.kernel import FLOATS
+from nbtensor_ops.language import Formula
 from nbtensor_ops.layout import Shape
-from nbtensor_ops.windows import Window
+from nbtensor_ops.windows import Window, geometry
 
 _MAX_PATCH_ELEMENTS = 1 << 26
+# Beyond this many for one image, a depthwise convolution, which uses each only once, does without patches.
+_MAX_DEPTHWISE_PATCH_ELEMENTS = 1 << 28
+
+
+@kernel([(dtype, formula) for dtype in FLOATS for formula in (output_element, data_element, weight_element)])
+def _sum_directly(
+    tasks: int, a: Flat, b: Flat, biases: int, bias: Flat, plane: int, only_nan: int, out: FlatOut,
+    size: Sizes, out_size: Sizes, taps: Sizes, stride: Sizes, dilate: Sizes, pad: Sizes, counts: Sizes,
+    formula: Formula,
+) -> None:  # fmt: skip
+    for i in own_tasks(tasks):
+        if not only_nan or out[i] != out[i]:
+            start = bias[split(split(i, plane)[0], biases)[1]] if biases else element(a, 0)
+            out[i] = formula(a, b, start, i, (size, out_size, taps, stride, dilate, pad, counts))
+
+
+def _directly(
+    formula: Formula, a: Buffer, b: Buffer, bias: Buffer | None, sizes: list[Shape], out: Buffer, only_nan: bool
+) -> None:
+    start = (0, b) if bias is None else (len(bias), bias)
+    _sum_directly[a.dtype, formula](out.size, a, b, *start, math.prod(out.shape[2:]), only_nan, out, *sizes)
+
+
+def _needs_no_patches(weight: Buffer, window: Window, groups: int, out_size: Shape) -> bool:
+    is_vast = len(weight) == groups and weight.size * math.prod(out_size) > _MAX_DEPTHWISE_PATCH_ELEMENTS
+    return is_vast or weight.shape[2:] != window.kernel
 
 
 def _batches(images: int, channels: int, window: Window, out_size: Shape) -> list[slice]:
@@ -68,9 +96,13 @@ def _to_images(
 def convolve(x: Buffer, weight: Buffer, bias: Buffer | None, window: Window, groups: int, out_size: Shape) -> Buffer:
     """`out[n, f, o] = bias[f] + sum(weight[f, c, k] * x[n, group's channel c, position of tap k at o])`."""
     out, start = empty((len(x), len(weight), *out_size), x.dtype), (False, weight) if bias is None else (True, bias)
-    for batch in _batches(len(x), x.shape[1], window, out_size):
+    is_direct = _needs_no_patches(weight, window, groups, out_size)
+    for batch in () if is_direct else _batches(len(x), x.shape[1], window, out_size):
         product, part = matmul(_by_group(weight, groups), _patches(x[batch], window, groups, out_size)), out[batch]
         _to_images[x.dtype](part.size, product, *start, part, len(part), len(weight), math.prod(out_size))
+    if is_direct or any(window.pad):
+        sizes = convolution_geometry(x.shape, out.shape, weight.shape, window, groups)
+        _directly(output_element, x, weight, bias, sizes, out, not is_direct)
     return out
 
 
@@ -97,6 +129,10 @@ def convolve_transposed(
     """The adjoint of `convolve` in its data: `y` has a plane for each filter, and the result one for each channel."""
     channels, shape = weight.shape[1] * groups, geometry(out_size, y.shape[2:], window)
     out, start = empty((len(y), channels, *out_size), y.dtype), (False, weight) if bias is None else (True, bias)
+    if _needs_no_patches(weight, window, groups, y.shape[2:]):
+        sizes = convolution_geometry(out.shape, y.shape, weight.shape, window, groups)
+        _directly(data_element, y, weight, bias, sizes, out, False)
+        return out
     for batch in _batches(len(y), channels, window, y.shape[2:]):
         patches, part = matmul(_by_group(weight, groups), _by_filter(y[batch], groups), True), out[batch]
         _fold_patches[y.dtype](part.size, patches, *start, part, len(part), channels, *shape)
@@ -109,4 +145,9 @@ def convolve_weight_gradient(x: Buffer, y: Buffer, window: Window, groups: int) 
     for batch in _batches(len(x), x.shape[1], window, y.shape[2:]):
         term = matmul(_by_filter(y[batch], groups), _patches(x[batch], window, groups, y.shape[2:]), False, True)
         total = term if total is None else add_all([total, term])
-    return zeros(shape, x.dtype) if total is None else total.reshape(shape)
+    if total is None:
+        return zeros(shape, x.dtype)
+    out = total.reshape(shape)
+    if any(window.pad):
+        _directly(weight_element, x, y, None, convolution_geometry(x.shape, y.shape, shape, window, groups), out, True)
+    return out
