@@ -18,7 +18,7 @@ from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.lookup.indexing import where
 from nbtensor.operators.shape.creation import Source, full
 from nbtensor.operators.vision.convolution import Convolve
-from nbtensor.operators.vision.sliding import LAYOUTS, Sliding, as_count, as_kernel, as_layout, per_axis
+from nbtensor.operators.vision.sliding import LAYOUTS, Sliding, as_count, as_kernel, as_layout, per_axis, within_reach
 from nbtensor_ops.backend import Buffer
 from nbtensor_ops.windows import Window, chooses_taps
 
@@ -105,10 +105,16 @@ class _WindowCounts(Source):
 
 
 def _counts(x: Tensor, window: Window, size: Shape, counts_padding: bool, scale: float = 1.0) -> Tensor:
-    where_to = {"shape": (1, 1, *size), "dtype": x._spec.dtype, "ctx": x.ctx}
-    return apply(
-        _WindowCounts(window=window, size=x.shape[2:], counts_padding=counts_padding, scale=scale, **where_to), ()
+    op = _WindowCounts(
+        shape=(1, 1, *size),
+        dtype=x._spec.dtype,
+        ctx=x.ctx,
+        window=window,
+        size=x.shape[2:],
+        counts_padding=counts_padding,
+        scale=scale,
     )
+    return apply(op, ())
 
 
 def _passes(lengths: Shape, window: Window, size: Shape) -> list[tuple[Window, Shape]]:
@@ -117,7 +123,7 @@ def _passes(lengths: Shape, window: Window, size: Shape) -> list[tuple[Window, S
         return [(window, size)]
     passes, axes = [], range(len(size))
     # The last axis goes first, so that the first of equal maxima wins, unless padding would multiply its length.
-    for axis in sorted(reversed(axes), key=lambda axis: size[axis] > 2 * lengths[axis]):
+    for axis in sorted(axes, key=lambda axis: (size[axis] > 2 * lengths[axis], -axis)):
         fields = zip(window, (1, 1, 1, 0), strict=True)
         along = Window(*[tuple([field[at] if at == axis else idle for at in axes]) for field, idle in fields])
         if (window.kernel[axis], window.stride[axis], window.pad[axis]) != (1, 1, 0):
@@ -128,10 +134,11 @@ def _passes(lengths: Shape, window: Window, size: Shape) -> list[tuple[Window, S
 
 def window_sums(x: Tensor, window: Window, size: Shape, factor: float = 1.0) -> Tensor:
     """`factor` times the sum of each window of each plane of float32 or float64 data. `size` counts the windows."""
+    within_reach(window.kernel, "the window")
     for part, part_size in _passes(x.shape[2:], window, size):
         # One tap can stand for all. Storing each is quicker, which repays a long weight if windows overlap much.
         taps, pixels = math.prod(part.kernel), math.prod(x.shape[2:])
-        is_stored = taps <= _MOST_TAPS_AT_ONCE or taps <= pixels <= taps * math.prod(part_size) // 4
+        is_stored = taps <= _MOST_TAPS_AT_ONCE or taps <= pixels <= taps * math.prod(part_size) // 32
         weight = full((x.shape[1], 1, *(part.kernel if is_stored else (1,) * len(size))), factor, x.ctx, x.dtype)
         x, factor = apply2(Convolve(window=part, groups=x.shape[1], size=part_size), x, weight), 1.0
     return x

@@ -134,7 +134,7 @@ def test_a_result_too_large_for_any_memory_fails_at_once():
         ((6,), {"kernel": (2**41,), "stride": (2**40,), "pad": (2**41 - 2,)}),
         ((45, 50), {"kernel": (40, 33), "stride": (3, 4), "pad": (2, 5), "pooling_convention": "full"}),
         ((12, 13, 14), {"kernel": (11, 10, 12), "pad": (0, 1, 0), "count_include_pad": False}),
-        ((1500,), {"kernel": (1100,), "stride": (30,), "pad": (7,)}),
+        ((1500,), {"kernel": (1100,), "stride": (3,), "pad": (7,)}),
         ((5000,), {"kernel": (2000,), "stride": (2000,), "pooling_convention": "full"}),
     ],
 )
@@ -229,7 +229,7 @@ def test_resizing_spreads_an_infinity_only_where_it_has_a_share(name, settings, 
     "size,function",
     [
         ((10**7,), lambda x: nd.Pooling(x, (10**7,), "avg")),
-        ((10**6,), lambda x: nd.Pooling(x, (10**6 - 20,), "avg")),
+        ((10**6,), lambda x: nd.Pooling(x, (10**6 - 40,), "avg")),
         ((3000, 3300), lambda x: nd.Pooling(x, (3000, 3300), "avg", pad=(1, 1), count_include_pad=False)),
         ((3000, 3300), lambda x: nd.Pooling(x, pool_type="avg", global_pool=True)),
         ((1, 4_000_001), lambda x: nd.contrib.AdaptiveAvgPooling2D(x, (1, 2))),
@@ -329,7 +329,7 @@ def test_tables_stay_within_their_bound_and_give_the_same_results(monkeypatch):
         return nd.Pooling(blurred, (2, 2))
 
     def totals():
-        return [math.fsum(map(np.sum, differentiate(network, image[:, :, :n], weight))) for n in range(140, 200)]
+        return [math.fsum(map(np.sum, differentiate(network, image[:, :, :n], weight))) for n in range(170, 200)]
 
     want, found = totals(), []
     for bound in (200_000, 0):

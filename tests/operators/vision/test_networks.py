@@ -209,6 +209,7 @@ REFUSED = [
     ("LayerNorm", [X, V, V], {}, "gamma must have shape"),
     ("InstanceNorm", [(3, 2), V, V], {}, "at least one more"),
     ("GroupNorm", [X, V, V], {"num_groups": 3}, "must divide"),
+    ("LRN", [X], {"nsize": 2**64 + 1}, "too large"),
     ("LRN", [X], {"nsize": 2}, "odd"),
     ("L2Normalization", [(3, 2)], {"mode": "spatial"}, "more than 2 axes"),
     ("pad", [X], {"mode": "edge", "pad_width": (1, 1)}, "two numbers for each axis"),
