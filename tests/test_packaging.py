@@ -19,7 +19,6 @@ ROOT = Path(__file__).parents[1]
 OLDEST = targets.known()[-1]
 USE_EVERY_DEPENDENCY = [
     "tests/ndarray/test_interchange.py",
-    "tests/ndarray/test_sparse_arrays.py",
     "tests/operators/lookup/test_csr.py",
     "tests/io/test_charsets.py",
     "tests/bench/test_train.py",
