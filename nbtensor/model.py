@@ -10,8 +10,8 @@ from nbtensor import ndarray as nd
 from nbtensor import symbol as sym
 from nbtensor.core.arguments import as_int
 from nbtensor.core.errors import FormatError, WrongType
-from nbtensor.core.files import FilePath, atomic_write
-from nbtensor.ndarray.files import read_file
+from nbtensor.core.files import FilePath, read_together
+from nbtensor.ndarray.files import read_file, save_on_one_rank
 
 __all__ = ["BatchEndParam", "FeedForward", "load_checkpoint", "load_params", "save_checkpoint"]  # noqa: F822
 
@@ -36,6 +36,11 @@ def only_saves(callback: Callable[..., None]) -> Callable[..., None]:
 def checkpoint_file(prefix: FilePath, epoch: int, extension: str) -> str:
     """The name of one of an epoch's files."""
     return f"{os.fspath(prefix)}-{as_int(epoch, 'epoch'):04d}.{extension}"
+
+
+def symbol_file(prefix: FilePath) -> str:
+    """The name of the graph that all epochs share."""
+    return f"{os.fspath(prefix)}-symbol.json"
 
 
 def write_params(
@@ -71,16 +76,31 @@ def save_checkpoint(
     aux_params: Mapping[str, nd.NDArray] | None,
     remove_amp_cast: bool = True,
 ) -> None:
-    """Write `PREFIX-EPOCH.params`, and `PREFIX-symbol.json` unless `symbol` is None."""
-    path = checkpoint_file(prefix, epoch, "params")
-    if symbol is None:
-        write_params(path, arg_params, aux_params)
-    elif not isinstance(symbol, sym.Symbol):
+    """Write `PREFIX-EPOCH.params`, and `PREFIX-symbol.json` unless `symbol` is None: both, or neither."""
+    if not isinstance(symbol, sym.Symbol | None):
         raise WrongType(f"symbol must be a Symbol or None, not {type(symbol).__name__}")
-    else:
-        with atomic_write(f"{os.fspath(prefix)}-symbol.json") as file:  # kept as it was if the parameters fail
-            file.write(symbol.tojson(remove_amp_cast).encode())
-            write_params(path, arg_params, aux_params)
+
+    def write_symbol() -> None:
+        if symbol is not None:
+            symbol.save(symbol_file(prefix), remove_amp_cast)
+
+    write_checkpoint(checkpoint_file(prefix, epoch, "params"), arg_params, aux_params, write_symbol)
+
+
+def write_checkpoint(
+    path: str,
+    arg_params: Mapping[str, nd.NDArray],
+    aux_params: Mapping[str, nd.NDArray] | None,
+    write_others: Callable[[], None],
+    store: Any = None,
+) -> None:
+    """Replace the parameters in `path` together with the files of `write_others`, which may save from `store`."""
+
+    def write() -> None:
+        write_params(path, arg_params, aux_params)
+        write_others()
+
+    save_on_one_rank(path, write, store, [*arg_params.values(), *(aux_params or {}).values()])
     logging.info('Saved checkpoint to "%s"', path)
 
 
@@ -91,7 +111,8 @@ def load_params(prefix: FilePath, epoch: int) -> tuple[Params, Params]:
 
 def load_checkpoint(prefix: FilePath, epoch: int) -> tuple[sym.Symbol, Params, Params]:
     """The symbol, arguments and auxiliary states that `save_checkpoint` wrote."""
-    return sym.load(f"{os.fspath(prefix)}-symbol.json"), *load_params(prefix, epoch)
+    with read_together(checkpoint_file(prefix, epoch, "params")):
+        return sym.load(symbol_file(prefix)), *load_params(prefix, epoch)
 
 
 def __getattr__(name: str) -> Any:

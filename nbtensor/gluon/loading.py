@@ -1,20 +1,26 @@
 """Setting parameters from named arrays: all of them or none."""
 
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import NoReturn
 
 import numpy as np
 
 from nbtensor.core.arguments import as_choice
 from nbtensor.core.array import Tensor
-from nbtensor.core.errors import FormatError, InvalidArgument, WrongType
+from nbtensor.core.completion import run_to_end
+from nbtensor.core.context import Context
+from nbtensor.core.errors import FormatError, InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
-from nbtensor.core.writes import memory_id
+from nbtensor.core.writes import last_write, memory_id
 from nbtensor.gluon.initial_values import Contexts, as_contexts
 from nbtensor.gluon.parameter import Parameter
+from nbtensor.gluon.tracing.changes import changes
 from nbtensor.ndarray.file_rows import file_source_of
 from nbtensor.ndarray.files import read_file
-from nbtensor.ndarray.streamed import row_spans
+from nbtensor.ndarray.streamed import RowSource, row_spans, stream_into
+from nbtensor_ops.backend import HostArray
 
 _MAX_NAMES_SHOWN = 8
 # In an exported graph, the variables for arrays that forward used but that are not parameters.
@@ -108,10 +114,43 @@ def load_values(
     # A value that is another parameter's array must be read before that is written.
     held = {memory_id(array) for parameter in chosen for array in parameter._arrays.values()}
     safe = {parameter: x.copy() if memory_id(x) in held else x for parameter, (_, x) in chosen.items()}
-    for parameter, value in safe.items():
-        if cast_dtype and dtype_source == "saved":
+    _set_all(safe, contexts, cast_dtype and dtype_source == "saved", is_disposable)
+
+
+class _HalfLoaded(RowSource):
+    """Stands in for the values of parameters that a failed load has left partly old and partly new."""
+
+    def check_whole(self) -> NoReturn:
+        raise MXNetError("a load stopped with only some of these parameters set; load them again before using them")
+
+    def block(self, start: int, stop: int) -> HostArray:
+        self.check_whole()
+
+
+def _versions(parameters: Iterable[Parameter]) -> list[tuple[int, int]]:
+    return [(memory_id(array), last_write(array)) for item in parameters for array in item._arrays.values()]
+
+
+def _set_all(
+    values: Mapping[Parameter, Tensor], contexts: list[Context] | None, takes_dtype: bool, is_disposable: bool
+) -> None:
+    """Write in place, where there is no way back: an interrupted load is finished, or else its arrays are barred."""
+    before, attempted = _versions(values), set()
+
+    def set_one(parameter: Parameter, value: Tensor) -> None:
+        if parameter in attempted:
+            changes.note_replaced_arrays()  # the first attempt may have stopped just short of that
+        attempted.add(parameter)
+        if takes_dtype:
             parameter.cast(value.dtype)
         parameter._assign(value, contexts, is_disposable)
+
+    def bar_all() -> None:
+        if _versions(values) != before:
+            for array in [x for item in values if item._table is None for x in item._arrays.values()]:
+                stream_into(array, _HalfLoaded())
+
+    run_to_end([functools.partial(set_one, *item) for item in values.items()], bar_all)
 
 
 def _check(parameter: Parameter, name: str, value: object, cast_dtype: bool) -> None:

@@ -2,6 +2,7 @@
 
 ARRAYS_START = b"\x12\x01\0\0\0\0\0\0"
 STATES_START = b"NBTSTATE"
+ZIP_STARTS = b"PK\3\4", b"PK\5\6"  # the second is an empty one
 
 _KINDS = {
     ARRAYS_START: "a file of arrays, such as parameters",

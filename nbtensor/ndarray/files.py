@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,12 +15,12 @@ from nbtensor.core.arguments import BOOL, FLOAT32, INT64, MAX_RANK, DType, Shape
 from nbtensor.core.array import adopt
 from nbtensor.core.context import Context, backend_of, cpu, gpu, num_gpus
 from nbtensor.core.errors import FormatError, InvalidArgument, OutOfRange, WrongType
-from nbtensor.core.files import FilePath, atomic_write
+from nbtensor.core.files import FilePath, atomic_write, finish_killed_save, save_together
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, spec_of
 from nbtensor.core.storage import values_of
 from nbtensor.ndarray.canonical import as_indices, from_compressed, from_rows
 from nbtensor.ndarray.dense_array import NDArray
-from nbtensor.ndarray.file_kinds import ARRAYS_START, known_kind
+from nbtensor.ndarray.file_kinds import ARRAYS_START, ZIP_STARTS, known_kind
 from nbtensor.ndarray.file_rows import FileRows, HeldFile, is_worth_leaving, sparse_rows
 from nbtensor.ndarray.streamed import full_source_of, row_number_blocks, row_spans, streamed, write_once
 from nbtensor_ops import cpu as host
@@ -44,6 +44,15 @@ def save(fname: FilePath, data: NDArray | Sequence[NDArray] | Mapping[str, NDArr
     """
     names, arrays = _names_and_arrays(data)
     write_once(arrays, fname, lambda: _write_container(fname, names, arrays))
+
+
+def save_on_one_rank(path: FilePath, write: Callable[[], None], store: Any, arrays: Iterable[NDArray] = ()) -> None:
+    """`save_together`. If the `store` or the `arrays` are distributed, one rank writes all the files, led by `path`."""
+    save_all, world = functools.partial(save_together, write), getattr(store, "_world", None)
+    if world is None:
+        write_once(arrays, path, save_all)
+    else:
+        world.write_once(path, save_all)
 
 
 def _write_container(fname: FilePath, names: list[bytes], arrays: list[NDArray]) -> None:
@@ -112,6 +121,7 @@ def load(fname: FilePath) -> Any:
 def read_file(fname: FilePath, is_for_refill: bool) -> Any:
     """`load`. For a refill, the whole file is checked, but large arrays stay in it until they are written somewhere."""
     name = os.fsdecode(fname)
+    finish_killed_save(name)
     with open(fname, "rb") as file:
         # A pipe has no size to check the file's claims against until it has been read.
         return _Reader(file if file.seekable() else io.BytesIO(file.read()), name, is_for_refill).container()
@@ -158,6 +168,10 @@ class _Reader:
 
     def container(self) -> Any:
         start = bytes(self.raw(min(8, self.left)))
+        if start.startswith(ZIP_STARTS):
+            from nbtensor.ndarray.zip_files import ZipReader  # zipfile is slow to import
+
+            return ZipReader(self.file, self.name, self.is_for_refill).arrays()
         if start != ARRAYS_START:
             cause = known_kind(start) or f"it starts with {start!r}"
             raise FormatError(f"{self.name} is not in MXNet's array format: {cause}")

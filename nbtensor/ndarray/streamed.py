@@ -70,12 +70,14 @@ class _Streamed:
 
 
 def _set_storage(array: Any, data: Storage) -> None:
+    # In this order, an interruption leaves a streamed array that has storage, which `source_of` allows for.
+    _DATA_SLOT.__set__(array, data)
     array.__class__ = ARRAY_CLASSES[array.stype]
-    array._data = data
 
 
 def _assemble(array: Any) -> Storage:
-    _set_storage(array, _DATA_SLOT.__get__(array).storage(array._spec))
+    source = source_of(array)
+    _set_storage(array, _DATA_SLOT.__get__(array) if source is None else source.storage(array._spec))
     return array._data
 
 
@@ -99,7 +101,8 @@ def streamed(spec: Spec, source: RowSource) -> Tensor:
 
 def source_of(array: Any) -> RowSource | None:
     """The source of an array that is still streamed."""
-    return _DATA_SLOT.__get__(array) if isinstance(array, _Streamed) else None
+    held = _DATA_SLOT.__get__(array) if isinstance(array, _Streamed) else None
+    return held if isinstance(held, RowSource) else None
 
 
 def full_source_of(array: Any) -> RowSource | None:

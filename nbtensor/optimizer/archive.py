@@ -1,6 +1,7 @@
 """The file format of optimizer state: a tree of plain values and arrays, streamed, without pickle."""
 
 import collections
+import contextlib
 import functools
 import json
 import math
@@ -17,7 +18,7 @@ from nbtensor.core.arguments import INT64, DType, Shape, as_dtype, as_shape
 from nbtensor.core.array import Array, Tensor, adopt
 from nbtensor.core.context import backend_of, cpu
 from nbtensor.core.errors import FormatError, MXNetError, WrongType
-from nbtensor.core.files import FilePath, atomic_write
+from nbtensor.core.files import FilePath, atomic_write, checksum_of, checksum_of_companion, finish_killed_save
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, spec_of
 from nbtensor.ndarray.canonical import from_compressed
 from nbtensor.ndarray.file_kinds import STATES_START, known_kind
@@ -29,6 +30,7 @@ from nbtensor_ops.backend import Buffer, HostArray
 _VERSION = 1
 _PREFIX = struct.Struct("<8sIIQ")  # magic, version, the header's checksum and its length
 _CHECKSUM = struct.Struct("<I")
+_PARAMS_CHECKSUM = "params_crc32"
 _BAD_ROWS = "the rows of one of its arrays are out of order or out of range"
 
 
@@ -92,6 +94,8 @@ def write_tree(stream: BinaryIO, tree: object) -> None:
 
 def write_file(path: FilePath, tree: object) -> None:
     """`write_tree` to a file, which is replaced only once the new one is complete."""
+    if isinstance(tree, dict) and (checksum := checksum_of_companion(".params")) is not None:
+        tree = tree | {_PARAMS_CHECKSUM: checksum}
     with atomic_write(path) as file:
         write_tree(file, tree)
 
@@ -106,27 +110,40 @@ class Reader:
 
     def read(self) -> Any:
         """The whole tree, checked, with its arrays on the CPU. Large ones are still in the file: see `assemble_all`."""
-        prefix = self._stream.read(_PREFIX.size)
-        self._left -= len(prefix)
-        try:
-            if prefix.startswith((b"\x80", b"(d")):
-                raise ValueError("it is a pickle, like MXNet's .states files, and loading a pickle can run any code")
-            if not prefix.startswith(STATES_START):
-                raise ValueError(known_kind(prefix) or "it does not start as a file of optimizer state does")
-            if len(prefix) < _PREFIX.size:
-                raise ValueError("it is cut short")
-            _, version, checksum, length = _PREFIX.unpack(prefix)
-            if version != _VERSION:
-                raise ValueError(f"it has format version {version}, and this nbtensor reads version {_VERSION}")
-            header = self._stream.read(self._reserve(length))
-            if zlib.crc32(header) != checksum:
-                raise ValueError("its header is damaged")
-            tree = self._decode(json.loads(header))
+        with self._naming_damage():
+            tree = self._decode(self._header())
             if self._left:
                 raise ValueError(f"it has {self._left} bytes after its end")
+        return tree
+
+    def params_checksum(self) -> int | None:
+        """The checksum of the `.params` file that was saved together with this one, if there was one."""
+        with self._naming_damage():
+            return dict(self._header()["dict"]).get(_PARAMS_CHECKSUM)
+
+    @contextlib.contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError, MXNetError) as error:
             raise FormatError(f"cannot load {self._name}: {error}") from None
-        return tree
+
+    def _header(self) -> Any:
+        prefix = self._stream.read(_PREFIX.size)
+        self._left -= len(prefix)
+        if prefix.startswith((b"\x80", b"(d")):
+            raise ValueError("it is a pickle, like MXNet's .states files, and loading a pickle can run any code")
+        if not prefix.startswith(STATES_START):
+            raise ValueError(known_kind(prefix) or "it does not start as a file of optimizer state does")
+        if len(prefix) < _PREFIX.size:
+            raise ValueError("it is cut short")
+        _, version, checksum, length = _PREFIX.unpack(prefix)
+        if version != _VERSION:
+            raise ValueError(f"it has format version {version}, and this nbtensor reads version {_VERSION}")
+        header = self._stream.read(self._reserve(length))
+        if zlib.crc32(header) != checksum:
+            raise ValueError("its header is damaged")
+        return json.loads(header)
 
     def _reserve(self, size: int) -> int:
         if size > self._left:
@@ -206,5 +223,17 @@ class Reader:
 
 def read_file(path: FilePath) -> Any:
     """The tree in a file."""
+    finish_killed_save(path)
     with open(path, "rb") as file:
         return Reader(file, os.fspath(path)).read()
+
+
+def check_saved_together(states: FilePath, params: FilePath) -> None:
+    """Refuse optimizer state that a checkpoint saved beside other weights than those now in `params`."""
+    with open(states, "rb") as file:
+        checksum = Reader(file, os.fspath(states)).params_checksum()
+    if checksum is not None and checksum != checksum_of(params):
+        raise FormatError(
+            f"the optimizer state in {os.fspath(states)} does not match {os.fspath(params)}, which has been saved "
+            "again or changed without it; load the weights alone, and then the state if you still want it"
+        )
