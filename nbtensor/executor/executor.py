@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbtensor.core.array import Tensor, check_fits
+from nbtensor.core.completion import run_to_end
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import tick
@@ -133,6 +135,10 @@ class Executor:
             overwrite(target, fitted._data, not self._destinations)
         return self.outputs
 
+    def _release(self) -> None:
+        """Let go of the last forward pass's activations and outputs."""
+        self._last, self._outputs, self._ones = None, None, {}
+
     def _checked_heads(self, out_grads: Any) -> list[Tensor]:
         """A head gradient or None for each output."""
         outputs = self.outputs
@@ -210,7 +216,7 @@ class Executor:
                     pairs.append((_as_source(name, value, bound[name]), bound[name]))
                 elif not allow_extra_params:
                     raise InvalidArgument(f"the symbol has no {what} {name!r}; allow_extra_params skips such names")
-        _copy_all(pairs)
+        run_to_end([functools.partial(_copy_all, [pair]) for pair in pairs])
 
     def reshape(self, /, partial_shaping: bool = False, allow_up_sizing: bool = False, **kwargs: Any) -> Executor:
         """An executor for new shapes of the named inputs, on the same memory wherever it is large enough.
