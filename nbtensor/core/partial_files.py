@@ -85,8 +85,6 @@ class PartialFile:
             with contextlib.suppress(OSError):  # a flush that has failed fails again
                 self.file.close()
 
-    __del__ = close
-
     def discard(self) -> None:
         """Remove the file, unless it has been renamed."""
         self.close()
