@@ -23,6 +23,8 @@ from nbtensor.metric import EvalMetric
 from nbtensor.metric.base import MetricLike
 from nbtensor.model import BatchEndParam, Params, read_params, write_params
 from nbtensor.module.arguments import BatchCallbacks, EpochCallbacks, Log, OptimizerParams, Store
+from nbtensor.module.inputs import with_input_names
+from nbtensor.module.repeats import DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS
 from nbtensor.ndarray.canonical import is_scipy
 from nbtensor.optimizer import Optimizer
 
@@ -30,7 +32,6 @@ if TYPE_CHECKING:
     from nbtensor.monitor import Monitor
 
 DEFAULT_INITIALIZER = Uniform(0.01)
-DEFAULT_OPTIMIZER_PARAMS = (("learning_rate", 0.01),)
 
 Given = Mapping[str, Any] | None
 # From a batch to the ids of the rows that it needs, for each row_sparse parameter.
@@ -63,16 +64,11 @@ class BaseModule:
         if optimizer and not self.optimizer_initialized:
             raise MXNetError(f"call init_optimizer before {action}")
 
-    def _stays_bound(self, force_rebind: bool) -> bool:
-        if self.binded and not force_rebind:
-            self.logger.warning("The module is already bound, and stays as it is; pass force_rebind=True")
-        return self.binded and not force_rebind
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"logger": None} if self.logger is logging else vars(self)  # a Python module has no pickle
 
-    def _keeps_params(self, force_init: bool) -> bool:
-        self._require("init_params or set_params", params=False)
-        if self.params_initialized and not force_init:
-            warn("the parameters are already initialized and keep their values; pass force_init=True")
-        return self.params_initialized and not force_init
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, logger=state["logger"] or logging)
 
     @property
     def symbol(self) -> Any:
@@ -113,6 +109,25 @@ class BaseModule:
 
     def _synchronize(self) -> None:
         """At the end of an epoch, bring every copy of the parameters up to date."""
+
+    def _init_params_for_fit(
+        self, initializer: Filler | None, arg_params: Given, aux_params: Given, allow_missing: bool, force_init: bool
+    ) -> None:
+        if force_init or not self.params_initialized or arg_params or aux_params:
+            self.init_params(initializer, arg_params, aux_params, allow_missing, force_init)
+
+    def _optimizer_conflicts(self, kvstore: Store, optimizer: str | Optimizer, options: OptimizerParams) -> list[str]:
+        """The names of the arguments that the present optimizer cannot honour."""
+        return []
+
+    # ---- padding
+
+    def _rerun_without_padding(self, batch: Any) -> Any:
+        """`batch` less its padding, if that cannot be cut exactly from the outputs; else None."""
+
+    def _real_outputs(self, pad: int) -> list[Any]:
+        """The outputs without their last `pad` examples."""
+        return [out[: len(out) - pad] for out in self.get_outputs()]
 
     # ---- parameters
 
@@ -156,14 +171,30 @@ class BaseModule:
         else:
             self.update_metric(eval_metric, batch.label)
 
-    def _evaluated(self, data: Any, num_batch: int | None, reset: bool, row_ids: RowIds) -> Iterator[Any]:
-        """Each batch, after its forward pass."""
+    def _evaluated(self, data: Any, num_batch: int | None, reset: bool, row_ids: RowIds) -> Iterator[tuple[Any, Any]]:
+        """Each batch, and the form of it that has just had a forward pass."""
         if reset:
             data.reset()
         for batch in itertools.islice(data, num_batch):
-            self.prepare(batch, sparse_row_id_fn=row_ids)
-            self.forward(batch, is_train=False)
-            yield batch
+            named = with_input_names(batch, data)
+            self.prepare(named, sparse_row_id_fn=row_ids)
+            computed = self._rerun_without_padding(named) or named
+            self.forward(computed, is_train=False)
+            yield batch, computed
+
+    def _train_on(self, batch: Any, eval_metric: EvalMetric, monitor: Monitor | None) -> None:
+        unpadded = self._rerun_without_padding(batch)
+        if unpadded is not None:
+            self.forward(unpadded, is_train=False)
+            self._update_metric_from(eval_metric, unpadded)
+        if monitor is not None:
+            monitor.tic()
+        self.forward_backward(batch)
+        self.update()
+        if unpadded is None:
+            self._update_metric_from(eval_metric, batch)
+        if monitor is not None:
+            monitor.toc_print()
 
     def score(
         self,
@@ -176,13 +207,13 @@ class BaseModule:
         epoch: int = 0,
         sparse_row_id_fn: RowIds = None,
     ) -> list[tuple[str, Any]]:
-        """The names and values of `eval_metric` on `eval_data`. As in MXNet, a last batch's padding counts."""
+        """The names and values of `eval_metric` on `eval_data`. A last batch's padding does not count."""
         self._require("score")
         eval_metric = metric.create(eval_metric)
         eval_metric.reset()
         nbatch = 0
-        for eval_batch in self._evaluated(eval_data, num_batch, reset, sparse_row_id_fn):
-            self._update_metric_from(eval_metric, eval_batch)
+        for eval_batch, computed in self._evaluated(eval_data, num_batch, reset, sparse_row_id_fn):  # noqa: B007 (in locals)
+            self._update_metric_from(eval_metric, computed)
             for callback in _listed(batch_end_callback):
                 callback(BatchEndParam(epoch, nbatch, eval_metric, locals()))
             nbatch += 1
@@ -195,9 +226,9 @@ class BaseModule:
     ) -> Iterator[tuple[list[Any], int, Any]]:
         """For each batch: copies of the outputs without the padding, the batch's number, and the batch."""
         self._require("predict")
-        for nbatch, batch in enumerate(self._evaluated(eval_data, num_batch, reset, sparse_row_id_fn)):
-            pad = getattr(batch, "pad", None)
-            yield [(out[: len(out) - pad] if pad else out).copy() for out in self.get_outputs()], nbatch, batch
+        for nbatch, (batch, computed) in enumerate(self._evaluated(eval_data, num_batch, reset, sparse_row_id_fn)):
+            pad = getattr(computed, "pad", None)
+            yield [out.copy() for out in (self._real_outputs(pad) if pad else self.get_outputs())], nbatch, batch
 
     def predict(
         self,
@@ -219,6 +250,12 @@ class BaseModule:
             return batches
         if any(len(outputs) != len(batches[0]) for outputs in batches):
             raise InvalidArgument("the batches have different numbers of outputs; pass merge_batches=False")
+        for parts in zip(*batches, strict=True):
+            if len(shapes := {part.shape[1:] for part in parts}) > 1:
+                raise InvalidArgument(
+                    f"an output's rows have the shapes {sorted(shapes)} in different batches, which cannot be "
+                    "joined; pass merge_batches=False"
+                )
         merged = [nd.concatenate(parts, always_copy=False) for parts in zip(*batches, strict=True)]
         return merged[0] if len(merged) == 1 and not always_output_list else merged
 
@@ -236,7 +273,7 @@ class BaseModule:
         epoch_end_callback: EpochCallbacks = None,
         batch_end_callback: BatchCallbacks = None,
         kvstore: Store = "local",
-        optimizer: str | Optimizer = "sgd",
+        optimizer: str | Optimizer = DEFAULT_OPTIMIZER,
         optimizer_params: OptimizerParams = DEFAULT_OPTIMIZER_PARAMS,
         eval_end_callback: BatchCallbacks = None,
         eval_batch_end_callback: BatchCallbacks = None,
@@ -254,6 +291,7 @@ class BaseModule:
     ) -> None:
         """Bind and initialize whatever is not yet, then train for the epochs from `begin_epoch` up to `num_epoch`.
 
+        A later call goes on training. It may change the learning rate; other changes need `force_init`.
         Epoch-end callbacks get `(epoch, symbol, arg_params, aux_params)`, and the others a `BatchEndParam`.
         """
         if num_epoch is None:
@@ -261,27 +299,22 @@ class BaseModule:
         epochs = range(as_int(begin_epoch, "begin_epoch"), as_int(num_epoch, "num_epoch"))
         eval_metric = metric.create(eval_metric)
         validation_metric = eval_metric if validation_metric is None else metric.create(validation_metric)
-        if force_rebind or not self.binded:
+        if force_rebind or not self.binded or not self.for_training:
             self.bind(train_data.provide_data, train_data.provide_label, for_training=True, force_rebind=force_rebind)
         if monitor is not None:
             self.install_monitor(monitor)
-        if force_init or not self.params_initialized or arg_params or aux_params:
-            self.init_params(initializer, arg_params, aux_params, allow_missing, force_init)
-        if not self.optimizer_initialized or (optimizer, optimizer_params) != ("sgd", DEFAULT_OPTIMIZER_PARAMS):
-            self.init_optimizer(kvstore=kvstore, optimizer=optimizer, optimizer_params=optimizer_params)
+        self._init_params_for_fit(initializer, arg_params, aux_params, allow_missing, force_init)
+        replacing = force_init and self._optimizer_conflicts(kvstore, optimizer, optimizer_params)
+        forced = {"force_init": True} if replacing else {}
+        self.init_optimizer(kvstore=kvstore, optimizer=optimizer, optimizer_params=optimizer_params, **forced)
 
         for epoch in epochs:
             tic, nbatch, totals = time.time(), -1, None
             eval_metric.reset()
             for nbatch, data_batch in enumerate(train_data):
-                self.prepare(data_batch, sparse_row_id_fn=sparse_row_id_fn)
-                if monitor is not None:
-                    monitor.tic()
-                self.forward_backward(data_batch)
-                self.update()
-                self._update_metric_from(eval_metric, data_batch)
-                if monitor is not None:
-                    monitor.toc_print()
+                named = with_input_names(data_batch, train_data)
+                self.prepare(named, sparse_row_id_fn=sparse_row_id_fn)
+                self._train_on(named, eval_metric, monitor)
                 totals = eval_metric.get_global_name_value() if batch_end_callback else None  # a callback may reset it
                 for callback in _listed(batch_end_callback):
                     callback(BatchEndParam(epoch, nbatch, eval_metric, locals()))

@@ -14,13 +14,13 @@ from nbtensor import symbol as sym
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import cpu
 from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.core.files import FilePath
+from nbtensor.core.files import FilePath, read_together
 from nbtensor.module.arguments import Contexts, GroupContexts, Log, Shapes
 from nbtensor.module.base_module import Given, RowIds
 from nbtensor.module.executor_group import ExecutorGroup
 from nbtensor.module.inputs import as_array, as_names, named_arrays, resized
 from nbtensor.module.module import Module
-from nbtensor.module.parameters import Buffers, Parameters, Slot
+from nbtensor.module.parameters import Buffers, Parameters, Slot, Workspace
 from nbtensor.module.trainable import Trainable
 from nbtensor.name import NameManager
 from nbtensor.symbol import Symbol
@@ -67,6 +67,9 @@ class BucketingModule(Trainable):
         self._buckets: dict[Hashable, Module] = {}
         self._curr_module = self._new_module(default_bucket_key)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_monitors": []}
+
     def _new_module(self, key: Hashable) -> Module:
         with NameManager():  # every bucket numbers its unnamed layers alike
             generated = self._sym_gen(key)
@@ -104,15 +107,17 @@ class BucketingModule(Trainable):
         grad_req: GradReq = "write",
     ) -> None:
         """Bind the default bucket. The flags and `grad_req` also hold for every bucket that follows."""
-        if self._stays_bound(force_rebind):
-            return
         if shared_module is not None:
             raise InvalidArgument("a BucketingModule cannot have a shared_module")
+        default = self._buckets.get(self._default_bucket_key)
+        if default and self._stays_bound(default, for_training, inputs_need_grad, force_rebind, None, grad_req):
+            default.reshape(data_shapes, label_shapes)
+            return
         module = self._new_module(self._default_bucket_key)
         if isinstance(grad_req, list | tuple):  # the buckets' arguments may come in other orders
             grad_req = module._roles.requests(grad_req, [], False)
         parameters, options = self._parameters or Parameters(self._context), (for_training, inputs_need_grad, grad_req)
-        group = module._first_group(parameters, Buffers(), data_shapes, label_shapes, *options)
+        group = module._first_group(parameters, Buffers(), Workspace(), data_shapes, label_shapes, *options)
         loaded = (self._arg_params or {}, self._aux_params or {})
         module._adopt(group, self._first_values(group), for_training, inputs_need_grad)
         self._parameters, self._buffers = parameters, module._buffers
@@ -120,7 +125,7 @@ class BucketingModule(Trainable):
         self._grad_req, self._buckets = dict(grad_req) if isinstance(grad_req, Mapping) else grad_req, {}
         self._enter(self._default_bucket_key, module)
         self._curr_module, self._curr_bucket_key = module, self._default_bucket_key
-        self._take_extras(self._extras({**loaded[0], **loaded[1]}), *loaded, True)
+        parameters.waiting |= self._kept_extras(self._extras({**loaded[0], **loaded[1]}), *loaded, True)
         self._arg_params = self._aux_params = None
 
     def _enter(self, key: Hashable, module: Module) -> None:
@@ -131,9 +136,8 @@ class BucketingModule(Trainable):
     def _bucket(self, key: Hashable, data_shapes: Shapes, label_shapes: Shapes) -> Module:
         if key not in self._buckets:
             module, flags = self._new_module(key), (self.for_training, self.inputs_need_grad)
-            group = module._first_group(
-                self._parameters, self._buffers, data_shapes, label_shapes, *flags, self._grad_req
-            )
+            memory = self._parameters, self._buffers, self._curr_module._exec_group.binding.workspace
+            group = module._first_group(*memory, data_shapes, label_shapes, *flags, self._grad_req)
             module._adopt(group, self._first_values(group), *flags)
             self._enter(key, module)
         return self._buckets[key]
@@ -171,6 +175,9 @@ class BucketingModule(Trainable):
         module._forward(data_batch, self.for_training if is_train is None else bool(is_train))
         self._curr_module, self._curr_bucket_key = module, key
 
+    def _rerun_without_padding(self, batch: Any) -> Any:
+        return self._bucket_of(batch)[1]._rerun_without_padding(batch) if getattr(batch, "pad", None) else None
+
     def reshape(self, data_shapes: Shapes, label_shapes: Shapes = None) -> None:
         """Bind other input shapes for the current bucket."""
         self._require("reshape", params=False)
@@ -193,10 +200,12 @@ class BucketingModule(Trainable):
 
     # ---- parameters and files
 
-    def _take_extras(self, names: list[str], arg_params: Given, aux_params: Given, allow_extra: bool) -> None:
+    def _kept_extras(
+        self, names: list[str], arg_params: Given, aux_params: Given, allow_extra: bool
+    ) -> dict[str, tuple[Tensor, bool]]:
         """Keep them, since a bucket that has not been met yet may have them."""
         given = {**(arg_params or {}), **(aux_params or {})}
-        self._parameters.waiting |= {
+        return {
             name: (as_array(given[name], f"the parameter {name!r}").copyto(cpu()), name in (aux_params or {}))
             for name in names
         }
@@ -216,13 +225,14 @@ class BucketingModule(Trainable):
     ) -> None:
         """Write `PREFIX-EPOCH.params`, `PREFIX-KEY-symbol.json` for each bucket, and their keys in `PREFIX.buckets`."""
         self._require("save_checkpoint", optimizer=save_optimizer_states)
-        self.save_params(model.checkpoint_file(prefix, epoch, "params"))
-        numbered = [key for key in self._buckets if isinstance(key, numbers.Integral)]
-        for key in numbered:
-            self._buckets[key].symbol.save(f"{os.fspath(prefix)}-{key}-symbol.json", remove_amp_cast)
-        nd.save(f"{os.fspath(prefix)}.buckets", nd.array(numbered, dtype="int32"))
-        if save_optimizer_states:
-            self.save_optimizer_states(model.checkpoint_file(prefix, epoch, "states"))
+
+        def write_graphs() -> None:
+            numbered = [key for key in self._buckets if isinstance(key, numbers.Integral)]
+            for key in numbered:
+                self._buckets[key].symbol.save(f"{os.fspath(prefix)}-{key}-symbol.json", remove_amp_cast)
+            nd.save(f"{os.fspath(prefix)}.buckets", nd.array(numbered, dtype="int32"))
+
+        self._write_checkpoint(prefix, epoch, save_optimizer_states, write_graphs)
 
     @staticmethod
     def load(
@@ -234,12 +244,13 @@ class BucketingModule(Trainable):
         **kwargs: Any,
     ) -> BucketingModule:
         """A BucketingModule from `save_checkpoint`'s files. `sym_gen` gives the input names and any new bucket."""
-        keys = [int(key) for array in nd.load(f"{os.fspath(prefix)}.buckets") for key in array.asnumpy().flat]
-        symbols = {key: sym.load(f"{os.fspath(prefix)}-{key}-symbol.json") for key in keys}
-        arg_params, aux_params = model.load_params(prefix, epoch)
-        module = BucketingModule.load_dict(symbols, sym_gen, default_bucket_key, arg_params, aux_params, **kwargs)
-        states_file = model.checkpoint_file(prefix, epoch, "states") if load_optimizer_states else None
-        module._preload(arg_params, aux_params, states_file, is_disposable=True)
+        with read_together(model.checkpoint_file(prefix, epoch, "params")):
+            keys = [int(key) for array in nd.load(f"{os.fspath(prefix)}.buckets") for key in array.asnumpy().flat]
+            symbols = {key: sym.load(f"{os.fspath(prefix)}-{key}-symbol.json") for key in keys}
+            module = BucketingModule.load_dict(symbols, sym_gen, default_bucket_key, **kwargs)
+            module._preload(*model.load_params(prefix, epoch), is_disposable=True)
+            if load_optimizer_states:
+                module._preload_states(prefix, epoch)
         return module
 
     @staticmethod
@@ -254,5 +265,5 @@ class BucketingModule(Trainable):
         """`load` from the symbol of each bucket key, and dicts of parameters."""
         module = BucketingModule(sym_gen, default_bucket_key, **kwargs)
         module._saved_symbols = dict(sym_dict or {})
-        module._preload(arg_params or {}, aux_params or {}, None)
+        module._preload(arg_params or {}, aux_params or {})
         return module

@@ -1,17 +1,20 @@
 """A symbol bound to one set of input shapes, with an executor on each context."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context
-from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.errors import InvalidArgument, MXNetError
 from nbtensor.core.spec import Spec
+from nbtensor.core.writes import last_write
 from nbtensor.executor import Executor
 from nbtensor.executor.graphs import BoundGraph
 from nbtensor.io import DataDesc
 from nbtensor.module.inputs import as_array, batch_axis, batch_size, converted, divide, join, part_of
-from nbtensor.module.parameters import Buffers, Parameters, Slot, placed
+from nbtensor.module.padding import first_examples, growing_axes, likely_axis
+from nbtensor.module.parameters import Buffers, Parameters, Slot, Workspace, placed
 from nbtensor.operators.shape.creation import zeros_of
 from nbtensor.symbol import Symbol
 from nbtensor.symbol.inference import input_specs
@@ -27,6 +30,7 @@ class Binding(NamedTuple):
     work_loads: list[float]
     parameters: Parameters
     buffers: Buffers
+    workspace: Workspace
 
 
 class ExecutorGroup:
@@ -56,6 +60,26 @@ class ExecutorGroup:
         self._new_gradients: dict[str, list[Tensor]] = {}
         self.execs = [self._executor(place, found) for place, found in zip(self._places, specs, strict=True)]
         self.trained = [name for name in self.param_names if binding.grad_req[name] != "null"]
+        not_labels = {*self.param_names, *binding.state_names, *(item.name for item in data)}
+        self._label_names = [name for name in self._arguments if name not in not_labels]
+        # When a batch last wrote each label; and the labels that the latest batch did not have.
+        self._labels_fed_at = dict.fromkeys(self._label_names, 0)
+        self._labels_not_fed: list[str] = []
+        self._has_run = False
+        self._data_axis = next((axis for item in data if (axis := batch_axis(item)) >= 0), 0)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        is_current = self.binding.workspace.running is self.execs
+        outputs = [executor.outputs for executor in self.execs] if is_current else None
+        return self.binding, self.data_shapes, self.label_shapes, outputs
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        ExecutorGroup.__init__(self, *state[:3])
+        if state[3] is not None:
+            self.binding.workspace.hand_to(self.execs)
+            for executor, outputs in zip(self.execs, state[3], strict=True):
+                for saved, output in zip(outputs, executor.outputs, strict=True):
+                    saved.copyto(output)
 
     def _specs(self, ctx: Context, span: range) -> dict[str, Spec]:
         shapes = {}
@@ -84,6 +108,8 @@ class ExecutorGroup:
                 bound[name] = arrays[name][place]
             elif name in binding.state_names:
                 bound[name] = binding.buffers.states.setdefault((name, place, spec.shape), zeros_of(spec))
+            elif any(item.name == name for item in self.data_shapes):
+                bound[name] = binding.workspace.array(("data", name, place), spec)
             else:
                 bound[name] = zeros_of(spec)
         grads = {}
@@ -91,7 +117,8 @@ class ExecutorGroup:
         for name, stype in graph.gradient_stypes(wanted).items():
             spec = specs[name].stored_as(stype)
             if name not in self.slots:
-                grads[name] = zeros_of(spec)
+                is_kept = binding.grad_req[name] == "add"
+                grads[name] = zeros_of(spec) if is_kept else binding.workspace.array(("grad", name, place), spec)
                 continue
             if name not in binding.buffers.gradients and name not in self._new_gradients:
                 self._new_gradients[name] = [zeros_of(placed(spec, ctx)) for ctx in contexts]
@@ -140,11 +167,24 @@ class ExecutorGroup:
         """Run every executor on its share of the inputs in `feed`, which have the group's shapes."""
         first = self.execs[0].arg_dict
         feed = {name: converted(array, first[name]._spec, name) for name, array in feed.items() if name in first}
+        self.binding.workspace.hand_to(self.execs)
+        self._labels_not_fed, self._has_run = [name for name in self._label_names if name not in feed], True
         for index, executor in enumerate(self.execs):
             executor.forward(is_train, **{name: self.share(x, self._axes[name], index) for name, x in feed.items()})
+        for name in self._label_names:
+            if name in feed:
+                self._labels_fed_at[name] = last_write(first[name])
+
+    def check_results(self, action: str) -> None:
+        """Refuse to use a forward pass whose memory has gone to another shape or bucket."""
+        if self._has_run and self.binding.workspace.running is not self.execs:
+            raise MXNetError(f"another bucket or shape has run since this one; call forward again before {action}")
 
     def backward(self, out_grads: Any) -> None:
         """Run every executor's backward pass."""
+        for name in self._labels_not_fed:
+            if last_write(self.execs[0].arg_dict[name]) == self._labels_fed_at[name]:  # programs may fill it in
+                raise InvalidArgument(f"backward needs the label {name!r}, but the last batch had no labels")
         if self._is_divided and out_grads is not None:
             heads = list(out_grads) if isinstance(out_grads, list | tuple) else [out_grads]
             axes = self.output_axes()
@@ -165,6 +205,49 @@ class ExecutorGroup:
     def output_axes(self) -> list[int]:
         """The batch axis of each output."""
         return [DataDesc.get_batch_axis(output.attr("__layout__")) for output in self.binding.symbol]
+
+    # ---- padding
+
+    @functools.cached_property
+    def _growing_axes(self) -> list[list[int]] | None:
+        return growing_axes(self.binding.symbol, self._inputs, self.batch_size) if self.batch_size else None
+
+    @property
+    def takes_any_size(self) -> bool:
+        """Whether the graph leaves the size of the batch open."""
+        return self._growing_axes is not None
+
+    @functools.cached_property
+    def example_axes(self) -> list[int]:
+        """The axis of each output that holds the examples, or -1. Unless the graph tells, its size decides."""
+        growing, size, axes = self._growing_axes, len(self.slices[0]), []
+        for at, (output, declared) in enumerate(zip(self.execs[0].outputs, self.output_axes(), strict=True)):
+            likely = [self._data_axis, declared] if declared == 0 else [declared]
+            axes.append(likely_axis(output.shape, size, likely) if growing is None else min(growing[at], default=-1))
+        return axes
+
+    @functools.cached_property
+    def has_a_row_for_each_example(self) -> bool:
+        """Whether padding can be cut from every output with certainty."""
+        pairs = zip(self.execs[0].outputs, self.example_axes, strict=True)
+        return all(axis >= 0 and output.shape[axis] == len(self.slices[0]) for output, axis in pairs)
+
+    def real_outputs(self, outputs: Sequence[Tensor], size: int, count: int) -> list[Tensor]:
+        """`count` of the `size` examples in `outputs`."""
+        if count == size:
+            return list(outputs)
+        known = self.example_axes if len(outputs) == len(self.example_axes) else [0] * len(outputs)
+        return [self._real(output, [axis], size, count) for output, axis in zip(outputs, known, strict=True)]
+
+    def real_input(self, array: Tensor, name: str | None, size: int, count: int) -> Tensor:
+        """`count` of the `size` examples in the data or label `name`."""
+        axis = self._axes.get(name or "", self._data_axis)
+        return array if count == size or axis < 0 else self._real(array, [axis, self._data_axis, 0], size, count)
+
+    def _real(self, array: Tensor, axes: list[int], size: int, count: int) -> Tensor:
+        return first_examples(array, likely_axis(array.shape, size, axes), size, count, self._data_axis > 0)
+
+    # ---- results
 
     def gathered(
         self, by_executor: Sequence[Sequence[Tensor]], axes: Callable[[], Sequence[int]], merge: bool

@@ -15,7 +15,7 @@ from nbtensor.core.files import FilePath
 from nbtensor.initializer.base import Filler
 from nbtensor.metric.base import MetricLike
 from nbtensor.module.arguments import BatchCallbacks, Contexts, EpochCallbacks, Log, Store
-from nbtensor.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_PARAMS, Given
+from nbtensor.module.base_module import DEFAULT_INITIALIZER, Given
 from nbtensor.module.module import Module
 from nbtensor.optimizer import Optimizer
 from nbtensor.symbol import Symbol
@@ -100,7 +100,7 @@ class FeedForward:
             batch_end_callback,
             kvstore,
             self.optimizer,
-            self.kwargs if self.kwargs or isinstance(self.optimizer, str) else DEFAULT_OPTIMIZER_PARAMS,
+            self.kwargs,
             eval_end_callback,
             eval_batch_end_callback,
             begin_epoch=self.begin_epoch,

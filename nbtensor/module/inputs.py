@@ -1,5 +1,6 @@
 """Describing a module's inputs, and dividing a batch among its contexts."""
 
+import copy
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -73,13 +74,39 @@ def as_array(value: Any, what: str) -> Tensor:
     return nd.array(values, dtype=values.dtype.newbyteorder("="))
 
 
+def with_input_names(batch: Any, iterator: object) -> Any:
+    """`batch`, or if it has several arrays that only its iterator names, a copy that has those names."""
+    named = batch
+    for kind in ("data", "label") if hasattr(batch, "__dict__") else ():
+        arrays = getattr(batch, kind, None)
+        if not isinstance(arrays, list | tuple) or len(arrays) < 2 or getattr(batch, f"provide_{kind}", None):
+            continue
+        described = as_descriptions(getattr(iterator, f"provide_{kind}", None), f"provide_{kind}")
+        if len(described) == len(arrays):
+            named = copy.copy(named)
+            by_name = {item.name: array for item, array in zip(described, arrays, strict=True)}
+            setattr(named, f"provide_{kind}", resized(described, by_name))
+    return named
+
+
+def order_of(batch: object, kind: str, names: list[str]) -> list[str]:
+    """The inputs that a batch's `data` or `label` go to: by its own descriptions if it has them, else `names`."""
+    own = [item[0] for item in getattr(batch, f"provide_{kind}", None) or ()]
+    if len(own) != len(getattr(batch, kind)):
+        return names
+    if set(names) <= set(own):
+        return own
+    if any(given != name and given in names for given, name in zip(own, names, strict=False)):
+        raise InvalidArgument(f"the batch names its {kind} {own}, but the module takes {names}")
+    return names
+
+
 def named_arrays(batch: object, kind: str, described: Sequence[DataDesc]) -> dict[str, Tensor]:
-    """A batch's `data` or `label` by name: in the order of its own descriptions if it has them, else as bound."""
+    """A batch's `data` or `label`, by the names of the `described` inputs."""
     arrays, names = getattr(batch, kind, None), [item.name for item in described]
     if not isinstance(arrays, list | tuple):
         raise WrongType(f"expected a DataBatch, whose {kind} is a list of arrays, but got {type(batch).__name__}")
-    own = [item[0] for item in getattr(batch, f"provide_{kind}", None) or ()]
-    order = own if len(own) == len(arrays) and set(names) <= set(own) else names
+    order = order_of(batch, kind, names)
     if len(arrays) < len(order) or (kind == "data" and len(arrays) > len(order)):
         raise InvalidArgument(f"the batch has {len(arrays)} {kind} arrays, but the module takes {names}")
     return {name: as_array(arrays[order.index(name)], f"the input {name!r}") for name in names}

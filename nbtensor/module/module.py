@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbtensor import model
 from nbtensor.core.array import Tensor
-from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.core.files import FilePath
+from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
+from nbtensor.core.files import FilePath, read_together
 from nbtensor.core.modes import Scope
 from nbtensor.io import DataDesc
 from nbtensor.module.arguments import Contexts, GroupContexts, Log, Shapes
 from nbtensor.module.executor_group import Binding, ExecutorGroup
-from nbtensor.module.inputs import joined_batch, named_arrays, resized
-from nbtensor.module.parameters import Buffers, Parameters, Slot
+from nbtensor.module.inputs import as_array, joined_batch, named_arrays, order_of, resized
+from nbtensor.module.parameters import Buffers, Parameters, Slot, Workspace
 from nbtensor.module.roles import Roles
 from nbtensor.module.trainable import Trainable
 from nbtensor.symbol import Symbol
@@ -59,26 +60,32 @@ class Module(Trainable):
         self._exec_group: Any = None
         self._monitors: list[Monitor] = []
         self._bound_labels: list[DataDesc] = []
-        self._lacks_labels = False
+        # Of the last batch: its padding, or that of each part of a list; and its labels if it names them.
+        self._pads: list[int] = [0]
+        self._named_labels: list[tuple[str, Any]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        groups = {key: group for key, group in self._groups.items() if group is self._exec_group}
+        return super().__getstate__() | {"_groups": groups, "_monitors": []}
 
     @staticmethod
     def load(prefix: FilePath, epoch: int, load_optimizer_states: bool = False, **kwargs: Any) -> Module:
         """A Module, made with `kwargs`, that takes a checkpoint's values in `bind` and `init_optimizer`."""
-        symbol, arg_params, aux_params = model.load_checkpoint(prefix, epoch)
-        module = Module(symbol, **kwargs)
-        states_file = model.checkpoint_file(prefix, epoch, "states") if load_optimizer_states else None
-        module._preload(arg_params, aux_params, states_file, is_disposable=True)
+        with read_together(model.checkpoint_file(prefix, epoch, "params")):
+            symbol, arg_params, aux_params = model.load_checkpoint(prefix, epoch)
+            module = Module(symbol, **kwargs)
+            module._preload(arg_params, aux_params, is_disposable=True)
+            if load_optimizer_states:
+                module._preload_states(prefix, epoch)
         return module
 
     def save_checkpoint(
         self, prefix: FilePath, epoch: int, save_optimizer_states: bool = False, remove_amp_cast: bool = True
     ) -> None:
-        """Write `PREFIX-symbol.json` and `PREFIX-EPOCH.params`, and if asked `PREFIX-EPOCH.states`."""
-        if save_optimizer_states:
-            self._require("saving optimizer states", optimizer=True)
-        model.save_checkpoint(prefix, epoch, self._symbol, *self._params_to_save(), remove_amp_cast)
-        if save_optimizer_states:
-            self.save_optimizer_states(model.checkpoint_file(prefix, epoch, "states"))
+        """Write `PREFIX-symbol.json` and `PREFIX-EPOCH.params`, and if asked `PREFIX-EPOCH.states`: all, or none."""
+        self._write_checkpoint(
+            prefix, epoch, save_optimizer_states, lambda: self._symbol.save(model.symbol_file(prefix), remove_amp_cast)
+        )
 
     @property
     def _current(self) -> Module:
@@ -105,16 +112,18 @@ class Module(Trainable):
         `grad_req` is `write`, `add` or `null`, a dict by name, or a list in the order of the arguments. Binding
         again keeps the parameters. With `shared_module`, parameters and gradients of one name are one array.
         """
-        if self._stays_bound(force_rebind):
-            return
         self._roles.check_known(grad_req)
+        if self._stays_bound(self, for_training, inputs_need_grad, force_rebind, shared_module, grad_req):
+            self.reshape(data_shapes, label_shapes)
+            self._bound_labels = self._exec_group.label_shapes or self._bound_labels
+            return
         if shared_module is None:
             parameters, buffers = self._parameters or Parameters(self._context), Buffers()
         else:
             self._check_sharing(shared_module)
             parameters, buffers = shared_module._parameters, shared_module._buffers
         options = for_training, inputs_need_grad, grad_req
-        group = self._first_group(parameters, buffers, data_shapes, label_shapes, *options)
+        group = self._first_group(parameters, buffers, Workspace(), data_shapes, label_shapes, *options)
         source = shared_module if shared_module is not None and shared_module.params_initialized else self
         self._adopt(group, source._first_values(group), for_training, inputs_need_grad)
         self._arg_params = self._aux_params = None
@@ -134,6 +143,7 @@ class Module(Trainable):
         self,
         parameters: Parameters,
         buffers: Buffers,
+        workspace: Workspace,
         data_shapes: Shapes,
         label_shapes: Shapes,
         for_training: bool,
@@ -146,7 +156,8 @@ class Module(Trainable):
         data, labels = roles.described(data_shapes, label_shapes)
         names = roles.parameter_names(labels, for_training)
         requests = roles.requests(grad_req if for_training else "null", names, inputs_need_grad)
-        binding = Binding(self._symbol, names, roles.states, requests, self._work_loads, parameters, buffers)
+        memory = parameters, buffers, workspace
+        binding = Binding(self._symbol, names, roles.states, requests, self._work_loads, *memory)
         return ExecutorGroup(binding, data, labels)
 
     def _adopt(
@@ -193,6 +204,16 @@ class Module(Trainable):
         self._forward(data_batch, self.for_training if is_train is None else bool(is_train))
 
     def _forward(self, batch: Any, is_train: bool) -> None:
+        group, feed = self._group_and_feed(batch, is_train)
+        with Scope(False, None):
+            group.forward(feed, is_train)
+        if group is not self._exec_group:
+            self._select(group)
+        self._pads = [getattr(part, "pad", 0) or 0 for part in (batch if isinstance(batch, list) else [batch])]
+        names = [item[0] for item in getattr(batch, "provide_label", None) or ()]
+        self._named_labels = list(zip(names, getattr(batch, "label", None) or (), strict=False))
+
+    def _group_and_feed(self, batch: Any, is_train: bool) -> tuple[ExecutorGroup, dict[str, Tensor]]:
         group, roles = self._exec_group, self._roles
         if isinstance(batch, list):
             batch = joined_batch(batch, group.data_shapes, group.label_shapes)
@@ -202,11 +223,31 @@ class Module(Trainable):
         is_same = all(data[item.name].shape == item.shape for item in group.data_shapes)
         if not is_same or (labels and {n: x.shape for n, x in labels.items()} != dict(group.label_shapes)):
             group = self._group_for(resized(group.data_shapes, data), resized(described, labels))
-        with Scope(False, None):
-            group.forward(data | labels, is_train)
-        if group is not self._exec_group:
-            self._select(group)
-        self._lacks_labels = not labels and bool(roles.labels)
+        return group, data | labels
+
+    def _rerun_without_padding(self, batch: Any) -> Any:
+        if not getattr(batch, "pad", None) or self._roles.states:
+            return None
+        is_plain = self._group_and_feed(batch, False)[0].has_a_row_for_each_example
+        return None if is_plain else self._without_padding(batch)
+
+    def _without_padding(self, batch: Any) -> Any:
+        """A copy of `batch` with only its real examples, or None if there are none or the graph cannot take it."""
+        group = self._group_and_feed(batch, False)[0]
+        size, real = group.batch_size, copy.copy(batch)
+        if batch.pad >= size or not hasattr(batch, "__dict__"):
+            return None
+        real.pad = 0
+        for kind, described in (("data", group.data_shapes), ("label", group.label_shapes)):
+            if getattr(batch, kind, None):
+                names = dict(enumerate(order_of(batch, kind, [item.name for item in described])))
+                arrays = enumerate(as_array(array, f"the batch's {kind}") for array in getattr(batch, kind))
+                setattr(real, kind, [group.real_input(x, names.get(at), size, size - batch.pad) for at, x in arrays])
+        try:
+            self._group_and_feed(real, False)
+        except MXNetError:
+            return None
+        return real
 
 
 def _key(data: list[DataDesc], labels: list[DataDesc]) -> Hashable:

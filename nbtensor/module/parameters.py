@@ -1,19 +1,23 @@
 """The parameter arrays that a module shares with its other shapes, its buckets and modules bound to it."""
 
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbtensor import ndarray as nd
 from nbtensor.core import storage, writes
 from nbtensor.core.array import Tensor, view_of
+from nbtensor.core.completion import run_to_end
 from nbtensor.core.context import Context, backend_of, cpu
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.modes import Scope
 from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec, spec_of
+from nbtensor.executor import Executor
 from nbtensor.initializer import InitDesc
 from nbtensor.initializer.base import Filler
 from nbtensor.initializer.deferred import drawn
 from nbtensor.module.inputs import as_array
+from nbtensor.module.repeats import Origins
 from nbtensor.ndarray.file_rows import file_source_of, source_to_read_now
 from nbtensor.ndarray.streamed import BLOCK_ELEMENTS, RowSource, source_of, stream_into, streamed
 from nbtensor.operators.shape.creation import zeros_of
@@ -52,6 +56,25 @@ class Parameters:
         # For parameters that only a later bucket has: values that were given early, or else the initializer.
         self.waiting: dict[str, tuple[Tensor, bool]] = {}
         self.initializer: Filler | None = None
+        self.drawn: set[str] = set()  # the parameters that started from that initializer
+        self.origins = Origins()
+        self.half_set: set[str] = set()  # those of a load that has begun and not ended
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickled replicas would no longer share their memory.
+        arrays = {
+            name: [first, *[None if writes.shares_memory(first, other) else other for other in others]]
+            for name, (first, *others) in self.arrays.items()
+        }
+        slots = {name: slot[1:] for name, slot in self.slots.items()}
+        return vars(self) | {"arrays": arrays, "slots": slots}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, slots={}, arrays={})
+        for name, arrays in state["arrays"].items():
+            self.slots[name] = Slot(arrays[0]._spec, *state["slots"][name])
+            pairs = zip(arrays, self.contexts, strict=True)
+            self.arrays[name] = [self._replica(arrays[0], ctx, False) if x is None else x for x, ctx in pairs]
 
     def new_arrays(self, slots: Mapping[str, Slot]) -> dict[str, list[Tensor]]:
         """Zeros for those of `slots` that have no arrays yet. Raises if one that has does not fit."""
@@ -73,10 +96,15 @@ class Parameters:
 
     def add(self, slots: Mapping[str, Slot], arrays: Mapping[str, list[Tensor]], values: Mapping[str, Tensor]) -> None:
         """Enter what `new_arrays` made, with any first values, whose memory is kept."""
-        for name in arrays:
-            self.slots[name], self.arrays[name] = slots[name], arrays[name]
+
+        def enter(name: str) -> None:
+            self.arrays[name] = arrays[name]
+            if name in values:
+                self.write({name: values[name]}, [name])
+            self.slots[name] = slots[name]  # last, since from here on it counts as having its value
             self.waiting.pop(name, None)
-        self.write(values, values.keys())
+
+        run_to_end([functools.partial(enter, name) for name in arrays])
 
     def late_values(self, slots: Mapping[str, Slot]) -> dict[str, Tensor]:
         """Values for parameters that are first met after the module was initialized."""
@@ -184,3 +212,31 @@ class Buffers:
         self.fresh: set[str] = set()
         # By name, the position of the context, and shape.
         self.states: dict[tuple[str, int, tuple[int, ...]], Tensor] = {}
+
+
+class Workspace:
+    """The memory for one batch, which the shapes and buckets of one module use in turn."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[Hashable, Tensor] = {}
+        self.running: Sequence[Executor] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Workspace, ()
+
+    def array(self, key: Hashable, spec: Spec) -> Tensor:
+        """An array for contents that last one batch, on the same memory as others with this key."""
+        if spec.stype != DENSE:
+            return zeros_of(spec)
+        key = key, spec.dtype
+        largest = self._arrays.get(key)
+        if largest is None or largest.size < spec.size:
+            largest = self._arrays[key] = zeros_of(spec)
+        return view_of(largest, largest._data.reshape(largest.size)[: spec.size].reshape(spec.shape), spec)
+
+    def hand_to(self, executors: Sequence[Executor]) -> None:
+        """Free the activations and outputs of whichever other executors ran last."""
+        if executors is not self.running:
+            for executor in self.running:
+                executor._release()
+            self.running = executors

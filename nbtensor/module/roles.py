@@ -1,5 +1,6 @@
 """Which of a symbol's arguments are data, labels, states and parameters, and which get gradients."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from nbtensor.core.arguments import as_choice
@@ -41,6 +42,14 @@ class Roles:
                 if name not in self.arguments:
                     warn(self._absent("label_names", name))
         self._declared_dtypes = {name for name, found in symbol.attr_dict().items() if "__dtype__" in found}
+        self._symbol = symbol
+
+    @functools.cached_property
+    def label_positions(self) -> dict[str, int]:
+        """The output that each label belongs to, if every output has one label of its own; else empty."""
+        used = [[name for name in output.list_arguments() if name in self.labels] for output in self._symbol]
+        positions = {names[0]: at for at, names in enumerate(used) if len(names) == 1}
+        return positions if len(positions) == len(used) else {}
 
     def _absent(self, what: str, name: str) -> str:
         likely = [other for other in self.arguments if not other.endswith(("_weight", "_bias", "_gamma", "_beta"))]

@@ -7,13 +7,16 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from nbtensor.core.arguments import Shape
-from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
+from nbtensor.core.completion import run_to_end
+from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.initializer.base import Filler
 from nbtensor.io import DataBatch, DataDesc
 from nbtensor.metric import EvalMetric
 from nbtensor.model import Params
 from nbtensor.module.arguments import Log, OptimizerParams, Shapes, Store
-from nbtensor.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_PARAMS, BaseModule, Given, warn
+from nbtensor.module.base_module import DEFAULT_INITIALIZER, BaseModule, Given, warn
+from nbtensor.module.module import Module
+from nbtensor.module.repeats import DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS, refuse_new_optimizer
 from nbtensor.module.trainable import Trainable
 from nbtensor.optimizer import Optimizer
 
@@ -31,6 +34,7 @@ class SequentialModule(BaseModule):
         self._modules: list[Any] = []
         self._labelled: list[Any] = []
         self._rewired: list[Any] = []
+        self._last_pad = 0  # the padding of the batch that the last module was given
 
     def add(self, module: BaseModule, take_labels: bool = False, auto_wiring: bool = False) -> Self:
         """Append a module. It gets the labels with `take_labels`; `auto_wiring` matches its inputs by position."""
@@ -78,10 +82,11 @@ class SequentialModule(BaseModule):
         grad_req: str = "write",
     ) -> None:
         """Bind each module to the output shapes of the one before."""
-        if self._stays_bound(force_rebind):
-            return
         if shared_module is not None or not self._modules or grad_req != "write":
             raise InvalidArgument("a SequentialModule needs modules and grad_req='write', and takes no shared_module")
+        force_rebind = force_rebind or not self.binded or bool(for_training) != bool(self.for_training)
+        if not force_rebind and bool(inputs_need_grad) != bool(self.inputs_need_grad):
+            raise InvalidArgument("the module is already bound with another inputs_need_grad; pass force_rebind=True")
         self.binded = False
         for position, module in enumerate(self._modules):
             if module in self._rewired:
@@ -90,7 +95,7 @@ class SequentialModule(BaseModule):
                 data_shapes = [DataDesc(name, x[1]) for name, x in zip(module.data_names, data_shapes, strict=True)]
             labels = label_shapes if module in self._labelled else None
             needs_grad = inputs_need_grad or (for_training and position > 0)
-            module.bind(data_shapes, labels, for_training, needs_grad, force_rebind or module.binded)
+            module.bind(data_shapes, labels, for_training, needs_grad, force_rebind)
             data_shapes = module.output_shapes
         self.binded, self.for_training, self.inputs_need_grad = True, for_training, inputs_need_grad
 
@@ -116,34 +121,60 @@ class SequentialModule(BaseModule):
         force_init: bool = False,
         allow_extra: bool = False,
     ) -> None:
-        """Give each module its part. On an error, those that had parameters get them back."""
-        if self._keeps_params(force_init):
+        """Give each module its part: all of them, or on an error none."""
+        self._require("init_params or set_params", params=False)
+        if self.params_initialized and not force_init:
+            for module in self._modules:
+                module.init_params(initializer, arg_params, aux_params, allow_missing, False, True)
             return
         names = [name for module in self._modules for name in getattr(module, "_slots", ())]
         if repeated := sorted({name for name in names if names.count(name) > 1}):
             raise InvalidArgument(f"several modules have the parameters {repeated}")
         if not allow_extra and (extras := sorted({*(arg_params or ()), *(aux_params or ())} - set(names))):
             warn(f"no module has the parameters {extras}, so they are skipped; allow_extra=True says that is meant")
-        before = []
+        modules = [module for module in self._modules if force_init or not module.params_initialized]
         for module in self._modules:
-            if initializer is None and force_init and all(isinstance(each, Trainable) for each in self._modules):
-                module._checked_values(None, arg_params, aux_params, allow_missing)  # spares a copy to go back to
-            elif module.params_initialized:
-                before.append((module, module.get_params()))
+            if module not in modules:
+                module._init_params_for_fit(initializer, arg_params, aux_params, allow_missing, False)
+        if all(type(module).init_params is Trainable.init_params for module in modules):
+            plans = [
+                module._steps_to_set(initializer, arg_params, aux_params, allow_missing, True) for module in modules
+            ]
+            # No module counts as whole, by its last step, until all have been written.
+            run_to_end([step for plan in plans for step in plan[:-1]] + [plan[-1] for plan in plans])
+        else:
+            self._set_or_undo(modules, initializer, arg_params, aux_params, allow_missing, True, True)
+        self.params_initialized = True
+
+    @staticmethod
+    def _set_or_undo(modules: list[Any], *arguments: Any) -> None:
+        """`init_params` of modules that cannot check first, at the cost of a copy to go back to."""
+        before = [(module, module.get_params()) for module in modules if module.params_initialized]
         try:
-            for module in self._modules:
-                if force_init or not module.params_initialized:
-                    module.init_params(initializer, arg_params, aux_params, allow_missing, True, True)
-        except MXNetError:
+            for module in modules:
+                module.init_params(*arguments)
+        except BaseException:
             for module, params in before:
                 module.set_params(*params)
             raise
-        self.params_initialized = True
+
+    def _init_params_for_fit(
+        self, initializer: Filler | None, arg_params: Given, aux_params: Given, allow_missing: bool, force_init: bool
+    ) -> None:
+        if force_init or not self.params_initialized:
+            self.init_params(initializer, arg_params, aux_params, allow_missing, force_init)
+            return
+        for module in self._modules:
+            module._init_params_for_fit(initializer, arg_params, aux_params, allow_missing, False)
+
+    def _optimizer_conflicts(self, kvstore: Store, optimizer: str | Optimizer, options: OptimizerParams) -> list[str]:
+        found = [name for module in self._modules for name in module._optimizer_conflicts(kvstore, optimizer, options)]
+        return list(dict.fromkeys(found))
 
     def init_optimizer(
         self,
         kvstore: Store = "local",
-        optimizer: str | Optimizer = "sgd",
+        optimizer: str | Optimizer = DEFAULT_OPTIMIZER,
         optimizer_params: OptimizerParams = DEFAULT_OPTIMIZER_PARAMS,
         force_init: bool = False,
     ) -> None:
@@ -151,6 +182,8 @@ class SequentialModule(BaseModule):
         self._require("init_optimizer")
         if not isinstance(kvstore, str | None):
             raise InvalidArgument("the modules cannot share a KVStore object; pass its name")
+        if not force_init:
+            refuse_new_optimizer(self._optimizer_conflicts(kvstore, optimizer, optimizer_params))
         for module in self._modules:
             module.init_optimizer(kvstore, optimizer, optimizer_params, force_init)
         self.optimizer_initialized = True
@@ -158,12 +191,32 @@ class SequentialModule(BaseModule):
     def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
         """Run the modules in order."""
         self._require("forward")
-        batch = data_batch
+        batch, pad = data_batch, getattr(data_batch, "pad", None)
+        described = getattr(data_batch, "provide_label", None)
         for module in self._modules:
             module.forward(batch, is_train=is_train)
-            batch = DataBatch(
-                module.get_outputs(), data_batch.label, provide_label=getattr(data_batch, "provide_label", None)
-            )
+            outputs = module.get_outputs()
+            if pad and module is not self._modules[-1]:
+                pad = len(outputs[0]) - len(module._real_outputs(pad)[0])  # the next module's examples are these rows
+            batch = DataBatch(outputs, data_batch.label, pad, provide_label=described)
+        self._last_pad = pad or 0
+
+    def _rerun_without_padding(self, batch: Any) -> Any:
+        if not getattr(batch, "pad", None) or not all(isinstance(module, Module) for module in self._modules):
+            return None
+        groups = [module._exec_group for module in self._modules]
+        if all(group.has_a_row_for_each_example and not any(group.example_axes) for group in groups):
+            return None
+        # Unless every graph can take another size of batch, the padding is cut from the outputs after all.
+        if any(
+            module._roles.states or not group.takes_any_size
+            for module, group in zip(self._modules, groups, strict=True)
+        ):
+            return None
+        return self._modules[0]._without_padding(batch)
+
+    def _real_outputs(self, pad: int) -> list[Any]:
+        return self._modules[-1]._real_outputs(self._last_pad)
 
     def backward(self, out_grads: Any = None) -> None:
         """Run the modules' backward passes, from the last to the first."""

@@ -1,46 +1,31 @@
-"""What Module and BucketingModule do alike, with their parameters and with the graph that is current."""
+"""What Module and BucketingModule do alike, with their optimizer and with the graph that is current."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nbtensor import kvstore as kv
+from nbtensor import model
 from nbtensor.core.arguments import as_float
-from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context, as_context, backend_of, cpu
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
+from nbtensor.core.journal import edition
 from nbtensor.core.modes import Scope
-from nbtensor.initializer.base import Filler
 from nbtensor.io import DataDesc
 from nbtensor.metric import EvalMetric
-from nbtensor.model import Params
 from nbtensor.module.arguments import Log, OptimizerParams, Store
-from nbtensor.module.base_module import DEFAULT_INITIALIZER, DEFAULT_OPTIMIZER_PARAMS, BaseModule, Given, RowIds, warn
+from nbtensor.module.base_module import RowIds
 from nbtensor.module.executor_group import ExecutorGroup
-from nbtensor.module.inputs import as_array, batch_axis
-from nbtensor.module.parameters import Slot, seen_from_cpu, snapshot, values_for
+from nbtensor.module.owner import ParameterOwner
+from nbtensor.module.repeats import DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS, OptimizerRequest, refuse_new_optimizer
+from nbtensor.module.scoring import add_batch
 from nbtensor.module.updates import Updates, create_updates
 from nbtensor.optimizer import Optimizer
+from nbtensor.symbol.symbol import GradReq
 
 
-def _merged(arg_params: Given, aux_params: Given) -> dict[str, Any]:
-    for what, params in (("arg_params", arg_params), ("aux_params", aux_params)):
-        if not isinstance(params, Mapping | None):
-            raise WrongType(f"{what} must be a dict from names to arrays, not {type(params).__name__}")
-    return {**(arg_params or {}), **(aux_params or {})}
-
-
-class Trainable(BaseModule):
-    """Subclasses bind graphs. `_current` is the Module in use, and `_slots` the parameters that belong here."""
-
-    @property
-    def _current(self) -> Any:
-        raise NotImplementedError
-
-    @property
-    def _slots(self) -> Mapping[str, Slot]:
-        raise NotImplementedError
+class Trainable(ParameterOwner):
+    """Subclasses bind graphs, and this class runs and trains them."""
 
     def __init__(
         self,
@@ -63,22 +48,24 @@ class Trainable(BaseModule):
                     if any(backend_of(as_context(ctx)) is not backend_of(own) for own in self._context):
                         raise InvalidArgument(f"group2ctxs puts {group!r} on {ctx}, but a graph runs on one device")
         kv.create().set_gradient_compression(compression)
-        self._parameters: Any = None
         self._buffers: Any = None
-        self._updates: Any = None
-        # What `load` read, until `bind` and `init_optimizer` can apply it.
-        self._arg_params: Given = None
-        self._aux_params: Given = None
-        self._states_file: FilePath | None = None
-        self._owns_loaded = False  # whether nobody else has those arrays, so that `bind` may keep their memory
 
-    def _preload(
-        self, arg_params: Given, aux_params: Given, states_file: FilePath | None, is_disposable: bool = False
-    ) -> None:
-        if states_file is not None:
-            os.stat(states_file)
-        self._arg_params, self._aux_params, self._states_file = arg_params, aux_params, states_file
-        self.params_initialized, self._owns_loaded = True, is_disposable
+    def _stays_bound(
+        self, first: Any, for_training: bool, inputs_need_grad: bool, force: bool, shared: Any, grad_req: GradReq
+    ) -> bool:
+        """Whether a `bind` can change only the shapes. `first` is the Module of the default graph."""
+        if not self.binded or force or bool(for_training) != bool(self.for_training):
+            return False
+        binding = first._exec_group.binding
+        requests = first._roles.requests(grad_req if for_training else "null", binding.param_names, inputs_need_grad)
+        changes = {
+            "inputs_need_grad": bool(inputs_need_grad) != bool(self.inputs_need_grad),
+            "grad_req": requests != binding.grad_req,
+            "shared_module": shared is not None and getattr(shared, "_parameters", None) is not self._parameters,
+        }
+        if changed := next((name for name, differs in changes.items() if differs), None):
+            raise InvalidArgument(f"the module is already bound with another {changed}; pass force_rebind=True")
+        return True
 
     # ---- names and shapes
 
@@ -126,104 +113,6 @@ class Trainable(BaseModule):
         """The name and shape of each output."""
         return list(zip(self.output_names, [out.shape for out in self._outputs(True, False)], strict=True))
 
-    # ---- parameters
-
-    def get_params(self) -> tuple[Params, Params]:
-        """Copies, on the CPU, of the arguments that are parameters and of the auxiliary states."""
-        self._owns_loaded = False
-        return self._collect_params(snapshot)
-
-    def _own_params(self) -> tuple[Params, Params]:
-        return self._collect_params(seen_from_cpu)
-
-    def _collect_params(self, take: Callable[[Tensor], Tensor]) -> tuple[Params, Params]:
-        if self.params_initialized and not self.binded:
-            return dict(self._arg_params or {}), dict(self._aux_params or {})
-        self._require("get_params")
-        whole = self._parameters.average if self._updates is None else self._updates.whole
-        groups: tuple[Params, Params] = {}, {}
-        with Scope(False, None):
-            for name, slot in self._slots.items():
-                groups[slot.is_aux][name] = take(whole(name))
-        return groups
-
-    def _first_values(self, group: ExecutorGroup) -> dict[str, Tensor]:
-        """Values for the parameters that a group adds, if the module has been loaded or initialized. Disposable."""
-        slots = {name: group.slots[name] for name in group.new_arrays}
-        if self.params_initialized and not self.binded:
-            loaded = _merged(self._arg_params, self._aux_params)
-            if missing := [name for name in slots if name not in loaded]:
-                raise InvalidArgument(f"the loaded parameters lack {missing}; are they in data_names or label_names?")
-            values = values_for(slots, loaded, None, self._owns_loaded)
-            borrowed = () if self._owns_loaded else [name for name, x in values.items() if x is loaded[name]]
-            return values | {name: snapshot(values[name]) for name in borrowed}
-        return self._parameters.late_values(slots) if self.params_initialized else {}
-
-    def _extras(self, given: Mapping[str, object]) -> list[str]:
-        return [name for name in given if name not in self._slots and name not in self._current._roles.arguments]
-
-    def _take_extras(self, names: list[str], arg_params: Given, aux_params: Given, allow_extra: bool) -> None:
-        if names and not allow_extra:
-            warn(f"the symbol has no parameters {names}, so they are skipped; allow_extra=True says that is meant")
-
-    def init_params(
-        self,
-        initializer: Filler | None = DEFAULT_INITIALIZER,
-        arg_params: Given = None,
-        aux_params: Given = None,
-        allow_missing: bool = False,
-        force_init: bool = False,
-        allow_extra: bool = False,
-    ) -> None:
-        """Set every parameter, or on an error none: from `arg_params` and `aux_params`, or else by `initializer`.
-
-        A dict that is given must be complete, unless `allow_missing`. Parameters that have been set stay
-        as they are without `force_init`.
-        """
-        if self._keeps_params(force_init):
-            return
-        given = _merged(arg_params, aux_params)
-        values = self._checked_values(initializer, arg_params, aux_params, allow_missing)
-        self._take_extras(self._extras(given), arg_params, aux_params, allow_extra)
-        if self._updates is None:
-            self._parameters.write(values, () if self.params_initialized else values.keys() - given.keys())
-        else:
-            self._updates.write(values)
-        if initializer is not None:
-            self._parameters.initializer = initializer
-        self.params_initialized = True
-
-    def _checked_values(
-        self, initializer: Filler | None, arg_params: Given, aux_params: Given, allow_missing: bool
-    ) -> dict[str, Tensor]:
-        """What `init_params` is to write."""
-        given, slots = _merged(arg_params, aux_params), self._slots
-        drawn = [name for name in slots if (arg_params, aux_params)[slots[name].is_aux] is None and name not in given]
-        if drawn and initializer is None and not allow_missing:
-            raise InvalidArgument(f"the parameters {drawn} are missing, and there is no initializer")
-        missing = [name for name in slots if name not in given and name not in drawn]
-        if missing and not allow_missing:
-            raise InvalidArgument(f"the parameters {missing} are missing; allow_missing=True does without them")
-        return values_for(slots, given, initializer)
-
-    def set_params(
-        self,
-        arg_params: Given,
-        aux_params: Given,
-        allow_missing: bool = False,
-        force_init: bool = True,
-        allow_extra: bool = False,
-    ) -> None:
-        """Copy in new values: all of them, or on an error none. With `allow_missing`, the others keep theirs."""
-        # Only here does MXNet refuse unknown names. Programs that load a part of a network rely on that.
-        if allow_missing and not allow_extra and self.binded:
-            extras = [
-                name for name in self._extras(_merged(arg_params, aux_params)) if name not in self._parameters.waiting
-            ]
-            if extras:
-                raise InvalidArgument(f"the symbol has no parameters {extras}; allow_extra=True skips them")
-        super().set_params(arg_params, aux_params, allow_missing, force_init, allow_extra)
-
     def _synchronize(self) -> None:
         self._updates.synchronize()
         if len(self._context) > 1:
@@ -235,28 +124,34 @@ class Trainable(BaseModule):
     def init_optimizer(
         self,
         kvstore: Store = "local",
-        optimizer: str | Optimizer = "sgd",
+        optimizer: str | Optimizer = DEFAULT_OPTIMIZER,
         optimizer_params: OptimizerParams = DEFAULT_OPTIMIZER_PARAMS,
         force_init: bool = False,
     ) -> None:
         """Choose how `update` steps. An optimizer given by name gets `rescale_grad = 1 / batch size` by default.
 
-        A `KVStore` object, or a distributed one, holds the true weights from here on; see `prepare`.
+        A `KVStore` object, or a distributed one, holds the true weights from here on; see `prepare`. A later call
+        may change the learning rate, and needs `force_init` for any other change.
         """
         self._require("init_optimizer")
+        options = optimizer_params if optimizer_params is DEFAULT_OPTIMIZER_PARAMS else dict(optimizer_params or ())
         if self.optimizer_initialized and not force_init:
-            self.logger.warning("The module already has an optimizer, and keeps it; pass force_init=True")
+            refuse_new_optimizer(self._optimizer_conflicts(kvstore, optimizer, options))
+            self._updates.request.renew(self._optimizer, options)
             return
-        options = (
-            None
-            if optimizer_params is DEFAULT_OPTIMIZER_PARAMS and not isinstance(optimizer, str)
-            else optimizer_params
-        )
-        size = self._current._exec_group.batch_size
+        if self._states_file is not None and edition(self._states_file[0]) != self._states_file[1]:
+            raise MXNetError(f"{self._states_file[0]} has changed since its weights were read; load both again")
+        request, size = OptimizerRequest(optimizer, options), self._current._exec_group.batch_size
         updates = create_updates(self._parameters, self.symbol, size, kvstore, optimizer, options, self._updates)
+        updates.request = request
         if self._states_file is not None:
-            updates.load_states(self._states_file)
+            updates.load_states(self._states_file[0])
         self._use(updates)
+
+    def _optimizer_conflicts(self, kvstore: Store, optimizer: str | Optimizer, options: OptimizerParams) -> list[str]:
+        if not self.optimizer_initialized:
+            return []
+        return self._updates.request.conflicts(self._optimizer, self._kvstore, kvstore, optimizer, options)
 
     def _use(self, updates: Updates) -> None:
         self._updates, self._optimizer, self._kvstore = updates, updates.optimizer, updates.store
@@ -278,6 +173,20 @@ class Trainable(BaseModule):
         """Restore what `save_optimizer_states` wrote. A failure changes nothing."""
         self._require("load_optimizer_states", optimizer=True)
         self._updates.load_states(fname)
+
+    def _write_checkpoint(
+        self, prefix: FilePath, epoch: int, with_states: bool, write_graphs: Callable[[], None]
+    ) -> None:
+        if with_states:
+            self._require("saving optimizer states", optimizer=True)
+
+        def write_others() -> None:
+            if with_states:  # right after the parameters, whose checksum it notes
+                self.save_optimizer_states(model.checkpoint_file(prefix, epoch, "states"))
+            write_graphs()
+
+        path, store = model.checkpoint_file(prefix, epoch, "params"), self._updates.store if with_states else None
+        model.write_checkpoint(path, *self._params_to_save(), write_others, store)
 
     # ---- steps
 
@@ -304,8 +213,7 @@ class Trainable(BaseModule):
         group = self._group("backward")
         if not self.for_training:
             raise MXNetError("backward needs a module that was bound with for_training=True")
-        if self._current._lacks_labels:
-            warn(f"the last batch had no labels, so the gradient is for whatever {self.label_names} held before")
+        group.check_results("backward")
         with Scope(False, None):
             group.backward(out_grads)
 
@@ -344,13 +252,19 @@ class Trainable(BaseModule):
 
     def get_outputs(self, merge_multi_context: bool = True) -> list[Any]:
         """The outputs, which the next forward pass may overwrite. Unmerged, each is a list by context."""
+        self._group("get_outputs").check_results("get_outputs")
         return self._outputs(merge_multi_context, True)
+
+    def _real_outputs(self, pad: int) -> list[Any]:
+        group = self._current._exec_group
+        return group.real_outputs(self.get_outputs(), group.batch_size, max(group.batch_size - pad, 0))
 
     def get_input_grads(self, merge_multi_context: bool = True) -> list[Any]:
         """The gradients of the data."""
         group = self._group("get_input_grads")
         if not self.inputs_need_grad:
             raise MXNetError("get_input_grads needs a module that was bound with inputs_need_grad=True")
+        group.check_results("get_input_grads")
         return group.input_grads(merge_multi_context)
 
     def get_states(self, merge_multi_context: bool = True) -> list[Any]:
@@ -370,16 +284,9 @@ class Trainable(BaseModule):
                 array[:] = as_float(value, "value")
 
     def update_metric(self, eval_metric: EvalMetric, labels: Any, pre_sliced: bool = False) -> None:
-        """Update a metric with the last outputs and `labels`, which with `pre_sliced` is a list by context."""
-        group, current = self._group("update_metric"), self._current
-        described = group.label_shapes or [DataDesc(name, ()) for name in current._roles.label_names]
-        for index, executor in enumerate(group.execs):
-            given = labels[index] if pre_sliced else labels
-            given = [] if given is None else given if isinstance(given, list | tuple) else [given]
-            named = {}
-            for position, label in enumerate(given[: len(group.label_shapes) or None]):
-                item = described[position] if position < len(described) else DataDesc(f"label{position}", ())
-                axis = batch_axis(item) if item.shape else 0
-                named[item.name] = label if pre_sliced else group.share(as_array(label, "a label"), axis, index)
-            outputs = dict(zip(current._output_keys, executor.outputs, strict=True))
-            eval_metric.update_dict(named, outputs)
+        """Update a metric with the last outputs and `labels`, which with `pre_sliced` is a list by context.
+
+        The last batch's padding is left out.
+        """
+        self._group("update_metric").check_results("update_metric")
+        add_batch(eval_metric, self._current, labels, pre_sliced)

@@ -12,8 +12,8 @@ from nbtensor.core.spec import ROW_SPARSE
 from nbtensor.core.writes import replace_storage
 from nbtensor.kvstore import KVStore
 from nbtensor.module.arguments import OptimizerParams, Store
-from nbtensor.module.base_module import warn
 from nbtensor.module.parameters import Parameters
+from nbtensor.module.repeats import OptimizerRequest, differing_settings, given_settings
 from nbtensor.ndarray.streamed import RowSource, stream_into
 from nbtensor.operators.shape.creation import zeros_of
 from nbtensor.optimizer import Optimizer
@@ -27,6 +27,7 @@ class Updates:
     """Steps the module's own arrays, which are always whole. The optimizer knows weights by their position."""
 
     store: Any = None
+    request: OptimizerRequest
 
     def __init__(self, parameters: Parameters, optimizer: Optimizer, names: list[str]) -> None:
         self.parameters, self.optimizer = parameters, optimizer
@@ -61,8 +62,7 @@ class Updates:
         """Let the module see its whole tables again, if that is free."""
 
     def write(self, values: Mapping[str, Tensor]) -> None:
-        """Set the true weights."""
-        self.synchronize()
+        """Set the true weights, after `synchronize`."""
         self.parameters.write(values)
 
     def whole(self, name: str) -> Tensor:
@@ -118,6 +118,12 @@ class _StoreUpdates(Updates):
 class _LocalStoreUpdates(_StoreUpdates):
     """The store is given the module's own memory, so that no step copies a weight back."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for name in self.keys:  # a pickle keeps values, but not that arrays share them
+            self._show(name, self.whole(name))
+        self._enter(self.keys)
+
     def _enter(self, names: Collection[str]) -> None:
         for name in names:
             self.store._values[name] = alias(self.parameters.arrays[name][0], None)
@@ -153,6 +159,9 @@ class _NotPulled(RowSource):
 
 class _DistributedUpdates(_StoreUpdates):
     """Tables are sharded over the ranks, and the module has none of their rows until it pulls some."""
+
+    def __getstate__(self) -> NoReturn:
+        raise MXNetError("a module whose weights are in a distributed kvstore cannot be pickled; use save_checkpoint")
 
     def _enter(self, names: Collection[str]) -> None:
         self.store.init(list(names), [self.parameters.arrays[name][0] for name in names])
@@ -199,8 +208,10 @@ def _as_optimizer(
         return optimizers.create(optimizer, sym=symbol, param_idx2name=positions, **settings)
     if not isinstance(optimizer, optimizers.Optimizer):
         raise WrongType(f"optimizer must be a name or an Optimizer, not {optimizer!r}")
-    if options:
-        warn("optimizer_params has no effect on an Optimizer object; pass the settings to its constructor")
+    if differing := differing_settings(optimizer, given_settings(options)):
+        raise InvalidArgument(
+            f"optimizer_params cannot change the {differing[0]} of an Optimizer object; pass it to the constructor"
+        )
     optimizer.idx2name = optimizer.idx2name or positions
     return optimizer
 
