@@ -1,6 +1,8 @@
+import gc
 import io
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -162,3 +164,126 @@ def test_the_progress_bar_starts_no_thread_and_leaves_the_start_method_open():
 def test_misuse_is_named(call, message):
     with pytest.raises(mx.MXNetError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"trainer": "sgd"}, "Trainer"),
+        ({"val_loss": "l1"}, "val_loss"),
+        ({"val_metrics": ["mse"]}, "EvalMetric"),
+        ({"context": ["cpu"]}, "Context"),
+        ({"context": mx.gpu(77)}, r"gpu\(77\)"),
+        ({"initializer": mx.init.One()}, "already initialized"),
+    ],
+)
+def test_a_wrong_setting_is_a_value_error(options, message):
+    with pytest.raises(ValueError, match=message):
+        loops.Estimator(linear().net, gluon.loss.L2Loss(), **options)
+
+
+class Difference(nn.HybridBlock):
+    def __init__(self):
+        super().__init__()
+        self.weight = gluon.Parameter(shape=(1, 3), init=mx.init.One())
+
+    def hybrid_forward(self, F, first, second, weight):
+        return F.dot(first - second, weight, transpose_b=True)
+
+
+WEIGHTS = RNG.rand(10)
+
+
+@pytest.mark.parametrize("context", [[mx.cpu()], [mx.cpu(0), mx.cpu(1)]])
+@pytest.mark.parametrize("weights", [(), (WEIGHTS,), (WEIGHTS[:, None],)])
+@pytest.mark.parametrize("inputs", [(X,), (3 * X, 2 * X), ((3 * X, 2 * X),)])
+def test_batches_with_several_inputs_and_with_weights(inputs, weights, context):
+    net = nn.Dense(1, use_bias=False) if inputs[0] is X else Difference()
+    net.initialize(mx.init.One(), context)
+    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 0.1})
+    estimator, batches = loops.Estimator(net, gluon.loss.L2Loss(), trainer=trainer), [(*inputs, Y, *weights)]
+    estimator.fit(batches, batches, epochs=1)
+    scale = WEIGHTS[:, None] if weights else 1
+    w = 1 - 0.1 * (scale * (X.sum(1, keepdims=True) - Y)).T @ X / 10
+    np.testing.assert_allclose(net.weight.data(context[0]), w, 1e-5)
+    assert estimator.val_metrics[0].get()[1] == pytest.approx(np.mean(scale * (X @ w.T - Y) ** 2) / 2, 1e-5)
+
+
+def test_a_batch_whose_arrays_have_no_clear_roles_is_refused():
+    class Masked(nn.Dense):
+        def forward(self, x, mask=None):
+            return super().forward(x)
+
+    with pytest.raises(ValueError, match="3 arrays"):
+        loops.Estimator(Masked(1), gluon.loss.L2Loss()).fit([(X, X, Y)], epochs=1)
+    with pytest.raises(ValueError, match="4 arrays"):
+        linear().fit([(X, Y, WEIGHTS, WEIGHTS)], epochs=1)
+
+
+def named(name):
+    return mx.metric.CustomMetric(lambda label, pred: 0, name)
+
+
+@pytest.mark.parametrize(
+    ("monitor", "best"),
+    [
+        *[(named(name), 3) for name in ("validation recall@10", "MeanAveragePrecision", "ndcg5", "F1", "val_AUC")],
+        *[(named(name), 1) for name in ("accumulated_error", "logloss", "RMSE")],
+        (mx.metric.Accuracy(name="right"), 3),
+        (mx.metric.Loss("auc_surrogate"), 1),
+    ],
+)
+def test_auto_mode_keeps_the_better_value(monitor, best):
+    stopper = loops.EarlyStoppingHandler(monitor, patience=5)
+    for monitor.sum_metric in (2, 1, 3, 2):
+        monitor.num_inst = 1
+        stopper.epoch_end(None)
+    assert stopper.best == best
+
+
+@pytest.mark.parametrize("name", ["score", "precision_error", "1-auc", "neg_mse", "vaccination"])
+def test_auto_mode_refuses_to_guess(name):
+    with pytest.raises(ValueError, match="mode='max'"):
+        loops.CheckpointHandler("unused", monitor=named(name), save_best=True)
+
+
+def test_the_log_counts_batches_in_an_epoch_and_samples_in_the_run(capsys):
+    handler = loops.LoggingHandler(log_interval=1)
+    linear().fit(loader(), epochs=2, event_handlers=[handler])
+    assert "[Epoch 1][Batch 0][Samples 15]" in capsys.readouterr().out and handler.batch_index == 0
+
+
+def test_checkpoints_that_cannot_be_resumed_are_never_overwritten(tmp_path):
+    def fit(rate):
+        saver = loops.CheckpointHandler(tmp_path, resume_from_checkpoint=True)
+        linear(rate).fit(loader(), epochs=2, event_handlers=[saver])
+
+    fit(0.1)
+    later = tmp_path / "model-epoch1batch4.params"
+    nd.save(later, {"weight": nd.zeros((1, 3))})
+    precious = later.read_bytes()
+    later.with_suffix(".progress").unlink()
+    fit(0.1)
+    assert [path.read_bytes() for path in tmp_path.glob("not-resumed-*/*.params")] == [precious]
+    for path in tmp_path.glob("*.progress"):
+        path.unlink()
+    before = later.read_bytes()
+    with pytest.raises(FormatError, match="progress"):
+        fit(0.5)
+    assert later.read_bytes() == before != precious
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_deleted_estimator_frees_its_weights_at_once(tmp_path, is_resumed):
+    saver = loops.CheckpointHandler(tmp_path, resume_from_checkpoint=True)
+    if is_resumed:
+        linear().fit(loader(), epochs=1, event_handlers=[saver])
+    gc.disable()
+    try:
+        estimator = linear()
+        estimator.fit(loader(), loader(), epochs=2, event_handlers=[saver])
+        weight = weakref.ref(estimator.net.weight.data())
+        del estimator
+        assert weight() is None
+    finally:
+        gc.enable()

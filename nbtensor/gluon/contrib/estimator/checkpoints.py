@@ -10,14 +10,18 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from nbtensor.core.completion import run_to_end
 from nbtensor.core.errors import FormatError, InvalidArgument, MXNetError
-from nbtensor.core.files import FilePath, atomic_write
-from nbtensor.gluon.contrib.estimator.handlers import Counting, direction, is_due, monitored_value, period
+from nbtensor.core.files import FilePath, atomic_write, finish_killed_save, read_together, withdraw
+from nbtensor.gluon.contrib.estimator.directions import direction
+from nbtensor.gluon.contrib.estimator.handlers import Counting, is_due, monitored_value, period
 from nbtensor.gluon.contrib.estimator.run import State
 from nbtensor.gluon.data.sampler import at_least
+from nbtensor.ndarray.files import save_on_one_rank
+from nbtensor.optimizer.archive import check_saved_together
 
 _VERSION = 1
-# The progress file is written last and removed first, so a checkpoint that has one is whole.
+# The progress file comes last and is removed first, so a checkpoint that has one is whole.
 _EXTENSIONS = (".progress", ".params", ".states")
 
 
@@ -78,6 +82,7 @@ class CheckpointHandler(Counting):
         self.best = -self._sign * math.inf
         self.saved_checkpoints: list[str] = []
         self._serial, self._is_cut_short = 0, False
+        self._incomplete: set[str] = set()  # checkpoints that a resumed run has passed over, and must not overwrite
 
     def _path(self, name: str, extension: str) -> Path:
         return Path(self.model_dir, name + extension)
@@ -89,68 +94,103 @@ class CheckpointHandler(Counting):
         super().train_begin(estimator)
         self.best, self.saved_checkpoints, self._is_cut_short = -self._sign * math.inf, [], False
         os.makedirs(self.model_dir, exist_ok=True)
-        names = {path.stem for path in Path(self.model_dir).iterdir() if self._is_checkpoint(path.stem)}
-        found = {}
+        finish_killed_save(self._path(self.model_prefix, ""))
+        files = [path for path in Path(self.model_dir).iterdir() if path.suffix in _EXTENSIONS]
+        names, found = {path.stem for path in files if self._is_checkpoint(path.stem)}, {}
         for name in names:
             if all(self._path(name, extension).exists() for extension in _EXTENSIONS):
                 with contextlib.suppress(*() if self.resume_from_checkpoint else (FormatError,)):
                     found[name] = _decoded(self._path(name, ".progress"))
         self._serial = max((serial for serial, _ in found.values()), default=0)
-        if self.resume_from_checkpoint and found:
+        self._incomplete = names - found.keys() if self.resume_from_checkpoint else set()
+        if not self.resume_from_checkpoint:
+            return
+        if found:
             name = max(found, key=lambda name: found[name][0])
             self._resume(estimator, name, found[name][1])
-        elif self.resume_from_checkpoint:
-            report = estimator.logger.warning if names else estimator.logger.info
-            report("%s has no whole checkpoint (.params, .states and .progress): starting afresh", self.model_dir)
+        elif names:
+            raise FormatError(
+                f"cannot resume from {self.model_dir}: none of its checkpoints, such as {max(names)}, has all of its "
+                ".params, .states and .progress files; load the weights with net.load_parameters, and save to "
+                "another folder"
+            )
+        else:
+            self._incomplete = {f"{self.model_prefix}-best"}
+            estimator.logger.info("%s has no checkpoint: starting afresh", self.model_dir)
 
     def _resume(self, estimator: Any, name: str, state: State) -> None:
-        def reload() -> None:
-            estimator.net.load_parameters(str(self._path(name, ".params")), ctx=estimator.context)
-            estimator.trainer.load_states(str(self._path(name, ".states")))
-            estimator._run.restore(state)
+        progress, params, states = (self._path(name, extension) for extension in _EXTENSIONS)
 
-        estimator.trainer._check_states(self._path(name, ".states"))  # before the weights change
+        def reload() -> None:
+            with read_together(params, states, progress):
+                run_to_end(
+                    [
+                        lambda: estimator.net.load_parameters(str(params), ctx=estimator.context),
+                        lambda: estimator.trainer.load_states(str(states)),
+                        lambda: estimator._run.restore(state),
+                    ]
+                )
+
+        estimator.trainer._check_states(states)  # before the weights change
+        check_saved_together(states, params)
         reload()
         estimator._run.reload = reload
-        estimator.logger.info("Resuming from %s", self._path(name, ".params"))
+        estimator.logger.info("Resuming from %s", params)
+
+    def _set_aside(self, estimator: Any, name: str) -> None:
+        paths = [path for extension in _EXTENSIONS if (path := self._path(name, extension)).exists()]
+        if paths:
+            folder = tempfile.mkdtemp(prefix="not-resumed-", dir=self.model_dir)
+            for path in paths:
+                with contextlib.suppress(FileNotFoundError):  # another rank was quicker
+                    path.rename(Path(folder, path.name))
+            estimator.logger.info("Moved %s, which could not be resumed, to %s", name, folder)
 
     def _write(self, estimator: Any, name: str) -> None:
+        if name in self._incomplete:
+            self._set_aside(estimator, name)
         estimator.net.save_parameters(str(self._path(name, ".params")))
         estimator.trainer.save_states(str(self._path(name, ".states")))
-        if self.verbose:
-            estimator.logger.info("Saved %s", self._path(name, ".params"))
 
     def _write_symbol(self, estimator: Any) -> None:
         """Save the graph of a hybridized net. Resuming does without it, so a net that has none still trains."""
         if getattr(estimator.net, "_graphs", None) is None:
             return
-        with tempfile.TemporaryDirectory(dir=self.model_dir) as folder:
-            try:
-                graph, _ = estimator.net.export(os.path.join(folder, "net"))
-            except MXNetError as error:
-                estimator.logger.warning("The checkpoint has no symbol file: %s", error)
-            else:
-                os.replace(graph, self._path(self.model_prefix, "-symbol.json"))
+        prefix = str(self._path(self.model_prefix, ""))
+        try:
+            estimator.net.export(prefix)
+        except MXNetError as error:
+            estimator.logger.warning("The checkpoint has no symbol file: %s", error)
+        withdraw(f"{prefix}-0000.params")
 
     def _save(self, estimator: Any, epoch: int, batch: int) -> None:
+        name, is_first = f"{self.model_prefix}-epoch{epoch}batch{batch}", not self.saved_checkpoints
+        written, names = [], self.saved_checkpoints
         if self.save_best:
             value = monitored_value(self.monitor, estimator)
             if self._sign * (value - self.best) > 0:
-                self._write(estimator, f"{self.model_prefix}-best")
-                self.best = value
-        if self._is_cut_short:
+                written, self.best = [f"{self.model_prefix}-best"], value
+        if not self._is_cut_short:
+            written, names = [*written, name], [*(x for x in names if x != name and self._is_checkpoint(x)), name]
+            self.saved_checkpoints = names[-self.max_checkpoints :]
+            self._serial += 1
+        if not written:
             return
-        if not self.saved_checkpoints:
-            self._write_symbol(estimator)
-        name = f"{self.model_prefix}-epoch{epoch}batch{batch}"
-        names = [*(old for old in self.saved_checkpoints if old != name and self._is_checkpoint(old)), name]
-        self.saved_checkpoints = names[-self.max_checkpoints :]
-        self._serial += 1
         progress = _encoded(self._serial, estimator._run.state())
-        self._path(name, ".progress").unlink(missing_ok=True)
-        self._write(estimator, name)
-        with atomic_write(self._path(name, ".progress")) as file:
-            file.write(progress)
+
+        def write() -> None:
+            for each in written:
+                self._write(estimator, each)
+            if name in written:
+                if is_first:
+                    self._write_symbol(estimator)
+                with atomic_write(self._path(name, ".progress")) as file:
+                    file.write(progress)
+
+        save_on_one_rank(self._path(written[0], ".params"), write, estimator.trainer._store)
+        self._incomplete.difference_update(written)
+        for each in written if self.verbose else ():
+            estimator.logger.info("Saved %s", self._path(each, ".params"))
         for old in names[: -self.max_checkpoints]:
             for extension in _EXTENSIONS:
                 self._path(old, extension).unlink(missing_ok=True)

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbtensor import metric
-from nbtensor.core.context import Context, as_context, current_context
-from nbtensor.core.errors import InvalidArgument, WrongType, user_frame
+from nbtensor.core.context import Context, backend_of, current_context
+from nbtensor.core.errors import InvalidArgument, MXNetError
 from nbtensor.gluon import loss as losses
 from nbtensor.gluon.contrib.estimator.batch_processor import BatchProcessor
 from nbtensor.gluon.contrib.estimator.checkpoints import CheckpointHandler
-from nbtensor.gluon.contrib.estimator.events import EventHandler, Handlers
+from nbtensor.gluon.contrib.estimator.events import EventHandler, Handlers, WrongSetting
 from nbtensor.gluon.contrib.estimator.handlers import (
     GradientUpdateHandler,
     MetricHandler,
@@ -30,6 +30,20 @@ from nbtensor.gluon.initial_values import InitLike
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.trainer import Trainer
 from nbtensor.metric import EvalMetric
+
+
+class _AbsentDevice(InvalidArgument, AssertionError):
+    """MXNet programs catch this as an AssertionError."""
+
+
+def _usable(ctx: object) -> Context:
+    if not isinstance(ctx, Context):
+        raise WrongSetting(f"context must be a Context such as mx.cpu(), or a list of them, not {ctx!r}")
+    try:
+        backend_of(ctx)
+    except MXNetError as error:
+        raise _AbsentDevice(f"the context {ctx} is not available: {error}") from None
+    return ctx
 
 
 def _contexts_of(parameter: Parameter) -> list[Context]:
@@ -54,7 +68,7 @@ def _with_defaults(given: Any, defaults: list[EventHandler]) -> list[EventHandle
     handlers = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
     for handler in handlers:
         if not isinstance(handler, EventHandler):
-            raise WrongType(f"an event handler must inherit from TrainBegin, BatchEnd or the like, but got {handler!r}")
+            raise WrongSetting(f"an event handler must inherit from TrainBegin, BatchEnd or the like: got {handler!r}")
     handlers += [item for item in defaults if not any(isinstance(handler, type(item)) for handler in handlers)]
     return handlers
 
@@ -87,13 +101,13 @@ class Estimator:
         self.net, self.loss = net, loss
         self.val_net, self.val_loss = net if val_net is None else val_net, loss if val_loss is None else val_loss
         if not hasattr(net, "collect_params"):
-            raise WrongType(f"net must be a Block, not {type(net).__name__}")
+            raise WrongSetting(f"net must be a Block, not {type(net).__name__}")
         for name in ("loss", "val_net", "val_loss"):
             if not callable(getattr(self, name)):
-                raise WrongType(f"{name} must be a Block or a function, not {getattr(self, name)!r}")
+                raise WrongSetting(f"{name} must be a Block or a function, not {getattr(self, name)!r}")
         for name, value, kind in (("trainer", trainer, Trainer), ("batch_processor", batch_processor, BatchProcessor)):
             if value is not None and not isinstance(value, kind):
-                raise WrongType(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+                raise WrongSetting(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
         self._choose_metrics(metric_list(train_metrics), metric_list(val_metrics))
         self.context = self._initialize(initializer, context)
         self.trainer = Trainer(net.collect_params(), "sgd", {"learning_rate": 0.001}) if trainer is None else trainer
@@ -103,6 +117,7 @@ class Estimator:
         self.max_epoch: int | None = None
         self.max_batch: int | None = None
         self.batch_axis = 0
+        self._run: Run | None = None
 
     def _choose_metrics(self, train: list[EvalMetric], val: list[EvalMetric]) -> None:
         if any(item is other for item in train for other in val):
@@ -118,10 +133,12 @@ class Estimator:
         parameters = list(self.net.collect_params().values())
         places = [_contexts_of(parameter) for parameter in parameters]
         given = [] if context is None else context if isinstance(context, list | tuple) else [context]
-        contexts = [as_context(ctx) for ctx in given] or next(filter(None, places), [current_context()])
+        contexts = [_usable(ctx) for ctx in given] or next(filter(None, places), [current_context()])
         if initializer is not None and all(places):
-            problem = "the initializer has no effect, as net is initialized; use net.initialize(force_reinit=True)"
-            warnings.warn(problem, stacklevel=user_frame()[2])
+            raise InvalidArgument(
+                "net is already initialized, so the initializer would have no effect; leave it out, or call "
+                "net.initialize(initializer, force_reinit=True)"
+            )
         if not all(places):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*already initialized")
@@ -187,10 +204,17 @@ class Estimator:
         at_least(1, *((batches, "batches") if epochs is None else (epochs, "epochs")))
         for name, data in (("train_data", train_data), ("val_data", val_data)):
             if hasattr(data, "provide_data") or (name == "val_data" and hasattr(data, "__next__")):
-                raise WrongType(f"{name} must start again for each epoch, as a DataLoader does; an iterator does not")
+                raise WrongSetting(f"{name} is an iterator, but must start again each epoch, as a DataLoader does")
         handlers = self._training_handlers(event_handlers, val_data, StoppingHandler(epochs, batches))
         self.max_epoch, self.max_batch, self.batch_axis = epochs, batches, batch_axis
         self._run = run = Run(train_data, handlers, self.train_metrics + self.val_metrics)
+        try:
+            self._train(run)
+        finally:
+            self._run = run.reload = None  # both refer back to this object, which could then not be freed at once
+
+    def _train(self, run: Run) -> None:
+        handlers, batch_axis = run.handlers, self.batch_axis
         self._tell(handlers, "train_begin")
         if run.reload is not None:
             run.is_stopping = any(getattr(handler, "stop_training", False) for handler in handlers)

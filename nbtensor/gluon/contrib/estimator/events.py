@@ -3,6 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from nbtensor.core.errors import WrongType
+
+
+class WrongSetting(WrongType, ValueError):
+    """An Estimator or a handler got the wrong kind of object. MXNet programs catch this as a ValueError."""
+
 
 class EventHandler:
     """Handlers run in order of their `priority` attribute, which defaults to 0."""

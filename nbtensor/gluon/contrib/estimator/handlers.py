@@ -5,13 +5,20 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from nbtensor import metric
-from nbtensor.core.arguments import as_choice, as_float
-from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.gluon.contrib.estimator.events import BatchEnd, EpochBegin, EpochEnd, Handlers, TrainBegin, TrainEnd
+from nbtensor.core.arguments import as_float
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.gluon.contrib.estimator.directions import direction
+from nbtensor.gluon.contrib.estimator.events import (
+    BatchEnd,
+    EpochBegin,
+    EpochEnd,
+    Handlers,
+    TrainBegin,
+    TrainEnd,
+    WrongSetting,
+)
 from nbtensor.gluon.data.sampler import at_least
 from nbtensor.metric import EvalMetric
-
-_BETTER_WHEN_HIGHER = ("acc", "f1", "auc", "mcc", "pcc", "pearson")
 
 Metrics = EvalMetric | Sequence["Metrics"] | None
 
@@ -23,7 +30,7 @@ def metric_list(metrics: Metrics) -> list[EvalMetric]:
     if isinstance(metrics, list | tuple):
         return [part for item in metrics for part in metric_list(item)]
     if metrics is not None and not isinstance(metrics, EvalMetric):
-        raise WrongType(f"expected an EvalMetric or a list of them, not {metrics!r}")
+        raise WrongSetting(f"expected an EvalMetric or a list of them, not {metrics!r}")
     return [] if metrics is None else [metrics]
 
 
@@ -35,15 +42,6 @@ def period(value: int | None, what: str) -> int | None:
 def is_due(count: int, every: int | None) -> bool:
     """Whether a period ends at `count`."""
     return bool(every and count % every == 0)
-
-
-def direction(monitor: EvalMetric | None, mode: str) -> int:
-    """1 if higher values of the metric `monitor` are better, else -1."""
-    if not isinstance(monitor, EvalMetric) or isinstance(monitor, metric.CompositeEvalMetric):
-        raise WrongType(f"monitor must be one of the estimator's train_metrics or val_metrics, not {monitor!r}")
-    if as_choice(mode, "mode", ("auto", "min", "max")) == "auto":
-        return 1 if any(word in monitor.name.lower() for word in _BETTER_WHEN_HIGHER) else -1
-    return 1 if mode == "max" else -1
 
 
 def monitored_value(monitor: EvalMetric, estimator: Any) -> float:
@@ -155,7 +153,7 @@ class EarlyStoppingHandler(TrainBegin, EpochEnd, TrainEnd):
     """Stops training once the metric `monitor` has gone `patience` epochs, and at least one, without improving.
 
     An improvement beats the best value so far, at first `baseline`, by more than `min_delta`.
-    `mode` is `min`, `max`, or `auto` to tell from the metric's name.
+    `mode` is `min`, `max`, or `auto` to tell from the metric's class or name.
     """
 
     saved_attributes = ("best", "wait", "current_epoch", "stopped_epoch", "stop_training")

@@ -28,7 +28,7 @@ class LoggingHandler(Counting, TrainEnd, EpochBegin, BatchBegin):
 
     def train_begin(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
         super().train_begin(estimator)
-        self._train_start = time.perf_counter()
+        self._train_start, self.batch_index, self.processed_samples = time.perf_counter(), 0, 0
         length = f"{estimator.max_epoch} epochs" if estimator.max_epoch else f"{estimator.max_batch} batches"
         estimator.logger.info("Training for %s with %s", length, type(estimator.trainer.optimizer).__name__)
 
@@ -38,13 +38,13 @@ class LoggingHandler(Counting, TrainEnd, EpochBegin, BatchBegin):
 
     def epoch_begin(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
         self._epoch_start = self._interval_start = time.perf_counter()
-        self.batch_index = self.processed_samples = 0
 
     def epoch_end(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
         seconds, rate = time.perf_counter() - self._epoch_start, estimator.trainer.learning_rate
         line = "[Epoch %d] Finished in %.3fs at learning rate %g, %s"
         estimator.logger.info(line, self.current_epoch, seconds, rate, _values(self.metrics))
         super().epoch_end(estimator)
+        self.batch_index = 0
 
     def batch_end(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
         super().batch_end(estimator)
