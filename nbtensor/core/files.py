@@ -74,9 +74,14 @@ def _put_in_place(files: list[PartialFile]) -> None:
         sweep(folder)
 
 
+def is_saving_together() -> bool:
+    """Whether this thread is inside `save_together`."""
+    return _waiting.get() is not None
+
+
 def save_together(write: Callable[[], object]) -> None:
     """Call `write`, and replace all the files of one folder that it saves through `atomic_write`, or none."""
-    if _waiting.get() is not None:
+    if is_saving_together():
         write()
         return
     files: list[PartialFile] = []

@@ -101,6 +101,12 @@ def test_an_iterators_names_decide_for_data_and_labels(is_bound_first):
     fitted(module, data, metric)
     assert metric.get()[1] == pytest.approx(1) == module.score(data, "mae")[0][1]
     assert_allclose(module.predict(data), [X, Y])
+    data.reset()
+    batch = data.next()
+    module.forward(batch)
+    module.update_metric(metric, batch.label)
+    assert metric.get()[1] == pytest.approx(1)
+    assert_allclose(module.get_outputs(), [X, Y])
     with pytest.raises(ValueError, match="names its data"):
         module.forward(mx.io.DataBatch([X, Y], provide_data=[("other", X.shape), module.data_shapes[0]]))
 

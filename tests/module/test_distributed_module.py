@@ -6,6 +6,7 @@ import sys
 import pytest
 
 PROGRAM = """
+import glob
 import numpy as np
 import nbtensor as mx
 from nbtensor_ops.launcher import pool_statistics
@@ -36,7 +37,8 @@ def trained(ids, labels, kvstore):
 
 sharded = trained(ids[:, store.rank], labels[:, store.rank], store)
 sharded.set_params(*sharded.get_params())
-sharded.save_checkpoint("m", 1)
+sharded.save_checkpoint("m", 1, save_optimizer_states=True)
+assert len(glob.glob("m-*")) == 3  # no rank goes on before every file is in place
 assert pool_statistics()[0] < 1.3 * ROWS * WIDTH * 4  # half of the table, and half of its momentum
 try:
     sharded.predict(ids[0, 0].astype("f"))
