@@ -80,11 +80,11 @@ def test_a_dense_table_is_not_copied_back_from_a_store():
     assert np.shares_memory(np.asarray(store._values["e_weight"]), np.asarray(mod._exec_group.param_arrays[0][0]))
 
 
-@pytest.mark.parametrize(("rows", "first"), [(8, 0), (9, 3), (69, 0)])
-def test_predict_on_a_new_file_iterator_starts_where_mxnet_does(tmp_path, rows, first):
+@pytest.mark.parametrize("rows", [8, 9, 69])
+def test_predict_gives_every_row_of_a_file(tmp_path, rows):
     (tmp_path / "rows.svm").write_text("".join(f"0 0:{row}\n" for row in range(rows)))
     data = mx.io.LibSVMIter(data_libsvm=str(tmp_path / "rows.svm"), data_shape=(1,), batch_size=4)
     mod = mx.mod.Module(sym.sum(sym.var("data", stype="csr"), axis=1), label_names=None)
     mod.bind(data.provide_data, for_training=False)
     mod.init_params()
-    assert mod.predict(data).asnumpy().tolist() == list(range(first, rows))
+    assert mod.predict(data).asnumpy().tolist() == list(range(rows))
