@@ -148,7 +148,7 @@ def test_softmax(gpu, call, rng, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "i4", "i8"])
-@pytest.mark.parametrize("mode", ["raise", "clip", "wrap", "python", "absent"])
+@pytest.mark.parametrize("mode", ["raise", "clip", "wrap", "python", "absent", "padded", "optional"])
 def test_ids_resolve_as_on_the_cpu(call, dtype, mode):
     extras = [[], [-1], [-6, 5], [7, -100]] + [[np.nan, 9], [np.inf], [-np.inf], [-0.5, 4.5]] * ("f" in dtype)
     for extra, limit in [*itertools.product(extras, [5]), ([], 0)]:

@@ -112,7 +112,7 @@ def test_shapes_that_would_pair_the_wrong_numbers(hybridize):
 
 @pytest.mark.parametrize("hybridize", [False, True])
 def test_softmax_cross_entropy_has_the_same_two_derivatives_fused_and_traced(hybridize):
-    labels, weights = np.array([4, -1, 9, 2]), U[:, 0]
+    labels, weights = np.array([4, -1, 3, 2]), U[:, 0]
     scores, entropy = nd.array(P, dtype="float64"), loss.SoftmaxCELoss(weight=2)
     scores.attach_grad()
     entropy.hybridize(hybridize)

@@ -164,12 +164,12 @@ def test_a_table_too_large_to_exist_trains(lookup):
 
 
 @pytest.mark.parametrize("bad", [5, -1, np.inf, np.nan])
-def test_a_sparse_embedding_refuses_an_id_that_a_dense_one_clips(bad):
+def test_a_sparse_embedding_refuses_even_the_padding_that_a_dense_one_takes(bad):
     ids, weight = nd.array([0, bad]), nd.arange(5).reshape(5, 1)
     with pytest.raises(IndexError, match="position 1"):
         nd.Embedding(ids, weight, 5, 1, sparse_grad=True)
-    if not np.isnan(bad):
-        check(nd.Embedding(ids, weight, 5, 1), "default", [[0], [np.clip(bad, 0, 4)]])
+    if bad == -1:
+        check(nd.Embedding(ids, weight, 5, 1), "default", [[0], [0]])
 
 
 def test_edge_weights_are_learned_on_their_own_pattern():

@@ -14,7 +14,8 @@ from nbtensor.core.storage import RowSparse
 from nbtensor.operators.elementwise import binary
 from nbtensor.operators.elementwise.binary import Binary
 from nbtensor.operators.elementwise.unary import Unary
-from nbtensor.operators.lookup.rows import ScatterRows, positions_of
+from nbtensor.operators.lookup.ids import positions_of
+from nbtensor.operators.lookup.rows import ScatterRows
 from nbtensor.operators.reductions.reduce import Sum
 from nbtensor.operators.shape.broadcasting import Stretch, broadcast_shape
 from nbtensor_ops import formulas, fused_formulas

@@ -28,7 +28,8 @@ def positive_size(value: int, what: str) -> int:
 class Dense(HybridBlock):
     """`activation(x @ weight.T + bias)`, over all axes of `x` but the first, or without `flatten` over its last.
 
-    `x` may be a CSR matrix. Unless `in_units` is given, the first call settles it.
+    Unless `in_units` is given, the first call settles it. `x` may be a CSR matrix, but the weight's gradient is dense;
+    for wide CSR data, `EmbeddingBag(in_units, units)` gives the same product with a row-sparse gradient.
     """
 
     def __init__(
@@ -96,7 +97,8 @@ class Table(HybridBlock):
 class Embedding(Table):
     """The row of `weight` for each id.
 
-    With `sparse_grad` the gradient is row-sparse, and an id out of range is an error instead of being clipped.
+    With `sparse_grad` the gradient is row-sparse. An id out of range is an error, except that without `sparse_grad`
+    the padding -1 reads the first row.
     """
 
     def __init__(

@@ -11,7 +11,8 @@ from nbtensor.core.spec import CSR, DENSE, Spec
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr
 from nbtensor.operators.elementwise.pointwise import densely
-from nbtensor.operators.lookup.rows import positions_of, scatter_rows
+from nbtensor.operators.lookup.ids import positions_of
+from nbtensor.operators.lookup.rows import scatter_rows
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops.backend import Buffer, HostArray
 

@@ -30,7 +30,8 @@ from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, Storage, as_dense
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.lookup.csr import GatherColumns, GatherElements, elements_at, has_flat_positions
-from nbtensor.operators.lookup.rows import GatherRows, positions_of
+from nbtensor.operators.lookup.ids import positions_of
+from nbtensor.operators.lookup.rows import GatherRows
 from nbtensor.operators.shape.creation import arange, full, zeros_of
 from nbtensor.operators.shape.reshaping import move_axis, transpose, view_as
 from nbtensor_ops import formulas
@@ -65,12 +66,9 @@ class GatherAlong(Op):
         return elements_at(plan.backend, x, *((rows, chosen) if self.axis else (chosen, columns)))
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor | None]:
-        return [
-            apply2(
-                ScatterAlong(axis=self.axis, mode=self.mode, caller=self.caller, size=x.shape[self.axis]), grad, ids
-            ),
-            None,
-        ]
+        mode = "clip" if self.mode == "padded" else self.mode  # the same for checked ids, and a GPU need not wait
+        scatter = ScatterAlong(axis=self.axis, mode=mode, caller=self.caller, size=x.shape[self.axis])
+        return [apply2(scatter, grad, ids), None]
 
 
 class ScatterAlong(Op):
@@ -102,24 +100,25 @@ class _Take(Op):
     expands_sparse = True
     free_inputs = (1,)
     axis: int
-    mode: str
+    mode: str | None
 
     def expand(self, x: Tensor, ids: Tensor) -> Tensor:
-        axis, rank = resolve_axis(self.axis, x.ndim), ids.ndim
+        axis, rank, mode = resolve_axis(self.axis, x.ndim), ids.ndim, self.mode or "padded"
         if (x.stype, axis, rank) == (CSR, 1, 1):
-            return apply2(GatherColumns(mode=self.mode, caller=self.name), x, densely(ids))
-        rows = apply2(GatherRows(mode=self.mode, caller=self.name), move_axis(x, axis, 0), ids)
+            return apply2(GatherColumns(mode=mode, caller=self.name), x, densely(ids))
+        rows = apply2(GatherRows(mode=mode, caller=self.name), move_axis(x, axis, 0), ids)
         order = [*range(rank, rank + axis), *range(rank), *range(rank + axis, rows.ndim)]
         return transpose(rows, order) if axis else rows
 
 
 @builds()
-def take(a: T = OMITTED, indices: T = OMITTED, axis: int = 0, mode: str = "clip", **common: Unpack[Common]) -> T:
-    """The slices of `a` at `indices` along `axis`. Out of range, `mode` is to `clip`, `wrap` or `raise`.
+def take(a: T = OMITTED, indices: T = OMITTED, axis: int = 0, mode: str | None = None, **common: Unpack[Common]) -> T:
+    """The slices of `a` at `indices` along `axis`. One out of range is an error, unless `mode` is `clip` or `wrap`.
 
+    Without a `mode`, the padding -1 takes the first slice; `raise` refuses that too.
     Rows of a CSR matrix stay CSR. If `a` has a row-sparse gradient buffer, its gradient never becomes dense.
     """
-    op = _Take(axis=as_int(axis, "axis"), mode=as_choice(mode, "mode", ("clip", "wrap", "raise")))
+    op = _Take(axis=as_int(axis, "axis"), mode=as_choice(mode, "mode", (None, "clip", "wrap", "raise")))
     return apply2(op, a, indices, common)
 
 
@@ -129,7 +128,7 @@ class _Pick(Op):
     free_inputs = (1,)
     axis: int | None
     keepdims: bool
-    mode: str
+    mode: str | None
 
     def takes_sparse(self, x: Spec, ids: Spec) -> bool:
         return (x.stype, ids.stype) == (CSR, DENSE)
@@ -139,7 +138,8 @@ class _Pick(Op):
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         if [size for size in ids.shape if size != 1] != [size for size in before + after if size != 1]:
             raise InvalidArgument(f"the index must have shape {before + after}, not {ids.shape}")
-        picked = apply2(GatherAlong(axis=axis, mode=self.mode, caller=self.name), x, view_as(ids, (*before, 1, *after)))
+        gather = GatherAlong(axis=axis, mode=self.mode or "padded", caller=self.name)
+        picked = apply2(gather, x, view_as(ids, (*before, 1, *after)))
         return picked if self.keepdims else view_as(picked, before + after or (1,))
 
 
@@ -149,11 +149,15 @@ def pick(
     index: T = OMITTED,
     axis: int | None = -1,
     keepdims: bool = False,
-    mode: str = "clip",
+    mode: str | None = None,
     **common: Unpack[Common],
 ) -> T:
-    """One element along `axis` for each position on the other axes. Out of range, `mode` is to `clip` or `wrap`."""
-    mode = as_choice(mode, "mode", ("clip", "wrap"))
+    """One element along `axis` for each position on the other axes.
+
+    An index out of range is an error, unless `mode` is `clip` or `wrap`. Without a `mode`, the padding -1 picks the
+    first element.
+    """
+    mode = as_choice(mode, "mode", (None, "clip", "wrap"))
     op = _Pick(axis=as_optional_int(axis, "axis"), keepdims=as_bool(keepdims, "keepdims"), mode=mode)
     return apply2(op, data, index, common)
 
@@ -170,13 +174,13 @@ class _BatchTake(Op):
         if x.ndim < 2 or ids.size != math.prod(x.shape[:-1]):
             raise InvalidArgument(f"needs an index for each row of the shape {x.shape}, but got the shape {ids.shape}")
         rows = view_as(x, (ids.size, x.shape[-1]))
-        picked = apply2(GatherAlong(axis=1, mode="clip", caller=self.name), rows, view_as(ids, (ids.size, 1)))
+        picked = apply2(GatherAlong(axis=1, mode="padded", caller=self.name), rows, view_as(ids, (ids.size, 1)))
         return view_as(picked, ids.shape)
 
 
 @builds()
 def batch_take(a: T = OMITTED, indices: T = OMITTED, **common: Unpack[Common]) -> T:
-    """`a[i, indices[i]]` for each row `i`. An index out of range is clipped."""
+    """`a[i, indices[i]]` for each row `i`. The padding -1 takes column 0, and other bad indices are errors."""
     return apply2(_BatchTake(), a, indices, common)
 
 
@@ -193,7 +197,7 @@ class _OneHot(Op):
 
     def expand(self, ids: Tensor) -> Tensor:
         ids = view_as(ids, (*ids.shape, 1))
-        op = ScatterAlong(axis=ids.ndim - 1, mode="absent", caller=self.name, size=self.depth)
+        op = ScatterAlong(axis=ids.ndim - 1, mode="optional", caller=self.name, size=self.depth)
         flags = apply2(op, full(ids.shape, 1, ids.ctx, self.dtype), ids)
         if (self.on_value, self.off_value) == (1, 0):
             return flags
@@ -211,7 +215,7 @@ def one_hot(
     dtype: DTypeLike = None,
     **common: Unpack[Common],
 ) -> T:
-    """A new last axis of size `depth`, holding `on_value` at each index. An index out of range turns nothing on."""
+    """A new last axis of size `depth`, holding `on_value` at each index. Only the padding -1 turns nothing on."""
     op = _OneHot(
         depth=as_shape(depth, "depth")[0],
         on_value=as_number(on_value, "on_value"),

@@ -16,28 +16,16 @@ from nbtensor.core.arguments import (
 )
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1, apply2
-from nbtensor.core.errors import InvalidArgument, OutOfRange
+from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, expect_shape
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, RowSparse, Storage, read_rows, to_dense
 from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.lookup.ids import positions_of
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
-
-
-def positions_of(plan: Plan, ids: Buffer, limit: int, mode: str, caller: str, known: bool = False) -> Buffer:
-    """Checked int64 positions for `ids`. Every index from a user passes through here.
-
-    Ids are `known` in a gradient, where the forward pass has checked them.
-    """
-    positions, bad = (plan.backend.resolve_known_ids if known else plan.backend.resolve_ids)(ids, limit, mode)
-    if bad is not None:
-        value = plan.backend.to_host(ids).flat[bad]
-        problem = "is NaN" if value != value else f"is {value}, which is out of range for an axis of size {limit}"
-        raise OutOfRange(f"{caller}: the index at position {bad} {problem}")
-    return positions
 
 
 class GatherRows(Op):
@@ -132,7 +120,7 @@ class Embedding(Op):
         inputs[1] = inputs[1] or (self.input_dim, self.output_dim)
 
     def _mode(self, weight: Spec) -> str:
-        return "raise" if self.sparse_grad or weight.stype != DENSE else "clip"
+        return "raise" if self.sparse_grad or weight.stype != DENSE else "padded"
 
     @kernel(DENSE, DENSE)
     @kernel(DENSE, ROW_SPARSE)
@@ -171,8 +159,8 @@ def embedding(
 ) -> T:
     """The row of `weight` for each id in `data`.
 
-    With `sparse_grad` the weight's gradient is row-sparse. Ids out of range are an error then, and
-    with a row-sparse weight; otherwise they are clipped, since programs pad with -1.
+    With `sparse_grad` the weight's gradient is row-sparse. An id out of range is an error, except that the
+    padding -1 reads the first row if neither the weight nor its gradient is sparse.
     """
     op = Embedding(**_sizes(input_dim, output_dim, dtype), sparse_grad=as_bool(sparse_grad, "sparse_grad"))  # type: ignore[arg-type]
     return apply2(op, data, weight, common)

@@ -12,8 +12,8 @@ from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, Spec, expect_shape
 from nbtensor.core.step import Step
 from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.lookup.ids import positions_of
 from nbtensor.operators.lookup.indexing import ScatterAlong
-from nbtensor.operators.lookup.rows import positions_of
 from nbtensor.operators.nn.layers import Normalise
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas
@@ -36,7 +36,7 @@ class _ClassLoss(Op):
     @kernel()
     def dense(self, plan: Plan, scores: Buffer, label: Buffer) -> Buffer:
         backend, (samples, classes) = plan.backend, scores.shape
-        positions = positions_of(plan, label, classes, "clip", "pick").reshape((samples, 1))
+        positions = positions_of(plan, label, classes, "padded", "the labels of SoftmaxCELoss").reshape((samples, 1))
         likelihood = backend.gather_along(backend.softmax(scores, 1, True), positions, 1)
         return backend.unary(formulas.negative, likelihood).reshape(samples)
 

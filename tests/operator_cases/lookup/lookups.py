@@ -5,6 +5,7 @@ from operator_table import C, Case, D, Fixed, R
 TABLE, CUBE = (6, 3), (2, 3, 4)
 IDS = Fixed([[4, 1, 4], [0, 5, 1]], "int32")
 WILD = Fixed([7, -1, 2, 2], "int64")
+PADDED = Fixed([2, -1, 0, 2], "int64")
 PAIRS = Fixed([[1, 0, 1], [2, 2, 0]], "int64")
 FLAGS = Fixed([[0, 2, 0], [1, 0, -1]])
 
@@ -19,7 +20,7 @@ CASES = [
     Case(
         "Embedding",
         lambda F, i, w: F.Embedding(i, w, input_dim=6, output_dim=3),
-        (WILD, TABLE),
+        (PADDED, TABLE),
         lambda i, w: w[i.clip(0, 5)],
     ),
     Case(
@@ -39,10 +40,11 @@ CASES = [
     Case(
         "take",
         lambda F, x, i: F.take(x, i),
-        (TABLE, WILD),
+        (TABLE, PADDED),
         lambda x, i: x.take(i, 0, mode="clip"),
         sparse={(C, D): C, (R, D): D},
     ),
+    Case("take_clip", lambda F, x, i: F.take(x, i, mode="clip"), (TABLE, WILD), lambda x, i: x[i.clip(0, 5)]),
     Case(
         "take_wrap_axis",
         lambda F, x, i: F.take(x, i, axis=1, mode="wrap"),
@@ -65,14 +67,17 @@ CASES = [
         )
         for axis in (None, 0, 1)
     ),
-    Case("pick", lambda F, x, i: F.pick(x, i), ((4, 3), WILD), lambda x, i: x[np.arange(4), i.clip(0, 2)]),
+    Case("pick", lambda F, x, i: F.pick(x, i), ((4, 3), PADDED), lambda x, i: x[np.arange(4), i.clip(0, 2)]),
+    Case(
+        "pick_clip", lambda F, x, i: F.pick(x, i, mode="clip"), ((4, 3), WILD), lambda x, i: x[range(4), i.clip(0, 2)]
+    ),
     Case(
         "pick_axis",
         lambda F, x, i: F.pick(x, i, axis=1, keepdims=True, mode="wrap"),
         ((2, 4, 3), IDS),
         lambda x, i: np.take_along_axis(x, i[:, None] % 4, 1),
     ),
-    Case("one_hot", lambda F, i: F.one_hot(i, 3), (WILD,), lambda i: i[:, None] == np.arange(3)),
+    Case("one_hot", lambda F, i: F.one_hot(i, 3), (PADDED,), lambda i: i[:, None] == np.arange(3)),
     Case(
         "one_hot_values",
         lambda F, i: F.one_hot(i, 6, 3, -1, "int32"),
@@ -91,7 +96,9 @@ CASES = [
 ]
 
 CASES += [
-    Case("batch_take", lambda F, x, i: F.batch_take(x, i), ((4, 3), WILD), lambda x, i: x[np.arange(4), i.clip(0, 2)]),
+    Case(
+        "batch_take", lambda F, x, i: F.batch_take(x, i), ((4, 3), PADDED), lambda x, i: x[np.arange(4), i.clip(0, 2)]
+    ),
     Case(
         "index_copy",
         lambda F, *x: F.contrib.index_copy(*x),

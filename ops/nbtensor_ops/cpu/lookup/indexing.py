@@ -14,8 +14,8 @@ from nbtensor_ops.layout import Shape, around
 from nbtensor_ops.simd import LANES, load, prefetch, splat, store
 
 # What `resolve_ids` does with an id that is out of range.
-ID_MODES = ("raise", "clip", "wrap", "python", "absent")
-_RAISE, _CLIP, _WRAP, _PYTHON, _ABSENT = range(len(ID_MODES))
+ID_MODES = ("raise", "clip", "wrap", "python", "absent", "padded", "optional")
+_RAISE, _CLIP, _WRAP, _PYTHON, _ABSENT, _PADDED, _OPTIONAL = range(len(ID_MODES))
 
 _ROWS_AHEAD = 8
 _ELEMENTS_AHEAD = 1536
@@ -52,9 +52,9 @@ def _resolve_ids(lo: int, hi: int, ids: Flat, limit: int, mode: int, out: IdsOut
         else:
             position = int(np.int64(number))
         if not 0 <= position < limit:
-            if mode == _ABSENT:
+            if mode == _ABSENT or (mode == _OPTIONAL and position == -1):
                 position = -1
-            elif limit and mode == _CLIP:
+            elif limit and (mode == _CLIP or (mode == _PADDED and position == -1)):
                 position = 0 if position < 0 else limit - 1
             elif limit and (mode == _WRAP or (mode == _PYTHON and -limit <= position < 0)):
                 position %= limit
@@ -68,7 +68,8 @@ def resolve_ids(ids: Buffer, limit: int, mode: str) -> tuple[Buffer, int | None]
     """Positions below `limit` for ids of any dtype, and the flat index of the first bad id, if any.
 
     Fractions are cut off and NaN is always bad. Out of range, an id is bad (`raise`), clipped,
-    wrapped, counted from the end if negative (`python`), or turned into -1 (`absent`).
+    wrapped, counted from the end if negative (`python`), or turned into -1 (`absent`). The other two modes are
+    `raise` for all but the padding -1, which becomes 0 (`padded`) or stays (`optional`).
     """
     if ids.dtype.itemsize < 4 or ids.dtype.kind == "u":
         ids = cast(ids, FLOAT32 if ids.dtype.kind == "f" else INT64)

@@ -31,6 +31,7 @@ from nbtensor_ops.language import Constant
 from nbtensor_ops.layout import Shape, around
 
 _CLIP, _WRAP, _PYTHON, _ABSENT = map(ID_MODES.index, ("clip", "wrap", "python", "absent"))
+_PADDED, _OPTIONAL = map(ID_MODES.index, ("padded", "optional"))
 _ID_DTYPES = (INT64, FLOAT32, FLOAT64, np.dtype("int32"))
 _FAR = 2**62
 _BAD = -2
@@ -47,9 +48,9 @@ def _resolve_ids(
         else:
             position = int(np.int64(number))
         if position < 0 or position >= limit:
-            if mode == _ABSENT:
+            if mode == _ABSENT or (mode == _OPTIONAL and position == -1):
                 position = -1
-            elif limit > 0 and mode == _CLIP:
+            elif limit > 0 and (mode == _CLIP or (mode == _PADDED and position == -1)):
                 position = min(max(position, 0), limit - 1)
             elif limit > 0 and (mode == _WRAP or (mode == _PYTHON and -limit <= position < 0)):
                 position %= limit
