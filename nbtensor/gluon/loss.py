@@ -1,22 +1,31 @@
 """Losses. Each gives one value per sample, averaged over the other axes, unless it says otherwise.
 
-A loss is multiplied by the number `weight`, and by `sample_weight`, which must broadcast to it.
+A loss is multiplied by the number `weight`, and by `sample_weight`, which must broadcast to it. Whatever has a
+weight of 0 adds nothing, even if it is NaN or an unknown class. Labels and weights may have any dtype. The result has
+that of the prediction, and float16 is computed in float32.
 """
 
 import math
 from types import ModuleType
 from typing import Any, TypeVar, Unpack
 
-from nbtensor.core.arguments import as_bool, as_choice, as_float, as_int
-from nbtensor.core.array import Tensor, Value
+from nbtensor.core.arguments import FLOAT16, as_bool, as_choice, as_float, as_int
+from nbtensor.core.array import Array, Value
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.gluon.base_block import Naming
 from nbtensor.gluon.block import HybridBlock
-from nbtensor.gluon.tracing.graph_cache import MisleadingShape
+from nbtensor.gluon.loss_inputs import (
+    fitted_weight,
+    in_dtype_of,
+    in_working_dtype,
+    shaped_like,
+    size_of_axis,
+    spared_classes,
+    weight_of_each,
+)
 from nbtensor.operators.methods import Methods
 from nbtensor.operators.nn.class_loss import class_loss
-from nbtensor.operators.shape.broadcasting import broadcast_shape
-from nbtensor.operators.shape.reshaping import view_as
+from nbtensor.operators.nn.weighting import spared, weighted
 
 __all__ = [
     "CTCLoss", "CosineEmbeddingLoss", "HingeLoss", "HuberLoss", "KLDivLoss", "L1Loss", "L2Loss", "LogisticLoss",
@@ -30,43 +39,46 @@ _Operand = TypeVar("_Operand", bound=Methods)
 
 
 # Losses in MXNet programs import these two helpers, so they keep its names and arguments.
-def _apply_weighting(
-    F: ModuleType, loss: _Operand, weight: float | None = None, sample_weight: Value | None = None
-) -> _Operand:
-    loss = loss if sample_weight is None else F.broadcast_mul(loss, _fitted_weight(sample_weight, loss))
+def _apply_weighting(F: ModuleType, loss: Any, weight: float | None = None, sample_weight: Value | None = None) -> Any:
+    if sample_weight is not None:
+        factors = fitted_weight(sample_weight, loss)
+        is_castable = isinstance(factors, Array) and loss._spec.dtype.kind == "f"
+        loss = weighted(loss, factors.astype(loss.dtype, copy=False) if is_castable else factors)
     return loss if weight is None or weight == 1 else loss * weight
 
 
-def _reshape_like(F: ModuleType, x: Any, y: Any) -> Any:
-    shape = getattr(x, "shape", None)
-    if shape is not None:
-        if shape == y.shape:
-            return x
-        own, wanted = _long_axes(x), _long_axes(y)
-        if own != wanted and sorted(own) == sorted(wanted):
-            raise MisleadingShape(f"the shape {shape} has the axes of {y.shape} in another order; transpose it")
-    return F.reshape_like(x, y)
+_reshape_like = shaped_like
 
 
-def _long_axes(x: Tensor) -> list[int]:
-    return [size for size in x.shape if size != 1]
+def _paired(F: ModuleType, pred: Any, label: Any, sample_weight: Any, *others: Any) -> list[Any]:
+    """The inputs of a loss that pairs each element of `pred` with one of `label`, ready to compute with."""
+    pred, label, sample_weight, *rest = in_working_dtype(F, pred, label, sample_weight, *others)
+    label = shaped_like(F, label, pred)
+    if sample_weight is not None:
+        sample_weight = fitted_weight(sample_weight, pred)
+        pred, label = spared(pred, sample_weight), spared(label, sample_weight)
+    return [pred, label, sample_weight, *rest]
 
 
-def _fitted_weight(weight: Value, loss: Value) -> Value:
-    """A weight that does not stretch the loss, as a vector would stretch a column into a square."""
-    if not isinstance(weight, Tensor) or not isinstance(loss, Tensor):
-        return weight
-    if math.prod(broadcast_shape(weight.shape, loss.shape)) == loss.size:
-        return weight
-    if _long_axes(weight) == _long_axes(loss):
-        return view_as(weight, loss.shape)
-    raise MisleadingShape(f"a weight of shape {weight.shape} does not broadcast to a loss of shape {loss.shape}")
-
-
-def _logistic(F: ModuleType, logit: _Operand, label: _Operand, pos_weight: _Operand | None = None) -> _Operand:
+def _logistic(F: ModuleType, logit: Any, label: Any, pos_weight: Any = None) -> Any:
     """Cross-entropy from logits, in a form that is accurate for large ones and smooth at zero."""
-    positive = F.Activation(-logit, act_type="softrelu") * label
-    return _apply_weighting(F, positive, None, pos_weight) + F.Activation(logit, act_type="softrelu") * (1 - label)
+    positive = _apply_weighting(F, weighted(F.Activation(-logit, act_type="softrelu"), label), None, pos_weight)
+    return positive + weighted(F.Activation(logit, act_type="softrelu"), 1 - label)
+
+
+def _guarded_log(F: ModuleType, x: Any, guard: float, pred: Any) -> Any:
+    """`log(x + guard)`. If `pred` is float16, the slope at 0 is one that fits it, in place of `1 / guard`."""
+    if isinstance(pred, Array) and pred._spec.dtype != FLOAT16:
+        return F.log(x + guard)
+    is_half = in_working_dtype(F, x, F.zeros_like(pred) + _TINY == 0)[1]
+    is_steep = (x == 0) * is_half
+    return F.log(x * (1 - is_steep + is_steep * (guard * 2**14)) + guard)
+
+
+def _direction(F: ModuleType, x: Any) -> Any:
+    """The vectors along the last axis, scaled to a length of 1 unless they are 0."""
+    length = F.norm(x, axis=-1, keepdims=True)
+    return F.broadcast_div(x, length + (length == 0))
 
 
 class Loss(HybridBlock):
@@ -80,8 +92,9 @@ class Loss(HybridBlock):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(batch_axis={self._batch_axis}, w={self._weight})"
 
-    def _per_sample(self, F: ModuleType, loss: _Operand, sample_weight: _Operand | None) -> _Operand:
-        return F.mean(_apply_weighting(F, loss, self._weight, sample_weight), axis=self._batch_axis, exclude=True)
+    def _per_sample(self, F: ModuleType, pred: Any, loss: Any, sample_weight: Any) -> Any:
+        loss = _apply_weighting(F, loss, self._weight, sample_weight)
+        return in_dtype_of(pred, F.mean(loss, axis=self._batch_axis, exclude=True))
 
 
 class L2Loss(Loss):
@@ -92,7 +105,8 @@ class L2Loss(Loss):
 
     def hybrid_forward(self, F: ModuleType, pred: Any, label: Any, sample_weight: Any = None) -> Any:
         """The loss of each sample. `label` has the size of `pred`."""
-        return self._per_sample(F, F.square(pred - _reshape_like(F, label, pred)) * 0.5, sample_weight)
+        x, label, sample_weight = _paired(F, pred, label, sample_weight)
+        return self._per_sample(F, pred, F.square(x - label) * 0.5, sample_weight)
 
 
 class L1Loss(Loss):
@@ -103,7 +117,8 @@ class L1Loss(Loss):
 
     def hybrid_forward(self, F: ModuleType, pred: Any, label: Any, sample_weight: Any = None) -> Any:
         """The loss of each sample. `label` has the size of `pred`."""
-        return self._per_sample(F, F.abs(pred - _reshape_like(F, label, pred)), sample_weight)
+        x, label, sample_weight = _paired(F, pred, label, sample_weight)
+        return self._per_sample(F, pred, F.abs(x - label), sample_weight)
 
 
 class HuberLoss(Loss):
@@ -119,10 +134,8 @@ class HuberLoss(Loss):
 
     def hybrid_forward(self, F: ModuleType, pred: Any, label: Any, sample_weight: Any = None) -> Any:
         """The loss of each sample. `label` has the size of `pred`."""
-        error = pred - _reshape_like(F, label, pred)
-        distance = F.abs(error)
-        loss = F.where(distance > self._rho, distance - self._rho / 2, F.square(error) * (0.5 / self._rho))
-        return self._per_sample(F, loss, sample_weight)
+        x, label, sample_weight = _paired(F, pred, label, sample_weight)
+        return self._per_sample(F, pred, F.smooth_l1(x - label, scalar=self._rho**-0.5), sample_weight)
 
 
 class SigmoidBinaryCrossEntropyLoss(Loss):
@@ -138,11 +151,12 @@ class SigmoidBinaryCrossEntropyLoss(Loss):
         self, F: ModuleType, pred: Any, label: Any, sample_weight: Any = None, pos_weight: Any = None
     ) -> Any:
         """The loss of each sample, for labels from 0 to 1. `pos_weight` multiplies the term of the positive class."""
-        label = _reshape_like(F, label, pred)
+        x, label, sample_weight, pos_weight = _paired(F, pred, label, sample_weight, pos_weight)
         if not self._from_sigmoid:
-            return self._per_sample(F, _logistic(F, pred, label, pos_weight), sample_weight)
-        positive = _apply_weighting(F, F.log(pred + _TINY) * label, None, pos_weight)
-        return self._per_sample(F, -(positive + F.log(1 - pred + _TINY) * (1 - label)), sample_weight)
+            return self._per_sample(F, pred, _logistic(F, x, label, pos_weight), sample_weight)
+        positive = _apply_weighting(F, _guarded_log(F, x, _TINY, pred) * label, None, pos_weight)
+        negative = _guarded_log(F, 1 - x, _TINY, pred) * (1 - label)
+        return self._per_sample(F, pred, -(positive + negative), sample_weight)
 
 
 class LogisticLoss(Loss):
@@ -156,9 +170,9 @@ class LogisticLoss(Loss):
 
     def hybrid_forward(self, F: ModuleType, pred: Any, label: Any, sample_weight: Any = None) -> Any:
         """The loss of each sample. `label` has the size of `pred`."""
-        label = _reshape_like(F, label, pred)
+        x, label, sample_weight = _paired(F, pred, label, sample_weight)
         label = (label + 1) * 0.5 if self._label_format == "signed" else label
-        return self._per_sample(F, _logistic(F, pred, label), sample_weight)
+        return self._per_sample(F, pred, _logistic(F, x, label), sample_weight)
 
 
 class SoftmaxCrossEntropyLoss(Loss):
@@ -179,16 +193,32 @@ class SoftmaxCrossEntropyLoss(Loss):
         self._from_logits = as_bool(from_logits, "from_logits")
 
     def hybrid_forward(self, F: ModuleType, pred: Any, label: Any, sample_weight: Any = None) -> Any:
-        """The loss of each sample. `label` holds class numbers, or without `sparse_label` distributions."""
-        is_usual = self._sparse_label and not self._from_logits and self._axis in (1, -1) and self._batch_axis == 0
-        if is_usual and sample_weight is None and (fused := class_loss(pred, label)) is not None:
-            return _apply_weighting(F, fused, self._weight)
-        pred = pred if self._from_logits else F.log_softmax(pred, axis=self._axis)
+        """The loss of each sample. `label` holds class numbers, or without `sparse_label` distributions.
+
+        A class out of range is an error unless its weight is 0. The padding -1 counts as class 0.
+        """
         if self._sparse_label:
-            likelihood = F.pick(pred, label, axis=self._axis, keepdims=True)
+            x, sample_weight = in_working_dtype(F, pred, sample_weight)
+            is_usual = not self._from_logits and self._axis in (1, -1) and self._batch_axis == 0
+            if is_usual and sample_weight is None and (fused := class_loss(x, label)) is not None:
+                return in_dtype_of(pred, _apply_weighting(F, fused, self._weight))
         else:
-            likelihood = F.sum(pred * _reshape_like(F, label, pred), axis=self._axis, keepdims=True)
-        return self._per_sample(F, -likelihood, sample_weight)
+            x, label, sample_weight = in_working_dtype(F, pred, label, sample_weight)
+            label = shaped_like(F, label, x)
+        if sample_weight is not None:
+            sample_weight = weight_of_each(F, sample_weight, F.slice_axis(x, axis=self._axis, begin=0, end=1))
+            x, label = spared(x, sample_weight), self._spared_label(F, x, label, sample_weight)
+        x = x if self._from_logits else F.log_softmax(x, axis=self._axis)
+        if self._sparse_label:
+            likelihood = F.pick(x, label, axis=self._axis, keepdims=True)
+        else:
+            likelihood = F.sum(weighted(x, label), axis=self._axis, keepdims=True)
+        return self._per_sample(F, pred, -likelihood, sample_weight)
+
+    def _spared_label(self, F: ModuleType, x: Any, label: Any, weight: Any) -> Any:
+        if not self._sparse_label:
+            return spared(label, weight)
+        return spared_classes(F, label, F.reshape_like(weight, label), size_of_axis(F, x, self._axis))
 
 
 class KLDivLoss(Loss):
@@ -207,10 +237,22 @@ class KLDivLoss(Loss):
 
     def hybrid_forward(self, F: ModuleType, pred: Any, label: Any, sample_weight: Any = None) -> Any:
         """The loss of each sample, summed over the other axes. `label` holds probabilities."""
-        pred = pred if self._from_logits else F.log_softmax(pred, axis=self._axis)
-        # float16 loses _TINY, so a zero is also replaced, by a number whose logarithm is 0.
-        loss = label * (F.log(label + (label == 0) + _TINY) - pred)
-        return F.sum(_apply_weighting(F, loss, self._weight, sample_weight), axis=self._batch_axis, exclude=True)
+        x, label, sample_weight = in_working_dtype(F, pred, label, sample_weight)
+        if isinstance(x, Array):  # one distribution may serve all samples
+            label = shaped_like(F, label, x) if label.size == x.size else F.broadcast_like(label, x)
+        if sample_weight is not None:
+            sample_weight = fitted_weight(sample_weight, x)
+            label = spared(label, sample_weight)
+            # In a softmax, a score of weight 0 still counts towards the others along the axis.
+            each = sample_weight if self._from_logits else self._heaviest(F, sample_weight, x)
+            x = spared(x, each)
+        x = x if self._from_logits else F.log_softmax(x, axis=self._axis)
+        loss = weighted(F.log(label + (label == 0) + _TINY) - x, label)
+        loss = _apply_weighting(F, loss, self._weight, sample_weight)
+        return in_dtype_of(pred, F.sum(loss, axis=self._batch_axis, exclude=True))
+
+    def _heaviest(self, F: ModuleType, sample_weight: Any, x: Any) -> Any:
+        return F.max(weight_of_each(F, F.abs(sample_weight), x), axis=self._axis, keepdims=True)
 
 
 class HingeLoss(Loss):
@@ -227,8 +269,8 @@ class HingeLoss(Loss):
 
     def hybrid_forward(self, F: ModuleType, pred: Any, label: Any, sample_weight: Any = None) -> Any:
         """The loss of each sample. `label` has the size of `pred`."""
-        shortfall = F.relu(self._margin - pred * _reshape_like(F, label, pred))
-        return self._per_sample(F, self._penalty(F, shortfall), sample_weight)
+        x, label, sample_weight = _paired(F, pred, label, sample_weight)
+        return self._per_sample(F, pred, self._penalty(F, F.relu(self._margin - x * label)), sample_weight)
 
 
 class SquaredHingeLoss(HingeLoss):
@@ -249,9 +291,15 @@ class TripletLoss(Loss):
 
     def hybrid_forward(self, F: ModuleType, pred: Any, positive: Any, negative: Any, sample_weight: Any = None) -> Any:
         """The loss of each sample."""
-        near, far = (F.square(pred - _reshape_like(F, other, pred)) for other in (positive, negative))
+        x, *others, sample_weight = in_working_dtype(F, pred, positive, negative, sample_weight)
+        others = [shaped_like(F, other, x) for other in others]
+        if sample_weight is not None:
+            samples = F.sum(x, axis=self._batch_axis, exclude=True, keepdims=True)
+            each = weight_of_each(F, sample_weight, samples, (-1,))
+            x, *others = (spared(given, each) for given in (x, *others))
+        near, far = (F.square(x - other) for other in others)
         loss = F.relu(F.sum(near - far, axis=self._batch_axis, exclude=True) + self._margin)
-        return _apply_weighting(F, loss, self._weight, sample_weight)
+        return in_dtype_of(pred, _apply_weighting(F, loss, self._weight, sample_weight))
 
 
 class PoissonNLLLoss(Loss):
@@ -276,12 +324,13 @@ class PoissonNLLLoss(Loss):
         self, F: ModuleType, pred: Any, target: Any, sample_weight: Any = None, epsilon: float = 1e-8
     ) -> Any:
         """One mean over the whole batch, as in MXNet."""
-        target = _reshape_like(F, target, pred)
-        loss = F.exp(pred) - target * pred if self._from_logits else pred - target * F.log(pred + epsilon)
+        x, target, sample_weight = _paired(F, pred, target, sample_weight)
+        rate, logarithm = (F.exp(x), x) if self._from_logits else (x, _guarded_log(F, x, epsilon, pred))
+        loss = rate - weighted(logarithm, target)
         if self._compute_full:
             count = F.maximum(target, 1)
             loss = loss + (count * F.log(count) - count + 0.5 * F.log(2 * math.pi * count)) * (target > 1)
-        return F.mean(_apply_weighting(F, loss, self._weight, sample_weight))
+        return in_dtype_of(pred, F.mean(_apply_weighting(F, loss, self._weight, sample_weight)))
 
 
 class CosineEmbeddingLoss(Loss):
@@ -295,12 +344,15 @@ class CosineEmbeddingLoss(Loss):
 
     def hybrid_forward(self, F: ModuleType, input1: Any, input2: Any, label: Any, sample_weight: Any = None) -> Any:
         """A column with the loss of each pair of vectors, which lie along the last axis."""
-        input1 = _reshape_like(F, input1, input2)
-        lengths = F.norm(input1, axis=-1) * F.norm(input2, axis=-1)
-        cosine = F.reshape(F.sum(input1 * input2, axis=-1) / F.maximum(lengths, _TINY), shape=(-1, 1))
-        label = _reshape_like(F, label, cosine)
+        left, right, label, sample_weight = in_working_dtype(F, input1, input2, label, sample_weight)
+        left = shaped_like(F, left, right)
+        if sample_weight is not None:
+            each = weight_of_each(F, sample_weight, F.slice_axis(right, axis=-1, begin=0, end=1), (-1, 1))
+            left, right = spared(left, each), spared(right, each)
+        cosine = F.reshape(F.sum(_direction(F, left) * _direction(F, right), axis=-1), shape=(-1, 1))
+        label = shaped_like(F, label, cosine)
         loss = (1 - cosine) * (label == 1) + F.relu(cosine - self._margin) * (label == -1)
-        return _apply_weighting(F, loss, self._weight, sample_weight)
+        return in_dtype_of(input1, _apply_weighting(F, loss, self._weight, sample_weight))
 
 
 class SDMLLoss(Loss):
@@ -318,13 +370,17 @@ class SDMLLoss(Loss):
 
     def hybrid_forward(self, F: ModuleType, x1: Any, x2: Any) -> Any:
         """For each row, the divergence of the softmax of its negated squared distances from the smoothed truth."""
-        if x1.ndim != 2 or x1.shape != x2.shape or len(x1) < 2:
+        if isinstance(x1, Array) and (x1.ndim != 2 or x1.shape != x2.shape or x1.shape[0] < 2):
             raise InvalidArgument(f"SDMLLoss needs two equal matrices of 2 or more rows, not {x1.shape} and {x2.shape}")
-        distances = F.sum(F.square(x1.expand_dims(1) - x2.expand_dims(0)), axis=2)
-        is_pair, smoothing = F.eye(len(x1), ctx=x1.ctx, dtype=x1.dtype), self.smoothing_parameter
-        truth = is_pair * (1 - smoothing) + (1 - is_pair) * (smoothing / (len(x1) - 1))
-        divergence = truth * (F.log(truth + _TINY) - F.log_softmax(-distances, axis=1))
-        return _apply_weighting(F, F.sum(divergence, axis=1), self._weight)
+        left, right = in_working_dtype(F, x1, x2)
+        differences = F.broadcast_sub(F.expand_dims(left, axis=1), F.expand_dims(right, axis=0))
+        distances = F.sum(F.square(differences), axis=2)
+        row = F.cumsum(F.ones_like(F.slice_axis(distances, axis=1, begin=0, end=1)), axis=0)
+        is_pair, smoothing = F.broadcast_equal(row, F.transpose(row)), self.smoothing_parameter
+        others = F.broadcast_div(1 - is_pair, F.sum(1 - is_pair, axis=1, keepdims=True))
+        truth = is_pair * (1 - smoothing) + others * smoothing
+        divergence = weighted(F.log(truth + _TINY) - F.log_softmax(-distances, axis=1), truth)
+        return in_dtype_of(x1, _apply_weighting(F, F.sum(divergence, axis=1), self._weight))
 
 
 class CTCLoss(Loss):
@@ -347,16 +403,24 @@ class CTCLoss(Loss):
         sample_weight: Any = None,
     ) -> Any:
         """The negative log-likelihood of each label, given scores from before the softmax."""
+        x, sample_weight = in_working_dtype(F, pred, sample_weight)
+        x = F.swapaxes(x, 0, 1) if self._layout == "NTC" else x
+        label = F.swapaxes(label, 0, 1) if self._label_layout == "TN" else label
+        if sample_weight is not None:
+            samples = F.slice(x, begin=(0, None, 0), end=(1, None, 1))
+            each = weight_of_each(F, sample_weight, samples, (-1,))
+            label = spared_classes(F, label, F.reshape(each, shape=(-1, 1)), size_of_axis(F, x, 2) - 1)
+            x = spared(x, each)
         loss = F.CTCLoss(
-            F.swapaxes(pred, 0, 1) if self._layout == "NTC" else pred,
-            F.swapaxes(label, 0, 1) if self._label_layout == "TN" else label,
+            x,
+            label,
             pred_lengths,
             label_lengths,
             use_data_lengths=pred_lengths is not None,
             use_label_lengths=label_lengths is not None,
             blank_label="last",
         )
-        return _apply_weighting(F, loss, self._weight, sample_weight)
+        return in_dtype_of(pred, _apply_weighting(F, loss, self._weight, sample_weight))
 
 
 SigmoidBCELoss = SigmoidBinaryCrossEntropyLoss

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from nbtensor import ndarray as nd
-from nbtensor.core.arguments import FLOAT32, FLOAT64, as_float, as_int, resolve_axis
+from nbtensor.core.arguments import FLOAT16, FLOAT32, FLOAT64, as_float, as_int, resolve_axis
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context, as_context
 from nbtensor.core.errors import FormatError, InvalidArgument, MXNetError, WrongType, user_frame
 from nbtensor.core.files import FilePath, atomic_write
 from nbtensor.core.modes import Scope
+from nbtensor.core.spec import DENSE
 from nbtensor.core.writes import check_writable
 from nbtensor.engine.tape import array_list
 from nbtensor.missing import explain_missing
@@ -24,6 +25,9 @@ from nbtensor.missing import explain_missing
 __all__ = ["check_sha1", "clip_global_norm", "download", "split_and_load", "split_data"]
 
 _TIMEOUT_SECONDS = 60
+_SMALLEST_SAFE_NORM = 1e-12
+# Below these, a number loses digits in the dtype.
+_SMALLEST_NORMAL = {dtype: float(np.finfo(dtype).smallest_normal) for dtype in (FLOAT16, FLOAT32)}
 
 
 def split_data(data: Tensor, num_slice: int, batch_axis: int = 0, even_split: bool = True) -> list[Tensor]:
@@ -58,7 +62,19 @@ def split_and_load(
 def _norm(array: Tensor) -> float:
     narrow = array.astype(FLOAT64 if array.dtype == FLOAT64 else FLOAT32, copy=False)
     norm = math.sqrt(float(nd._internal._square_sum(narrow)))  # quicker than `norm`, which works in float64
-    return norm if math.isfinite(norm) else float(array.astype(FLOAT64).norm())  # the squares may have overflowed
+    if _SMALLEST_SAFE_NORM < norm < math.inf:
+        return norm
+    # The squares may have overflowed or vanished, which they cannot once the largest is 1.
+    values = array if array.stype == DENSE else array.data  # type: ignore[attr-defined]
+    peak = float(values.abs().max()) if values.size else 0.0
+    return peak * float((values.astype(FLOAT64) / peak).norm()) if 0 < peak < math.inf else peak
+
+
+def _scale(array: Tensor, factor: float) -> None:
+    if 0 < factor < _SMALLEST_NORMAL.get(array._spec.dtype, 0):
+        array[:] = (array.astype(FLOAT64) * factor).astype(array.dtype)
+    else:
+        array *= factor
 
 
 def clip_global_norm(arrays: Iterable[Tensor], max_norm: float, check_isfinite: bool = True) -> Any:
@@ -80,8 +96,10 @@ def clip_global_norm(arrays: Iterable[Tensor], max_norm: float, check_isfinite: 
                 warnings.warn(f"the norm is {total} (nan or inf), so nothing is clipped", stacklevel=user_frame()[2])
         elif (scale := max_norm / (total + 1e-8)) < 1:
             for array in distinct:
-                array *= scale
-    return np.float32(total) if check_isfinite else nd.array([total], ctx=distinct[0].ctx)
+                _scale(array, scale)
+    is_wide = 0 < total < _SMALLEST_NORMAL[FLOAT32] or float(np.finfo(FLOAT32).max) < total < math.inf
+    dtype = FLOAT64 if is_wide else FLOAT32
+    return dtype.type(total) if check_isfinite else nd.array([total], ctx=distinct[0].ctx, dtype=dtype)
 
 
 def check_sha1(filename: FilePath, sha1_hash: str) -> bool:

@@ -35,6 +35,11 @@ def take_weight(weights: Weights, name: str) -> Tensor:
     return weights.pop(name)
 
 
+def _flat(states: Any) -> States:
+    """One list of states, where a BidirectionalCell has given a list for each direction."""
+    return [state for part in states for state in (_flat(part) if isinstance(part, list | tuple) else [part])]
+
+
 class RNNParams:
     """The variables of one or more cells. Cells that get the same RNNParams share their parameters."""
 
@@ -128,7 +133,7 @@ class BaseRNNCell:
         """
         timeline = timeline_of(length, inputs, layout)
         self.reset()
-        return self._unroll(timeline, inputs, begin_state, merge_outputs)
+        return self._unroll(timeline, inputs, None if begin_state is None else _flat(begin_state), merge_outputs)
 
     def _unroll(
         self, timeline: Timeline, inputs: Symbol | Sequence[Symbol], states: States | None, merged: bool | None

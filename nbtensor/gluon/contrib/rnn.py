@@ -62,8 +62,10 @@ class LSTMPCell(GatedCell):
         h2h_bias: Any,
     ) -> tuple[Any, list[Any]]:
         """The output, and a list of it and the new cell."""
-        state, _, cell = cells.lstm(*self._project(F, inputs, states, [i2h_weight, h2h_weight, i2h_bias, h2h_bias]))
-        output = F.FullyConnected(state, h2r_weight, num_hidden=self._architecture.projection, no_bias=True)
+        i2h, h2h, cell = self._project(F, inputs, states, [i2h_weight, h2h_weight, i2h_bias, h2h_bias])
+        prefix, width = self._prefix_of_step(F), self._architecture.projection
+        state, _, cell = cells.lstm(i2h, h2h, cell, prefix, state_name="hidden")
+        output = F.FullyConnected(state, h2r_weight, num_hidden=width, no_bias=True, **cells.named(prefix, "out"))
         return output, [output, cell]
 
     def _details(self) -> str:

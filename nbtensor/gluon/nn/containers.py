@@ -1,11 +1,12 @@
 """Blocks made of other blocks, or of one function."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 from nbtensor import ndarray as nd
-from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType
+from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType, user_frame
 from nbtensor.gluon.block import Block, HybridBlock
 
 
@@ -51,6 +52,16 @@ class _Chain(Block):
 
 class Sequential(_Chain):
     """Runs its blocks in turn. They are named by position, and it can be indexed and sliced."""
+
+    def hybridize(self, active: bool = True, **hints: Any) -> None:
+        """Hybridize each HybridBlock by itself. Warns if they could all be one graph."""
+        super().hybridize(active, **hints)
+        if active and self._children and all(isinstance(block, HybridBlock) for block in self):
+            problem = (
+                f"every block in this {type(self).__name__} is a HybridBlock, yet each becomes a graph of its own; "
+                "a hybrid container, such as HybridSequential, makes one graph of them all"
+            )
+            warnings.warn(problem, stacklevel=user_frame()[2])
 
     def forward(self, x: Any, *others: Any) -> Any:
         """Pass the arguments through each block."""

@@ -227,7 +227,8 @@ class DropoutCell(HybridRecurrentCell):
 
     def hybrid_forward(self, F: ModuleType, inputs: Any, states: list[Any]) -> tuple[Any, list[Any]]:
         """The input, thinned out if in training, and the states as they came."""
-        return F.Dropout(inputs, p=self._rate, axes=self._axes) if self._rate else inputs, states
+        name = cells.named(None if F is nd else f"t{self._counter}_", "fwd")
+        return F.Dropout(inputs, p=self._rate, axes=self._axes, **name) if self._rate else inputs, states
 
     def _unroll(
         self, timeline: Timeline, inputs: T | Sequence[T], states: list[T] | None, merged: bool | None

@@ -11,7 +11,7 @@ from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds
 from nbtensor.operators.elementwise.binary import Binary, masked, slope_operator
 from nbtensor.operators.elementwise.pointwise import Rule, SameShape, unify
 from nbtensor.operators.elementwise.unary import Unary
-from nbtensor.operators.nn.layers import Normalise
+from nbtensor.operators.nn.layers import softmax
 from nbtensor.operators.random.sampling import uniform
 from nbtensor.operators.shape.broadcasting import broadcast_shape
 from nbtensor.operators.shape.creation import full
@@ -70,8 +70,10 @@ class _LeakyReLU(Op):
 
     def _prelu(self, x: Tensor, gamma: Tensor) -> Tensor:
         shape = gamma.shape
-        if gamma.ndim == 1 and x.ndim > 2:
-            gamma = view_as(gamma, shape + (1,) * (x.ndim - 2))
+        if gamma.ndim <= 2 <= x.ndim:  # slopes lie along the batch and channel axes, a vector by preference the second
+            is_by_sample = shape == x.shape[:1] != x.shape[1:2]
+            leading = shape if is_by_sample else (1,) * (2 - gamma.ndim) + shape
+            gamma = view_as(gamma, leading + (1,) * (x.ndim - len(leading)))
         if broadcast_shape(x.shape, gamma.shape) != x.shape:
             raise InvalidArgument(f"gamma has shape {shape}, which does not fit data of shape {x.shape}")
         return apply2(_PRELU, x, gamma)
@@ -101,7 +103,8 @@ def leaky_relu(
     """`selu`, `gelu`, or `x` where it is positive and elsewhere what `act_type` says.
 
     That is `slope * x` for `leaky`, `slope * (exp(x) - 1)` for `elu`, and `gamma * x` for `prelu`, with one gamma
-    for each position on axis 1. `rrelu` draws each slope between the bounds in training, and else uses their mean.
+    for each position on axis 1, or with a matrix on axes 0 and 1. `rrelu` draws each slope between the bounds in
+    training, and else uses their mean.
     """
     op = _LeakyReLU(
         act_type=as_choice(act_type, "act_type", ("leaky", "prelu", "elu", "selu", "gelu", "rrelu")),
@@ -150,14 +153,14 @@ def softmax_by_sample(x: Tensor) -> Tensor:
     if not x.ndim:
         raise InvalidArgument("the data needs at least one axis")
     rows = view_as(x, (x.shape[0], math.prod(x.shape[1:])))
-    return view_as(apply1(Normalise(axis=1, logarithm=False), rows), x.shape)
+    return view_as(softmax(rows, axis=1), x.shape)
 
 
 def softmax_by_channel(x: Tensor) -> Tensor:
     """Softmax over axis 1."""
     if x.ndim < 2:
         raise InvalidArgument(f"the data needs a batch axis and a class axis, but has shape {x.shape}")
-    return apply1(Normalise(axis=1, logarithm=False), x)
+    return softmax(x, axis=1)
 
 
 class _SoftmaxActivation(SameShape):

@@ -4,12 +4,14 @@ Each sees its float32 or float64 data as the `cube` (outer, channels, inner), wh
 Every other input has one number for each channel.
 """
 
+import math
 from typing import Any
 
-from nbtensor.core.arguments import Shape
+from nbtensor.core.arguments import FLOAT32, FLOAT64, Shape
 from nbtensor.core.array import Tensor
+from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply
-from nbtensor.core.op import Op, kernel
+from nbtensor.core.op import Op, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec
 from nbtensor.core.step import Step
@@ -88,21 +90,40 @@ class Standardise(_PerChannel):
         return ("output", "mean", "variance")
 
     def infer_shape(self, x: Spec, gamma: Spec, beta: Spec) -> list[Shape]:
-        return [x.shape, gamma.shape, gamma.shape]
+        return [x.shape, *[gamma.shape] * 3]
+
+    def _statistics(self, backend: Backend, x: Buffer) -> list[Buffer]:
+        """The mean, the variance and `1 / sqrt(variance + eps)`, which is kept for the gradient."""
+        mean, variance = backend.channel_moments(x.reshape(self.cube))
+        padded = backend.binary(formulas.add, variance, backend.scalar(self.eps, x.dtype))
+        return [mean, variance, backend.unary(formulas.rsqrt, padded)]
+
+    def _outputs(self, plan: Plan, x: Buffer, gamma: Buffer, beta: Buffer, statistics: list[Buffer]) -> list[Buffer]:
+        scale = plan.backend.binary(formulas.multiply, gamma, statistics[2])
+        out = plan.backend.channel_affine(x.reshape(self.cube), statistics[0], scale, beta)
+        return [out.reshape(plan.shape), *statistics]
+
+    @kernel(when=lambda op, x, *_: on_cpu(op, x) and x.dtype == FLOAT32)
+    def widening(self, plan: Plan, x: Buffer, gamma: Buffer, beta: Buffer) -> list[Buffer]:
+        backend = plan.backend
+        statistics = self._statistics(backend, x)
+        if not backend.to_host(statistics[1]).max(initial=0) < math.inf:  # the spread may fit where its square does not
+            statistics = [backend.cast(part, FLOAT32) for part in self._statistics(backend, backend.cast(x, FLOAT64))]
+        return self._outputs(plan, x, gamma, beta, statistics)
 
     @kernel()
-    def dense(self, plan: Plan, x: Buffer, gamma: Buffer, beta: Buffer) -> tuple[Buffer, Buffer, Buffer]:
-        backend, x = plan.backend, x.reshape(self.cube)
-        mean, variance = backend.channel_moments(x)
-        padded = backend.binary(formulas.add, variance, backend.scalar(self.eps, plan.dtype))
-        scale = backend.binary(formulas.multiply, gamma, backend.unary(formulas.rsqrt, padded))
-        return backend.channel_affine(x, mean, scale, beta).reshape(plan.shape), mean, variance
+    def dense(self, plan: Plan, x: Buffer, gamma: Buffer, beta: Buffer) -> list[Buffer]:
+        backend = plan.backend
+        mean, variance, inverse = self._statistics(backend, x)
+        # A variance that overflows gives NaN, where it would give `beta`. To try again, a GPU would have to wait.
+        inverse = backend.binary(formulas.add, inverse, backend.binary(formulas.subtract, variance, variance))
+        return self._outputs(plan, x, gamma, beta, [mean, variance, inverse])
 
     def gradient(
         self, step: Step, grads: list[Tensor | None], x: Tensor, gamma: Tensor, beta: Tensor
     ) -> list[Tensor | None]:
         grad = zeros_of(x) if grads[0] is None else densely(grads[0])
-        mean, inverse = step.result(1), (step.result(2) + self.eps).rsqrt()
+        mean, inverse = step.result(1), step.result(3)
         total, product = self.sums(grad, x, mean)
         of_gamma = product * inverse
         if not step.needs[0]:
@@ -112,4 +133,5 @@ class Standardise(_PerChannel):
         offset, slope = scale * total, scale * inverse * of_gamma
         offset = offset if grads[1] is None else offset - densely(grads[1])
         slope = slope if grads[2] is None else slope - 2 * densely(grads[2])
+        slope = slope if grads[3] is None else slope + densely(grads[3]) * inverse**3
         return [self.affine(x, mean, slope / -count, offset / -count, grad, scale), of_gamma, total]

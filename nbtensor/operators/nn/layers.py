@@ -4,6 +4,8 @@ import math
 from typing import ClassVar, Unpack
 
 from nbtensor.core.arguments import (
+    FLOAT32,
+    FLOAT64,
     Axes,
     DType,
     DTypeLike,
@@ -23,7 +25,7 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, OMITTED, SPARSE, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.random_keys import next_key
-from nbtensor.core.spec import Spec, expect_shape, require_float
+from nbtensor.core.spec import CSR, Spec, expect_shape, require_float
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Sparse, Storage
 from nbtensor.operators.elementwise import unary
@@ -31,6 +33,8 @@ from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.elementwise.pointwise import SameShape, densely, unify
 from nbtensor.operators.linalg.dot import dot
 from nbtensor.operators.lookup.indexing import where
+from nbtensor.operators.nn.csr_input import csr_times_weight
+from nbtensor.operators.sequence.sequences import checked_lengths
 from nbtensor.operators.shape.broadcasting import stretch
 from nbtensor.operators.shape.creation import arange, full
 from nbtensor.operators.shape.reshaping import view_as
@@ -64,7 +68,8 @@ class FullyConnected(Op):
         leading = x.shape[:1] if self.flatten else x.shape[:-1]
         width = math.prod(x.shape[len(leading) :])
         expect_shape(weight._spec, (self.num_hidden, width), f"for data of shape {x.shape}, the weight")
-        out = densely(dot(view_as(x, (math.prod(leading), width)), weight, transpose_b=True))
+        rows = view_as(x, (math.prod(leading), width))
+        out = densely(csr_times_weight(rows, weight) if rows.stype == CSR else dot(rows, weight, transpose_b=True))
         if bias is not None:
             if bias.shape != (self.num_hidden, 1):
                 expect_shape(bias._spec, (self.num_hidden,), "the bias")
@@ -166,20 +171,25 @@ class _Softmax(Op):
 
     def expand(self, x: Tensor, length: Tensor | None = None) -> Tensor:
         axis = resolve_axis(self.axis, x.ndim)
-        x = x if self.dtype is None else x.astype(self.dtype, copy=False)
+        dtype = self.infer_dtype(x._spec.dtype)
+        # Neither a temperature nor a narrower `dtype` may make the scores overflow.
+        x = x.astype(FLOAT64 if FLOAT64 in (dtype, x._spec.dtype) else FLOAT32, copy=False)
         x = x if self.temperature in (None, 1) else x / self.temperature
         normalise = Normalise(axis=axis, logarithm=self.logarithm)
-        if length is None:
-            return apply1(normalise, x)
-        before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        out = apply1(normalise, x) if length is None else self._within(normalise, x, length)
+        return out.astype(dtype, copy=False)
+
+    def _within(self, normalise: Normalise, x: Tensor, length: Tensor) -> Tensor:
+        before, size, after = x.shape[: normalise.axis], x.shape[normalise.axis], x.shape[normalise.axis + 1 :]
         expect_shape(length._spec, before + after or (1,), "the length")
+        if length._spec.dtype.kind == "f":
+            length = checked_lengths(view_as(length, (length.size,)), length.size, size, None, self.name)
         positions = view_as(arange(size, ctx=x.ctx, dtype="int64"), (size,) + (1,) * len(after))
         length = view_as(length.astype("int64"), (*before, 1, *after))
-        # An empty row keeps its first element, so that it gives no NaN before it is masked.
-        scores = where(
-            stretch(positions < length.clip(1, size or 1), x.shape), x, full(x.shape, -math.inf, x.ctx, x.dtype)
-        )
-        return masked(apply1(normalise, scores), (positions < length).astype(x.dtype))
+        is_kept = (positions < length).astype(x.dtype)
+        # An empty row is filled with zeros, so that it gives no NaN before it is masked.
+        filler = masked(full((), -math.inf, x.ctx, x.dtype), (length > 0).astype(x.dtype))
+        return masked(apply1(normalise, where(is_kept, x, stretch(filler, x.shape))), is_kept)
 
 
 class _LogSoftmax(_Softmax):

@@ -3,7 +3,7 @@
 import math
 from typing import Any, ClassVar, Unpack
 
-from nbtensor.core.arguments import FLOAT16, DType, Shape, as_bool, as_choice, as_float, as_int, resolve_axis
+from nbtensor.core.arguments import FLOAT16, FLOAT64, DType, Shape, as_bool, as_choice, as_float, as_int, resolve_axis
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
@@ -13,6 +13,7 @@ from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, computing_dtype, expect_shape, one_dtype, require_float
 from nbtensor.operators.elementwise.pointwise import SameShape, unify
 from nbtensor.operators.nn.channels import Affine, Standardise
+from nbtensor.operators.reductions.reduce import square_sum
 from nbtensor.operators.shape.broadcasting import tile
 from nbtensor.operators.shape.creation import full, zeros_of
 from nbtensor.operators.shape.reshaping import move_axis, view_as
@@ -110,7 +111,10 @@ class BatchNorm(_Normalisation):
     def expand(self, x: Tensor, *parameters: Tensor) -> list[Tensor]:
         data, gamma, beta, moving_mean, moving_var = self.operands(x, *parameters)
         cube = around(x.shape, resolve_axis(self.axis, x.ndim))
-        gamma = gamma.ones_like() if self.fix_gamma else gamma
+        if self.fix_gamma:
+            gamma = gamma.ones_like()
+            with Scope(False, None):
+                apply2(_Overwrite(), parameters[0], gamma.astype(parameters[0].dtype, copy=False))
         if self.training and not self.use_global_stats:
             if not cube[0] * cube[2]:
                 raise InvalidArgument(f"cannot take statistics of empty data, of shape {x.shape}")
@@ -171,7 +175,7 @@ def batch_norm(
 
     In training, unless `use_global_stats` is set, the statistics are the batch's, and the moving ones
     keep `momentum` of their value and take the rest from those. Otherwise they are the moving ones.
-    `fix_gamma` puts ones in place of `gamma`. `output_mean_var` adds the mean and `1 / sqrt(variance + eps)`
+    `fix_gamma` overwrites `gamma` with ones. `output_mean_var` adds the mean and `1 / sqrt(variance + eps)`
     as outputs. float16 data may have float32 parameters. `cudnn_off` is a tuning hint, and unused.
     """
     if min_calib_range is not None or max_calib_range is not None:
@@ -358,7 +362,9 @@ class _L2Normalization(SameShape):
             raise InvalidArgument(f"mode {self.mode!r} needs data with more than {first} axes, not shape {x.shape}")
         dtype, data = x._spec.dtype, widened(x)
         axes = (1,) if self.mode == "channel" else tuple(range(first, x.ndim))
-        return (data / (data.square().sum(axes, keepdims=True) + self.eps).sqrt()).astype(dtype, copy=False)
+        # A float32 square can overflow or vanish where the length does not.
+        squares = square_sum(data if dtype == FLOAT16 else data.astype(FLOAT64, copy=False), axes, keepdims=True)
+        return (data / (squares + self.eps).sqrt().astype(data.dtype, copy=False)).astype(dtype, copy=False)
 
 
 @builds("L2Normalization")

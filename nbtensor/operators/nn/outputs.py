@@ -3,7 +3,7 @@
 import math
 from typing import ClassVar, Unpack
 
-from nbtensor.core.arguments import FLOAT32, FLOAT64, Shape, as_bool, as_choice, as_float
+from nbtensor.core.arguments import FLOAT16, FLOAT32, FLOAT64, Shape, as_bool, as_choice, as_float
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
@@ -14,11 +14,13 @@ from nbtensor.core.step import Step
 from nbtensor.core.storage import Storage
 from nbtensor.operators.elementwise.casting import Identity
 from nbtensor.operators.elementwise.pointwise import densely, unify
-from nbtensor.operators.lookup.indexing import GatherAlong, ScatterAlong
+from nbtensor.operators.lookup.indexing import GatherAlong, ScatterAlong, where
 from nbtensor.operators.nn.activations import softmax_by_channel, softmax_by_sample
+from nbtensor.operators.nn.weighting import weighted
 from nbtensor.operators.shape.broadcasting import stretch
-from nbtensor.operators.shape.creation import full, ones_of
+from nbtensor.operators.shape.creation import full, ones_of, zeros_of
 from nbtensor.operators.shape.reshaping import view_as
+from nbtensor.operators.vision.sliding import widened
 from nbtensor_ops.backend import Buffer
 
 _NORMALIZATIONS = ("null", "batch", "valid")
@@ -97,12 +99,16 @@ class _LossGradient(Op):
         return prediction
 
     def gradient(self, step: Step, grad: Tensor, prediction: Tensor, x: Tensor, label: Tensor) -> list[Tensor | None]:
-        return [None, self.layer.loss_gradient(prediction, densely(label), grad), None]
+        if prediction.dtype != FLOAT16:
+            return [None, self.layer.loss_gradient(prediction, densely(label), grad), None]
+        # A probability near 1 has lost its distance from 1 in float16, so predict again.
+        wide = self.layer.loss_gradient(self.layer.predict(widened(densely(x))), densely(label), grad)
+        return [None, wide.astype(FLOAT16), None]
 
 
 def _one_hot(values: Tensor, classes: Tensor, count: int, caller: str) -> Tensor:
-    """Zeros with `values` at `classes` along axis 1. A class out of range gets nothing."""
-    return apply2(ScatterAlong(axis=1, mode="absent", caller=caller, size=count), values, classes)
+    """Zeros with `values` at `classes` along axis 1. The padding -1 gets nothing."""
+    return apply2(ScatterAlong(axis=1, mode="optional", caller=f"the labels of {caller}", size=count), values, classes)
 
 
 class _SoftmaxOutput(_OutputLayer):
@@ -143,23 +149,26 @@ class _SoftmaxOutput(_OutputLayer):
             grad = _scaled(prediction - label.astype(prediction.dtype, copy=False), self.grad_scale)
         else:
             grad = view_as(self._by_class(view_as(prediction, self._cube(prediction.shape)), label), prediction.shape)
-        return grad * densely(head) if self.out_grad else grad
+        return grad * widened(densely(head)) if self.out_grad else grad
 
     def _by_class(self, prediction: Tensor, label: Tensor) -> Tensor:
         samples, classes, positions = prediction.shape
         label, alpha = view_as(label, (samples, 1, positions)), self.smooth_alpha
         share = alpha / (classes - 1) if classes > 1 else 0
         peaks = full(label.shape, 1 - alpha - share, label.ctx, prediction.dtype)
+        is_counted = self.use_ignore or self.normalization == "valid"
+        if is_counted:
+            is_valid = label.astype(FLOAT64).trunc() != math.trunc(self.ignore_label)
+            label = where(is_valid, label, zeros_of(label)) if self.use_ignore else label
         grad = prediction - _one_hot(peaks, label, classes, self.name)
         grad = grad - share if share else grad
         divisor = {"null": positions, "batch": samples * positions, "valid": 1}[self.normalization]
         scale = self.grad_scale / (divisor or 1)
-        if not self.use_ignore and self.normalization != "valid":
+        if not is_counted:
             return _scaled(grad, scale)
-        is_valid = label.astype(FLOAT64).trunc() != math.trunc(self.ignore_label)
         weights = is_valid * scale if self.use_ignore else full((1,), scale, label.ctx, FLOAT64)
         weights = weights / _count(is_valid) if self.normalization == "valid" else weights
-        return grad * weights.astype(grad.dtype, copy=False)
+        return weighted(grad, weights.astype(grad.dtype, copy=False))
 
 
 @builds("SoftmaxOutput", "Softmax")
@@ -182,7 +191,8 @@ def softmax_output(
     `preserve_shape`. `use_ignore` zeroes the gradient where the label is `ignore_label`. `normalization` divides it
     by the `batch` size or by the number of other (`valid`) labels. `smooth_alpha` of the target is spread over the
     wrong classes, and `out_grad` multiplies by the head gradient. A label of the data's shape holds probabilities,
-    and as in MXNet only `grad_scale` and `out_grad` apply to it.
+    and as in MXNet only `grad_scale` and `out_grad` apply to it. The backward pass refuses a label out of range,
+    unless it is ignored or is the padding -1, whose target is all zeros.
     """
     op = _SoftmaxOutput(
         grad_scale=as_float(grad_scale, "grad_scale"),
@@ -353,7 +363,8 @@ class _SoftmaxCrossEntropy(Op):
             raise InvalidArgument(f"the data must have the shape (samples, classes), not {x.shape}")
         expect_shape(label._spec, x.shape[:1], "the label")
         pick = GatherAlong(axis=1, mode="raise", caller=self.name)
-        return -apply2(pick, x.log_softmax(), view_as(label, (x.shape[0], 1))).sum()
+        likelihoods = apply2(pick, widened(x).log_softmax(), view_as(label, (x.shape[0], 1)))
+        return -likelihoods.sum().astype(x.dtype, copy=False)
 
 
 @builds()

@@ -56,6 +56,7 @@ def lstm(
     activation: Activation = "tanh",
     gate_activation: Activation = "sigmoid",
     limit: Callable[[T], T] | None = None,
+    state_name: str = "out",
 ) -> Update[T]:
     """One step of an LSTM. `limit` is applied to the new cell."""
     sums = split(elemwise_add(i2h, h2h), 4, **named(prefix, "slice"))
@@ -65,7 +66,7 @@ def lstm(
     )
     cell = elemwise_add(elemwise_mul(keep, cell), elemwise_mul(admit, candidate), **named(prefix, "state"))
     cell = cell if limit is None else limit(cell)
-    return Update(elemwise_mul(emit, _activate(cell, activation), **named(prefix, "out")), gates, cell)
+    return Update(elemwise_mul(emit, _activate(cell, activation), **named(prefix, state_name)), gates, cell)
 
 
 def gru(i2h: T, h2h: T, state: T, prefix: str | None = None) -> Update[T]:

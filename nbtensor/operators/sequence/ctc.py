@@ -12,7 +12,9 @@ from nbtensor.core.errors import InvalidArgument, OutOfRange
 from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, computing_dtype, expect_shape
+from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.elementwise.casting import stop_gradient
+from nbtensor.operators.lookup.ids import refuse_rounded_on_host
 from nbtensor.operators.lookup.indexing import take, where
 from nbtensor.operators.nn.layers import log_softmax
 from nbtensor.operators.shape.creation import full
@@ -25,9 +27,12 @@ _NEVER = -1e30
 
 
 def _whole_numbers(values: Any, low: int, high: int, what: str) -> Any:
+    refuse_rounded_on_host(values, high + 1, f"CTCLoss: {what}")
+    values = values.astype(np.float64)  # which holds both bounds
     is_wrong = ~((values >= low) & (values <= high) & (values == np.round(values)))
     if is_wrong.any():
-        raise OutOfRange(f"{what} must be whole numbers from {low} to {high}, but one is {values[is_wrong][0]}")
+        wrong = values[is_wrong][0]
+        raise OutOfRange(f"{what} must be whole numbers from {low} to {high}, so {wrong:.15g} is out of range")
     return values.astype(np.int64)
 
 
@@ -137,13 +142,17 @@ class _CTCLoss(Op):
         )
         label_lengths = lengths[-1] if self.use_label_lengths else data_lengths
         emitted, sources, moves, paths, end, is_running = apply(lattice, (labels, data_lengths, label_lengths))
-        scores = log_softmax(data.astype(dtype, copy=False)).clip(_NEVER, math.inf)
-        scores = take(view_as(scores, (steps, batch * classes)), emitted, axis=1)
+        scores = data.astype(dtype, copy=False)
+        if self.use_data_lengths:  # padding may hold NaN or infinities, which would reach the gradient
+            scores = masked(scores, view_as(is_running, (steps, batch, 1)))
+        scores = log_softmax(scores).clip(_NEVER, math.inf)
+        # The positions are in range, and with `clip` a GPU does not wait to learn that.
+        scores = take(view_as(scores, (steps, batch * classes)), emitted, axis=1, mode="clip")
         for score, running in zip(_steps(scores), _steps(is_running), strict=True):
-            longer = _log_sum_exp(take(view_as(paths, (paths.size,)), sources) + moves, 0) + score
+            longer = _log_sum_exp(take(view_as(paths, (paths.size,)), sources, mode="clip") + moves, 0) + score
             paths = where(running, longer, paths) if self.use_data_lengths else longer
         loss = 0 - _log_sum_exp(paths + end, 1)
-        return where(loss < -_NEVER / 2, loss, full(batch, math.inf, data.ctx, dtype)).astype(data.dtype, copy=False)
+        return where(loss >= -_NEVER / 2, full(batch, math.inf, data.ctx, dtype), loss).astype(data.dtype, copy=False)
 
 
 def _steps(x: Tensor) -> list[Tensor]:

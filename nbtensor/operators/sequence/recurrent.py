@@ -198,9 +198,9 @@ class RNN(Op):
             expect_shape(state._spec, shape, f"for {batch} sequences, the input {name!r}")
         parameter_dtype = one_dtype([weight._spec.dtype for weight in weights.values()])
         if self.infer_dtype(x._spec.dtype, parameter_dtype, *[array._spec.dtype for array in rest]) == FLOAT16:
-            x, *widened = (array.astype(FLOAT32) for array in (x, *rest))
+            x, *states = (array.astype(FLOAT32) for array in (x, *states))
             weights = {name: weight.astype(FLOAT32) for name, weight in weights.items()}
-            return [out.astype(FLOAT16) for out in self.on_parts(x, weights, *widened)]
+            return [out.astype(FLOAT16) for out in self.on_parts(x, weights, *states, *rest[len(states) :])]
         if self.use_sequence_length:
             lengths = checked_lengths(rest[-1], batch, steps, 0, self.name)
             x = sequence_mask(x, lengths, True)  # padding may hold NaN, which would reach the weights' gradient

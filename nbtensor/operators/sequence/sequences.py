@@ -11,6 +11,7 @@ from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, expect_shape
 from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.elementwise.pointwise import unify
+from nbtensor.operators.lookup.ids import refuse_rounded
 from nbtensor.operators.lookup.rows import GatherRows
 from nbtensor.operators.shape.creation import arange, full
 from nbtensor.operators.shape.reshaping import view_as
@@ -34,19 +35,21 @@ class _Lengths(Op):
     @kernel()
     def dense(self, plan: Plan, lengths: Buffer) -> Buffer:
         backend, shortest = plan.backend, self.shortest or 0
+        refuse_rounded(backend, lengths, self.steps, self.caller)
         whole = backend.unary(formulas.trunc, backend.cast(lengths, FLOAT64))
         spare = backend.binary(formulas.subtract, whole, backend.scalar(shortest, FLOAT64))
-        _, bad = backend.resolve_ids(spare, self.steps + 1 - shortest, "clip" if self.shortest is None else "raise")
+        mode = "clip" if self.shortest is None else "raise"
+        positions, bad = backend.resolve_ids(spare, self.steps + 1 - shortest, mode)
         if bad is not None:
             raise OutOfRange(
                 f"{self.caller}: sequence_length is {backend.to_host(lengths).flat[bad]} at position {bad}, "
-                f"but must be from {shortest} to {self.steps}"
+                f"which is out of range: it must be from {shortest} to {self.steps}"
             )
-        return whole
+        return whole if self.shortest is not None else backend.cast(positions, FLOAT64)
 
 
 def checked_lengths(lengths: Tensor, batch: int, steps: int, shortest: int | None, caller: str) -> Tensor:
-    """Whole lengths in float64, which lie from `shortest` to `steps` unless that is None."""
+    """Whole lengths in float64, which must lie from `shortest` to `steps`. With None they are clipped instead."""
     expect_shape(lengths._spec, (batch,), "sequence_length")
     return apply1(_Lengths(steps=steps, shortest=shortest, caller=caller), lengths)
 

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from nbtensor.core.arguments import as_float, as_int
 from nbtensor.core.array import Array, T, Value
 from nbtensor.core.errors import InvalidArgument, WrongType
+from nbtensor.core.spec import CSR
 from nbtensor.operators.elementwise.arithmetic import elemwise_add
+from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.sequence.sequences import sequence_last, sequence_mask, sequence_reverse
 from nbtensor.operators.shape.joining import concat, split, stack
 
@@ -52,6 +54,14 @@ class Timeline(NamedTuple):
         if self.valid_length is None:
             return sequence
         return sequence_mask(self.arranged(sequence, True), self.valid_length, True, axis=self.axis)
+
+    def cleared_steps(self, sequence: Any) -> Any:
+        """A list of the steps, with zeros for the padding: a NaN in it would reach the weights' gradient."""
+        is_listed = self.valid_length is not None and not isinstance(sequence, Value)
+        if is_listed and any(isinstance(step, Array) and step.stype == CSR for step in sequence):  # they do not stack
+            lengths = self.valid_length.reshape((-1, 1))
+            return [masked(step, (lengths >= time + 1).astype(step.dtype)) for time, step in enumerate(sequence)]
+        return self.arranged(self.masked(sequence), False)
 
     def backwards(self, sequence: T | Sequence[T]) -> list[T]:
         """The valid steps in reverse order, followed by the padding."""
@@ -113,7 +123,7 @@ def step_by_step(
 ) -> Unrolled[T]:
     """Call a cell at each step. With valid lengths, each sample's states are those after its last valid step."""
     outputs, visited = [], []
-    for x in timeline.arranged(inputs, False):
+    for x in timeline.cleared_steps(inputs):
         output, states = cell(x, states)
         outputs.append(output)
         visited.append(states)

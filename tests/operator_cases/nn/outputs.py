@@ -1,7 +1,8 @@
 import numpy as np
 from scipy import special
 
-from nbtensor.gluon.loss import SoftmaxCELoss
+from nbtensor.gluon.loss import L2Loss, SoftmaxCELoss
+from nbtensor.operators.nn.multicast import multicast
 from operator_table import C, Case, D, Fixed, Floats, R
 
 ROWS, CUBE = (4, 3), (2, 3, 2)
@@ -126,6 +127,13 @@ CASES = [
         (ROWS, CLASSES),
         lambda x, y: -np.sum(special.log_softmax(x, 1) * one_hot(y), 1),
     ),
+    Case(
+        "weighted_loss",
+        lambda F, *x: L2Loss()(*x),
+        (ROWS, ROWS, (4, 1)),
+        lambda x, y, weight: np.mean((x - y) ** 2 * weight, 1) / 2,
+    ),
+    Case("amp_multicast", lambda F, *x: multicast(*x), (ROWS, Fixed([3, 1], "int32")), lambda x, y: [x, y]),
     Case(
         "SoftmaxActivation",
         lambda F, x: [F.SoftmaxActivation(x), F.SoftmaxActivation(x, "channel")],

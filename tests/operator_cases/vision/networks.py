@@ -33,7 +33,8 @@ def channels_last(function, **settings):
 
 
 def batch_norm(label, data, expected, training=True, name="BatchNorm", **attributes):
-    return case(label, name, (data, (2,), (2,), MEAN, VARIANCE), expected, {"training": training}, **attributes)
+    gamma = Fixed([2, 3]) if attributes.get("fix_gamma", True) else (2,)  # a fixed one is overwritten
+    return case(label, name, (data, gamma, (2,), MEAN, VARIANCE), expected, {"training": training}, **attributes)
 
 
 def with_statistics(spread):

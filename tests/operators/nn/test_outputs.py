@@ -84,10 +84,13 @@ def test_sequence_mask_replaces_any_padding():
         (lambda x: nd.LinearRegressionOutput(x, x.T), "label must have shape"),
         (lambda x: nd.softmax_cross_entropy(x, nd.array([0, 1, 2])), "position 2 is 2"),
         (lambda x: nd.LeakyReLU(x, nd.ones(2)), "only prelu"),
-        (lambda x: nd.LeakyReLU(x, nd.ones(3), "prelu"), "shape"),
+        (lambda x: nd.LeakyReLU(x, nd.ones(7), "prelu"), "shape"),
         (lambda x: nd.SequenceMask(x, nd.ones(2)), "use_sequence_length is not set"),
         (lambda x: nd.SequenceMask(x, nd.ones(3), True), r"sequence_length must have shape \(2,\)"),
-        (lambda x: nd.SequenceLast(x, nd.array([1, 0]), True), "is 0.0 at position 1, but must be from 1 to 3"),
+        (
+            lambda x: nd.SequenceLast(x, nd.array([1, 0]), True),
+            "is 0.0 at position 1, which is out of range: .* 1 to 3",
+        ),
         (lambda x: nd.SequenceReverse(x, nd.array([4, 1]), True), "is 4.0 at position 0"),
     ],
 )

@@ -141,7 +141,7 @@ def test_only_training_on_batch_statistics_moves_the_averages(training, use_glob
     share = 0.25 if training and not use_global_stats else 0
     close(mean, np.array([1, 2]) * (1 - share) + x.mean((0, 2)) * share)
     close(variance, np.array([3, 4]) * (1 - share) + x.var((0, 2)) * share)
-    close(gamma, [2, 3])
+    close(gamma, [1, 1])
 
 
 def test_a_training_pass_does_not_spoil_an_earlier_gradient():
