@@ -125,7 +125,10 @@ class NDArrayIter(WholeBatchIter):
         self._start_epoch(self._order[:0])
 
     def next(self) -> DataBatch:
-        return DataIter.next(self)  # through the getters, which subclasses override
+        batch = DataIter.next(self)  # through the getters, which subclasses override
+        if len(self.data) > 1 or len(self.label) > 1:  # sorted by name, which need not be a module's order
+            batch.provide_data, batch.provide_label = self.provide_data, self.provide_label
+        return batch
 
     def _advance(self) -> DataBatch | None:
         rows = self._waiting[: self.batch_size]

@@ -9,6 +9,7 @@ from nbtensor.core.arguments import INT64
 from nbtensor.core.array import Array, Tensor
 from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType
 from nbtensor.ndarray.conversion import as_host
+from nbtensor.operators.lookup.ids import refuse_rounded_on_host
 from nbtensor_ops.backend import HostArray
 
 Key = int | str
@@ -40,6 +41,7 @@ def pairs(keys: object, values: Any, what: str) -> list[tuple[Key, Tensor]]:
 def distinct_rows(row_ids: object, rows: int, key: Key) -> HostArray:
     """The sorted int64 rows, without repeats, that `row_ids` names in a table of `rows`."""
     ids = as_host(row_ids, "row_ids").reshape(-1)
+    refuse_rounded_on_host(ids, rows, f"the row ids of {key!r}")
     if ids.size and not (ids.min() >= 0 and ids.max() < rows):
         wrong = ids[~((ids >= 0) & (ids < rows))][0]
         raise OutOfRange(f"the row id {wrong} is out of range for {key!r}, which has {rows} rows")

@@ -25,7 +25,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from nbtensor.core.errors import MXNetError
-from nbtensor.core.files import FilePath
+from nbtensor.core.files import FilePath, is_saving_together
 from nbtensor.core.launch import launched_ranks, watch_exit_status
 from nbtensor_ops import launcher
 from nbtensor_ops.backend import HostArray
@@ -252,6 +252,9 @@ class World:
 
     def write_once(self, path: FilePath, write: Callable[[], None]) -> None:
         """Of the ranks that call this together with one `path`, the first calls `write` while the others wait."""
+        if is_saving_together():  # this rank has claimed all the files, and the others wait for the last
+            write()
+            return
         name = os.path.abspath(os.fsdecode(path))
         writer = self.ask(self._claim, name).index(name)
         if writer != self.rank:

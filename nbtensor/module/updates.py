@@ -33,6 +33,8 @@ class Updates:
         self.parameters, self.optimizer = parameters, optimizer
         self.keys: dict[str, int | str] = {name: index for index, name in enumerate(names)}
         self.updater = optimizers.get_updater(optimizer)
+        if not optimizer.idx2name:  # other modules may share the optimizer
+            self.updater._impose(idx2name=dict(enumerate(names)))
 
     def _enter(self, names: Collection[str]) -> None:
         """Hand these parameters to the store, if there is one."""
@@ -212,7 +214,6 @@ def _as_optimizer(
         raise InvalidArgument(
             f"optimizer_params cannot change the {differing[0]} of an Optimizer object; pass it to the constructor"
         )
-    optimizer.idx2name = optimizer.idx2name or positions
     return optimizer
 
 

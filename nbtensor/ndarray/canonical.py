@@ -11,6 +11,7 @@ from nbtensor.core.context import Context, backend_of
 from nbtensor.core.errors import InvalidArgument, OutOfRange
 from nbtensor.core.storage import Csr, RowSparse
 from nbtensor.ndarray.conversion import as_host, check_integers_fit
+from nbtensor.operators.lookup.ids import refuse_rounded_on_host
 from nbtensor_ops.backend import HostArray
 
 
@@ -27,6 +28,7 @@ def as_indices(source: Any, what: str) -> HostArray:
         raise InvalidArgument(f"{what} must have one axis, but has shape {values.shape}")
     if values.dtype.kind == "f" and (values != np.trunc(values)).any():
         raise InvalidArgument(f"{what} must hold whole numbers, but holds {values[values != np.trunc(values)][0]}")
+    refuse_rounded_on_host(values, 2**63, what)
     check_integers_fit(values, INT64)
     return values.astype(INT64, copy=False)
 

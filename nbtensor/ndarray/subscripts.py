@@ -23,6 +23,7 @@ from nbtensor.ndarray.conversion import as_host, from_numpy, like
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.elementwise.scalar import NUMBER_TYPES
 from nbtensor.operators.lookup.csr import GatherColumns
+from nbtensor.operators.lookup.ids import refuse_rounded, refuse_rounded_on_host
 from nbtensor.operators.lookup.indexing import FlatPositions, ReplaceRows, gather_nd, where
 from nbtensor.operators.lookup.rows import GatherRows
 from nbtensor.operators.shape.broadcasting import broadcast_shape, stretch
@@ -62,6 +63,7 @@ def _normalised(item: Any) -> Any:
     if values.dtype.kind == "f":
         if not (np.abs(values) < 2**62).all():
             raise OutOfRange("an index is NaN or out of range")
+        refuse_rounded_on_host(values, 2**63, "indexing")
         values = values.astype(INT64)
     return values if values.ndim else int(values)
 
@@ -153,6 +155,9 @@ def _read_csr(x: Tensor, items: list[Any]) -> Tensor | None:
         shape = broadcast_shape(row_ids.shape, column_ids.shape)
     except InvalidArgument as error:
         raise OutOfRange(str(error)) from None
+    for ids, size in zip((row_ids, column_ids), x.shape, strict=True):
+        if ids._spec.dtype.kind == "f" and local.mode.builder is None:  # widening would hide that they were rounded
+            refuse_rounded(backend_of(x.ctx), densely(ids)._data, size, "indexing")
     dtype = np.result_type(row_ids.dtype, column_ids.dtype, INT64)  # a float stays one, so that a NaN is refused
     return gather_nd(x, stack(*[stretch(ids.astype(dtype, copy=False), shape) for ids in (row_ids, column_ids)]))
 

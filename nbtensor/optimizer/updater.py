@@ -10,6 +10,7 @@ import numpy as np
 from nbtensor import lr_scheduler
 from nbtensor.core.arguments import FLOAT16, FLOAT32, DTypeLike, Shape
 from nbtensor.core.array import Tensor, hollow
+from nbtensor.core.completion import run_to_end
 from nbtensor.core.context import Context
 from nbtensor.core.errors import FormatError, InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
@@ -246,7 +247,7 @@ class Updater:
 
     def _restore(self, snapshot: Any, name: str, weights: Mapping[Index, Layout | None] | None = None) -> None:
         self._check_snapshot(snapshot, name, weights)
-        uninterrupted(lambda: self._take_snapshot(snapshot))
+        run_to_end([lambda: self._take_snapshot(snapshot)])
         assemble_all(snapshot)  # only now, so that the old state has made room
 
     def _take_snapshot(self, snapshot: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbtensor.core.errors import FormatError, MXNetError, WrongType
-from nbtensor.core.files import FilePath
+from nbtensor.core.files import FilePath, finish_killed_save
 from nbtensor.core.op import BUILDERS, Op, PartialShape
 from nbtensor.core.spec import DENSE
 from nbtensor.ndarray.file_kinds import known_kind
@@ -211,6 +211,7 @@ def load_json(json_str: str) -> Symbol:
 def load(fname: FilePath) -> Symbol:
     """The symbol in a JSON file. A damaged file or an unknown operator is an error that names the file."""
     path = os.fspath(fname)
+    finish_killed_save(path)
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         if size > MAX_BYTES:

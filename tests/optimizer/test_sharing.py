@@ -106,3 +106,18 @@ def test_a_deleted_store_frees_its_values_and_states(no_cycle_collector):
     watched = list(map(weakref.ref, (store._values[0], store._updater.optimizer, *store._updater.states[0])))
     del store
     assert [reference() for reference in watched] == [None] * 4
+
+
+def test_modules_that_share_an_optimizer_find_multipliers_under_their_own_names():
+    shared, modules = mx.optimizer.SGD(learning_rate=1), []
+    shared.set_lr_mult({"b_weight": 0.25})
+    for name in ("a_weight", "b_weight"):
+        module = mx.mod.Module(mx.sym.MakeLoss(mx.sym.var("data") * mx.sym.var(name, shape=(1,))), label_names=None)
+        module.bind([("data", (1,))])
+        module.init_params(mx.init.Zero())
+        module.init_optimizer(optimizer=shared)
+        modules.append(module)
+    for module in modules:
+        module.forward_backward(mx.io.DataBatch([nd.ones(1)]))
+        module.update()
+    assert [value.asscalar() for module in modules for value in module.get_params()[0].values()] == [-1, -0.25]

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import nbtensor as mx
+from interruption import interrupted_everywhere
 from nbtensor import autograd, nd
 from nbtensor.core.writes import last_write
 from nbtensor.training.step import sum_over_contexts, take_step
@@ -42,3 +43,19 @@ def test_one_bad_gradient_changes_no_weight():
     with pytest.raises(mx.MXNetError, match="cannot update the weight 'b'"):
         take_step(sgd(), {"a": [nd.ones(2)], "b": [nd.ones(3)]}, weights.get)
     assert not weights["a"][0].asnumpy().any() and not last_write(weights["a"][0])
+
+
+def test_a_large_state_that_was_being_read_from_its_file_survives_an_interruption(tmp_path):
+    def prepare():
+        step = mx.optimizer.get_updater(mx.optimizer.AdaGrad())
+        return lambda: step._load(tmp_path / "states"), step
+
+    saved, grad = prepare()[1], nd.ones(1 << 15)
+    saved(0, grad, grad.copy())
+    saved._save(tmp_path / "states")
+    seen = set()
+    for step in interrupted_everywhere(prepare, MemoryError):
+        step.set_states(step.get_states())
+        step(0, grad, grad.copy())
+        seen.update(np.unique(step.states[0].asnumpy()).tolist())
+    assert seen == {1, 2}

@@ -7,13 +7,14 @@ from nbtensor import ndarray as nd
 from nbtensor import symbol
 from nbtensor.core.arguments import as_int
 from nbtensor.core.errors import MXNetError
-from nbtensor.core.files import FilePath, atomic_write
+from nbtensor.core.files import FilePath
 from nbtensor.core.spec import Spec, spec_of
 from nbtensor.gluon.base_block import Block
 from nbtensor.gluon.nesting import Layout
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.tracing.open_sizes import graph_of
 from nbtensor.gluon.tracing.traced_symbols import Traced
+from nbtensor.ndarray.files import save_on_one_rank
 
 
 def _variable_names(block: Block) -> dict[Parameter, str]:
@@ -45,7 +46,10 @@ def export(block: Block, layout: Layout, specs: Sequence[Spec], path: FilePath, 
     graph, values = graph_of(traced, inputs, names)
     used, states = set(graph.list_inputs()), set(graph.list_auxiliary_states())
     values |= {name: parameter._average() for parameter, name in names.items() if name in used}
-    with atomic_write(files[0]) as file:  # kept only if the parameters are saved too
-        file.write(graph.tojson().encode())
+
+    def write() -> None:
         nd.save(files[1], {f"{'aux' if name in states else 'arg'}:{name}": x for name, x in values.items()})
+        graph.save(files[0])
+
+    save_on_one_rank(files[1], write, None, values.values())
     return files

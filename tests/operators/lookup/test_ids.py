@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import nbtensor as mx
 from nbtensor import nd, sym
 from nbtensor.gluon import nn
 from routes import ROUTES, value_and_gradient
@@ -111,4 +112,18 @@ def test_unsigned_ids_never_turn_negative():
     assert nd.take(x, largest, mode="clip").asscalar() == 6
     for call in (lambda: nd.take(x, largest), lambda: x[largest]):
         with pytest.raises(IndexError, match=str(2**64 - 1)):
+            call()
+
+
+def test_rounded_ids_are_refused_on_the_host_too():
+    ids, size, store = nd.array([2**24]), 2**25, mx.kv.create()
+    store.init("table", tall_table(size, 0))
+    wide = nd.sparse.zeros("csr", (1, size))
+    for call in (
+        lambda: store.row_sparse_pull("table", out=tall_table(size, 0), row_ids=ids),
+        lambda: nd.sparse.row_sparse_array((np.ones((1, 1)), ids), shape=(size, 1)),
+        lambda: tall_table(size, 0)[ids.asnumpy()],
+        lambda: wide[[0], ids],
+    ):
+        with pytest.raises(ValueError, match="may have been rounded"):
             call()
