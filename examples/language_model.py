@@ -70,7 +70,6 @@ def main():
     train, test = (
         [[ids[c] for c in passage] for passage in passages(part)] for part in (text[:split], text[split - 1 :])
     )
-    test += [[]] * (-len(test) % BATCH_SIZE)  # the iterator would drop a batch that is not full
     train = mx.rnn.BucketSentenceIter(train, BATCH_SIZE, BUCKETS, invalid_label=PADDING, layout="TN")
     test = mx.rnn.BucketSentenceIter(test, BATCH_SIZE, BUCKETS[-1:], invalid_label=PADDING, layout="TN")
 

@@ -139,6 +139,17 @@ def alias(array: Array, entry: Entry | None) -> Tensor:
     return wrap(array._data, array._spec, array._stamp, entry)
 
 
+def become(blank: Array, array: Array) -> None:
+    """Turn an object that has no state yet into another array on the memory of `array`."""
+    blank.__class__ = type(array)
+    blank._data, blank._spec, blank._stamp, blank._entry = array._data, array._spec, array._stamp, None
+
+
+def stamp_of(array: Array) -> Stamp:
+    """What `wrap` needs to make another array on the memory of `array`, which it does not keep alive."""
+    return array._stamp
+
+
 def view_of(base: Array, data: Storage, spec: Spec, start: int = 0) -> Tensor:
     """An array around `data`, which lies in the memory of `base` from its element `start` on."""
     view = wrap(data, spec, base._stamp)

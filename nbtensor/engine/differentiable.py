@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nbtensor.core.array import OVERWRITTEN, Array, Hollow, Tensor, hollow, wrap
+from nbtensor.core.array import OVERWRITTEN, Array, Hollow, Tensor, alias, hollow, wrap
 from nbtensor.core.dispatch import record
 from nbtensor.core.graph import Entry, Node
 from nbtensor.core.modes import Scope, local
@@ -117,7 +117,7 @@ class _Call(Op):
             places[entry] = new_entry
             spec, known = entry[0].plan.outputs[entry[1]], visible.get(entry)
             if known is not None and not isinstance(known, Hollow):
-                values[entry] = wrap(known._data, spec, known._stamp, new_entry)
+                values[entry] = alias(known, new_entry)
             elif known is None and (data := self.slots[forward.slot_of[entry]]) is not None:
                 values[entry] = wrap(data, spec, None, new_entry)
             else:

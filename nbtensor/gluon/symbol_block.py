@@ -9,7 +9,7 @@ from nbtensor.core.arguments import Shape, as_float
 from nbtensor.core.array import Array, Tensor, Value
 from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument, WrongType
-from nbtensor.core.files import FilePath
+from nbtensor.core.files import FilePath, read_together
 from nbtensor.core.modes import local
 from nbtensor.gluon.hybrid_block import HybridBlock
 from nbtensor.gluon.initial_values import Contexts, real_arrays
@@ -105,11 +105,12 @@ class SymbolBlock(HybridBlock):
         from nbtensor import symbol
 
         names = [input_names] if isinstance(input_names, str) else input_names
-        block = SymbolBlock(symbol.load(symbol_file), [symbol.var(name) for name in names])
-        if param_file is not None:
-            block.load_parameters(param_file, ctx, allow_missing, ignore_extra, cast_dtype=True, dtype_source="saved")
-        elif ctx is not None:
+        if param_file is None and ctx is not None:
             raise InvalidArgument("without a param_file there is nothing to put on ctx; pass it to initialize")
+        with read_together(symbol_file, param_file or symbol_file):
+            block = SymbolBlock(symbol.load(symbol_file), [symbol.var(name) for name in names])
+            if param_file is not None:
+                block.load_parameters(param_file, ctx, allow_missing, ignore_extra, True, "saved")
         return block
 
     def __repr__(self) -> str:

@@ -86,7 +86,8 @@ def differing_settings(optimizer: Optimizer, settings: Mapping[str, object]) -> 
 class OptimizerRequest:
     """The arguments of the `init_optimizer` that is in force."""
 
-    def __init__(self, optimizer: str | Optimizer, options: OptimizerParams) -> None:
+    def __init__(self, optimizer: str | Optimizer, options: OptimizerParams, batch_size: int) -> None:
+        self._batch_size = max(batch_size, 1)
         self._name = optimizer.lower() if isinstance(optimizer, str) else None
         self._settings = given_settings(options)
         self._first_schedule = copy.copy(self._settings.get("lr_scheduler"))  # training changes the one in use
@@ -122,8 +123,11 @@ class OptimizerRequest:
             changes = []
         return ["optimizer"] * (not is_same) + ["kvstore"] * (not is_same_store) + changes
 
-    def renew(self, current: Optimizer, options: OptimizerParams) -> None:
-        """Take on the learning rate of a request that has no `conflicts`."""
+    def renew(self, current: Optimizer, options: OptimizerParams, batch_size: int) -> None:
+        """Take on the learning rate and the batch size of a request that has no `conflicts`."""
+        if self._name and "rescale_grad" not in self._settings and batch_size:
+            current.rescale_grad *= self._batch_size / batch_size
+            self._batch_size = batch_size
         settings = given_settings(options)
         if self._changes(current, settings):
             current.set_learning_rate(settings["learning_rate"])

@@ -9,7 +9,7 @@ import numpy as np
 
 from nbtensor.core import storage
 from nbtensor.core.arguments import Axes, DTypeLike, as_bool, as_choice, as_dtype, as_int, as_ints
-from nbtensor.core.array import ARRAY_CLASSES, Array, Hollow, alias, leaf_of
+from nbtensor.core.array import ARRAY_CLASSES, Array, Hollow, alias, become, leaf_of
 from nbtensor.core.context import Context, as_context, backend_of
 from nbtensor.core.dispatch import apply1, apply2, view
 from nbtensor.core.errors import InvalidArgument, WrongType
@@ -50,9 +50,7 @@ class NDArray(Array, Methods):
 
     def __setstate__(self, state: dict[str, bytes]) -> None:
         """Become the array that MXNet pickled. Our own pickles have no state."""
-        array = RECORD_READER[0](state["handle"])
-        self.__class__ = type(array)
-        self._data, self._spec, self._stamp, self._entry = array._data, array._spec, array._stamp, None
+        become(self, RECORD_READER[0](state["handle"]))
 
     # ---- values
 

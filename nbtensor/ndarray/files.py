@@ -17,7 +17,7 @@ from nbtensor.core.context import Context, backend_of, cpu, gpu, num_gpus
 from nbtensor.core.errors import FormatError, InvalidArgument, OutOfRange, WrongType
 from nbtensor.core.files import FilePath, atomic_write, finish_killed_save, save_together
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, spec_of
-from nbtensor.core.storage import values_of
+from nbtensor.core.storage import snapshot, values_of
 from nbtensor.ndarray.canonical import as_indices, from_compressed, from_rows
 from nbtensor.ndarray.dense_array import RECORD_READER, NDArray
 from nbtensor.ndarray.file_kinds import ARRAYS_START, ZIP_STARTS, known_kind
@@ -92,7 +92,8 @@ def _write_record(file: BinaryIO, array: NDArray, version: int) -> None:
     # The shape and the blocks of the values, then of each buffer of indices.
     parts: list[tuple[Shape, Iterable[HostArray]]]
     if source is None:
-        buffers = [values_of(array._data), *[getattr(array._data, field) for field in _INDEX_FIELDS[array.stype]]]
+        data = snapshot(array._data)
+        buffers = [values_of(data), *[getattr(data, field) for field in _INDEX_FIELDS[array.stype]]]
         parts = [(buffer.shape, map(backend.to_host, [buffer])) for buffer in buffers]
     else:
         parts = [(array.shape, itertools.starmap(source.block, row_spans(array.shape)))]

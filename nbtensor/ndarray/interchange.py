@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.core.arguments import DTYPES, as_bool, as_dtype
-from nbtensor.core.array import Array, Stamp, Tensor, adopt, wrap
+from nbtensor.core.array import Array, Stamp, Tensor, adopt, stamp_of, wrap
 from nbtensor.core.context import backend_of, cpu, device_of, gpu
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.spec import DENSE, spec_of
@@ -184,6 +184,6 @@ def from_numpy(ndarray: HostArray, zero_copy: bool = True) -> Tensor:
         raise InvalidArgument(f"from_numpy can share only an array that is {obstacle}; pass zero_copy=False to copy")
     array = adopt(ndarray.view(np.ndarray), cpu())
     ndarray.flags.writeable = False
-    _shared[id(ndarray)] = array._stamp
+    _shared[id(ndarray)] = stamp_of(array)
     weakref.finalize(ndarray, _shared.pop, id(ndarray), None)
     return array

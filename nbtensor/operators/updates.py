@@ -7,19 +7,20 @@ of 0 or less means no clipping. The states of a float16 weight should be float32
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, TypeGuard, Unpack
+from typing import Any, ClassVar, NoReturn, TypeGuard, Unpack
 
 from nbtensor.core import storage
 from nbtensor.core.alignment import store_rows, values_at
 from nbtensor.core.arguments import FLOAT16, FLOAT32, DType, Shape, as_bool, as_float
-from nbtensor.core.array import Array, T
+from nbtensor.core.array import Array, T, Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply, view
-from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.errors import InvalidArgument, MXNetError
 from nbtensor.core.modes import local
 from nbtensor.core.op import ANY, BUILDERS, OMITTED, OPERATORS, SPARSE, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape
+from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, RowSparse, Storage, values_of
 from nbtensor.operators.elementwise.pointwise import Rule, unify
 from nbtensor.operators.shape.slicing import shifted
@@ -118,6 +119,9 @@ class Update(Op):
     def infer_dtype(self, *inputs: DType) -> DType | list[DType]:
         states = [FLOAT16 if inputs[0] == FLOAT16 and dtype == FLOAT32 else dtype for dtype in inputs[2:]]
         return super().infer_dtype(*inputs[:2], *states)
+
+    def gradient(self, step: Step, grad: Tensor, *inputs: Tensor) -> NoReturn:
+        raise MXNetError(f"{self.name} has no gradient; detach its inputs, or write the update with other operators")
 
     def _is_lazy(self, weight: Storage) -> bool:
         """Whether a row-sparse gradient changes only its own rows."""

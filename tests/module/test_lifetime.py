@@ -177,3 +177,13 @@ def test_only_the_latest_bucket_holds_a_batch():
     module.switch_bucket(1, None)
     with pytest.raises(mx.MXNetError, match="call forward again"):
         module.get_outputs()
+
+
+def test_a_second_fit_averages_over_its_own_batches():
+    out = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=1, no_bias=True)
+    module = mx.mod.Module(mx.sym.LinearRegressionOutput(out, name="softmax"))
+    for size in (2, 8):  # a step at the rate 0.5 takes the weight half of the way to 1
+        data = mx.io.NDArrayIter(np.ones((size, 1)), np.ones(size), batch_size=size)
+        options = {"optimizer_params": {"learning_rate": 0.5}, "initializer": mx.init.Zero(), "eval_metric": "mse"}
+        module.fit(data, num_epoch=1, **options)
+    assert [weight.item() for weight in module.get_params()[0].values()] == [0.75]

@@ -125,8 +125,7 @@ class BatchNorm(_Normalisation):
                     apply2(_Overwrite(), target, blend.astype(target.dtype, copy=False))
         else:
             # Copies, so that a later training pass leaves this one's gradient intact.
-            with Scope(False, None):
-                mean, variance = moving_mean.copy(), moving_var.copy()
+            mean, variance = moving_mean.copy(), moving_var.copy()
             out = apply(Affine(cube=cube), (data, mean, gamma * (variance + self.eps).rsqrt(), beta))
         out = out.astype(x.dtype, copy=False)
         return [out, mean, self._spread(variance)] if self.output_mean_var else [out]

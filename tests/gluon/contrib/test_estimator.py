@@ -95,6 +95,21 @@ def test_resuming_matches_an_uninterrupted_run(tmp_path, stop, options):
     assert "BatchNorm" in (tmp_path / "model-symbol.json").read_text()
 
 
+def test_a_metric_that_counts_in_an_array_resumes_within_an_epoch(tmp_path):
+    def run(folder, *extra):
+        net = nn.Dense(2, in_units=2)
+        net.initialize(mx.init.Constant([[1, 0], [0, 1]]))
+        estimator = loops.Estimator(net, gluon.loss.SoftmaxCELoss(), train_metrics=mx.metric.PCC())
+        saver = loops.CheckpointHandler(folder, batch_period=1, resume_from_checkpoint=True)
+        batches = [(nd.eye(2), nd.array(labels)) for labels in ([0, 1], [0, 1], [1, 1], [1, 0])]
+        estimator.fit(batches, epochs=1, event_handlers=[saver, *extra])
+        return estimator.train_metrics[0].get()
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, Interrupt(3))
+    assert run(tmp_path) == run(tmp_path / "whole")
+
+
 def test_a_run_of_batches_can_be_extended(tmp_path):
     noisy_run(tmp_path, 0, batches=4)
     assert noisy_run(tmp_path, 1, batches=8) == noisy_run(tmp_path / "whole", 0, batches=8)

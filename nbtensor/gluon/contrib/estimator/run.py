@@ -35,11 +35,15 @@ def _restore_generators(states: State) -> None:
 
 def _totals(metric: object) -> State:
     """The running sums of a metric, and of the counting objects that it holds."""
-    return {
-        name: value if isinstance(value, numbers.Real) else _totals(value)
-        for name, value in vars(metric).items()
-        if isinstance(value, numbers.Real) or type(value).__module__.startswith("nbtensor.metric")
-    }
+    totals: State = {}
+    for name, value in vars(metric).items():
+        if isinstance(value, numbers.Real):
+            totals[name] = value
+        elif isinstance(value, np.ndarray):
+            totals[name] = value.tolist()
+        elif type(value).__module__.startswith("nbtensor.metric"):
+            totals[name] = _totals(value)
+    return totals
 
 
 def _restore_totals(metric: object, totals: State) -> None:
@@ -47,7 +51,7 @@ def _restore_totals(metric: object, totals: State) -> None:
         if isinstance(value, dict):
             _restore_totals(getattr(metric, name), value)
         else:
-            setattr(metric, name, value)
+            setattr(metric, name, np.array(value) if isinstance(value, list) else value)
 
 
 class Run:
