@@ -6,6 +6,7 @@ A `*_derivative` formula takes the arguments of its function and gives the deriv
 import math
 
 from nbtensor_ops import maths
+from nbtensor_ops.formulas import masked
 from nbtensor_ops.language import Number, inline
 from nbtensor_ops.maths import like, where
 
@@ -51,12 +52,14 @@ def _normal_share(x: Number) -> Number:
 
 @inline
 def gelu(x: Number) -> Number:
-    return x * _normal_share(x)
+    share = _normal_share(x)
+    return masked(x, share) * share  # 0 at an infinite x too
 
 
 @inline
 def gelu_slope(grad: Number, x: Number) -> Number:
-    return grad * (_normal_share(x) + x * like(x, NORMAL_PEAK) * maths.exp(like(x, -0.5) * x * x))
+    density = like(x, NORMAL_PEAK) * maths.exp(like(x, -0.5) * x * x)
+    return grad * (_normal_share(x) + masked(x, density) * density)
 
 
 @inline

@@ -50,7 +50,7 @@ def round_half_away(x: Number) -> Number:
 @inline
 def round_half_down(x: Number) -> Number:
     below = maths.floor(x)
-    return where(x - below > like(x, 0.5), below + like(x, 1), below)
+    return where(x > below + like(x, 0.5), below + like(x, 1), below)
 
 
 @inline
@@ -90,7 +90,7 @@ def softrelu(x: Number) -> Number:
 
 @inline
 def softsign(x: Number) -> Number:
-    return x / (like(x, 1) + maths.fabs(x))
+    return where(maths.fabs(x) == like(x, math.inf), sign(x), x / (like(x, 1) + maths.fabs(x)))
 
 
 def _formula_of(name: str) -> Number:
@@ -229,6 +229,19 @@ def tanh_slope(grad: Number, y: Number) -> Number:
 
 
 @inline
+def sigmoid_input_slope(grad: Number, x: Number) -> Number:
+    """Far from 0 the output is rounded to 1, and no longer tells the slope."""
+    decay = maths.exp(-maths.fabs(x))
+    total = like(x, 1) + decay
+    return grad * (decay / (total * total))
+
+
+@inline
+def tanh_input_slope(grad: Number, x: Number) -> Number:
+    return grad * sigmoid_input_slope(like(x, 4), x + x)
+
+
+@inline
 def softrelu_slope(grad: Number, x: Number) -> Number:
     return grad * sigmoid(x)
 
@@ -241,9 +254,11 @@ UNARY = (
 BINARY = (
     *(add, subtract, multiply, divide, modulo, power, hypot, maximum, minimum, equal, not_equal, greater),
     *(greater_equal, lesser, lesser_equal, logical_and, logical_or, logical_xor, masked),
-    *(square_slope, relu_slope, sigmoid_slope, tanh_slope, softrelu_slope),
+    *(square_slope, relu_slope, sigmoid_slope, tanh_slope, sigmoid_input_slope, tanh_input_slope, softrelu_slope),
 )
+ROUNDINGS = frozenset({round_half_away, round_half_down, floor, ceil, trunc})
 # The others need floating-point numbers.
 FOR_INTEGERS = frozenset(
-    {negative, absolute, sign, square, relu, logical_not, *BINARY} - {power, hypot, softrelu_slope}
+    {negative, absolute, sign, square, relu, logical_not, *BINARY}
+    - {power, hypot, sigmoid_input_slope, tanh_input_slope, softrelu_slope}
 )

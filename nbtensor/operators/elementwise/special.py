@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from nbtensor.core.arguments import FLOAT16, FLOAT32
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1
 from nbtensor.core.op import OMITTED, Common, builds, kernel
@@ -29,6 +30,15 @@ class _Special(SameShape):
             values = np.asarray(self.formula(special, plan.backend.to_host(x).astype("float64")), plan.dtype)
         return plan.backend.from_host(values, plan.dtype)
 
+    def slope(self, grad: Tensor, x: Tensor) -> Tensor:
+        """The gradient of `x`, which is not float16."""
+        raise NotImplementedError
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+        if x._spec.dtype == FLOAT16:
+            return [self.slope(grad.astype(FLOAT32), x.astype(FLOAT32)).astype(FLOAT16)]
+        return [self.slope(grad, x)]
+
 
 class _Polygamma(_Special):
     name = "_polygamma"
@@ -37,15 +47,15 @@ class _Polygamma(_Special):
     def formula(self, special: Any, x: Any) -> Any:
         return special.polygamma(self.order, x)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        return [grad * apply1(_Polygamma(order=self.order + 1), x)]
+    def slope(self, grad: Tensor, x: Tensor) -> Tensor:
+        return grad * apply1(_Polygamma(order=self.order + 1), x)
 
 
 class _Gamma(_Special):
     name = "gamma"
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        return [grad * step.result() * apply1(_Polygamma(order=0), x)]
+    def slope(self, grad: Tensor, x: Tensor) -> Tensor:
+        return grad * apply1(self, x) * apply1(_Polygamma(order=0), x)
 
 
 @builds()
@@ -57,8 +67,8 @@ def gamma(data: T = OMITTED, **common: Unpack[Common]) -> T:
 class _LogGamma(_Special):
     name = "gammaln"
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        return [grad * apply1(_Polygamma(order=0), x)]
+    def slope(self, grad: Tensor, x: Tensor) -> Tensor:
+        return grad * apply1(_Polygamma(order=0), x)
 
 
 @builds()
@@ -70,8 +80,8 @@ def gammaln(data: T = OMITTED, **common: Unpack[Common]) -> T:
 class _InverseErf(_Special):
     name = "erfinv"
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        return [grad * step.result().square().exp() * (math.sqrt(math.pi) / 2)]
+    def slope(self, grad: Tensor, x: Tensor) -> Tensor:
+        return grad * apply1(self, x).square().exp() * (math.sqrt(math.pi) / 2)
 
 
 @builds()

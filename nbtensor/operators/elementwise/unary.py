@@ -1,20 +1,30 @@
 """Elementwise functions of one array. Those that map 0 to 0 keep sparse storage."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from nbtensor.core.arguments import DType
+from nbtensor.core.arguments import FLOAT16, FLOAT32, FLOAT64, DType
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1
+from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, OPERATORS, SPARSE, Common, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, Spec, one_dtype
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Sparse
-from nbtensor.operators.elementwise.binary import relu_slope, sigmoid_slope, softrelu_slope, square_slope, tanh_slope
+from nbtensor.operators.elementwise.binary import HYPOT, relu_slope, slope_operator, softrelu_slope, square_slope
 from nbtensor.operators.elementwise.pointwise import Pointwise, Rule, check_dtype, densely, evaluate, needs_floats
+from nbtensor.operators.elementwise.scalar import combine
+from nbtensor.operators.reductions.overflow import distance, largest_magnitude, refuse_wrapped
 from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
+
+# These give a whole number for every integer, though it may not fit the dtype.
+_MAY_WRAP = {formulas.negative, formulas.absolute, formulas.square}
+# The slopes of these take one step, so they round nothing to float16 on the way.
+_ONE_STEP_SLOPES = {*_MAY_WRAP, formulas.relu, formulas.sigmoid, formulas.tanh, formulas.softrelu}
 
 
 class Unary(Pointwise):
@@ -28,25 +38,69 @@ class Unary(Pointwise):
     def infer_dtype(self, *inputs: DType) -> DType:
         return check_dtype(self.formula, one_dtype(inputs))
 
+    def _evaluate(self, plan: Plan, values: Buffer) -> Buffer:
+        """The results in the dtype of `values`. Integers must hold them exactly."""
+        backend, formula, dtype = plan.backend, self.formula, values.dtype
+        has_fractions = needs_floats(formula, dtype) and formula not in formulas.ROUNDINGS
+        if not (has_fractions or (formula in _MAY_WRAP and dtype.kind in "iu")):
+            return evaluate(backend, formula, values)
+        estimates = backend.unary(formula, backend.cast(values, FLOAT64))
+        if not has_fractions:
+            result = backend.unary(formula, values)
+            refuse_wrapped(self.name, backend, result, estimates)
+            return result
+        result = backend.cast(estimates, dtype)
+        # Beyond 2**53 every float64 is whole, whatever it stands for.
+        if not distance(backend, result, estimates) <= 0 or largest_magnitude(backend, estimates) > 2**53:
+            raise InvalidArgument(
+                f"{self.name}: a result is a fraction or out of range, so the integer dtype {dtype} cannot hold it; "
+                "cast the input to a floating-point dtype with astype"
+            )
+        return result
+
     @kernel(DENSE, prepares=True)
     def dense(self, plan: Plan, x: Spec) -> Callable[..., Any]:
-        if needs_floats(self.formula, x.dtype):
-            return lambda values: evaluate(plan.backend, self.formula, values)
+        if x.dtype.kind != "f":
+            return functools.partial(self._evaluate, plan)
         return plan.backend.prepare_unary(self.formula, x.shape, x.dtype)
 
     @kernel(SPARSE, gives=SPARSE, when=lambda op, x: op.keeps_zero)
     def stored_entries(self, plan: Plan, x: Sparse) -> Sparse:
-        return x.with_values(evaluate(plan.backend, self.formula, x.values))
+        return x.with_values(self._evaluate(plan, x.values))
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         slope = self.slope
-        return [None if slope is None else slope(grad, step.result() if self.from_output else x)]
+        if slope is None:
+            return [None]
+        if self.formula in _ONE_STEP_SLOPES or x._spec.dtype != FLOAT16:
+            return [slope(grad, step.result() if self.from_output else x)]
+        wide = x.astype(FLOAT32)
+        return [slope(grad.astype(FLOAT32), apply1(self, wide) if self.from_output else wide).astype(FLOAT16)]
 
 
 def _unary(name: str, formula: Rule, slope: Rule | None, from_output: bool = False, keeps_zero: bool = True) -> Unary:
     OPERATORS[name] = Unary
     return Unary(name=name, formula=formula, slope=slope, from_output=from_output, keeps_zero=keeps_zero)
 
+
+def _hypot_with_one(x: Tensor) -> Tensor:
+    """`sqrt(x**2 + 1)`, without the square that may overflow."""
+    return combine(HYPOT, densely(x), 1)
+
+
+def _one_minus_square(x: Tensor) -> Tensor:
+    """Without the square, whose rounding would be most of the difference near 1."""
+    return (1 - x) * (1 + x)
+
+
+def _over_square(grad: Tensor, divisor: Tensor) -> Tensor:
+    return grad / divisor / divisor
+
+
+_sigmoid_slope: Rule = slope_operator(
+    formulas.sigmoid_input_slope, lambda g, x: -(_sigmoid_slope(g, x) * (x * 0.5).tanh())
+)
+_tanh_slope: Rule = slope_operator(formulas.tanh_input_slope, lambda g, x: -2 * _tanh_slope(g, x) * x.tanh())
 
 ABS = _unary("abs", formulas.absolute, lambda g, x: g * x.sign())
 SIGN = _unary("sign", formulas.sign, None)
@@ -66,28 +120,28 @@ RSQRT = _unary("rsqrt", formulas.rsqrt, lambda g, y: -0.5 * g * y * y * y, from_
 CBRT = _unary("cbrt", formulas.cbrt, lambda g, y: g / (3 * apply1(SQUARE, densely(y))), from_output=True)
 RCBRT = _unary("rcbrt", formulas.rcbrt, lambda g, y: g * y.square().square() / -3, from_output=True, keeps_zero=False)
 EXP = _unary("exp", formulas.exp, lambda g, y: g * y, from_output=True, keeps_zero=False)
-EXPM1 = _unary("expm1", formulas.expm1, lambda g, y: g * (y + 1), from_output=True)
+EXPM1 = _unary("expm1", formulas.expm1, lambda g, x: g * apply1(EXP, densely(x)))
 LOG = _unary("log", formulas.log, lambda g, x: g / x, keeps_zero=False)
 LOG1P = _unary("log1p", formulas.log1p, lambda g, x: g / (x + 1))
-LOG2 = _unary("log2", formulas.log2, lambda g, x: g / (x * math.log(2)), keeps_zero=False)
-LOG10 = _unary("log10", formulas.log10, lambda g, x: g / (x * math.log(10)), keeps_zero=False)
-SIGMOID = _unary("sigmoid", formulas.sigmoid, sigmoid_slope, from_output=True, keeps_zero=False)
-SOFTSIGN = _unary("softsign", formulas.softsign, lambda g, x: g / (x.abs() + 1).square())
+LOG2 = _unary("log2", formulas.log2, lambda g, x: g / math.log(2) / x, keeps_zero=False)
+LOG10 = _unary("log10", formulas.log10, lambda g, x: g / math.log(10) / x, keeps_zero=False)
+SIGMOID = _unary("sigmoid", formulas.sigmoid, _sigmoid_slope, keeps_zero=False)
+SOFTSIGN = _unary("softsign", formulas.softsign, lambda g, x: _over_square(g, x.abs() + 1))
 ERF = _unary("erf", formulas.erf, lambda g, x: g * (-apply1(SQUARE, densely(x))).exp() * (2 / math.sqrt(math.pi)))
 DEGREES = _unary("degrees", formulas.degrees, lambda g, x: g.degrees())
 RADIANS = _unary("radians", formulas.radians, lambda g, x: g.radians())
 SIN = _unary("sin", formulas.sin, lambda g, x: g * apply1(COS, densely(x)))
 COS: Unary = _unary("cos", formulas.cos, lambda g, x: -(g * x.sin()), keeps_zero=False)
 TAN = _unary("tan", formulas.tan, lambda g, y: g * (y.square() + 1), from_output=True)
-ARCSIN = _unary("arcsin", formulas.asin, lambda g, x: g * (1 - apply1(SQUARE, densely(x))).rsqrt())
-ARCCOS = _unary("arccos", formulas.acos, lambda g, x: -g * (1 - x.square()).rsqrt(), keeps_zero=False)
-ARCTAN = _unary("arctan", formulas.atan, lambda g, x: g / (x.square() + 1))
+ARCSIN = _unary("arcsin", formulas.asin, lambda g, x: g * _one_minus_square(x).rsqrt())
+ARCCOS = _unary("arccos", formulas.acos, lambda g, x: -g * _one_minus_square(x).rsqrt(), keeps_zero=False)
+ARCTAN = _unary("arctan", formulas.atan, lambda g, x: _over_square(g, _hypot_with_one(x)))
 SINH = _unary("sinh", formulas.sinh, lambda g, x: g * apply1(COSH, densely(x)))
 COSH: Unary = _unary("cosh", formulas.cosh, lambda g, x: g * x.sinh(), keeps_zero=False)
-TANH = _unary("tanh", formulas.tanh, tanh_slope, from_output=True)
-ARCSINH = _unary("arcsinh", formulas.asinh, lambda g, x: g * (x.square() + 1).rsqrt())
-ARCCOSH = _unary("arccosh", formulas.acosh, lambda g, x: g * (x.square() - 1).rsqrt(), keeps_zero=False)
-ARCTANH = _unary("arctanh", formulas.atanh, lambda g, x: g / (1 - apply1(SQUARE, densely(x))))
+TANH = _unary("tanh", formulas.tanh, lambda g, x: _tanh_slope(g, densely(x) if g._spec.stype == DENSE else x))
+ARCSINH = _unary("arcsinh", formulas.asinh, lambda g, x: g / _hypot_with_one(x))
+ARCCOSH = _unary("arccosh", formulas.acosh, lambda g, x: g * (x - 1).rsqrt() * (x + 1).rsqrt(), keeps_zero=False)
+ARCTANH = _unary("arctanh", formulas.atanh, lambda g, x: g / _one_minus_square(x))
 SOFTRELU = Unary(
     name="Activation", formula=formulas.softrelu, slope=softrelu_slope, from_output=False, keeps_zero=False
 )

@@ -4,8 +4,22 @@ import math
 from collections.abc import Callable
 from typing import Unpack
 
+import numpy as np
+
 from nbtensor.core.alignment import values_at
-from nbtensor.core.arguments import INT64, DType, Shape, as_bool, as_choice, as_float, as_int, resolve_axis
+from nbtensor.core.arguments import (
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    DType,
+    Shape,
+    as_bool,
+    as_choice,
+    as_float,
+    as_int,
+    resolve_axis,
+)
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply, apply2
@@ -17,9 +31,11 @@ from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec, one_dtype
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, RowSparse, Storage, as_dense, convert, read_rows, to_dense, values_of
 from nbtensor.operators.elementwise.pointwise import check_dtype, densely
+from nbtensor.operators.reductions.overflow import Guarded
 from nbtensor.operators.shape.reshaping import move_axis, view_as
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
+from nbtensor_ops.summation import TERMS_PER_BLOCK
 
 
 def _rows_for(backend: Backend, matrix: Csr, table: Storage) -> tuple[Buffer, Buffer]:
@@ -52,7 +68,7 @@ def _flipped(backend: Backend, matrix: Buffer) -> Buffer:
     return backend.transpose(matrix, (1, 0))
 
 
-class Dot(Op):
+class Dot(Guarded):
     """See `dot`."""
 
     name = "dot"
@@ -82,8 +98,12 @@ class Dot(Op):
     @kernel(CSR, CSR, gives=CSR)
     def csr_times_csr_on_host(self, plan: Plan, a: Csr, b: Csr) -> Csr:
         left, right = a.as_scipy(plan.backend), b.as_scipy(plan.backend)
+        most_terms = a.shape[0] if self.transpose_a else np.diff(left.indptr).max(initial=0)
+        if left.dtype == FLOAT32 and most_terms > TERMS_PER_BLOCK:  # SciPy adds them one by one
+            left.data, right.data = left.data.astype(FLOAT64), right.data.astype(FLOAT64)
         product = (left.T if self.transpose_a else left) @ (right.T if self.transpose_b else right)
-        return Csr.from_scipy(plan.backend, product, plan.dtype)
+        with np.errstate(over="ignore"):  # too large for the dtype is infinite, as in other products
+            return Csr.from_scipy(plan.backend, product, plan.dtype)
 
     @kernel(CSR, ANY, when=lambda op, a, b: not op.transpose_a)
     def csr_times_dense(self, plan: Plan, a: Csr, b: Storage) -> Buffer:
@@ -252,7 +272,7 @@ def dot(
     return apply2(_StoredDot(transpose_a=flip_a, transpose_b=flip_b, forward_stype=stype), lhs, rhs, common)
 
 
-class _BatchDot(Op):
+class _BatchDot(Guarded):
     name = "batch_dot"
     input_names = ("lhs", "rhs")
     transpose_a: bool
@@ -314,6 +334,8 @@ class _Gemm2(Op):
         return are_matrices_with_csr(a, b)
 
     def expand(self, a: Tensor, b: Tensor) -> Tensor:
+        if self.alpha != 1 and a._spec.dtype == FLOAT16:  # the product may fit only once it is scaled
+            return self.expand(a.astype(FLOAT32), b.astype(FLOAT32)).astype(FLOAT16)
         axis = resolve_axis(self.axis, a.ndim)
         if a.ndim != b.ndim or axis == a.ndim - 1:
             raise InvalidArgument(f"the shapes {a.shape} and {b.shape} hold no matrices with rows on axis {self.axis}")

@@ -4,12 +4,12 @@ import functools
 import math
 from typing import Unpack
 
-from nbtensor.core.arguments import INT64, as_bool, as_float, as_int, resolve_axes
+from nbtensor.core.arguments import FLOAT16, FLOAT32, INT64, as_bool, as_float, as_int, resolve_axes
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, Common, Op, builds
-from nbtensor.core.spec import CSR, Spec, expect_shape
+from nbtensor.core.spec import CSR, Spec, computing_dtype, expect_shape
 from nbtensor.operators.elementwise.binary import count_inputs
 from nbtensor.operators.linalg.dot import are_matrices_with_csr, gemm2
 from nbtensor.operators.lookup.csr import GatherElements, has_flat_positions
@@ -104,9 +104,11 @@ def makediag(A: T = OMITTED, offset: int = 0, **common: Unpack[Common]) -> T:
 class _SumLogDiag(_ReadsDiagonals):
     name = "_linalg_sumlogdiag"
     input_names = ("A",)
+    float_only = True
 
     def expand(self, x: Tensor) -> Tensor:
-        return _diagonals(x, 0).log().sum(-1)
+        dtype = x._spec.dtype
+        return _diagonals(x, 0).astype(computing_dtype(dtype), copy=False).log().sum(-1).astype(dtype, copy=False)
 
 
 @builds("_linalg_sumlogdiag", "linalg_sumlogdiag")
@@ -128,6 +130,8 @@ class _Gemm(Op):
         return are_matrices_with_csr(*inputs)
 
     def expand(self, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+        if a._spec.dtype == FLOAT16:  # the two terms may fit only once they are added
+            return self.expand(*[x.astype(FLOAT32) for x in (a, b, c)]).astype(FLOAT16)
         product = gemm2(a, b, self.transpose_a, self.transpose_b, self.alpha, self.axis)
         expect_shape(c._spec, product.shape, "C")
         return product + c * self.beta
@@ -184,6 +188,8 @@ class _KhatriRao(Op):
         shapes = [part.shape for part in parts]
         if any(len(shape) != 2 or shape[1:] != shapes[0][1:] for shape in shapes):
             raise InvalidArgument(f"needs matrices with equally many columns, but the shapes are {shapes}")
+        if len(parts) > 2 and parts[0]._spec.dtype == FLOAT16:  # the product of the first two may not fit
+            return self.expand(*[part.astype(FLOAT32) for part in parts]).astype(FLOAT16)
         product = functools.reduce(lambda left, right: left.expand_dims(-2) * right, parts)
         return view_as(product, (math.prod(shape[0] for shape in shapes), shapes[0][1]))
 

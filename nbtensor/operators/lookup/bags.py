@@ -2,6 +2,9 @@
 
 The pooled sum is linear in the ids' weights and in the table. Its gradients are the other two
 operators here, and theirs are again these three.
+
+A mean of float16 rows is summed in float32, since its sum may not fit. So the table's dtype may be
+narrower than that of the weights, and then only the rows in use are cast.
 """
 
 from typing import ClassVar, NamedTuple, Unpack
@@ -14,11 +17,11 @@ from nbtensor.core.dispatch import apply
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, expect_shape
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, computing_dtype, expect_shape, require_float
 from nbtensor.core.step import Step
-from nbtensor.core.storage import RowSparse, Storage, as_dense, to_dense
+from nbtensor.core.storage import Csr, RowSparse, Storage, as_dense, read_rows, to_dense, values_of
 from nbtensor.operators.elementwise.pointwise import densely
-from nbtensor.operators.linalg.dot import dot
+from nbtensor.operators.linalg.dot import Dot, dot
 from nbtensor.operators.lookup.rows import getnnz, positions_of
 from nbtensor.operators.shape.creation import arange, full
 from nbtensor.operators.shape.reshaping import view_as
@@ -36,10 +39,19 @@ class _Bags(NamedTuple):
     kept: Buffer | None  # the positions of the ids that are not padding, if there can be any padding
 
 
+def _rows_in_dtype(plan: Plan, rows: Buffer, table: Storage) -> tuple[Buffer, Buffer]:
+    """A dense buffer in the result's dtype that holds these `rows` of the table, after their positions in it."""
+    backend = plan.backend
+    if values_of(table).dtype == plan.dtype:
+        return rows, as_dense(backend, table)
+    distinct, slots = backend.group(rows, table.shape[0])
+    return slots, backend.cast(read_rows(backend, table, distinct), plan.dtype)
+
+
 class _OnBags(Op):
     """Takes a vector of ids and the offset of each bag in it, and then inputs of its own."""
 
-    free_inputs = (0, 1)
+    free_inputs = (0, 1, 3)
     # Whether `_Pool` has checked the same bags before.
     follows_pooling: ClassVar[bool] = True
     table_shape: Shape
@@ -79,8 +91,11 @@ class _OnBags(Op):
     def _pool(self, ids: Tensor, offsets: Tensor, weights: Tensor, table: Tensor) -> Tensor:
         return apply(self._like(_Pool, sparse_grad=False), (ids, offsets, densely(weights), table))
 
-    def _spread(self, ids: Tensor, offsets: Tensor, weights: Tensor, pooled: Tensor, stype: str) -> Tensor:
-        return apply(self._like(_Spread, stype=stype), (ids, offsets, densely(weights), densely(pooled)))
+    def _spread(
+        self, ids: Tensor, offsets: Tensor, weights: Tensor, pooled: Tensor, table: Tensor, stype: str
+    ) -> Tensor:
+        sums: Tensor = apply(self._like(_Spread, stype=stype), (ids, offsets, densely(weights), densely(pooled)))
+        return sums.astype(table._spec.dtype, copy=False)
 
     def _score(self, ids: Tensor, offsets: Tensor, pooled: Tensor, table: Tensor) -> Tensor:
         return apply(self._like(_Score), (ids, offsets, densely(pooled), table))
@@ -99,8 +114,9 @@ class _Pool(_OnBags):
 
     @kernel(DENSE, DENSE, DENSE, ANY)
     def sums(self, plan: Plan, ids: Buffer, offsets: Buffer, weights: Buffer, table: Storage) -> Buffer:
-        bags, backend = self._bags(plan, ids, offsets), plan.backend
-        return backend.csr_dot(bags.indptr, bags.rows, self._weights(plan, bags, weights), as_dense(backend, table))
+        bags = self._bags(plan, ids, offsets)
+        rows, dense = _rows_in_dtype(plan, bags.rows, table)
+        return plan.backend.csr_dot(bags.indptr, rows, self._weights(plan, bags, weights), dense)
 
     def gradient(
         self, step: Step, grad: Tensor, ids: Tensor, offsets: Tensor, weights: Tensor, table: Tensor
@@ -110,7 +126,7 @@ class _Pool(_OnBags):
             None,
             None,
             self._score(ids, offsets, grad, table) if step.needs[2] else None,
-            self._spread(ids, offsets, weights, grad, stype) if step.needs[3] else None,
+            self._spread(ids, offsets, weights, grad, table, stype) if step.needs[3] else None,
         ]
 
 
@@ -157,7 +173,8 @@ class _Score(_OnBags):
     @kernel(DENSE, DENSE, DENSE, ANY)
     def products(self, plan: Plan, ids: Buffer, offsets: Buffer, pooled: Buffer, table: Storage) -> Buffer:
         bags, backend = self._bags(plan, ids, offsets), plan.backend
-        scores = backend.sampled_dot(bags.indptr, bags.rows, pooled, as_dense(backend, table))
+        rows, dense = _rows_in_dtype(plan, bags.rows, table)
+        scores = backend.sampled_dot(bags.indptr, rows, pooled, dense)
         return scores if bags.kept is None else to_dense(backend, RowSparse(scores, bags.kept, plan.shape))
 
     def gradient(
@@ -168,7 +185,7 @@ class _Score(_OnBags):
             None,
             None,
             self._pool(ids, offsets, grad, table) if step.needs[2] else None,
-            self._spread(ids, offsets, grad, pooled, stype) if step.needs[3] else None,
+            self._spread(ids, offsets, grad, pooled, table, stype) if step.needs[3] else None,
         ]
 
 
@@ -189,9 +206,26 @@ class _Sizes(_OnBags):
         return plan.backend.binary(formulas.subtract, indptr[1:], indptr[:-1])
 
 
-def _reciprocals(sizes: Tensor, dtype: DType) -> Tensor:
-    """A column of 1 / size. An empty bag has a sum of zero, whatever it is divided by."""
-    return view_as((1 / sizes.astype("float64").clip(1, np.inf)).astype(dtype), (len(sizes), 1))
+class _PoolCsr(Dot):
+    """The product of a CSR batch and a table of a narrower dtype."""
+
+    def infer_dtype(self, *inputs: DType) -> DType:
+        return inputs[0]
+
+    @kernel(CSR, ANY)
+    def sums(self, plan: Plan, batch: Csr, table: Storage) -> Buffer:
+        rows, dense = _rows_in_dtype(plan, batch.indices, table)
+        return plan.backend.csr_dot(batch.indptr, rows, batch.values, dense)
+
+    def gradient(self, step: Step, grad: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
+        for_a, for_b = super().gradient(step, grad, a, b.astype(a.dtype) if step.needs[0] else b)
+        return [for_a, None if for_b is None else for_b.astype(b.dtype)]
+
+
+def _means(sums: Tensor, sizes: Tensor, dtype: DType) -> Tensor:
+    """Each row over its size, in `dtype`. An empty bag has a sum of zero, whatever it is divided by."""
+    reciprocals = (1 / sizes.astype("float64").clip(1, np.inf)).astype(sums.dtype)
+    return (sums * view_as(reciprocals, (len(sizes), 1))).astype(dtype, copy=False)
 
 
 class _EmbeddingBag(Op):
@@ -214,11 +248,16 @@ class _EmbeddingBag(Op):
     def expand(self, ids: Tensor, table: Tensor, *optional: Tensor) -> Tensor:
         if table.ndim != 2:
             raise InvalidArgument(f"the table must be a matrix, but has shape {table.shape}")
+        dtype = table._spec.dtype
+        summed_in = dtype if self.mode == "sum" else computing_dtype(require_float(dtype))
         if ids.stype == CSR:
             if optional or self.padding_idx is not None:
                 raise InvalidArgument("a CSR batch holds its own offsets and weights, and has no padding")
-            sums = densely(dot(ids, table))
-            return sums if self.mode == "sum" else sums * _reciprocals(getnnz(ids, 1), table.dtype)
+            if summed_in == dtype or ids._spec.dtype != dtype:  # `dot` refuses two dtypes
+                sums = densely(dot(ids, table))
+            else:
+                sums = apply(_PoolCsr(transpose_a=False, transpose_b=False), (ids.astype(summed_in), table))
+            return sums if self.mode == "sum" else _means(sums, getnnz(ids, 1), dtype)
         if ids.ndim != (1 if self.use_offsets else 2) or (self.use_offsets and optional[0].ndim != 1):
             raise InvalidArgument(
                 "the ids must be a matrix with a bag in each row, or a vector with a vector of offsets, "
@@ -227,12 +266,12 @@ class _EmbeddingBag(Op):
         if self.use_weights:
             expect_shape(optional[-1]._spec, ids.shape, "the weights, like the ids,")
         flat = (ids.size,)
-        weights = view_as(densely(optional[-1]), flat) if self.use_weights else full(flat, 1, ids.ctx, table.dtype)
+        weights = view_as(densely(optional[-1]), flat) if self.use_weights else full(flat, 1, ids.ctx, summed_in)
         offsets = optional[0] if self.use_offsets else arange(len(ids), ctx=ids.ctx, dtype=INT64) * ids.shape[1]
         bags = view_as(densely(ids), flat), offsets
         pool = _Pool(table_shape=table.shape, padding=self.padding_idx, sparse_grad=self.sparse_grad)
-        sums = apply(pool, (*bags, weights, table))
-        return sums if self.mode == "sum" else sums * _reciprocals(apply(pool._like(_Sizes), bags), table.dtype)
+        sums = apply(pool, (*bags, weights.astype(summed_in, copy=False), table))
+        return sums if self.mode == "sum" else _means(sums, apply(pool._like(_Sizes), bags), dtype)
 
 
 @builds("_embedding_bag")

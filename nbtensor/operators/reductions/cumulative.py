@@ -2,23 +2,49 @@
 
 from typing import Unpack
 
-from nbtensor.core.arguments import INT64, DType, DTypeLike, as_dtype, as_optional_int, resolve_axis
+from nbtensor.core.arguments import INT64, DType, DTypeLike, Shape, as_dtype, as_optional_int, resolve_axis
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1
-from nbtensor.core.op import OMITTED, Common, Op, builds
-from nbtensor.core.spec import computing_dtype
+from nbtensor.core.op import OMITTED, Common, Op, builds, kernel
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import Spec, computing_dtype
+from nbtensor.core.step import Step
+from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.reductions.overflow import Guarded, total_dtype
 from nbtensor.operators.shape.reshaping import view_as
-from nbtensor.operators.shape.slicing import along, place, take_region
+from nbtensor.operators.shape.slicing import along
+from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 
-def _running_totals(x: Tensor, axis: int) -> Tensor:
-    """Each round doubles the number of terms in every total, so rounding errors grow with the logarithm of the size."""
-    size, reach = x.shape[axis], 1
-    while reach < size:
-        earlier = take_region(x, along(x.shape, axis, range(size - reach)))
-        x = x + place(earlier, along(x.shape, axis, range(reach, size)), x.shape)
-        reach *= 2
-    return x
+class _RunningTotals(Guarded):
+    """For each element, the sum up to it along `axis`, or with `backwards` from it on."""
+
+    name = "_running_totals"
+    axis: int
+    backwards: bool
+    dtype: DType
+
+    def infer_shape(self, x: Spec) -> Shape:
+        return x.shape
+
+    def infer_dtype(self, x: DType) -> DType:
+        return self.dtype
+
+    @kernel()
+    def by_doubling(self, plan: Plan, x: Buffer) -> Buffer:
+        """Each round doubles the terms in every total, so rounding errors grow with the logarithm of the size."""
+        backend, size, reach = plan.backend, x.shape[self.axis], 1
+        totals = backend.cast(x, computing_dtype(plan.dtype))
+        while reach < size:
+            regions = [along(x.shape, self.axis, span) for span in (range(size - reach), range(reach, size))]
+            sums = backend.binary(formulas.add, *[backend.take_region(totals, region) for region in regions])
+            backend.put_region(totals, regions[not self.backwards], sums)
+            reach *= 2
+        return totals if totals.dtype == plan.dtype else backend.cast(totals, plan.dtype)
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+        return [apply1(self.replace(backwards=not self.backwards, dtype=x._spec.dtype), densely(grad))]
 
 
 class _Cumsum(Op):
@@ -28,18 +54,19 @@ class _Cumsum(Op):
     dtype: DType | None
 
     def infer_dtype(self, x: DType) -> DType:
-        dtype = self.dtype or x
-        return INT64 if dtype.kind == "b" else dtype
+        if self.dtype is None:
+            return total_dtype(x)
+        return INT64 if self.dtype.kind == "b" else self.dtype
 
     def expand(self, x: Tensor) -> Tensor:
         dtype = self.infer_dtype(x._spec.dtype)
         x = view_as(x, (x.size,)) if self.axis is None else x
-        terms = x.astype(computing_dtype(dtype), copy=False)
-        return _running_totals(terms, resolve_axis(self.axis or 0, x.ndim)).astype(dtype, copy=False)
+        terms = x.trunc() if x._spec.dtype.kind == "f" and dtype.kind != "f" else x
+        return apply1(_RunningTotals(axis=resolve_axis(self.axis or 0, x.ndim), backwards=False, dtype=dtype), terms)
 
 
 @builds("_np_cumsum", "cumsum")
 def cumsum(a: T = OMITTED, axis: int | None = None, dtype: DTypeLike = None, **common: Unpack[Common]) -> T:
-    """The running totals along `axis`, by default of the flattened array. Bools are counted in int64."""
+    """The running totals along `axis`, by default of the flattened array, and by default in the dtype of `sum`."""
     op = _Cumsum(axis=as_optional_int(axis, "axis"), dtype=None if dtype is None else as_dtype(dtype))
     return apply1(op, a, common)

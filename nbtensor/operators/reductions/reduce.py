@@ -1,7 +1,5 @@
 """Reductions. Reducing everything gives shape (1,), as in MXNet."""
 
-import functools
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Unpack
 
@@ -20,7 +18,6 @@ from nbtensor.core.arguments import (
     as_choice,
     as_dtype,
     as_ints,
-    resolve_axes,
 )
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
@@ -28,72 +25,42 @@ from nbtensor.core.dispatch import Keywords, apply1
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, SPARSE, Common, Op, builds, cached_op, kernel, on_cpu
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, computing_dtype
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Csr, RowSparse, Sparse, to_dense, values_of
+from nbtensor.core.storage import Csr, RowSparse, Sparse, Storage, to_dense, values_of
 from nbtensor.operators.elementwise.binary import masked
+from nbtensor.operators.elementwise.casting import cast, stop_gradient
 from nbtensor.operators.elementwise.pointwise import Rule, densely
+from nbtensor.operators.reductions.base import Reduction
+from nbtensor.operators.reductions.overflow import Guarded, Prepare, Run, in_float64, total_dtype
+from nbtensor.operators.reductions.product import Product
 from nbtensor.operators.shape.broadcasting import stretch
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer, HostArray
+from nbtensor_ops.summation import TERMS_PER_BLOCK
 
 
-@functools.lru_cache(256)
-def _reduced(op: "Reduction", shape: Shape) -> tuple[Shape, int]:
-    """`shape` with 1 for each reduced axis, and how many elements go into each result."""
-    axes = op.axes(len(shape))
-    return tuple(1 if axis in axes else size for axis, size in enumerate(shape)), math.prod(shape[a] for a in axes)
+def _fraction_dtype(dtype: DType) -> DType:
+    """The dtype of a result that need not be whole."""
+    return dtype if dtype.kind == "f" else FLOAT64
 
 
-class Reduction(Op):
-    """Combines the elements along some axes with `formula`."""
-
-    formula: ClassVar[Rule]
-    axis: Shape | None
-    keepdims: bool
-    exclude: bool
-
-    def axes(self, rank: int) -> Shape:
-        """The reduced axes, in order."""
-        named = resolve_axes(self.axis or (), rank)
-        return tuple(axis for axis in range(rank) if not named or (axis in named) != self.exclude)
-
-    def kept_shape(self, shape: Shape) -> Shape:
-        """`shape` with 1 for each reduced axis."""
-        return _reduced(self, shape)[0]
-
-    def infer_shape(self, x: Spec) -> Shape:
-        axes = self.axes(x.ndim)
-        remaining = tuple(size for axis, size in enumerate(x.shape) if axis not in axes) or (1,)
-        return self.kept_shape(x.shape) if self.keepdims else remaining
-
-    @kernel(DENSE, prepares=True)
-    def dense(self, plan: Plan, x: Spec) -> Any:
-        backend, formula, axes = plan.backend, type(self).formula, self.axes(x.ndim)
-        if x.dtype.kind == "b":
-            return lambda x: backend.cast(backend.reduce(formula, backend.cast(x, INT64), axes), plan.dtype).reshape(
-                plan.shape
-            )
-        return backend.prepare_reduce(formula, x.shape, x.dtype, axes, plan.shape)
-
-
-class Sum(Reduction):
+class Sum(Reduction, Guarded):
     """See `sum`. Subclasses change the terms before summing, or the total after."""
 
     name = "sum"
-    formula = formulas.add
 
     def infer_dtype(self, x: DType) -> DType:
-        return INT64 if x.kind == "b" else x
+        return total_dtype(x)
 
-    def working_dtype(self, dtype: DType) -> DType:
-        """The dtype to sum in, for a result in `dtype`."""
-        return FLOAT32 if dtype == FLOAT16 else dtype
+    def guard(self, plan: Plan, prepare: Prepare) -> Run:
+        has_room = plan.dtype != plan.inputs[0].dtype
+        return prepare(plan) if has_room else super().guard(plan, prepare)
 
     def terms(self, plan: Plan, values: Buffer) -> Buffer:
         """What to sum, given the stored values."""
-        dtype = self.working_dtype(plan.dtype)
+        dtype = computing_dtype(plan.dtype)
         return values if values.dtype == dtype else plan.backend.cast(values, dtype)
 
     def finish(self, plan: Plan, total: Buffer) -> Buffer:
@@ -102,7 +69,7 @@ class Sum(Reduction):
 
     @kernel(DENSE, prepares=True)
     def dense(self, plan: Plan, x: Spec) -> Any:
-        dtype = self.working_dtype(plan.dtype)
+        dtype = computing_dtype(plan.dtype)
         add_up = plan.backend.prepare_reduce(formulas.add, x.shape, dtype, self.axes(x.ndim), plan.shape)
         if type(self) is Sum and dtype == x.dtype:  # `terms` and `finish` would change nothing
             return add_up
@@ -111,8 +78,11 @@ class Sum(Reduction):
     @kernel(CSR, when=lambda op, x: op.axes(2) == (0,) and on_cpu(op, x))
     def with_scipy(self, plan: Plan, x: Csr) -> Buffer:
         backend, terms = plan.backend, self.terms(plan, x.values)
+        dtype = terms.dtype
+        if dtype == FLOAT32 and x.shape[0] > TERMS_PER_BLOCK:  # SciPy adds the terms one by one
+            terms = backend.cast(terms, FLOAT64)
         total = x.with_values(terms).as_scipy(backend).T @ np.ones(x.shape[0], terms.dtype)
-        return self.finish(plan, backend.from_host(total, terms.dtype)).reshape(plan.shape)
+        return self.finish(plan, backend.from_host(total, dtype)).reshape(plan.shape)
 
     @kernel(SPARSE)
     def stored_entries(self, plan: Plan, x: Sparse) -> Buffer:
@@ -133,6 +103,8 @@ class Sum(Reduction):
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
         shape, grad = x._spec.shape, densely(grad)
+        if grad._spec.dtype != x._spec.dtype:
+            grad = cast(grad, x._spec.dtype)
         if grad._spec.size != 1 or grad._spec.ndim > len(shape):  # a single number broadcasts as it is
             grad = view_as(grad, self.kept_shape(shape))
         return [stretch(grad, shape)]
@@ -144,21 +116,33 @@ class Mean(Sum):
     name = "mean"
 
     def infer_dtype(self, x: DType) -> DType:
-        return FLOAT32 if x.kind == "b" else x
+        return _fraction_dtype(x)
 
-    def working_dtype(self, dtype: DType) -> DType:
-        return super().working_dtype(dtype) if dtype.kind == "f" else FLOAT64
+    def guard(self, plan: Plan, prepare: Prepare) -> Run:
+        """A float32 sum can overflow where the mean does not, and is then taken in float64."""
+        if plan.dtype != FLOAT32 or self.count(plan.inputs[0].shape) == 1:
+            return prepare(plan)
+        run, run_wide, backend = prepare(plan), in_float64(plan, prepare), plan.backend
+        if not on_cpu(self, plan.spec):  # to look at the result, we would have to wait for the device
+            return lambda x: backend.cast(run_wide(x), FLOAT32)
+
+        def checked(x: Storage) -> Any:
+            means = run(x)
+            is_finite = np.count_nonzero(np.isfinite(means)) == means.size  # quicker than `all`
+            return means if is_finite else backend.cast(run_wide(x), FLOAT32)
+
+        return checked
 
     def finish(self, plan: Plan, total: Buffer) -> Buffer:
-        count = _reduced(self, plan.inputs[0].shape)[1]
+        count = self.count(plan.inputs[0].shape)
         if count != 1:  # as in most losses, which average one value for each sample
             total = plan.backend.binary(formulas.divide, total, plan.backend.scalar(count, total.dtype))
         return super().finish(plan, total)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        count = _reduced(self, x._spec.shape)[1]
+        count = self.count(x._spec.shape)
         if count > 1:
-            grad = grad * (1 / count) if x._spec.dtype == FLOAT16 else grad / count
+            grad = (cast(grad, FLOAT32) if x._spec.dtype == FLOAT16 else grad) / count
         return super().gradient(step, grad, x)
 
 
@@ -174,24 +158,9 @@ class _SquareSum(Sum):
         return x.with_values(self.finish(plan, sums))
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        scales = view_as(grad * 2, self.kept_shape(x.shape))
+        scales = view_as(grad.astype(x._spec.dtype, copy=False) * 2, self.kept_shape(x.shape))
         # A row-sparse gradient keeps its own rows, so that a lazy update skips the rest of the table.
         return [scales * x if grad.stype == ROW_SPARSE else x * scales]
-
-
-class _Product(Reduction):
-    name = "prod"
-    formula = formulas.multiply
-
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        # Dividing the product by each factor fails at zeros, so they count as ones and are masked.
-        axes, is_zero = self.axes(x.ndim), x == 0
-        if not axes:
-            return [grad]
-        factors = x + is_zero
-        others_are_nonzero = is_zero.sum(axes, keepdims=True) == is_zero
-        scaled = view_as(grad, self.kept_shape(x.shape)) * factors.prod(axes, keepdims=True)
-        return [masked(scaled / factors, others_are_nonzero)]
 
 
 def row_extremes(backend: Backend, x: Csr, is_largest: bool) -> HostArray:
@@ -201,10 +170,21 @@ def row_extremes(backend: Backend, x: Csr, is_largest: bool) -> HostArray:
 
 
 class _Extreme(Reduction):
+    formula: ClassVar[Rule]
+
     def infer_shape(self, x: Spec) -> Shape:
         if any(x.shape[axis] == 0 for axis in self.axes(x.ndim)):
             raise InvalidArgument(f"has no value over an empty axis of the shape {x.shape}")
         return super().infer_shape(x)
+
+    @kernel(DENSE, prepares=True)
+    def dense(self, plan: Plan, x: Spec) -> Any:
+        backend, formula, axes = plan.backend, type(self).formula, self.axes(x.ndim)
+        if x.dtype.kind == "b":
+            return lambda x: backend.cast(backend.reduce(formula, backend.cast(x, INT64), axes), plan.dtype).reshape(
+                plan.shape
+            )
+        return backend.prepare_reduce(formula, x.shape, x.dtype, axes, plan.shape)
 
     @kernel(CSR, when=lambda op, x: bool(op.axes(2)))
     def with_scipy_on_host(self, plan: Plan, x: Csr) -> Buffer:
@@ -239,28 +219,62 @@ def apply_reduction(
     return apply1(op, data, common)
 
 
+def _in_dtype(name: str, data: Any, dtype: DTypeLike) -> Any:
+    """`data` cast to the `dtype` that NumPy's functions pass on. Only those that cannot wrap around are taken."""
+    dtype = as_dtype(dtype)
+    if dtype.kind != "f" and (dtype != INT64 or name == "mean"):
+        choices = "a floating-point one" if name == "mean" else "int64 or a floating-point one"
+        raise InvalidArgument(f"{name}: the dtype must be {choices}, not {dtype}")
+    return cast(data, dtype)
+
+
 @builds("sum", "sum_axis")
 def sum(
-    data: T = OMITTED, axis: Axes = None, keepdims: bool = False, exclude: bool = False, **common: Unpack[Common]
+    data: T = OMITTED,
+    axis: Axes = None,
+    keepdims: bool = False,
+    exclude: bool = False,
+    *,
+    dtype: DTypeLike = None,
+    **common: Unpack[Common],
 ) -> T:
-    """The sum over `axis` (by default all), or with `exclude` over the other axes. Bools are counted in int64."""
+    """The sum over `axis` (by default all), or with `exclude` over the other axes.
+
+    Bools and integers of 8 or 16 bits give int64, and an integer result that overflows is an error.
+    With `dtype`, the data is first cast to that.
+    """
+    data = data if dtype is None else _in_dtype("sum", data, dtype)
     return apply_reduction(Sum, data, axis, keepdims, exclude, common)
 
 
 @builds()
 def mean(
-    data: T = OMITTED, axis: Axes = None, keepdims: bool = False, exclude: bool = False, **common: Unpack[Common]
+    data: T = OMITTED,
+    axis: Axes = None,
+    keepdims: bool = False,
+    exclude: bool = False,
+    *,
+    dtype: DTypeLike = None,
+    **common: Unpack[Common],
 ) -> T:
-    """The mean over `axis`. See `sum`."""
+    """The mean over `axis`. Integers and bools give float64. See `sum`."""
+    data = data if dtype is None else _in_dtype("mean", data, dtype)
     return apply_reduction(Mean, data, axis, keepdims, exclude, common)
 
 
 @builds()
 def prod(
-    data: T = OMITTED, axis: Axes = None, keepdims: bool = False, exclude: bool = False, **common: Unpack[Common]
+    data: T = OMITTED,
+    axis: Axes = None,
+    keepdims: bool = False,
+    exclude: bool = False,
+    *,
+    dtype: DTypeLike = None,
+    **common: Unpack[Common],
 ) -> T:
     """The product over `axis`. See `sum`."""
-    return apply_reduction(_Product, data, axis, keepdims, exclude, common)
+    data = data if dtype is None else _in_dtype("prod", data, dtype)
+    return apply_reduction(Product, data, axis, keepdims, exclude, common)
 
 
 @builds("max", "max_axis")
@@ -288,6 +302,8 @@ def square_sum(
 
 
 class _Norm(Op):
+    """Computed in a wider dtype, since a square can overflow or vanish where the norm does not."""
+
     name = "norm"
     expands_sparse = True
     ord: int
@@ -296,19 +312,29 @@ class _Norm(Op):
     keepdims: bool
 
     def infer_dtype(self, x: DType) -> DType:
-        return self.out_dtype or (x if x.kind == "f" else FLOAT32)
+        return self.out_dtype or _fraction_dtype(x)
+
+    def _length(self, x: Tensor) -> Tensor:
+        squares = densely(square_sum(x, self.axis, self.keepdims))
+        is_zero = squares == 0  # where the gradient would be 0 / 0
+        return masked((squares + is_zero).sqrt(), squares)
+
+    def _scaled_length(self, x: Tensor) -> Tensor:
+        """For float64, which has no wider dtype. Scaling by a power of two rounds nothing."""
+        scales = 2 ** sum(stop_gradient(x).abs(), self.axis, keepdims=True).log2().floor().clip(-1000, 1000)
+        lengths = self._length(x * (1 / scales))
+        return lengths * view_as(scales, lengths.shape)
 
     def expand(self, x: Tensor) -> Tensor:
         dtype = x._spec.dtype
         result_dtype = self.infer_dtype(dtype)
-        # A float32 square can overflow or vanish where the norm does not.
-        is_wide = FLOAT64 in (dtype, result_dtype) or (self.ord == 2 and dtype != FLOAT16)
-        x = x.astype(FLOAT64 if is_wide else FLOAT32, copy=False)
+        fits_float32 = dtype == FLOAT16 or (dtype == FLOAT32 and self.ord == 1)
+        x = x.astype(FLOAT32 if fits_float32 and result_dtype != FLOAT64 else FLOAT64, copy=False)
         if self.ord == 1:
-            return sum(x.abs(), self.axis, self.keepdims).astype(result_dtype, copy=False)
-        squares = densely(square_sum(x, self.axis, self.keepdims))
-        is_zero = squares == 0  # where the gradient would be 0 / 0
-        return masked((squares + is_zero).sqrt(), squares).astype(result_dtype, copy=False)
+            result = sum(x.abs(), self.axis, self.keepdims)
+        else:
+            result = self._scaled_length(x) if dtype == FLOAT64 else self._length(x)
+        return result.astype(result_dtype, copy=False)
 
 
 @builds()
@@ -320,13 +346,15 @@ def norm(
     keepdims: bool = False,
     **common: Unpack[Common],
 ) -> T:
-    """The L1 or L2 norm over `axis`, by default of all elements."""
+    """The L1 or L2 norm over `axis`, by default of all elements. Integers give float64."""
     op = _Norm(
         ord=as_choice(ord, "ord", (1, 2)),
         axis=as_ints(axis, "axis") or None,
         out_dtype=None if out_dtype is None else as_dtype(out_dtype),
         keepdims=as_bool(keepdims, "keepdims"),
     )
+    if op.out_dtype is not None and op.out_dtype.kind != "f":
+        raise InvalidArgument(f"norm: out_dtype must be a floating-point dtype, as {op.out_dtype} holds no fraction")
     return apply1(op, data, common)
 
 
@@ -338,13 +366,17 @@ class _Moments(Op):
     def output_names(self) -> tuple[str, ...]:
         return "output0", "output1"
 
+    def infer_dtype(self, x: DType) -> DType:
+        return _fraction_dtype(x)
+
     def expand(self, x: Tensor) -> list[Tensor]:
+        dtype, x = self.infer_dtype(x._spec.dtype), x.astype(FLOAT64, copy=False)
         centre = mean(x, self.axes, keepdims=True)
         variance = mean((x - centre).square(), self.axes, self.keepdims)
-        return [view_as(centre, variance.shape), variance]
+        return [moment.astype(dtype, copy=False) for moment in (view_as(centre, variance.shape), variance)]
 
 
 @builds()
 def moments(data: T = OMITTED, axes: Axes = None, keepdims: bool = False, **common: Unpack[Common]) -> Any:
-    """The mean and the biased variance over `axes`, by default all."""
+    """The mean and the biased variance over `axes`, by default all. Integers give float64."""
     return apply1(_Moments(axes=as_ints(axes, "axes") or None, keepdims=as_bool(keepdims, "keepdims")), data, common)

@@ -12,8 +12,9 @@ from nbtensor_ops.language import Cube, CubeOut, Flat, FlatOut, Number, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.maths import fma, where
 from nbtensor_ops.simd import LANES, first_lanes, load, splat, store
+from nbtensor_ops.summation import settle
 
-# Long sums are taken in two levels, for accuracy.
+# Shorter than other blocks, since an error in the mean is magnified where the spread is small.
 _VECTORS_PER_SUM = 128
 
 
@@ -41,8 +42,9 @@ def _sums(a: Cube, a_center: Number, b: Cube, b_center: Number, channel: int, ch
             recent_products = fma(left, load(b, (outer, channel, i), count) - b_center, recent_products)
             pending += 1
             if pending == _VECTORS_PER_SUM:
-                total, products = total + recent_total, products + recent_products
-                recent_total, recent_products, pending = zero, zero, 0
+                total, recent_total = settle(total, recent_total)
+                products, recent_products = settle(products, recent_products)
+                pending = 0
     total, products = total + recent_total, products + recent_products
     return (total, products) if inner == 1 else (fold(add, total), fold(add, products))
 

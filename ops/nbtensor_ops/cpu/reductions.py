@@ -15,8 +15,9 @@ from nbtensor_ops.kernel import FLOAT32, FLOATS, grain_for, kernel
 from nbtensor_ops.language import Constant, Cube, CubeOut, Flat, FlatOut, Formula, Number, inline
 from nbtensor_ops.launcher import empty, producer
 from nbtensor_ops.layout import Shape, around, runs_of_axes
-from nbtensor_ops.maths import where
+from nbtensor_ops.maths import fma, where
 from nbtensor_ops.simd import LANES, first_lanes, lane, load, rotate, splat, store
+from nbtensor_ops.summation import TERMS_PER_BLOCK, settle, settle_when_due
 
 _REDUCERS = (formulas.add, formulas.multiply, formulas.maximum, formulas.minimum)
 # Long axes are reduced in fixed blocks, level by level: parallel, accurate and repeatable.
@@ -30,6 +31,27 @@ def fold(combine: Formula, vector: Number) -> Number:
     vector = combine(vector, rotate(vector, 4))
     vector = combine(vector, rotate(vector, 2))
     return combine(vector, rotate(vector, 1))
+
+
+@inline
+def _plus_products(even: Number, a: Flat, a_at: int, b: Flat, b_at: int, count: int) -> Number:
+    odd = splat(a, 0)
+    for k in range(0, count, LANES):
+        even, odd = odd, fma(load(a, a_at + k, count - k), load(b, b_at + k, count - k), even)
+    return even + odd
+
+
+@inline
+def inner_product(a: Flat, a_at: int, b: Flat, b_at: int, count: int) -> Number:
+    """The sum of the products of `count` elements of each buffer, from the flat indices `a_at` and `b_at` on."""
+    total, block = splat(a, 0), TERMS_PER_BLOCK * LANES
+    if count <= block:
+        total = _plus_products(total, a, a_at, b, b_at, count)
+    else:
+        recent = total
+        for k in range(0, count, block):
+            total, recent = settle(total, _plus_products(recent, a, a_at + k, b, b_at + k, min(block, count - k)))
+    return lane(fold(add, total), 0)
 
 
 @kernel([(dtype, formula) for dtype in FLOATS for formula in _REDUCERS])
@@ -108,7 +130,7 @@ def _softmax(lo: int, hi: int, x: Cube, out: CubeOut, logarithm: Constant) -> No
     for task in range(lo, hi):
         outer, column = (task, 0) if strips == 1 else (task // strips, task % strips * LANES)
         start, stop = outer * length * inner + column, (outer + 1) * length * inner
-        peak, total = lowest, splat(x, 0)
+        peak, total, recent, pending = lowest, splat(x, 0), splat(x, 0), 0
         for at in range(start, stop, step):
             count = stop - at if along else inner - column
             peak = maximum(peak, where(first_lanes(count), load(x, at, count), lowest))
@@ -116,10 +138,10 @@ def _softmax(lo: int, hi: int, x: Cube, out: CubeOut, logarithm: Constant) -> No
         for at in range(start, stop, step):
             count = stop - at if along else inner - column
             weight = maths.exp(where(first_lanes(count), load(x, at, count) - peak, lowest))
-            total += weight
+            total, recent, pending = settle_when_due(total, recent + weight, pending)
             if not logarithm:
                 store(out, at, count, weight)
-        total = fold(add, total) if along else total
+        total = fold(add, total + recent) if along else total + recent
         total = maths.log(total) if logarithm else total
         for at in range(start, stop, step):
             count = stop - at if along else inner - column

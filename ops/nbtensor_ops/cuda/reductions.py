@@ -18,6 +18,7 @@ from nbtensor_ops.formulas import add, maximum, minimum, multiply, subtract
 from nbtensor_ops.kernel import FLOAT32, INT64
 from nbtensor_ops.language import Constant, Formula
 from nbtensor_ops.layout import Shape, around, runs_of_axes
+from nbtensor_ops.summation import settle_when_due
 
 _REDUCERS = (add, multiply, maximum, minimum)
 _WIDE = [dtype for dtype in DTYPES if not is_narrow(dtype)]
@@ -72,13 +73,13 @@ def _softmax(tasks: int, lanes: int, x: Flat, out: FlatOut, length: int, inner: 
     for task in team_tasks(tasks, lanes):
         outer, column = split(task, inner)
         own = strided((outer * length + lane_in(lanes)) * inner + column, (outer + 1) * length * inner, lanes * inner)
-        peak, total = element(x, -math.inf), element(x, 0)
+        peak, total, recent, pending = element(x, -math.inf), element(x, 0), element(x, 0), 0
         for at in own:
             peak = maximum(peak, x[at])
         peak = fold(maximum, peak, lanes)
         for at in own:
-            total += maths.exp(x[at] - peak)
-        total = fold(add, total, lanes)
+            total, recent, pending = settle_when_due(total, recent + maths.exp(x[at] - peak), pending)
+        total = fold(add, total + recent, lanes)
         for at in own:
             out[at] = x[at] - peak - maths.log(total) if logarithm else maths.exp(x[at] - peak) / total
 

@@ -9,20 +9,22 @@ from typing import Any
 import numpy as np
 
 from nbtensor_ops.backend import DType
+from nbtensor_ops.cpu.elementwise import add_all
 from nbtensor_ops.cpu.linalg.packing import PANEL, pack_panel, pack_panels, transpose_stack
 from nbtensor_ops.cpu.linalg.zero_skipping import multiply_nonzeros, pays_to_skip
 from nbtensor_ops.cpu.memory import Buffer, cast
-from nbtensor_ops.cpu.reductions import fold
-from nbtensor_ops.formulas import add
+from nbtensor_ops.cpu.reductions import inner_product
 from nbtensor_ops.kernel import FLOAT32, grain_for, kernel
 from nbtensor_ops.language import Cube, CubeOut, Flat, FlatOut, Number, inline
 from nbtensor_ops.launcher import empty, get_num_threads
 from nbtensor_ops.maths import fma
-from nbtensor_ops.simd import LANES, lane, load, prefetch, register_count, splat, store
+from nbtensor_ops.simd import LANES, load, prefetch, register_count, splat, store
 
 TILE_ROWS = 6
 # A panel of this depth stays in the second-level cache while the rows pass over it.
 _DEPTH = 512
+# The tiles add one stretch after another to the result, which would drift in a deeper product.
+_MAX_DEPTH = 256 * _DEPTH
 _ROWS_PER_TASK = 16 * TILE_ROWS
 _STEPS_AHEAD = 8
 # A left operand this small stays in the cache, so it can be read again for each narrow panel.
@@ -183,10 +185,16 @@ def _dot_rows(lo: int, hi: int, a: Cube, b: Cube, out: CubeOut) -> None:
         matrix, i, j = task, 0, 0
         if rows * columns > 1:  # the divisions would take longer than a short product
             matrix, i, j = task // (rows * columns), task % rows, task // rows % columns
-        even = odd = splat(out, 0)
-        for k in range(0, depth, LANES):
-            even, odd = odd, fma(load(a, (matrix, i, k), depth - k), load(b, (matrix, j, k), depth - k), even)
-        out[matrix, i, j] = lane(fold(add, even + odd), 0)
+        out[matrix, i, j] = inner_product(a, (matrix * rows + i) * depth, b, (matrix * columns + j) * depth, depth)
+
+
+def _multiply_in_halves(a: Buffer, b: Buffer, transpose_a: bool, transpose_b: bool) -> Buffer:
+    """A deep product, as the sum of two that are half as deep. The factors may be strided."""
+    a_axis, b_axis = -2 if transpose_a else -1, -1 if transpose_b else -2
+    if a.shape[a_axis] <= _MAX_DEPTH:
+        return matmul(np.ascontiguousarray(a), np.ascontiguousarray(b), transpose_a, transpose_b)
+    halves = zip(np.array_split(a, 2, a_axis), np.array_split(b, 2, b_axis), strict=True)
+    return add_all([_multiply_in_halves(left, right, transpose_a, transpose_b) for left, right in halves])
 
 
 def matmul(a: Buffer, b: Buffer, transpose_a: bool = False, transpose_b: bool = False) -> Buffer:
@@ -206,6 +214,8 @@ def matmul(a: Buffer, b: Buffer, transpose_a: bool = False, transpose_b: bool = 
     if (not transpose_a or rows == 1) and (transpose_b or columns == 1) and min(rows, columns) < 3:
         _dot_rows[dtype](out.size, grain_for(depth), a.reshape(-1, rows, depth), b.reshape(-1, columns, depth), out)
         return result
+    if depth > _MAX_DEPTH:
+        return _multiply_in_halves(a, b, transpose_a, transpose_b).reshape(result.shape)
     packs = transpose_b or (columns > PANEL and rows > 2 * TILE_ROWS)
     if transpose_a and min(rows, columns) >= 2 * PANEL and rows * depth >= _STRIDED_ELEMENTS:
         a, transpose_a = transpose_stack(a), False

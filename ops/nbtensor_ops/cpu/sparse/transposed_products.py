@@ -1,20 +1,19 @@
 """Products with a transposed CSR matrix, and sums of rows by id: the two sources of row-sparse gradients.
 
-Every sum takes its terms in the order of the matrix's rows, so its bits do not depend on the route taken.
+Every sum takes its terms in the order of the matrix's rows. Shapes alone choose the route, never the thread count.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
-from nbtensor_ops.cpu.lookup.grouping import count_digits, group, move_by_slot, order_by_id
+from nbtensor_ops.cpu.lookup.grouping import NO_IDS, count_digits, group, move_by_slot, order_by_id
 from nbtensor_ops.cpu.lookup.indexing import gather_rows
 from nbtensor_ops.cpu.memory import Buffer, row_width
 from nbtensor_ops.cpu.sparse.products import csr_dot, multiply_into
-from nbtensor_ops.kernel import FLOAT32, INT64, kernel
-from nbtensor_ops.language import Flat, FlatOut, Ids
+from nbtensor_ops.kernel import FLOAT32, FLOAT64, INT64, kernel
+from nbtensor_ops.language import Argument, Flat, FlatOut, Ids
 from nbtensor_ops.launcher import empty, zeros
-from nbtensor_ops.maths import fma
 
 # A transposed product reads its dense operand at random, so it goes through blocks of rows that fit the cache.
 _BLOCK_BYTES = 8 << 20
@@ -22,13 +21,22 @@ _BLOCK_BYTES = 8 << 20
 # With as many for each column, the columns need no grouping either.
 _ENTRIES_PER_COLUMN = 8
 
+_WideOut = Annotated[Any, Argument("float64", 1, writes=True)]
+
 
 @kernel()
-def _scatter_vector(lo: int, hi: int, indptr: Ids, slots: Ids, values: Flat, dense: Flat, out: FlatOut) -> None:
+def _scatter_vector(
+    lo: int, hi: int, indptr: Ids, slots: Ids, values: Flat, dense: Flat, sums: _WideOut, out: FlatOut
+) -> None:
+    """Runs in one call. Counting each slot's terms would cost more than `sums` that are too wide to drift."""
+    for slot in range(len(out)):
+        sums[slot] = 0
     for row in range(lo, hi):
         factor = dense[row]
         for entry in range(indptr[row], indptr[row + 1]):
-            out[slots[entry]] = fma(values[entry], factor, out[slots[entry]])
+            sums[slots[entry]] += values[entry] * factor
+    for slot in range(len(out)):
+        out[slot] = sums[slot]
 
 
 def _groups(indices: Buffer, columns: int, shared: dict[str, Any]) -> Any:
@@ -51,7 +59,7 @@ def _sum_blocks(
         span = slice(indptr[first], indptr[last])
         cursors, starts = count_digits(slots[span], 0, -1, columns)
         entries = move_by_slot(slots[span], cursors, indptr[first : last + 1] - span.start, values[span], paired)
-        multiply_into(out, (starts, *entries), dense[first:last], block > 0, paired)
+        multiply_into(out, (starts, *entries), dense[first:last], paired, whole_indptr if block else NO_IDS)
         whole_indptr += starts
     used = _rows_with_entries(whole_indptr)
     return used, out if len(used) == columns else gather_rows(out, used)
@@ -64,12 +72,12 @@ def csr_transposed_dot(
 
     `shared` passes the grouping on to other products with the same matrix.
     """
-    is_half = dense.dtype == np.float16  # its sums must not be stored before they are complete
-    if row_width(dense) == 1 and not is_half:
+    if row_width(dense) == 1 and dense.dtype.kind == "f":
         distinct, slots = _groups(indices, columns, shared)
-        out = zeros((len(distinct), *dense.shape[1:]), dense.dtype)
-        _scatter_vector[dense.dtype](len(dense), 0, indptr, slots, values, dense, out)
+        out = empty((len(distinct), *dense.shape[1:]), dense.dtype)
+        _scatter_vector[dense.dtype](len(dense), 0, indptr, slots, values, dense, empty(distinct.shape, FLOAT64), out)
         return distinct, out
+    is_half = dense.dtype == np.float16  # its sums must not be stored before they are complete
     paired = dense.dtype == FLOAT32 and len(dense) < 2**31
     if "transposed" not in shared:
         distinct, slots = None, indices
@@ -87,7 +95,7 @@ def csr_transposed_dot(
         shared["transposed"] = distinct, (starts, *move_by_slot(slots, cursors, indptr, values, paired))
     distinct, transposed = shared["transposed"]
     out = empty((len(distinct), *dense.shape[1:]), dense.dtype)
-    multiply_into(out, transposed, dense, False, paired)
+    multiply_into(out, transposed, dense, paired)
     return distinct, out
 
 

@@ -26,6 +26,7 @@ from nbtensor_ops.cuda.language import (
     strided,
     team_tasks,
 )
+from nbtensor_ops.cuda.library import inner_product
 from nbtensor_ops.cuda.lookup.grouping import entries_in_order, runs_of
 from nbtensor_ops.cuda.memory import arange, empty, row_width
 from nbtensor_ops.cuda.runtime.buffer import Buffer
@@ -34,6 +35,7 @@ from nbtensor_ops.cuda.sparse.patterns import row_of
 from nbtensor_ops.formulas import add
 from nbtensor_ops.language import inline
 from nbtensor_ops.maths import fma
+from nbtensor_ops.summation import settle
 
 
 @inline
@@ -53,6 +55,18 @@ def _plus_sums(total: Any, spans: range, sums: WidePacks, width: int, column: in
         pack = sums[span * width + column]
         for k in range(len(total)):
             total = replaced(total, k, total[k] + pack[k])
+    return total
+
+
+@inline
+def _plus_long_sums(total: Any, spans: range, sums: WidePacks, width: int, column: int) -> Any:
+    """`_plus_sums` for the spans of spans, of which a row may have any number."""
+    lost = element(sums, 0)
+    for span in spans:
+        pack = sums[span * width + column]
+        for k in range(len(total)):
+            settled, rest = settle(total[k], lost[k] + pack[k])
+            total, lost = replaced(total, k, settled), replaced(lost, k, rest)
     return total
 
 
@@ -102,7 +116,7 @@ def _sum_rows(
         if first < last:
             first_long, last_long, before_long, after_long = _whole_spans(first, last, span)
             total = _plus_sums(total, strided(first + lane, before_long, lanes), sums, width, column)
-            total = _plus_sums(total, strided(first_long + lane, last_long, lanes), long_sums, width, column)
+            total = _plus_long_sums(total, strided(first_long + lane, last_long, lanes), long_sums, width, column)
             total = _plus_sums(total, strided(after_long + lane, last, lanes), sums, width, column)
             total = _plus_entries(total, strided(tail_start + lane, stop, lanes), terms, width, column)
         for k in range(len(total)):
@@ -154,12 +168,8 @@ def _sampled_dot(
     tasks: int, lanes: int, indptr: Ids, rows: int, indices: Ids, a: Packs, b: Packs, width: int, out: FlatOut
 ) -> None:
     for entry in team_tasks(tasks, lanes):
-        a_start, b_start, total = row_of(indptr, rows, entry) * width, indices[entry] * width, element(out, 0)
-        for column in strided(lane_in(lanes), width, lanes):
-            left, right = a[a_start + column], b[b_start + column]
-            for k in range(len(left)):
-                total = fma(left[k], right[k], total)
-        total = fold(add, total, lanes)
+        a_start, b_start = row_of(indptr, rows, entry) * width, indices[entry] * width
+        total = inner_product(element(out, 0), a, a_start, b, b_start, width, lanes)
         if lane_in(lanes) == 0:
             out[entry] = total
 
