@@ -11,6 +11,7 @@ from scipy import sparse, special
 
 from nbtensor_ops import cpu, formulas, launcher
 from nbtensor_ops.cpu.linalg import zero_skipping
+from nbtensor_ops.summation import TERMS_PER_BLOCK
 
 WIDTHS = [1, 2, 15, 16, 17, 33, 64, 65, 130]
 
@@ -72,6 +73,37 @@ def test_reductions(shape):
 
 def test_a_long_float32_sum_stays_accurate():
     assert cpu.reduce(formulas.add, np.full(20_000_000, 0.1, "f"), (0,))[0] == pytest.approx(2e6, rel=1e-5)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_long_sparse_sums_stay_accurate_and_pass_infinity_on(width, threads, monkeypatch):
+    count = 60_001
+    ids, tenths, table = np.zeros(count, "i8"), np.full(count, 0.1, "f"), np.arange(1, width + 1, dtype="f")[None]
+    rows, indptr = cpu.broadcast(table, (count, width)), np.arange(count + 1)
+    monkeypatch.setattr(cpu.sparse.transposed_products, "_BLOCK_BYTES", rows.nbytes // 200)  # each is one short sum
+
+    def compute():
+        transposed = cpu.csr_transposed_dot(indptr, ids, tenths, 1, rows, {})[1]
+        return [
+            cpu.csr_dot(indptr[::count].copy(), ids, tenths, table),
+            cpu.sum_by_position(ids, 1, rows, tenths)[1],
+            transposed,
+        ]
+
+    threads(1)
+    sums = compute()
+    np.testing.assert_allclose(sums, [table * 6000.1] * 3, 1e-5)
+    threads(3)
+    np.testing.assert_array_equal(compute(), sums)
+    tenths[700] = np.inf
+    assert np.isposinf(compute()).all()
+
+
+@pytest.mark.parametrize("flips", itertools.product((False, True), repeat=2))
+def test_a_product_too_deep_for_one_pass(flips):
+    a, b = (np.random.default_rng(2).normal(size=shape) for shape in ((2, 3, 270_001), (2, 270_001, 4)))
+    got = cpu.matmul(cpu.copy(a.mT if flips[0] else a), cpu.copy(b.mT if flips[1] else b), *flips)
+    np.testing.assert_allclose(got, a @ b, atol=1e-9)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -145,7 +177,7 @@ def test_grouping(count, limit):
 @pytest.mark.parametrize("count", [0, 1, 700, 8192, 8193])
 @pytest.mark.parametrize("limit", [1, 2000, 10**6, 2**50, 2**50 + 1])
 @pytest.mark.parametrize("is_scaled", [False, True])
-def test_sums_by_position_add_in_the_order_given(count, limit, is_scaled):
+def test_sums_by_position_add_a_block_in_the_order_given(count, limit, is_scaled):
     rng = np.random.default_rng(count)
     ids, rows = rng.choice(rng.integers(0, limit, 300), count), rng.normal(size=(count, 5)).astype("f")
     ids[::9], ids[1::7] = limit - 1, 0
@@ -155,7 +187,9 @@ def test_sums_by_position_add_in_the_order_given(count, limit, is_scaled):
     np.add.at(expected, slots, rows * scales[:, None] if is_scaled else rows)
     distinct, sums = cpu.sum_by_position(ids, limit, rows, scales)
     np.testing.assert_array_equal(distinct, unique)
-    np.testing.assert_array_equal(sums, expected)
+    is_short = np.bincount(slots) <= TERMS_PER_BLOCK
+    np.testing.assert_array_equal(sums[is_short], expected[is_short])
+    np.testing.assert_allclose(sums, expected, atol=5e-3)
 
 
 @pytest.mark.parametrize("bad", [-(2**63), -1, 5, 2**63 - 1])
@@ -184,19 +218,22 @@ def test_sparse_products(width):
 
 @pytest.mark.parametrize("width", WIDTHS[1:])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_every_route_of_a_transposed_product_gives_the_same_bits(width, dtype, monkeypatch):
+def test_every_route_of_a_transposed_product_gives_a_block_the_same_bits(width, dtype, monkeypatch):
     rng = np.random.default_rng(width)
     matrix, (indptr, indices, values) = skewed_matrix(rng, 3000, 90, 30_000)
     parts, dense = (indptr, 2 * indices + 1, values.astype(dtype)), rng.normal(size=(3000, width)).astype(dtype)
     rows, sums = cpu.csr_transposed_dot(*parts, 200, dense, {})
     np.testing.assert_array_equal(rows, np.unique(parts[1]))
     np.testing.assert_allclose(sums, (matrix.T @ dense)[rows // 2], atol=5e-3)
+    is_short = np.bincount(parts[1])[rows] <= TERMS_PER_BLOCK
+    assert 0 < is_short.sum() < len(rows)
     for columns, blocks in itertools.product((200, 10**4, 10**12), (1, 7)):  # no grouping, a bitmap, a sort
         monkeypatch.setattr(cpu.sparse.transposed_products, "_BLOCK_BYTES", dense.nbytes // blocks)
         shared = {}
         for _ in range(2):
             got = cpu.csr_transposed_dot(*parts, columns, dense, shared)
-            assert [part.tobytes() for part in got] == [rows.tobytes(), sums.tobytes()]
+            assert [got[0].tobytes(), got[1][is_short].tobytes()] == [rows.tobytes(), sums[is_short].tobytes()]
+            np.testing.assert_allclose(got[1], sums, atol=1e-3 if dtype == "f4" else 1e-11)
         assert ("groups" in shared, "transposed" in shared) == (columns > 200, blocks == 1)
 
 
