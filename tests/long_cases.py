@@ -195,7 +195,7 @@ IMAGE_OPERATORS = [
     Long("Pooling-window", lambda x: nd.Pooling(x, kernel=(1, x.shape[3] - 1), pool_type="avg"), (Terms(IMAGE, 30),),
          head=1000, shorter=100),
     operator("Pooling_v1", Terms(IMAGE, SMALL), global_pool=True, pool_type="sum"),
-    operator("contrib.AdaptiveAvgPooling2D", Terms(IMAGE, 30), head=1000, output_size=(1, 3), shorter=10),
+    operator("contrib.AdaptiveAvgPooling2D", Terms(IMAGE, 30), head=1000, output_size=(1, 7), shorter=100),
     Long("BilinearResize2D", lambda x, n: nd.contrib.BilinearResize2D(x, height=1, width=len(n)),
          (Terms((1, 1, 1, 2)), Ids((N,))), shorter=4),
 ]  # fmt: skip

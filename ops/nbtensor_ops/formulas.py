@@ -256,7 +256,6 @@ BINARY = (
     *(greater_equal, lesser, lesser_equal, logical_and, logical_or, logical_xor, masked),
     *(square_slope, relu_slope, sigmoid_slope, tanh_slope, sigmoid_input_slope, tanh_input_slope, softrelu_slope),
 )
-ROUNDINGS = frozenset({round_half_away, round_half_down, floor, ceil, trunc})
 # The others need floating-point numbers.
 FOR_INTEGERS = frozenset(
     {negative, absolute, sign, square, relu, logical_not, *BINARY}

@@ -111,7 +111,7 @@ def test_every_operator_that_sums_has_a_long_case():
     needed = set().union(*[summed_by(*variant) for variant in variants])
     covered = operators_that_sum(lambda: [run_long(case, 100, "float64") for case in LONG_CASES])
     assert {"sum", "dot", "BatchNorm", "broadcast_add", "_scatter_rows"} <= needed
-    assert sorted(needed - covered) == []
+    assert not needed - covered, f"add cases to long_cases.py for {' '.join(sorted(needed - covered))}"
 
 
 # ---- extreme inputs

@@ -1,30 +1,28 @@
 """Elementwise functions of one array. Those that map 0 to 0 keep sparse storage."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from nbtensor.core.arguments import FLOAT16, FLOAT32, FLOAT64, DType
+from nbtensor.core.arguments import FLOAT16, FLOAT32, DType
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1
-from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, OPERATORS, SPARSE, Common, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, Spec, one_dtype
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Sparse
 from nbtensor.operators.elementwise.binary import HYPOT, relu_slope, slope_operator, softrelu_slope, square_slope
-from nbtensor.operators.elementwise.pointwise import Pointwise, Rule, check_dtype, densely, evaluate, needs_floats
+from nbtensor.operators.elementwise.integers import needs_checks
+from nbtensor.operators.elementwise.pointwise import Pointwise, Rule, check_dtype, densely, evaluate
 from nbtensor.operators.elementwise.scalar import combine
-from nbtensor.operators.reductions.overflow import distance, largest_magnitude, refuse_wrapped
 from nbtensor_ops import formulas
-from nbtensor_ops.backend import Buffer
 
-# These give a whole number for every integer, though it may not fit the dtype.
-_MAY_WRAP = {formulas.negative, formulas.absolute, formulas.square}
 # The slopes of these take one step, so they round nothing to float16 on the way.
-_ONE_STEP_SLOPES = {*_MAY_WRAP, formulas.relu, formulas.sigmoid, formulas.tanh, formulas.softrelu}
+_ONE_STEP_SLOPES = {
+    *(formulas.negative, formulas.absolute, formulas.square, formulas.relu),
+    *(formulas.sigmoid, formulas.tanh, formulas.softrelu),
+}
 
 
 class Unary(Pointwise):
@@ -38,35 +36,15 @@ class Unary(Pointwise):
     def infer_dtype(self, *inputs: DType) -> DType:
         return check_dtype(self.formula, one_dtype(inputs))
 
-    def _evaluate(self, plan: Plan, values: Buffer) -> Buffer:
-        """The results in the dtype of `values`. Integers must hold them exactly."""
-        backend, formula, dtype = plan.backend, self.formula, values.dtype
-        has_fractions = needs_floats(formula, dtype) and formula not in formulas.ROUNDINGS
-        if not (has_fractions or (formula in _MAY_WRAP and dtype.kind in "iu")):
-            return evaluate(backend, formula, values)
-        estimates = backend.unary(formula, backend.cast(values, FLOAT64))
-        if not has_fractions:
-            result = backend.unary(formula, values)
-            refuse_wrapped(self.name, backend, result, estimates)
-            return result
-        result = backend.cast(estimates, dtype)
-        # Beyond 2**53 every float64 is whole, whatever it stands for.
-        if not distance(backend, result, estimates) <= 0 or largest_magnitude(backend, estimates) > 2**53:
-            raise InvalidArgument(
-                f"{self.name}: a result is a fraction or out of range, so the integer dtype {dtype} cannot hold it; "
-                "cast the input to a floating-point dtype with astype"
-            )
-        return result
-
     @kernel(DENSE, prepares=True)
     def dense(self, plan: Plan, x: Spec) -> Callable[..., Any]:
-        if x.dtype.kind != "f":
-            return functools.partial(self._evaluate, plan)
+        if needs_checks(self.formula, x.dtype):
+            return lambda values: evaluate(plan.backend, self.formula, values)
         return plan.backend.prepare_unary(self.formula, x.shape, x.dtype)
 
     @kernel(SPARSE, gives=SPARSE, when=lambda op, x: op.keeps_zero)
     def stored_entries(self, plan: Plan, x: Sparse) -> Sparse:
-        return x.with_values(self._evaluate(plan, x.values))
+        return x.with_values(evaluate(plan.backend, self.formula, x.values))
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         slope = self.slope

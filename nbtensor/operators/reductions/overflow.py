@@ -34,18 +34,6 @@ def largest_magnitude(backend: Backend, x: Buffer) -> float:
     return float(backend.to_host(backend.reduce(formulas.maximum, sizes, (0,)))[0])
 
 
-def distance(backend: Backend, integers: Buffer, estimates: Buffer) -> float:
-    """How far some integers are, at most, from their float64 estimates."""
-    return largest_magnitude(backend, backend.binary(formulas.subtract, backend.cast(integers, FLOAT64), estimates))
-
-
-def refuse_wrapped(name: str, backend: Backend, result: Buffer, estimates: Buffer, error: float = 0) -> None:
-    """Raise if an integer has wrapped around, which moves it by its dtype's whole range from its estimate."""
-    if not distance(backend, result, estimates) + error < 2 ** (8 * result.dtype.itemsize - 1):
-        wider = "float64" if result.dtype.itemsize == 8 else "int64"
-        raise InvalidArgument(f"{name}: the result overflows {result.dtype}; cast the input to {wider} with astype")
-
-
 def in_float64(plan: Plan, prepare: Prepare) -> Run:
     """The kernel of `plan`, run on float64 copies of its inputs and giving float64."""
 
@@ -58,7 +46,7 @@ def in_float64(plan: Plan, prepare: Prepare) -> Run:
 
 def _refusing_overflow(name: str, plan: Plan, prepare: Prepare) -> Run:
     backend, run, estimate = plan.backend, prepare(plan), in_float64(plan, prepare)
-    surely_fits = 2 ** (8 * plan.dtype.itemsize - 2)
+    dtype, half_range = plan.dtype, 2 ** (8 * plan.dtype.itemsize - 1)
 
     def magnitudes(x: Storage) -> Storage:
         return with_values(x, backend.unary(formulas.absolute, backend.cast(values_of(x), FLOAT64)))
@@ -66,11 +54,15 @@ def _refusing_overflow(name: str, plan: Plan, prepare: Prepare) -> Run:
     def checked(*inputs: Storage) -> Any:
         result, bounds = run(*inputs), estimate(*map(magnitudes, inputs))
         bound = largest_magnitude(backend, values_of(bounds))
-        if not bound < surely_fits:
+        if not bound < half_range / 2:
             found, estimates = result, estimate(*inputs)
             if isinstance(bounds, Sparse):  # terms that cancel may leave no entry in the other two
                 found, estimates = values_at(backend, found, bounds), values_at(backend, estimates, bounds)
-            refuse_wrapped(name, backend, found, estimates, bound * _ROUNDING)
+            # Wrapping around moves a number by the dtype's whole range, so half of that tells it from rounding.
+            errors = backend.binary(formulas.subtract, backend.cast(found, FLOAT64), estimates)
+            if not largest_magnitude(backend, errors) + bound * _ROUNDING < half_range:
+                wider = "float64" if dtype.itemsize == 8 else "int64"
+                raise InvalidArgument(f"{name}: the result overflows {dtype}; cast the input to {wider} with astype")
         return result
 
     return checked

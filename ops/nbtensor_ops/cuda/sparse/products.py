@@ -7,6 +7,7 @@ a row then adds its loose entries and its spans.
 
 from typing import Any
 
+from nbtensor_ops.cuda.inner_products import inner_product
 from nbtensor_ops.cuda.kernel import DTYPES, kernel, pack_for, packed, team_for
 from nbtensor_ops.cuda.language import (
     Flat,
@@ -26,7 +27,6 @@ from nbtensor_ops.cuda.language import (
     strided,
     team_tasks,
 )
-from nbtensor_ops.cuda.library import inner_product
 from nbtensor_ops.cuda.lookup.grouping import entries_in_order, runs_of
 from nbtensor_ops.cuda.memory import arange, empty, row_width
 from nbtensor_ops.cuda.runtime.buffer import Buffer
