@@ -169,7 +169,8 @@ BROADCASTS = [
 ]
 LAYERS = [
     operator("BatchNorm", (N, 1), ONE, ONE, *STATISTICS, fix_gamma=False),
-    operator("BatchNorm_v1", IMAGE, ONE, ONE, *STATISTICS, fix_gamma=False, use_global_stats=True),
+    operator("BatchNorm", IMAGE, ONE, ONE, *STATISTICS, label="global", fix_gamma=False, use_global_stats=True),
+    operator("BatchNorm_v1", IMAGE, ONE, ONE, *STATISTICS, fix_gamma=False),
     operator("LayerNorm", (1, N), (N,), (N,)),
     operator("InstanceNorm", (1, 1, N), ONE, ONE),
     operator("GroupNorm", (1, 1, N), ONE, ONE, num_groups=1),

@@ -89,7 +89,9 @@ def operators_that_sum(action):
                 op = value.node.op if isinstance(value, Step) else value
                 names.update([op.name] if isinstance(op, Op) else [])
             frame = frame.f_back
-        return function(*arguments)
+        result = function(*arguments)
+        is_prepared_sum = callable(result) and arguments[0] is formulas.add
+        return functools.partial(watched, result) if is_prepared_sum else result
 
     with pytest.MonkeyPatch.context() as patch:
         for name in SUMMING_FUNCTIONS:
