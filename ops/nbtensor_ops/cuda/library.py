@@ -3,27 +3,13 @@
 import math
 from typing import Any
 
+from nbtensor_ops.cuda.inner_products import inner_product
 from nbtensor_ops.cuda.kernel import DTYPES, FLOATS, kernel, pack_for, packed, team_for
-from nbtensor_ops.cuda.language import (
-    Flat,
-    FlatOut,
-    Packs,
-    Real,
-    Sizes,
-    element,
-    fold,
-    lane_in,
-    own_tasks,
-    split,
-    strided,
-    team_tasks,
-)
+from nbtensor_ops.cuda.language import Flat, FlatOut, Packs, Real, Sizes, element, lane_in, own_tasks, split, team_tasks
 from nbtensor_ops.cuda.memory import empty, fill, zeros
 from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.cuda.runtime.device import current
-from nbtensor_ops.formulas import add
 from nbtensor_ops.kernel import FLOAT32, FLOAT64, INT64
-from nbtensor_ops.maths import fma
 
 # cuBLAS promises no order for its float32 sums, so products with more terms than this are summed in spans.
 _MOST_TERMS = 1 << 20
@@ -47,12 +33,7 @@ def _integer_matmul(
 @kernel(packed(FLOATS))
 def _row_dots(tasks: int, lanes: int, a: Packs, b: Packs, width: int, out: FlatOut) -> None:
     for row in team_tasks(tasks, lanes):
-        total = element(out, 0)
-        for at in strided(row * width + lane_in(lanes), row * width + width, lanes):
-            left, right = a[at], b[at]
-            for k in range(len(left)):
-                total = fma(left[k], right[k], total)
-        total = fold(add, total, lanes)
+        total = inner_product(element(out, 0), a, row * width, b, row * width, width, lanes)
         if lane_in(lanes) == 0:
             out[row] = total
 
