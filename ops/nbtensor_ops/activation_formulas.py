@@ -47,7 +47,7 @@ def selu_slope(grad: Number, x: Number) -> Number:
 
 @inline
 def _normal_share(x: Number) -> Number:
-    return like(x, 0.5) * (like(x, 1) + maths.erf(x * like(x, 0.7071067811865476)))
+    return like(x, 0.5) * maths.erfc(x * like(x, -0.7071067811865476))
 
 
 @inline

@@ -39,6 +39,11 @@ def erf(x: Number) -> Number:
     return type(x)(math.erf(x))
 
 
+def erfc(x: Number) -> Number:
+    """`1 - erf(x)`, accurate where that is near 0."""
+    return type(x)(math.erfc(x))
+
+
 def _from_numpy(name: str) -> Any:
     ufunc = getattr(np, "abs" if name == "fabs" else name)
 

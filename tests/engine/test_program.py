@@ -41,7 +41,7 @@ def factorization(users, items, ids):
 
 CHAINS = {
     "bias_relu": (lambda x, b: (x + b).relu(), [(4, 5), (5,)], None, {"_add_relu"}),
-    "bias_tanh": (lambda x, b: (x + b).tanh(), [(4, 5), (5,)], None, {"_add_tanh"}),
+    "bias_tanh": (lambda x, b: (x + b).tanh(), [(4, 5), (5,)], None, set()),  # its gradient reads the sum
     "squares": (
         lambda x: x.square().sum(axis=-1, keepdims=True),
         [(4, 5)],
@@ -66,12 +66,19 @@ def test_fused_chains_compute_what_their_operators_do(name, order):
         np.testing.assert_allclose(a, b, atol=1e-12)
 
 
+def test_a_sum_and_tanh_are_fused_without_gradients():
+    arrays = [array.detach() for array in leaves((4, 5), (5,))]
+    program, _ = compiled(lambda x, b: (x + b).tanh(), arrays)
+    assert [node.op.name for node in program.forward.nodes] == ["_add_tanh"]
+    np.testing.assert_allclose(program(arrays)[0].asnumpy(), np.tanh(arrays[0].asnumpy() + arrays[1].asnumpy()))
+
+
 def test_a_run_keeps_only_what_backward_reads():
     (x,) = leaves((64,))
-    program, _ = compiled(lambda x: ((x + 1) * 2).tanh() + 3, [x])
+    program, _ = compiled(lambda x: ((x + 1) * 2).exp() + 3, [x])
     outputs, slots = program.forward.call([x])
     kept = [slot for slot in slots if isinstance(slot, np.ndarray)]
-    assert len(kept) == 3  # the input, the result of tanh and the output
+    assert len(kept) == 3  # the input, the result of exp and the output
     np.testing.assert_allclose(kept[1] + 3, outputs[0].asnumpy())
 
 
@@ -87,7 +94,7 @@ def test_outputs_have_memory_of_their_own():
 @pytest.mark.parametrize("victim", [0, 1])
 def test_overwriting_what_a_program_saved_is_refused(victim):
     (x,) = leaves((3,))
-    program, _ = compiled(lambda x: x.reshape(3, 1).square().tanh(), [x])
+    program, _ = compiled(lambda x: x.reshape(3, 1).square().exp(), [x])
     with autograd.record():
         (y,) = program([x])
     (x, y)[victim][:] = 0

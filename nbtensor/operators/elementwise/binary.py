@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 from nbtensor.core.alignment import add_into, aligned, sum_row_sparse, values_at
-from nbtensor.core.arguments import INT64, DType, Shape
+from nbtensor.core.arguments import FLOAT32, FLOAT64, INT64, DType, Shape
 from nbtensor.core.array import Tensor
 from nbtensor.core.dispatch import apply, apply2
 from nbtensor.core.errors import InvalidArgument
@@ -18,6 +18,7 @@ from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, RowSparse, Sparse, Storage, as_dense, read_rows, values_of, with_values
 from nbtensor.operators.elementwise.integers import fitted_result, must_not_wrap, needs_checks
 from nbtensor.operators.elementwise.pointwise import Pointwise, Rule, SameShape, check_dtype, densely, evaluate
+from nbtensor.operators.elementwise.slopes import HUGE, hypot_slope, widened
 from nbtensor.operators.shape.broadcasting import broadcast_shape, unbroadcast
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
@@ -179,17 +180,26 @@ MUL: Binary = _binary(
     "both left right",
 )
 DIV = _binary(
-    "broadcast_div", formulas.divide, lambda s, g, a, b: g / b, lambda s, g, a, b: -(g * s.result()) / b, "left"
+    "broadcast_div",
+    formulas.divide,
+    lambda s, g, a, b: g / b,
+    widened(FLOAT32, lambda s, g, a, b: -(g * s.result()) / b),
+    "left",
 )
-MOD = _binary("broadcast_mod", formulas.modulo, _unchanged, lambda s, g, a, b: -masked(g * (a / b).floor(), b))
+MOD = _binary(
+    "broadcast_mod", formulas.modulo, _unchanged, widened(FLOAT64, lambda s, g, a, b: -masked(g * (a / b).floor(), b))
+)
 POWER = _binary(
     "broadcast_power",
     formulas.power,
-    lambda s, g, a, b: g * b * a ** (b - (b != 0)),
-    lambda s, g, a, b: g * s.result() * (a + (a == 0)).log(),
+    widened(FLOAT64, lambda s, g, a, b: g * b * a ** (b - (b != 0))),
+    widened(FLOAT64, lambda s, g, a, b: g * s.result() * (a + (a == 0)).clip(-HUGE, HUGE).log()),
 )
 HYPOT = _binary(
-    "broadcast_hypot", formulas.hypot, lambda s, g, a, b: g * a / s.result(), lambda s, g, a, b: g * b / s.result()
+    "broadcast_hypot",
+    formulas.hypot,
+    widened(FLOAT64, hypot_slope),
+    widened(FLOAT64, lambda s, g, a, b: hypot_slope(s, g, b, a)),
 )
 MAXIMUM = _binary(
     "broadcast_maximum",

@@ -3,10 +3,11 @@
 import math
 from typing import ClassVar, Unpack
 
-from nbtensor.core.arguments import INT64, Axes, DType, Shape
+from nbtensor.core.arguments import Axes, DType, Shape
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.op import OMITTED, Common, Op, builds
 from nbtensor.operators.lookup.indexing import where
+from nbtensor.operators.reductions.overflow import total_dtype
 from nbtensor.operators.reductions.reduce import apply_reduction, prod, sum
 from nbtensor.operators.shape.creation import full
 
@@ -34,7 +35,7 @@ class _NanSum(Op):
     exclude: bool
 
     def infer_dtype(self, x: DType) -> DType:
-        return INT64 if x.kind == "b" and not self.neutral else x
+        return x if x.kind == "b" and self.neutral else total_dtype(x)
 
     def expand(self, x: Tensor) -> Tensor:
         numbers = where(isnan(x), full(x.shape, self.neutral, x.ctx, x.dtype), x)

@@ -34,6 +34,7 @@ from nbtensor.operators.elementwise.pointwise import (
     densely,
     evaluate,
 )
+from nbtensor.operators.elementwise.slopes import hypot_slope, widened
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
 
@@ -191,12 +192,17 @@ _define(binary.SUB, "minus", lambda s, g, x, k: g, lambda k: k == 0, "rminus")
 _define(binary.SUB, "rminus", lambda s, g, x, k: -g, lambda k: k == 0)
 _define(binary.MUL, "mul", lambda s, g, x, k: g * k, lambda k: True)
 _define(binary.DIV, "div", lambda s, g, x, k: g / k, lambda k: True, "rdiv")
-_define(binary.DIV, "rdiv", lambda s, g, x, k: -(g * s.result()) / x, _never)
+_define(binary.DIV, "rdiv", widened(FLOAT32, lambda s, g, x, k: -(g * s.result()) / x), _never)
 _define(binary.MOD, "mod", lambda s, g, x, k: g, lambda k: True, "rmod")
-_define(binary.MOD, "rmod", lambda s, g, x, k: -masked(g * (k / x).floor(), x), _never)
-_define(binary.POWER, "power", _power_slope, lambda k: k > 0, "rpower")
-_define(binary.POWER, "rpower", lambda s, g, x, k: g * s.result() * (math.log(k or 1) if k >= 0 else math.nan), _never)
-_define(binary.HYPOT, "hypot", lambda s, g, x, k: g * x / s.result(), _never)
+_define(binary.MOD, "rmod", widened(FLOAT64, lambda s, g, x, k: -masked(g * (k / x).floor(), x)), _never)
+_define(binary.POWER, "power", widened(FLOAT32, _power_slope), lambda k: k > 0, "rpower")
+_define(
+    binary.POWER,
+    "rpower",
+    widened(FLOAT32, lambda s, g, x, k: g * s.result() * (math.log(k or 1) if k >= 0 else math.nan)),
+    _never,
+)
+_define(binary.HYPOT, "hypot", widened(FLOAT64, hypot_slope), _never)
 _define(binary.MAXIMUM, "maximum", lambda s, g, x, k: masked(g, densely(x) >= k), lambda k: k <= 0)
 _define(binary.MINIMUM, "minimum", lambda s, g, x, k: masked(g, densely(x) <= k), lambda k: k >= 0)
 _define(binary.EQUAL, "equal", None, lambda k: k != 0)
