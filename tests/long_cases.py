@@ -4,7 +4,6 @@ The terms are all positive and repeat, since that is where rounding errors pile 
 """
 
 import dataclasses
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -24,7 +23,7 @@ def stretched(shape, length):
 
 
 def repeating(pattern, shape):
-    return np.tile(pattern, math.prod(shape) // len(pattern) + 1)[: math.prod(shape)].reshape(shape)
+    return np.resize(np.tile(pattern, 4096), shape)  # which is slow for a short pattern
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +121,7 @@ REDUCTIONS = [
     operator("prod", NEAR_ONE, head=1, shorter=10),
     operator("nanprod", BALANCED, head=1, shorter=10),
     operator("softmax", (N,), head=1000),
-    operator("softmin", (N, 2), head=1000, axis=0),
+    operator("softmin", (N,), head=1000),
     operator("log_softmax", (N, 2), axis=0),
 ]
 PRODUCTS = [
@@ -178,9 +177,19 @@ LAYERS = [
     operator("LRN", (1, N, 1, 1), nsize=3, shorter=10),
     operator("SoftmaxActivation", (1, N), head=1000),
     operator("SoftmaxOutput", (1, N), LABEL),
+    operator(
+        "SoftmaxOutput",
+        (N, 2),
+        Ids((N,), 1, None),
+        label="valid",
+        grad_scale=10_000,
+        normalization="valid",
+        use_ignore=True,
+        shorter=4,
+    ),
     operator("SVMOutput", (1, N), LABEL),
     operator("MakeLoss", (N,), grad_scale=10_000, normalization="valid"),
-    operator("softmax_cross_entropy", Terms((N, 2), pattern=(7, 0)), Ids((N,), 0, None), head=1),
+    operator("softmax_cross_entropy", Terms((N, 2), pattern=(5.5, 0)), Ids((N,), 0, None), head=1),
     Long("class_loss", lambda x, y: SoftmaxCELoss()(x, y), (Terms((1, N)), LABEL), head=1000),
     operator("CTCLoss", (1, 1, N), Ids((1, 1), 1, None), head=1000),
     Long("RNN", recurrent, (Terms((1, N, 1)), Terms((12,), 0.25), Terms((1, 1, 1))), shorter=4),

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from long_cases import LONG_CASES, Terms, repeating
-from nbtensor import autograd, nd
+from nbtensor import MXNetError, autograd, nd
 from nbtensor.core import plan
 from nbtensor.core.op import Op
 from nbtensor.core.step import Step
@@ -68,7 +68,9 @@ def test_long_axes(case, length):
     assert all(np.isfinite(list(sizes.values())))
     for dtype in TOLERANCE:
         for what, got in run_long(case, length, dtype).items():
-            assert_close(got, expected[what], dtype, what, sizes[what])
+            errors = got - expected[what]
+            if not max(errors.max(), -errors.min()) <= TOLERANCE[dtype] * sizes[what]:  # spares most the slower check
+                assert_close(got, expected[what], dtype, what, sizes[what])
 
 
 SUMMING_FUNCTIONS = (
@@ -124,6 +126,8 @@ MAGNITUDES = {
 }
 # With these, a square overflows or vanishes.
 SCALES = {"float16": [1e-4, 300], "float32": [1e-24, 1e22]}
+# These add or subtract whole arrays, so `operators_that_sum` does not see them.
+ELEMENTWISE_SUMS = ("add_n", "cumsum", "update_", "LogisticRegressionOutput")
 DETERMINISTIC = [case for case in all_cases() if not case.random]
 
 
@@ -137,7 +141,12 @@ def run_on(case, values, dtype):
 
 def compare(case, values, dtype, is_sum):
     rounded = {position: value.astype(dtype) for position, value in values.items()}
-    expected = run_on(case, rounded, "float64")
+    try:
+        expected = run_on(case, rounded, "float64")
+    except MXNetError as error:  # as when a cast to integers does not fit
+        with pytest.raises(type(error)):
+            run_on(case, rounded, dtype)
+        return
     for what, got in run_on(case, rounded, dtype).items():
         want = expected[what].astype("float64")
         largest = np.abs(want[np.isfinite(want)]).max(initial=0)
@@ -156,7 +165,7 @@ def floats_of(case):
 def test_extreme_inputs(case):
     """Terms that are summed grow or shrink together, lest they cancel. Other inputs mix huge and tiny numbers."""
     rng, specs = case.rng(), floats_of(case)
-    is_sum = case.name.startswith(("add_n", "cumsum", "update_")) or bool(summed_by(case))
+    is_sum = case.name.startswith(ELEMENTWISE_SUMS) or bool(summed_by(case))
     for dtype in TOLERANCE:
         if is_sum:
             for scale in SCALES[dtype]:

@@ -66,7 +66,7 @@ def _hypot_with_one(x: Tensor) -> Tensor:
     return combine(HYPOT, densely(x), 1)
 
 
-def _one_minus_square(x: Tensor) -> Tensor:
+def _one_minus_square(x: Tensor) -> Any:
     """Without the square, whose rounding would be most of the difference near 1."""
     return (1 - x) * (1 + x)
 
