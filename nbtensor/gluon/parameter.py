@@ -6,7 +6,8 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from nbtensor.core.arguments import DType, DTypeLike, Shape, as_choice, as_dtype, as_ints
@@ -44,6 +45,14 @@ class _SymbolicCall(threading.local):
 
 symbolic_call = _SymbolicCall()
 
+
+class _Renamings:
+    # How often a parameter has been renamed after a dict had indexed its name.
+    count = 0
+
+
+renamings = _Renamings()
+
 # Threads that make a block's first call together must agree on its values.
 _first_values = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -60,6 +69,9 @@ class Parameter:
 
     # Set once a distributed Trainer has sharded the values. The arrays then have only their gradients.
     _table: Table | None = None
+    _is_indexed = False
+    # A distributed Trainer's way to make newly drawn values the same on every rank.
+    _share_drawn: weakref.WeakMethod[Callable[[Parameter], None]] | None = None
 
     def __init__(
         self,
@@ -91,11 +103,26 @@ class Parameter:
         self._shape = self._merged_shape(shape)
         self.grad_req = grad_req
 
+    @property
+    def name(self) -> str:
+        """The MXNet 1.x name."""
+        return self.__dict__["name"]
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self.__dict__["name"] = name
+        renamings.count += self._is_indexed
+
+    def _indexed_name(self) -> str:
+        self._is_indexed = True
+        return self.name
+
     def __repr__(self) -> str:
         return f"{type(self).__name__} {self.name} (shape={self._shape}, dtype={self._dtype})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_var": None, "_grads": [array.grad for array in self._arrays.values()]}
+        grads = [array.grad for array in self._arrays.values()]
+        return self.__dict__ | {"_var": None, "_share_drawn": None, "_grads": grads}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         grads = state.pop("_grads")
@@ -196,6 +223,8 @@ class Parameter:
         with real_arrays():
             spec = spec_of(self.shape, self._dtype, self._stype, contexts[0])
             self._install(initial_value(init, self.name, spec), contexts, True)
+            if self._share_drawn is not None and (share := self._share_drawn()) is not None:
+                share(self)
 
     def _finish_deferred_init(self) -> None:
         """Draw the values that `initialize` put off, if the shape has become known."""

@@ -148,7 +148,7 @@ def test_softmax(gpu, call, rng, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "i4", "i8"])
-@pytest.mark.parametrize("mode", ["raise", "clip", "wrap", "python", "absent"])
+@pytest.mark.parametrize("mode", ["raise", "clip", "wrap", "python", "absent", "padded", "optional"])
 def test_ids_resolve_as_on_the_cpu(call, dtype, mode):
     extras = [[], [-1], [-6, 5], [7, -100]] + [[np.nan, 9], [np.inf], [-np.inf], [-0.5, 4.5]] * ("f" in dtype)
     for extra, limit in [*itertools.product(extras, [5]), ([], 0)]:
@@ -269,24 +269,55 @@ def test_a_stack_of_inner_products(call, rng, dtype, terms):
     same(call("matmul", a, b, False, True), a @ b.mT)
 
 
+@pytest.mark.parametrize("stack", [(), (1,), (2,)])
+@pytest.mark.parametrize("flips", list(itertools.product([False, True], repeat=2)))
+def test_a_float16_inner_product_is_summed_in_float32(call, stack, flips):
+    for left, right, total in (([400, -400, 3], [500, 500, 2], 6), ([2048] + [1] * 40, [1] * 41, 2088)):
+        a, b = np.tile(np.array(left, "f2"), (*stack, 1, 1)), np.tile(np.array(right, "f2"), (*stack, 1, 1)).mT
+        got = call("matmul", a.mT if flips[0] else a, b.mT if flips[1] else b, *flips)
+        same(got, np.full((*stack, 1, 1), total, "f2"))
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+@pytest.mark.parametrize(
+    "stack,rows,columns,extra", [((), 1, 1, 5), ((), 2, 3, 1024), ((2,), 1, 1, 1), ((2,), 2, 1, 7)]
+)
+def test_long_products_do_not_drift(call, dtype, stack, rows, columns, extra):
+    terms = 3 * 2**20 + extra
+    a = np.tile(np.linspace(0.1, 0.2, rows).astype(dtype)[:, None], (*stack, 1, terms))
+    b = np.tile(np.linspace(0.01, 0.03, columns).astype(dtype), (*stack, terms, 1))
+    want = a[..., :1].astype("f8") * b[..., :1, :] * terms
+    close(call("matmul", a, b), want)
+    close(call("matmul", a.mT, b.mT, True, True), want)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("shape", [(8,), (64,), (2, 8)])
+def test_every_nan_sorts_last_and_ties_keep_their_order(call, dtype, shape):
+    x = np.resize(np.array([np.nan, 0.0, np.copysign(np.nan, -1), -0.0, np.inf, np.nan, -np.inf, -2], dtype), shape)
+    x.reshape(-1).view(f"u{x.itemsize}")[0] += 1  # a NaN with a payload
+    for ascending in (True, False):
+        same(call("argsort", x, x.ndim - 1, ascending), cpu.argsort(x, x.ndim - 1, ascending))
+
+
 @pytest.mark.parametrize(
     "rule", [*update_rules.STATE_COUNTS, None], ids=lambda rule: getattr(rule, "__name__", "by_row")
 )
-@pytest.mark.parametrize("dtype,width", [("f4", 3), ("f4", 16), ("f8", 1)])
+@pytest.mark.parametrize("dtype,width", [("f2", 2), ("f4", 3), ("f4", 16), ("f8", 1)])
 @pytest.mark.parametrize("rows", [None, [1, 4], []])
 def test_updates_agree_with_the_cpu(call, rng, rule, dtype, width, rows):
     rows = None if rows is None else np.array(rows, I64)
     weight, grad = (rng.normal(size=(count, width)).astype(dtype) for count in (5, 5 if rows is None else len(rows)))
-    hyper = (0.1, 0.01, 0.5, 0.4, 0.9, 0.01, 2.0, 0.5)
+    hyper, wide = (0.1, 0.01, 0.5, 0.4, 0.9, 0.01, 2.0, 0.5), np.promote_types(dtype, "f4")
     if rule:
-        states = [rng.uniform(1, 2, weight.shape).astype(dtype) / 4**k for k in range(update_rules.STATE_COUNTS[rule])]
+        states = [rng.uniform(1, 2, weight.shape).astype(wide) / 4**k for k in range(update_rules.STATE_COUNTS[rule])]
         name, arguments = "update", (rule, rows, grad, weight, states, hyper)
     else:
-        name, arguments = "update_by_row", (rows, grad, weight, rng.uniform(1, 2, 5).astype(dtype), hyper)
+        name, arguments = "update_by_row", (rows, grad, weight, rng.uniform(1, 2, 5).astype(wide), hyper)
     found = call(name, *arguments, written=True)
     getattr(cpu, name)(*arguments)
     close(found[-3], weight)
-    close(np.array(found[-2], dtype), np.array(arguments[-2], dtype))
+    close(np.array(found[-2], wide), np.array(arguments[-2], wide))
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -316,3 +347,48 @@ def test_convolution_in_several_batches_agrees_with_the_cpu(call, rng, monkeypat
         ("convolve_weight_gradient", x, y, window, 2),
     ):
         same(call(name, *arguments), getattr(cpu, name)(*arguments))
+
+
+FAR = 2**59
+WINDOWS = [
+    (Window((3, 2), (1, 2), (1, 1), (1, 1)), (4, 3)),
+    (Window((2, 2), (1, 1), (2, 1), (0, 0)), (2, 4)),
+    (Window((2, 2), (FAR, 1), (1, 1), (FAR, 3)), (3, 10)),
+    (Window((3, 3), (1, 1), (FAR, FAR), (FAR, FAR)), (4, 5)),
+]
+
+
+@pytest.mark.parametrize("window,size", WINDOWS)
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_convolution_leaves_padding_out_as_the_cpu_does(call, rng, window, size, dtype):
+    x, weight, y = (whole(rng, shape, dtype) for shape in ((2, 2, 4, 5), (4, 1, *window.kernel), (2, 4, *size)))
+    x[1, 0, 1, 0] = weight[1, 0, 0, 0] = y[1, 2, 0, 0] = np.inf
+    for name, *arguments in (
+        ("convolve", x, weight, whole(rng, 4, dtype), window, 2, size),
+        ("convolve", x, weight[:, :, 1:2, :1].copy(), whole(rng, 4, dtype), window, 2, size),
+        ("convolve_transposed", y, weight, whole(rng, 2, dtype), window, 2, (4, 5)),
+        ("convolve_transposed", y, weight[:, :, 1:2, :1].copy(), whole(rng, 2, dtype), window, 2, (4, 5)),
+        ("convolve_weight_gradient", x, y, window, 2),
+    ):
+        same(call(name, *arguments), getattr(cpu, name)(*arguments))
+
+
+def test_a_vast_depthwise_convolution_builds_no_patches(call, rng, monkeypatch):
+    monkeypatch.setattr(convolution, "_MAX_DEPTHWISE_PATCH_ELEMENTS", 10)
+    monkeypatch.delattr(convolution, "matmul")
+    x, weight, window = whole(rng, (2, 2, 7), F32), whole(rng, (2, 1, 3), F32), Window((3,), (1,), (1,), (1,))
+    for name in ("convolve", "convolve_transposed"):
+        same(call(name, x, weight, None, window, 2, (7,)), getattr(cpu, name)(x, weight, None, window, 2, (7,)))
+
+
+@pytest.mark.parametrize(
+    "kernel,stride,pad,size",
+    [((3, 2), (2, 1), (1, 1), (2, 6)), ((1, 2), (3, 3), (2, 0), (3, 2)), ((FAR, FAR), (1, 2), (0, 0), (4, 3))],
+)
+def test_max_pooling_chooses_as_the_cpu_does(call, rng, kernel, stride, pad, size):
+    x, y, window = whole(rng, (1, 3, 4, 5), F32), whole(rng, (1, 3, *size), F32), Window(kernel, stride, (1, 1), pad)
+    x[0, 0, 1:], x[0, 1, 1, 1] = -np.inf, np.nan
+    (out, choices), (want, cpu_choices) = call("max_pool", x, window, size, -9.0), cpu.max_pool(x, window, size, -9.0)
+    same(out, want)
+    same(call("scatter_chosen", y, choices, window, (4, 5)), cpu.scatter_chosen(y, cpu_choices, window, (4, 5)))
+    same(call("gather_chosen", x, choices, window), cpu.gather_chosen(x, cpu_choices, window))

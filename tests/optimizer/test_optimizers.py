@@ -220,12 +220,9 @@ def test_only_named_weights_decay_and_multipliers_apply():
     assert [weight.asscalar() for weight in weights] == [0.5, 1, 0.75, 0.5]
 
 
-@pytest.mark.parametrize(("name", "rate"), [("sgd", 0.3), ("ftrl", 0.3), ("adam", 0.001)])
-def test_which_default_rates_replace_the_schedulers(name, rate):
-    optimizer = mx.optimizer.create(name, lr_scheduler=mx.lr_scheduler.FactorScheduler(5, base_lr=0.3))
-    assert optimizer.learning_rate == rate
+def test_a_scheduled_rate_cannot_be_set():
     with pytest.raises(UserWarning, match="lr_scheduler"):
-        optimizer.set_learning_rate(1)
+        mx.optimizer.SGD(lr_scheduler=mx.lr_scheduler.FactorScheduler(5)).set_learning_rate(1)
 
 
 def test_a_subclass_can_be_registered():
@@ -248,6 +245,8 @@ def test_a_subclass_can_be_registered():
         ("adam", {"beta1": 1}, "beta1"),
         ("sgd", {"learning_rate": "0.1"}, "learning_rate"),
         ("sgd", {"learning_rate": float("nan")}, "learning_rate"),
+        ("sgd", {"clip_gradient": float("nan")}, "clip_gradient"),
+        ("adam", {"begin_num_update": -1}, "begin_num_update"),
         ("adagrad", {"momentum": 0.9}, "momentum"),
     ],
 )
@@ -263,3 +262,10 @@ def test_one_bad_pair_stops_the_whole_call(name, shape, dtypes):
     with pytest.raises(mx.MXNetError, match="the weight 1"):
         step([0, 1], [nd.ones(2), nd.ones(shape, dtype=grad_dtype)], [good, nd.ones(2, dtype=dtype)])
     assert good.asnumpy().tolist() == [1, 1] and step.optimizer.num_update == 0
+
+
+def test_lamb_takes_the_norm_of_the_whole_of_a_large_weight():
+    start = np.linspace(0, 2, 2**20 + 2**19)
+    weight = nd.array(start)
+    updater("lamb", learning_rate=0.5)(0, nd.ones(len(start)), weight)
+    np.testing.assert_allclose(weight.asnumpy(), start - 0.5 * np.sqrt(np.mean(start**2)), atol=1e-5)

@@ -5,11 +5,11 @@ from typing import Unpack
 from nbtensor.core.arguments import INT64, DType, DTypeLike, Shape, as_dtype, as_optional_int, resolve_axis
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1
-from nbtensor.core.op import OMITTED, Common, Op, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, computing_dtype
 from nbtensor.core.step import Step
-from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.elementwise.pointwise import densely, unify
 from nbtensor.operators.reductions.overflow import Guarded, total_dtype
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor.operators.shape.slicing import along
@@ -52,6 +52,10 @@ class _Cumsum(Op):
     input_names = ("a",)
     axis: int | None
     dtype: DType | None
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        if self.axis is not None:
+            inputs[0] = unify(inputs[0], outputs[0])
 
     def infer_dtype(self, x: DType) -> DType:
         if self.dtype is None:

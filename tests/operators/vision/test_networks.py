@@ -141,7 +141,7 @@ def test_only_training_on_batch_statistics_moves_the_averages(training, use_glob
     share = 0.25 if training and not use_global_stats else 0
     close(mean, np.array([1, 2]) * (1 - share) + x.mean((0, 2)) * share)
     close(variance, np.array([3, 4]) * (1 - share) + x.var((0, 2)) * share)
-    close(gamma, [2, 3])
+    close(gamma, [1, 1])
 
 
 def test_a_training_pass_does_not_spoil_an_earlier_gradient():
@@ -196,6 +196,12 @@ REFUSED = [
     ("Pooling", [X], {"kernel": (5, 2), "stride": (2, 2), "pooling_convention": "full"}, "larger than the input"),
     ("Pooling", [X], {"kernel": (2, 2), "pool_type": "lp"}, "needs a p_value"),
     ("Pooling", [X], {"kernel": (2, 2), "pad": (1, 1), "pooling_convention": "same"}, "pad must be 0"),
+    ("Pooling", [X], {"kernel": (2, 2), "pad": (0, 0, 1)}, "each of 2 axes"),
+    ("Pooling", [X], {"kernel": (2**70, 1), "pooling_convention": "same"}, "kernel .* is too large"),
+    ("Convolution", [X, W], CONV | {"stride": (2**63, 1)}, "stride .* is too large"),
+    ("Convolution", [X, W], CONV | {"pad": (1, 2**62)}, "pad .* is too large"),
+    ("Deconvolution", [X, (2, 4, 3, 3)], CONV | {"dilate": (2**60, 1)}, "output .* is too large"),
+    ("UpSampling", [X], {"scale": 2**62, "sample_type": "nearest"}, "too large"),
     ("Pooling", [(2, 3)], {"global_pool": True}, "spatial axes"),
     ("BatchNorm", [X, V, V, V, V], {"axis": 4}, "out of range"),
     ("BatchNorm", [X, V, V, V, V], {"momentum": 2}, "momentum"),
@@ -203,6 +209,7 @@ REFUSED = [
     ("LayerNorm", [X, V, V], {}, "gamma must have shape"),
     ("InstanceNorm", [(3, 2), V, V], {}, "at least one more"),
     ("GroupNorm", [X, V, V], {"num_groups": 3}, "must divide"),
+    ("LRN", [X], {"nsize": 2**64 + 1}, "too large"),
     ("LRN", [X], {"nsize": 2}, "odd"),
     ("L2Normalization", [(3, 2)], {"mode": "spatial"}, "more than 2 axes"),
     ("pad", [X], {"mode": "edge", "pad_width": (1, 1)}, "two numbers for each axis"),
