@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nbtensor import nd
-from nbtensor.gluon.loss import SoftmaxCELoss
+from nbtensor.gluon.loss import L2Loss, SoftmaxCELoss
 from nbtensor.operators.lookup.bags import embedding_bag
 from operator_table import C, D, R
 
@@ -191,6 +191,7 @@ LAYERS = [
     operator("MakeLoss", (N,), grad_scale=10_000, normalization="valid"),
     operator("softmax_cross_entropy", Terms((N, 2), pattern=(5.5, 0)), Ids((N,), 0, None), head=1),
     Long("class_loss", lambda x, y: SoftmaxCELoss()(x, y), (Terms((1, N)), LABEL), head=1000),
+    Long("weighted_loss", lambda *x: L2Loss()(*x), (Terms((1, N), 30), Terms((1, N)), Terms((1, 1))), head=32),
     operator("CTCLoss", (1, 1, N), Ids((1, 1), 1, None), head=1000),
     Long("RNN", recurrent, (Terms((1, N, 1)), Terms((12,), 0.25), Terms((1, 1, 1))), shorter=4),
 ]
