@@ -6,6 +6,7 @@ from pathlib import Path
 
 import nbtensor
 import nbtensor_ops
+from nbtensor.core.modes import local
 
 LIBRARY = tuple(str(Path(package.__file__).parent) for package in (nbtensor, nbtensor_ops))
 ERRORS = [KeyboardInterrupt, MemoryError]
@@ -20,7 +21,7 @@ def interrupt(action, moment, error):
             raise error
         return on_line
 
-    previous = sys.gettrace()
+    previous, modes = sys.gettrace(), {name: getattr(local.mode, name) for name in local.mode.__slots__}
     sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename.startswith(LIBRARY) else None)
     try:
         action()
@@ -28,6 +29,8 @@ def interrupt(action, moment, error):
         pass
     finally:
         sys.settrace(previous)
+        for name, value in modes.items():  # the lines that restore these make no calls, so nothing real stops them
+            setattr(local.mode, name, value)
     return next(lines) > moment
 
 

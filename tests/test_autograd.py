@@ -310,3 +310,14 @@ def test_a_second_derivative_that_needs_an_unrecorded_array_is_refused(keep):
     equal(slope, [12])
     with pytest.raises(mx.MXNetError, match="forward computed without recording"):
         slope.backward()
+
+
+@pytest.mark.parametrize("name, slope", [("sigmoid", 0.25), ("tanh", 1)])
+def test_the_input_of_a_squashing_function_may_be_overwritten(name, slope):
+    x = leaf([0])
+    with autograd.record():
+        hidden = x * 1
+        y = getattr(hidden, name)()
+        hidden += 5
+    y.backward()
+    equal(x.grad, [slope])

@@ -54,7 +54,7 @@ def _is_unchanged(file: PartialFile) -> bool:
     new, old = edition(file.name), edition(file.target)
     if new is None or old is None or new[0] != old[0] or new[0] > _LARGEST_COMPARED:
         return False
-    with contextlib.suppress(PermissionError), open(file.name, "rb") as first, open(file.target, "rb") as second:
+    with contextlib.suppress(OSError), open(file.name, "rb") as first, open(file.target, "rb") as second:
         return first.read() == second.read()
     return False
 

@@ -67,7 +67,10 @@ class PartialFile:
 
     def create(self) -> BinaryIO:
         """Open the file, with the owner and permissions of the one that it will replace."""
-        old = os.stat(self.target) if os.path.exists(self.target) else None
+        try:
+            old = os.stat(self.target)
+        except (FileNotFoundError, NotADirectoryError):
+            old = None
         mode = 0o666 if old is None else 0o600
         while True:
             self.name = os.path.join(os.path.dirname(self.target), f"{_own_prefix()}{os.urandom(6).hex()}.partial")

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from nbtensor.core.arguments import FLOAT16, FLOAT32
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import MXNetError
 from nbtensor.core.graph import Entry, Leaf, Node, creation_time, tick
@@ -51,6 +52,11 @@ def _leaf_stype(entry: Entry) -> str | None:
     return entry[0].grad._spec.stype if type(entry[0]) is Leaf else None
 
 
+def _wide_sum(terms: Sequence[Tensor]) -> Tensor:
+    """A partial sum of float16 terms, which would drift if it were rounded to float16 again and again."""
+    return sum_of([term.astype(FLOAT32, copy=False) for term in terms])
+
+
 class _Accumulator:
     """The terms of each entry's gradient, as the walk finds them. `found` keeps the totals of the targets."""
 
@@ -76,6 +82,8 @@ class _Accumulator:
                     terms[key] = [earlier, gradient]
                 elif len(earlier) < _TERMS_PER_SUM - 1:
                     earlier.append(gradient)
+                elif gradient._spec.dtype == FLOAT16:
+                    terms[key] = [_wide_sum(earlier), gradient]
                 else:
                     terms[key] = sum_of([*earlier, gradient])
 
@@ -84,7 +92,10 @@ class _Accumulator:
         terms = self._terms.pop((node, index) if index else node, None)
         if terms is None:
             return None
-        total: Tensor = sum_of(terms) if type(terms) is list else terms
+        total: Tensor = terms
+        if type(terms) is list:
+            is_widened = terms[0]._spec.dtype != terms[-1]._spec.dtype
+            total = _wide_sum(terms).astype(FLOAT16) if is_widened else sum_of(terms)
         if node.op is None if self._targets is None else (node, index) in self._targets:
             self.found[node, index] = total
         return total

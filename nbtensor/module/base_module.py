@@ -23,7 +23,7 @@ from nbtensor.metric import EvalMetric
 from nbtensor.metric.base import MetricLike
 from nbtensor.model import BatchEndParam, Params, read_params, write_params
 from nbtensor.module.arguments import BatchCallbacks, EpochCallbacks, Log, OptimizerParams, Store
-from nbtensor.module.inputs import with_input_names
+from nbtensor.module.inputs import as_descriptions, batch_size, with_input_names
 from nbtensor.module.repeats import DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS
 from nbtensor.ndarray.canonical import is_scipy
 from nbtensor.optimizer import Optimizer
@@ -182,6 +182,9 @@ class BaseModule:
             self.forward(computed, is_train=False)
             yield batch, computed
 
+    def _follow_batch_size(self, size: int) -> None:
+        """Make the optimizer of an earlier `fit` average over batches of `size`."""
+
     def _train_on(self, batch: Any, eval_metric: EvalMetric, monitor: Monitor | None) -> None:
         unpadded = self._rerun_without_padding(batch)
         if unpadded is not None:
@@ -306,7 +309,10 @@ class BaseModule:
         self._init_params_for_fit(initializer, arg_params, aux_params, allow_missing, force_init)
         replacing = force_init and self._optimizer_conflicts(kvstore, optimizer, optimizer_params)
         forced = {"force_init": True} if replacing else {}
+        is_repeated = self.optimizer_initialized
         self.init_optimizer(kvstore=kvstore, optimizer=optimizer, optimizer_params=optimizer_params, **forced)
+        if is_repeated and (shapes := getattr(train_data, "provide_data", None)):
+            self._follow_batch_size(batch_size(as_descriptions(shapes, "provide_data")))
 
         for epoch in epochs:
             tic, nbatch, totals = time.time(), -1, None

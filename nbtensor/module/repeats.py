@@ -123,11 +123,14 @@ class OptimizerRequest:
             changes = []
         return ["optimizer"] * (not is_same) + ["kvstore"] * (not is_same_store) + changes
 
-    def renew(self, current: Optimizer, options: OptimizerParams, batch_size: int) -> None:
-        """Take on the learning rate and the batch size of a request that has no `conflicts`."""
-        if self._name and "rescale_grad" not in self._settings and batch_size:
+    def average_over(self, current: Optimizer, batch_size: int) -> None:
+        """Make a `rescale_grad` that was chosen for the first batch size fit another."""
+        if self._name and "rescale_grad" not in self._settings and batch_size not in (0, self._batch_size):
             current.rescale_grad *= self._batch_size / batch_size
             self._batch_size = batch_size
+
+    def renew(self, current: Optimizer, options: OptimizerParams) -> None:
+        """Take on the learning rate of a request that has no `conflicts`."""
         settings = given_settings(options)
         if self._changes(current, settings):
             current.set_learning_rate(settings["learning_rate"])

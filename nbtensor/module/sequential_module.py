@@ -167,6 +167,10 @@ class SequentialModule(BaseModule):
         for module in self._modules:
             module._init_params_for_fit(initializer, arg_params, aux_params, allow_missing, False)
 
+    def _follow_batch_size(self, size: int) -> None:
+        for module in self._modules:
+            module._follow_batch_size(size)
+
     def _optimizer_conflicts(self, kvstore: Store, optimizer: str | Optimizer, options: OptimizerParams) -> list[str]:
         found = [name for module in self._modules for name in module._optimizer_conflicts(kvstore, optimizer, options)]
         return list(dict.fromkeys(found))

@@ -135,13 +135,13 @@ class Trainable(ParameterOwner):
         """
         self._require("init_optimizer")
         options = optimizer_params if optimizer_params is DEFAULT_OPTIMIZER_PARAMS else dict(optimizer_params or ())
-        size = self._current._exec_group.batch_size
         if self.optimizer_initialized and not force_init:
             refuse_new_optimizer(self._optimizer_conflicts(kvstore, optimizer, options))
-            self._updates.request.renew(self._optimizer, options, size)
+            self._updates.request.renew(self._optimizer, options)
             return
         if self._states_file is not None and edition(self._states_file[0]) != self._states_file[1]:
             raise MXNetError(f"{self._states_file[0]} has changed since its weights were read; load both again")
+        size = self._current._exec_group.batch_size
         request = OptimizerRequest(optimizer, options, size)
         updates = create_updates(self._parameters, self.symbol, size, kvstore, optimizer, options, self._updates)
         updates.request = request
@@ -153,6 +153,9 @@ class Trainable(ParameterOwner):
         if not self.optimizer_initialized:
             return []
         return self._updates.request.conflicts(self._optimizer, self._kvstore, kvstore, optimizer, options)
+
+    def _follow_batch_size(self, size: int) -> None:
+        self._updates.request.average_over(self._optimizer, size)
 
     def _use(self, updates: Updates) -> None:
         self._updates, self._optimizer, self._kvstore = updates, updates.optimizer, updates.store

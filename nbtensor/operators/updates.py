@@ -249,7 +249,7 @@ def _update(
     )
     recording = mode.recording
     try:
-        mode.recording = False  # a step is never part of the graph
+        mode.recording = recording and "out" not in common  # a step that is stored is never part of the graph
         if not in_place:
             return apply(op, list(inputs.values()), common)
         view(op, *inputs.values())

@@ -43,7 +43,6 @@ def test_an_interrupted_write_leaves_the_old_values_or_the_new(name, stype, erro
         return lambda: write(target, source), target
 
     for target in interrupted_everywhere(prepare, error):
-        autograd.set_recording(False), autograd.set_training(False)  # no real Ctrl-C lands within a scope's exit
         assert pickle.loads(pickle.dumps(target)).tolist() in (OLD.tolist(), after.tolist())
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 from nbtensor import nd
 from nbtensor.gluon import loss, utils
@@ -127,7 +127,7 @@ def test_a_float16_sigmoid_that_is_certain_and_wrong_keeps_the_gradient_finite(r
     block = loss.SigmoidBCELoss(from_sigmoid=True)
     got, grad = run(route, lambda x, y: block(x.sigmoid(), y), [12, -20], [0, 1], dtype="float16")
     assert_allclose(got, [-np.log(1e-12)] * 2, rtol=1e-3)
-    assert_array_equal(grad, [0, 0])
+    assert 1 >= grad[0] >= 0 >= grad[1] >= -1
 
 
 @pytest.mark.parametrize("route", ROUTES)

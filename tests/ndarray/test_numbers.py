@@ -182,3 +182,17 @@ def test_pickles_in_mxnets_form_load(stype, tmp_path):
 
     loaded = pickle.loads(pickle.dumps(AsMxnetWrites()))
     assert (loaded.stype, loaded.dtype, loaded.tolist()) == (stype, np.float64, [[0, 2], [0, 0]])
+
+
+@pytest.mark.parametrize("stype", ["default", "row_sparse", "csr"])
+def test_many_float16_terms_do_not_drift(stype):
+    assert nd.add_n(*[nd.full((1, 1), 0.1, dtype="f2").tostype(stype)] * 3000).item() == pytest.approx(300, rel=1e-3)
+
+
+def test_a_float16_gradient_of_many_terms_does_not_drift():
+    x = nd.ones(1, dtype="f2")
+    x.attach_grad()
+    with mx.autograd.record():
+        terms = [x * 0.1 for _ in range(3000)]
+    mx.autograd.backward(terms)
+    assert x.grad.item() == pytest.approx(300, rel=1e-3)

@@ -19,20 +19,6 @@ from operator_table import Floats, all_cases, as_list, sparse_variants
 
 TOLERANCE = {"float16": 4e-3, "float32": 3e-5}
 
-# The cases that are known to fail, by the test's first word and the case's name.
-KNOWN_FAILURES = {
-    ("extreme", name)
-    for name in (
-        *("hard_sigmoid", "BatchNorm-train", "BatchNorm-last", "BatchNorm-statistics", "LayerNorm-last"),
-        *("LayerNorm-inner", "InstanceNorm-2d", "GroupNorm-1d", "LRN-0.75", "LRN-0.6"),
-    )
-}
-
-
-def parameters(test, cases):
-    fails = pytest.mark.xfail(strict=True)
-    return [pytest.param(case, id=case.name, marks=[fails] * ((test, case.name) in KNOWN_FAILURES)) for case in cases]
-
 
 def assert_close(got, want, dtype, what, floor=0, factor=1):
     """Within the tolerance of each number, or of `floor`. A number that is too large must become infinite."""
@@ -67,7 +53,7 @@ def run_long(case, length, dtype):
 
 
 @pytest.mark.parametrize("length", [300_000, pytest.param(10**7, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("case", parameters("long", LONG_CASES))
+@pytest.mark.parametrize("case", LONG_CASES, ids=lambda case: case.name)
 def test_long_axes(case, length):
     expected = run_long(case, length, "float64")
     sizes = {what: max(want.max(), -want.min()) for what, want in expected.items()}
@@ -167,7 +153,7 @@ def floats_of(case):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("case", parameters("extreme", [case for case in DETERMINISTIC if floats_of(case)]))
+@pytest.mark.parametrize("case", [case for case in DETERMINISTIC if floats_of(case)], ids=str)
 def test_extreme_inputs(case):
     """Terms that are summed grow or shrink together, lest they cancel. Other inputs mix huge and tiny numbers."""
     rng, specs = case.rng(), floats_of(case)

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 from nbtensor.core.alignment import add_into, aligned, sum_row_sparse, values_at
-from nbtensor.core.arguments import FLOAT32, FLOAT64, INT64, DType, Shape
+from nbtensor.core.arguments import FLOAT16, FLOAT32, FLOAT64, INT64, DType, Shape
 from nbtensor.core.array import Tensor
 from nbtensor.core.dispatch import apply, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, BUILDERS, OPERATORS, SPARSE, Common, PartialShape, kernel
 from nbtensor.core.plan import Plan, plan_for
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape, computing_dtype, one_dtype, spec_of
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape, one_dtype, spec_of
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, RowSparse, Sparse, Storage, as_dense, read_rows, values_of, with_values
 from nbtensor.operators.elementwise.integers import fitted_result, must_not_wrap, needs_checks
@@ -246,8 +246,9 @@ tanh_slope = slope_operator(formulas.tanh_slope, lambda g, y: -2 * g * y)
 softrelu_slope = slope_operator(formulas.softrelu_slope, lambda g, x: sigmoid_slope(g, x.sigmoid()))
 
 
-def _may_overflow(op: AddN, *terms: Spec) -> bool:
-    return must_not_wrap(terms[0].dtype)
+def _is_too_narrow(op: AddN, *terms: Spec) -> bool:
+    """Whether partial sums might overflow the dtype, or be rounded to float16."""
+    return must_not_wrap(terms[0].dtype) or (terms[0].dtype == FLOAT16 and len(terms) > 2)
 
 
 class AddN(SameShape):
@@ -260,12 +261,15 @@ class AddN(SameShape):
     def infer_dtype(self, *inputs: DType) -> DType:
         return check_dtype(formulas.add, one_dtype(inputs))
 
-    @kernel(CSR, ..., gives=CSR, when=_may_overflow)
-    @kernel(ROW_SPARSE, ..., gives=ROW_SPARSE, when=_may_overflow)
-    @kernel(ANY, ..., when=_may_overflow)
-    def through_int64(self, plan: Plan, *terms: Storage) -> Storage:
-        backend, wide = plan.backend, plan_for(self, [spec_of(x.shape, INT64, x.stype, x.ctx) for x in plan.inputs])
-        total = wide.run(*[with_values(term, backend.cast(values_of(term), INT64)) for term in terms])
+    @kernel(CSR, ..., gives=CSR, when=_is_too_narrow)
+    @kernel(ROW_SPARSE, ..., gives=ROW_SPARSE, when=_is_too_narrow)
+    @kernel(ANY, ..., when=_is_too_narrow)
+    def through_wider(self, plan: Plan, *terms: Storage) -> Storage:
+        backend, dtype = plan.backend, FLOAT32 if plan.dtype.kind == "f" else INT64
+        wide = plan_for(self, [spec_of(x.shape, dtype, x.stype, x.ctx) for x in plan.inputs])
+        total = wide.run(*[with_values(term, backend.cast(values_of(term), dtype)) for term in terms])
+        if dtype == FLOAT32:
+            return with_values(total, backend.cast(values_of(total), plan.dtype))
         return with_values(total, fitted_result(backend, values_of(total), plan.dtype, self.name))
 
     @kernel()
@@ -278,16 +282,11 @@ class AddN(SameShape):
 
     @kernel(CSR, ..., gives=CSR)
     def union_of_entries(self, plan: Plan, *terms: Sparse) -> Sparse:
-        backend, total = (
-            plan.backend,
-            terms[0].with_values(plan.backend.cast(terms[0].values, computing_dtype(plan.dtype))),
-        )
+        total = terms[0].with_values(plan.backend.copy(terms[0].values))
         for term in terms[1:]:
-            pattern, left, right = aligned(backend, total, term)
-            total = pattern.with_values(
-                backend.add_all([left, right if right.dtype == left.dtype else backend.cast(right, left.dtype)])
-            )
-        return total if total.values.dtype == plan.dtype else total.with_values(backend.cast(total.values, plan.dtype))
+            pattern, left, right = aligned(plan.backend, total, term)
+            total = pattern.with_values(plan.backend.add_all([left, right]))
+        return total
 
     @kernel(ANY, ...)
     def dense_result(self, plan: Plan, *terms: Storage) -> Buffer:

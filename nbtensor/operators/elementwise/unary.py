@@ -5,14 +5,23 @@ from collections.abc import Callable
 from typing import Any, Unpack
 
 from nbtensor.core.arguments import FLOAT16, FLOAT32, DType
-from nbtensor.core.array import T, Tensor
+from nbtensor.core.array import Hollow, T, Tensor
 from nbtensor.core.dispatch import apply1
+from nbtensor.core.modes import local
 from nbtensor.core.op import OMITTED, OPERATORS, SPARSE, Common, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, Spec, one_dtype
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Sparse
-from nbtensor.operators.elementwise.binary import HYPOT, relu_slope, slope_operator, softrelu_slope, square_slope
+from nbtensor.operators.elementwise.binary import (
+    HYPOT,
+    relu_slope,
+    sigmoid_slope,
+    slope_operator,
+    softrelu_slope,
+    square_slope,
+    tanh_slope,
+)
 from nbtensor.operators.elementwise.integers import needs_checks
 from nbtensor.operators.elementwise.pointwise import Pointwise, Rule, check_dtype, densely, evaluate
 from nbtensor.operators.elementwise.scalar import combine
@@ -23,6 +32,8 @@ _ONE_STEP_SLOPES = {
     *(formulas.negative, formulas.absolute, formulas.square, formulas.relu),
     *(formulas.sigmoid, formulas.tanh, formulas.softrelu),
 }
+# These slopes serve once the input has been overwritten. They lose what the output has rounded away.
+_FROM_OUTPUT_IF_NEED_BE: dict[Rule, Rule] = {formulas.sigmoid: sigmoid_slope, formulas.tanh: tanh_slope}
 
 
 class Unary(Pointwise):
@@ -50,6 +61,8 @@ class Unary(Pointwise):
         slope = self.slope
         if slope is None:
             return [None]
+        if self.formula in _FROM_OUTPUT_IF_NEED_BE and isinstance(x, Hollow) and local.mode.builder is None:
+            return [_FROM_OUTPUT_IF_NEED_BE[self.formula](grad, step.result())]
         if self.formula in _ONE_STEP_SLOPES or x._spec.dtype != FLOAT16:
             return [slope(grad, step.result() if self.from_output else x)]
         wide = x.astype(FLOAT32)
@@ -111,14 +124,16 @@ RADIANS = _unary("radians", formulas.radians, lambda g, x: g.radians())
 SIN = _unary("sin", formulas.sin, lambda g, x: g * apply1(COS, densely(x)))
 COS: Unary = _unary("cos", formulas.cos, lambda g, x: -(g * x.sin()), keeps_zero=False)
 TAN = _unary("tan", formulas.tan, lambda g, y: g * (y.square() + 1), from_output=True)
-ARCSIN = _unary("arcsin", formulas.asin, lambda g, x: g * _one_minus_square(x).rsqrt())
-ARCCOS = _unary("arccos", formulas.acos, lambda g, x: -g * _one_minus_square(x).rsqrt(), keeps_zero=False)
+ARCSIN = _unary("arcsin", formulas.asin, lambda g, x: g * apply1(RSQRT, _one_minus_square(x)))
+ARCCOS = _unary("arccos", formulas.acos, lambda g, x: -g * apply1(RSQRT, _one_minus_square(x)), keeps_zero=False)
 ARCTAN = _unary("arctan", formulas.atan, lambda g, x: _over_square(g, _hypot_with_one(x)))
 SINH = _unary("sinh", formulas.sinh, lambda g, x: g * apply1(COSH, densely(x)))
 COSH: Unary = _unary("cosh", formulas.cosh, lambda g, x: g * x.sinh(), keeps_zero=False)
 TANH = _unary("tanh", formulas.tanh, lambda g, x: _tanh_slope(g, densely(x) if g._spec.stype == DENSE else x))
 ARCSINH = _unary("arcsinh", formulas.asinh, lambda g, x: g / _hypot_with_one(x))
-ARCCOSH = _unary("arccosh", formulas.acosh, lambda g, x: g * (x - 1).rsqrt() * (x + 1).rsqrt(), keeps_zero=False)
+ARCCOSH = _unary(
+    "arccosh", formulas.acosh, lambda g, x: g * apply1(RSQRT, x - 1) * apply1(RSQRT, x + 1), keeps_zero=False
+)
 ARCTANH = _unary("arctanh", formulas.atanh, lambda g, x: g / _one_minus_square(x))
 SOFTRELU = Unary(
     name="Activation", formula=formulas.softrelu, slope=softrelu_slope, from_output=False, keeps_zero=False

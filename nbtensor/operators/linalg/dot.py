@@ -322,6 +322,14 @@ def are_matrices_with_csr(*operands: Spec) -> bool:
     return all(x.ndim == 2 and x.stype != ROW_SPARSE for x in operands)
 
 
+def scaled(x: Tensor, factor: float, what: str) -> Tensor:
+    """`x * factor` in the dtype of `x`."""
+    product = x * factor
+    if product.dtype != x.dtype:
+        raise InvalidArgument(f"{what} is {factor}, which needs floating-point matrices, not {x._spec.dtype} ones")
+    return product
+
+
 class _Gemm2(Op):
     name = "_linalg_gemm2"
     input_names = ("A", "B")
@@ -344,7 +352,7 @@ class _Gemm2(Op):
             product = batch_dot(a, b, self.transpose_a, self.transpose_b)
         else:
             product = dot(a, b, self.transpose_a, self.transpose_b, CSR if a.stype == b.stype else DENSE)
-        return move_axis(product if self.alpha == 1 else product * self.alpha, a.ndim - 2, axis)
+        return move_axis(product if self.alpha == 1 else scaled(product, self.alpha, "alpha"), a.ndim - 2, axis)
 
 
 @builds("_linalg_gemm2", "linalg_gemm2")

@@ -12,7 +12,7 @@ from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds
 from nbtensor.core.spec import CSR, Spec, computing_dtype, expect_shape
 from nbtensor.operators.elementwise.binary import count_inputs
 from nbtensor.operators.elementwise.pointwise import unify
-from nbtensor.operators.linalg.dot import are_matrices_with_csr, gemm2
+from nbtensor.operators.linalg.dot import are_matrices_with_csr, gemm2, scaled
 from nbtensor.operators.lookup.csr import GatherElements, has_flat_positions
 from nbtensor.operators.shape.creation import arange
 from nbtensor.operators.shape.reshaping import transpose, view_as
@@ -143,7 +143,7 @@ class _Gemm(Op):
             return self.expand(*[x.astype(FLOAT32) for x in (a, b, c)]).astype(FLOAT16)
         product = gemm2(a, b, self.transpose_a, self.transpose_b, self.alpha, self.axis)
         expect_shape(c._spec, product.shape, "C")
-        return product + c * self.beta
+        return product + scaled(c, self.beta, "beta")
 
 
 @builds("_linalg_gemm", "linalg_gemm")

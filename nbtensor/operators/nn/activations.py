@@ -8,6 +8,7 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds
+from nbtensor.core.spec import computing_dtype
 from nbtensor.operators.elementwise.binary import Binary, masked, slope_operator
 from nbtensor.operators.elementwise.pointwise import Rule, SameShape, unify
 from nbtensor.operators.elementwise.unary import Unary
@@ -124,7 +125,9 @@ class _HardSigmoid(SameShape):
     beta: float
 
     def expand(self, x: Tensor) -> Tensor:
-        return apply1(_SATURATE, x * self.alpha + self.beta)
+        return apply1(_SATURATE, x.astype(computing_dtype(x._spec.dtype), copy=False) * self.alpha + self.beta).astype(
+            x.dtype, copy=False
+        )
 
 
 @builds()

@@ -62,6 +62,28 @@ class Affine(_PerChannel):
         return grads
 
 
+class _TwiceScaled(Affine):
+    """`Affine` whose `scale` is multiplied by a last input. The product of the two may be too small for the dtype."""
+
+    name = "_channel_affine_twice_scaled"
+
+    @kernel()
+    def dense(self, plan: Plan, x: Buffer, center: Buffer, scale: Buffer, shift: Buffer, *more: Buffer) -> Buffer:
+        backend, factor = plan.backend, more[2]
+        if plan.spec.ctx.device_type != "gpu" and backend.to_host(factor).min(initial=1) < 1e-12:
+            zeros = backend.zeros(factor.shape, factor.dtype)
+            return super().dense(plan, super().dense(plan, x, center, factor, zeros), zeros, scale, shift, *more)
+        return super().dense(plan, x, center, backend.binary(formulas.multiply, scale, factor), shift, *more)
+
+    def gradient(
+        self, step: Step, grad: Tensor, x: Tensor, center: Tensor, scale: Tensor, shift: Tensor, *more: Tensor
+    ) -> list[Tensor | None]:
+        factor = more[2]
+        grads = super().gradient(step, grad, x, center, scale * factor, shift, *more)
+        of_product = self.sums(densely(grad), x, center)[1] if grads[2] is None else grads[2]
+        return [*grads[:2], of_product * factor, *grads[3:], of_product * scale]
+
+
 class _Sums(_PerChannel):
     name = "_channel_sums"
 
@@ -81,19 +103,22 @@ class _Sums(_PerChannel):
 
 
 class Standardise(_PerChannel):
-    """`(x - mean) / sqrt(variance + eps) * gamma + beta`, with each channel's mean and variance."""
+    """`(x - mean) / sqrt(variance + eps) * gamma + beta`, with each channel's statistics.
+
+    `spread` is that square root and `inverse` its reciprocal. They may fit the dtype where the variance does not.
+    """
 
     name = "_standardise"
     eps: float
 
     def output_names(self) -> tuple[str, ...]:
-        return ("output", "mean", "variance")
+        return ("output", "mean", "variance", "inverse", "spread")
 
     def infer_shape(self, x: Spec, gamma: Spec, beta: Spec) -> list[Shape]:
-        return [x.shape, *[gamma.shape] * 3]
+        return [x.shape, *[gamma.shape] * 4]
 
     def _statistics(self, backend: Backend, x: Buffer) -> list[Buffer]:
-        """The mean, the variance and `1 / sqrt(variance + eps)`, which is kept for the gradient."""
+        """The mean, the variance and `1 / sqrt(variance + eps)`."""
         mean, variance = backend.channel_moments(x.reshape(self.cube))
         padded = backend.binary(formulas.add, variance, backend.scalar(self.eps, x.dtype))
         return [mean, variance, backend.unary(formulas.rsqrt, padded)]
@@ -101,7 +126,7 @@ class Standardise(_PerChannel):
     def _outputs(self, plan: Plan, x: Buffer, gamma: Buffer, beta: Buffer, statistics: list[Buffer]) -> list[Buffer]:
         scale = plan.backend.binary(formulas.multiply, gamma, statistics[2])
         out = plan.backend.channel_affine(x.reshape(self.cube), statistics[0], scale, beta)
-        return [out.reshape(plan.shape), *statistics]
+        return [out.reshape(plan.shape), *statistics, plan.backend.unary(formulas.reciprocal, statistics[2])]
 
     @kernel(when=lambda op, x, *_: on_cpu(op, x) and x.dtype == FLOAT32)
     def widening(self, plan: Plan, x: Buffer, gamma: Buffer, beta: Buffer) -> list[Buffer]:
@@ -129,9 +154,11 @@ class Standardise(_PerChannel):
         if not step.needs[0]:
             return [None, of_gamma, total]
         scale, count = gamma * inverse, self.cube[0] * self.cube[2]
-        # What reaches x through the mean, and through the variance for each unit of distance from the mean.
-        offset, slope = scale * total, scale * inverse * of_gamma
+        # What reaches x through the mean, and through the variance for each standard deviation from the mean.
+        offset, slope = scale * total, scale * of_gamma
         offset = offset if grads[1] is None else offset - densely(grads[1])
-        slope = slope if grads[2] is None else slope - 2 * densely(grads[2])
-        slope = slope if grads[3] is None else slope + densely(grads[3]) * inverse**3
-        return [self.affine(x, mean, slope / -count, offset / -count, grad, scale), of_gamma, total]
+        slope = slope if grads[2] is None else slope - 2 * densely(grads[2]) * step.result(4)
+        slope = slope if grads[3] is None else slope + densely(grads[3]) * inverse * inverse
+        slope = slope if grads[4] is None else slope - densely(grads[4])
+        inputs = x, mean, slope / -count, offset / -count, grad, scale, inverse
+        return [apply(_TwiceScaled(cube=self.cube), inputs), of_gamma, total]

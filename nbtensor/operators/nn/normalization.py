@@ -3,7 +3,18 @@
 import math
 from typing import Any, ClassVar, Unpack
 
-from nbtensor.core.arguments import FLOAT16, FLOAT64, DType, Shape, as_bool, as_choice, as_float, as_int, resolve_axis
+from nbtensor.core.arguments import (
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    DType,
+    Shape,
+    as_bool,
+    as_choice,
+    as_float,
+    as_int,
+    resolve_axis,
+)
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
@@ -61,9 +72,9 @@ class _Normalisation(Op):
             expect_shape(parameter._spec, shape, f"for data of shape {x.shape}, {name}")
         return [widened(x), *map(widened, parameters)]
 
-    def results(self, x: Tensor, out: Tensor, mean: Tensor, variance: Tensor, shape: Shape) -> list[Tensor]:
+    def results(self, x: Tensor, out: Tensor, mean: Tensor, spread: Tensor, shape: Shape) -> list[Tensor]:
         """`out`, and if asked for the mean and standard deviation in `shape`, all in the dtype of `x`."""
-        statistics = (mean, (variance + self.eps).sqrt()) if self.output_mean_var else ()
+        statistics = (mean, spread) if self.output_mean_var else ()
         return [part.astype(x.dtype, copy=False) for part in (out, *[view_as(each, shape) for each in statistics])]
 
 
@@ -118,7 +129,7 @@ class BatchNorm(_Normalisation):
         if self.training and not self.use_global_stats:
             if not cube[0] * cube[2]:
                 raise InvalidArgument(f"cannot take statistics of empty data, of shape {x.shape}")
-            out, mean, variance = apply(Standardise(cube=cube, eps=self.eps), (data, gamma, beta))
+            out, mean, variance, inverse, _ = apply(Standardise(cube=cube, eps=self.eps), (data, gamma, beta))
             with Scope(False, None):
                 for target, old, new in zip(parameters[2:], (moving_mean, moving_var), (mean, variance), strict=True):
                     blend = old * self.momentum + new * (1 - self.momentum)
@@ -126,12 +137,13 @@ class BatchNorm(_Normalisation):
         else:
             # Copies, so that a later training pass leaves this one's gradient intact.
             mean, variance = moving_mean.copy(), moving_var.copy()
-            out = apply(Affine(cube=cube), (data, mean, gamma * (variance + self.eps).rsqrt(), beta))
+            inverse = (variance + self.eps).rsqrt()
+            out = apply(Affine(cube=cube), (data, mean, gamma * inverse, beta))
         out = out.astype(x.dtype, copy=False)
-        return [out, mean, self._spread(variance)] if self.output_mean_var else [out]
+        return [out, mean, self._spread(variance, inverse)] if self.output_mean_var else [out]
 
-    def _spread(self, variance: Tensor) -> Tensor:
-        return (variance + self.eps).rsqrt()
+    def _spread(self, variance: Tensor, inverse: Tensor) -> Tensor:
+        return inverse
 
 
 class _BatchNormV1(BatchNorm):
@@ -139,7 +151,7 @@ class _BatchNormV1(BatchNorm):
     unsaved = ("axis",)
     free_inputs = ()
 
-    def _spread(self, variance: Tensor) -> Tensor:
+    def _spread(self, variance: Tensor, inverse: Tensor) -> Tensor:
         return variance
 
     complete_dtypes = Op.complete_dtypes  # as in MXNet, its parameters are float16 beside float16 data
@@ -218,10 +230,10 @@ class _LayerNorm(_Normalisation):
         ones = full((outer * inner,), 1, x.ctx, data.dtype)
         rows = data if axis == last else move_axis(data, axis, last)
         standardise = Standardise(cube=(1, outer * inner, width), eps=self.eps)
-        rows, mean, variance = apply(standardise, (rows, ones, zeros_of(ones)))
+        rows, mean, _, _, spread = apply(standardise, (rows, ones, zeros_of(ones)))
         data = rows if axis == last else move_axis(rows, last, axis)
         out = apply(Affine(cube=(outer, width, inner)), (data, zeros_of(gamma), gamma, beta))
-        return self.results(x, out, mean, variance, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+        return self.results(x, out, mean, spread, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
 
 
 @builds("LayerNorm")
@@ -263,8 +275,8 @@ class _InstanceNorm(_Normalisation):
         data, gamma, beta = self.operands(x, *parameters)
         batch, groups = x.shape[0], gamma.shape[0]
         standardise = Standardise(cube=(1, batch * groups, math.prod(x.shape[1:]) // (groups or 1)), eps=self.eps)
-        out, mean, variance = apply(standardise, (data, tile(gamma, batch), tile(beta, batch)))
-        return self.results(x, out, mean, variance, (batch, groups))
+        out, mean, _, _, spread = apply(standardise, (data, tile(gamma, batch), tile(beta, batch)))
+        return self.results(x, out, mean, spread, (batch, groups))
 
 
 @builds("InstanceNorm")
@@ -318,7 +330,7 @@ class _LocalResponse(SameShape):
 
     def expand(self, x: Tensor) -> Tensor:
         _check_spatial(x.shape)
-        dtype, data = x._spec.dtype, widened(x)
+        dtype, data = x._spec.dtype, x.astype(FLOAT32 if x.dtype == FLOAT16 else FLOAT64, copy=False)  # for the squares
         if not x.size:
             return x
         batch, *size = around(x.shape, 1)
