@@ -100,6 +100,9 @@ def _reporting(problem: str, run: Callable[..., Any]) -> Callable[..., Any]:
 def _on_snapshots(positions: list[int], run: Callable[..., Any]) -> Callable[..., Any]:
     """`run`, safe from another thread that gives the sparse inputs at `positions` new buffers meanwhile."""
 
+    if positions == [0]:  # the usual case, at half the cost
+        return lambda first, *rest: run(first.snapshot(), *rest)
+
     def run_on_snapshots(*arguments: Any) -> Any:
         steady = list(arguments)
         for position in positions:

@@ -152,12 +152,12 @@ def with_values(data: Storage, values: Buffer) -> Storage:
 def take_over(target: Sparse, source: Sparse) -> None:
     """Give `target` the buffers of `source`, so that every array on `target` sees them."""
     # Python neither handles Ctrl-C nor changes threads within one such line, unless a buffer is freed there.
-    replaced = target.snapshot()
     if type(target) is Csr and type(source) is Csr:
+        _kept: object = target.values, target.indices, target.indptr
         target.values, target.indices, target.indptr = source.values, source.indices, source.indptr
     else:
+        _kept = target.values, target.indices
         target.values, target.indices = source.values, source.indices
-    del replaced
 
 
 def snapshot(data: Storage) -> Storage:

@@ -96,10 +96,7 @@ def overwrite(target: Array, data: Storage, is_disposable: bool) -> None:
     """Make `data` the contents of `target`, whose spec it has. Disposable storage may be kept."""
     spec = target._spec
     if isinstance(data, Sparse):
-        new = data.snapshot()
-        storage.take_over(
-            target._data, new if is_disposable else new.with_values(backend_of(spec.ctx).copy(new.values))
-        )
+        storage.take_over(target._data, data if is_disposable else storage.copy(backend_of(spec.ctx), data.snapshot()))
     else:
         backend_of(spec.ctx).assign(target._data, data)
     note_write(target)

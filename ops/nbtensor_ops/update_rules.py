@@ -31,6 +31,12 @@ def over(x: Number, size: Number) -> Number:
 
 
 @inline
+def over_padded(x: Number, size: Number, epsilon: Number) -> Number:
+    """`over` for a `size` to which `epsilon` was added, and which therefore hardly ever needs the test."""
+    return x / size if epsilon > 0 else over(x, size)
+
+
+@inline
 def averaged(average: Number, new: Number, rate: Number) -> Number:
     """Takes one minus the decay, which float32 holds more exactly than the decay itself."""
     return (like(rate, 1) - rate) * average + rate * new
@@ -69,7 +75,7 @@ def adam(w: Number, grad: Number, mean: Number, variance: Number, s2: Number, h:
     lr, wd, rescale, clip, mean_rate, variance_rate, epsilon = h[0], h[1], h[2], h[3], h[4], h[5], h[6]
     g = clipped(rescale * grad + wd * w, clip)
     mean, variance = averaged(mean, g, mean_rate), averaged_square(variance, g, variance_rate)
-    return w - over(lr * mean, sqrt(variance) + epsilon), mean, variance, s2
+    return w - over_padded(lr * mean, sqrt(variance) + epsilon, epsilon), mean, variance, s2
 
 
 @inline
@@ -77,7 +83,7 @@ def adagrad(w: Number, grad: Number, history: Number, s1: Number, s2: Number, h:
     lr, wd, rescale, clip, epsilon = h[0], h[1], h[2], h[3], h[4]
     g = clipped(rescale * grad, clip)
     history = history + g * g
-    return w - lr * (over(g, sqrt(history + epsilon)) + wd * w), history, s1, s2
+    return w - lr * (over_padded(g, sqrt(history + epsilon), epsilon) + wd * w), history, s1, s2
 
 
 @inline
@@ -96,7 +102,7 @@ def rmsprop(w: Number, grad: Number, n: Number, s1: Number, s2: Number, h: Any) 
     lr, wd, rescale, clip, decay, epsilon, clip_weights = h[0], h[1], h[2], h[3], h[4], h[5], h[6]
     g = clipped(rescale * grad + wd * w, clip)
     n = decay * n + (like(lr, 1) - decay) * g * g
-    return clipped(w - over(lr * g, sqrt(n + epsilon)), clip_weights), n, s1, s2
+    return clipped(w - over_padded(lr * g, sqrt(n + epsilon), epsilon), clip_weights), n, s1, s2
 
 
 @inline

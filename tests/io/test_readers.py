@@ -127,7 +127,7 @@ def test_bad_libsvm_lines(write, chunk_size, line, cause):
         ("1.234\t2\n5,678\t2\n", "line 2: '5,678'"),
         ("a,b\n", "holds no rows"),
         (b"PK\3\4", "spreadsheet"),
-        (gzip.compress(b"1,2\n")[:-3], "cannot be decompressed"),
+        (gzip.compress(b"1,2\n", mtime=0)[:-3], "cannot be decompressed"),
     ],
 )
 def test_bad_csv_files(write, content, cause):

@@ -1,5 +1,6 @@
 """Reductions. Reducing everything gives shape (1,), as in MXNet."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Unpack
 
@@ -128,7 +129,7 @@ class Mean(Sum):
 
         def checked(x: Storage) -> Any:
             means = run(x)
-            is_finite = np.count_nonzero(np.isfinite(means)) == means.size  # quicker than `all`
+            is_finite = math.isfinite(means.item()) if means.size == 1 else np.isfinite(means).all()
             return means if is_finite else backend.cast(run_wide(x), FLOAT32)
 
         return checked

@@ -99,7 +99,7 @@ def test_long_sparse_sums_stay_accurate_and_pass_infinity_on(width, threads, mon
     assert np.isposinf(compute()).all()
 
 
-@pytest.mark.parametrize("flips", itertools.product((False, True), repeat=2))
+@pytest.mark.parametrize("flips", list(itertools.product((False, True), repeat=2)))
 def test_a_product_too_deep_for_one_pass(flips):
     a, b = (np.random.default_rng(2).normal(size=shape) for shape in ((2, 3, 270_001), (2, 270_001, 4)))
     got = cpu.matmul(cpu.copy(a.mT if flips[0] else a), cpu.copy(b.mT if flips[1] else b), *flips)

@@ -33,11 +33,13 @@ def row_at(indptr: Ids, work: int) -> int:
 
 
 @inline
-def _plus_entries(sums: Any, start: int, stop: int, terms: Any, at: int, vectors: int) -> Any:
-    """Four sums, each plus its vector of the rows that some entries pick. The fourth is the strip's last vector."""
+def _plus_entries(sums: Any, start: int, stop: int, terms: Any, at: int, vectors: int, last_count: int) -> Any:
+    """Four sums, each plus its vector of the rows that some entries pick. The fourth is the strip's last vector.
+
+    `last_count` comes from the caller, since a second one, from the shape of `dense`, would cost a register.
+    """
     (s0, s1, s2, s3), (indices, values, dense, paired) = sums, terms
     last_at, last_entry = at + (vectors - 1) * LANES, len(indices) - 1
-    last_count = dense.shape[1] - last_at
     for entry in range(start, stop):
         if dense.size > _CACHED_ELEMENTS:
             ahead = indices[min(entry + _ENTRIES_AHEAD, last_entry)] >> 32 * paired
@@ -69,11 +71,13 @@ def _sum_strip(span: Any, terms: Any, out: RowsOut, at: int, vectors: int, is_lo
         s2, s3 = load(out, (row, at + 2 * LANES), LANES * (vectors > 3)), load(out, (row, last_at), last_count)
     if is_long:
         for first in range(start, stop, TERMS_PER_BLOCK):
-            recent = _plus_entries((r0, r1, r2, r3), first, min(first + TERMS_PER_BLOCK, stop), terms, at, vectors)
+            recent = _plus_entries(
+                (r0, r1, r2, r3), first, min(first + TERMS_PER_BLOCK, stop), terms, at, vectors, last_count
+            )
             (s0, r0), (s1, r1) = settle(s0, recent[0]), settle(s1, recent[1])
             (s2, r2), (s3, r3) = settle(s2, recent[2]), settle(s3, recent[3])
     else:
-        s0, s1, s2, s3 = _plus_entries((s0, s1, s2, s3), start, stop, terms, at, vectors)
+        s0, s1, s2, s3 = _plus_entries((s0, s1, s2, s3), start, stop, terms, at, vectors, last_count)
     if vectors > 1:
         store(out, (row, at), LANES, s0)
     if vectors > 2:

@@ -9,34 +9,39 @@ import numpy as np
 
 from nbtensor_ops.cpu.lookup.grouping import NO_IDS, count_digits, group, move_by_slot, order_by_id
 from nbtensor_ops.cpu.lookup.indexing import gather_rows
-from nbtensor_ops.cpu.memory import Buffer, row_width
+from nbtensor_ops.cpu.memory import Buffer, cast, row_width
 from nbtensor_ops.cpu.sparse.products import csr_dot, multiply_into
 from nbtensor_ops.kernel import FLOAT32, FLOAT64, INT64, kernel
 from nbtensor_ops.language import Argument, Flat, FlatOut, Ids
 from nbtensor_ops.launcher import empty, zeros
+from nbtensor_ops.maths import fma
 
 # A transposed product reads its dense operand at random, so it goes through blocks of rows that fit the cache.
 _BLOCK_BYTES = 8 << 20
 # Each block passes over the whole result, which pays only with this many entries for each row of it.
 # With as many for each column, the columns need no grouping either.
 _ENTRIES_PER_COLUMN = 8
+# A sum has at most one term from each row. With so few, float32 keeps four digits at the very worst.
+_ROWS_OF_SHORT_VECTOR = 4096
 
 _WideOut = Annotated[Any, Argument("float64", 1, writes=True)]
 
 
 @kernel()
-def _scatter_vector(
-    lo: int, hi: int, indptr: Ids, slots: Ids, values: Flat, dense: Flat, sums: _WideOut, out: FlatOut
-) -> None:
-    """Runs in one call. Counting each slot's terms would cost more than `sums` that are too wide to drift."""
-    for slot in range(len(out)):
-        sums[slot] = 0
+def _scatter_vector(lo: int, hi: int, indptr: Ids, slots: Ids, values: Flat, dense: Flat, out: FlatOut) -> None:
+    for row in range(lo, hi):
+        factor = dense[row]
+        for entry in range(indptr[row], indptr[row + 1]):
+            out[slots[entry]] = fma(values[entry], factor, out[slots[entry]])
+
+
+@kernel()
+def _scatter_long_vector(lo: int, hi: int, indptr: Ids, slots: Ids, values: Flat, dense: Flat, sums: _WideOut) -> None:
+    """Counting each slot's terms would cost more than `sums` that are too wide to drift."""
     for row in range(lo, hi):
         factor = dense[row]
         for entry in range(indptr[row], indptr[row + 1]):
             sums[slots[entry]] += values[entry] * factor
-    for slot in range(len(out)):
-        out[slot] = sums[slot]
 
 
 def _groups(indices: Buffer, columns: int, shared: dict[str, Any]) -> Any:
@@ -74,9 +79,12 @@ def csr_transposed_dot(
     """
     if row_width(dense) == 1 and dense.dtype.kind == "f":
         distinct, slots = _groups(indices, columns, shared)
-        out = empty((len(distinct), *dense.shape[1:]), dense.dtype)
-        _scatter_vector[dense.dtype](len(dense), 0, indptr, slots, values, dense, empty(distinct.shape, FLOAT64), out)
-        return distinct, out
+        is_long = len(dense) > _ROWS_OF_SHORT_VECTOR or dense.dtype == np.float16
+        sums = zeros((len(distinct), *dense.shape[1:]), FLOAT64 if is_long else dense.dtype)
+        (_scatter_long_vector if is_long else _scatter_vector)[dense.dtype](
+            len(dense), 0, indptr, slots, values, dense, sums
+        )
+        return distinct, sums if sums.dtype == dense.dtype else cast(sums, dense.dtype)
     is_half = dense.dtype == np.float16  # its sums must not be stored before they are complete
     paired = dense.dtype == FLOAT32 and len(dense) < 2**31
     if "transposed" not in shared:
