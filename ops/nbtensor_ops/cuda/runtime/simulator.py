@@ -25,6 +25,8 @@ _ALIGNMENT = 16
 _POISON = 0x7F  # huge or NaN in every dtype, so that reading fresh memory shows
 _SHUFFLE_TIMEOUT = 60
 
+_writing = threading.Lock()
+
 
 class KernelFault(RuntimeError):
     """A kernel or its launch would misbehave on a GPU."""
@@ -92,11 +94,12 @@ class _Pointer:
         if not self._writes:
             raise KernelFault("a kernel wrote to an input")
         new, old = np.array(value).astype(self._values.dtype), self._values[index * pack : (index + 1) * pack]
-        if grid.writers.setdefault(address, thread) != thread and new.tobytes() != old.tobytes():
-            raise KernelFault(f"two threads wrote different values to element {index}")
         if grid.readers.get(address, thread) // grid.threads != thread // grid.threads:
             raise KernelFault(f"element {index} is read by one block and written by another")
-        old[:] = new
+        with _writing:  # or a second writer could compare its value before the first has stored the same
+            if grid.writers.setdefault(address, thread) != thread and new.tobytes() != old.tobytes():
+                raise KernelFault(f"two threads wrote different values to element {index}")
+            old[:] = new
 
 
 def _as_argument(parameter: Parameter, value: Any, grid: _Grid) -> Any:
