@@ -1,18 +1,20 @@
 """A symbol bound to one set of input shapes, with an executor on each context."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument, MXNetError
-from nbtensor.core.spec import Spec
+from nbtensor.core.spec import DENSE, Spec
 from nbtensor.core.writes import last_write
 from nbtensor.executor import Executor
 from nbtensor.executor.graphs import BoundGraph
 from nbtensor.io import DataDesc
 from nbtensor.module.inputs import as_array, batch_axis, batch_size, converted, divide, join, part_of
+from nbtensor.module.labels import labels_read
 from nbtensor.module.padding import first_examples, growing_axes, likely_axis
 from nbtensor.module.parameters import Buffers, Parameters, Slot, Workspace, placed
 from nbtensor.operators.shape.creation import zeros_of
@@ -167,13 +169,43 @@ class ExecutorGroup:
         """Run every executor on its share of the inputs in `feed`, which have the group's shapes."""
         first = self.execs[0].arg_dict
         feed = {name: converted(array, first[name]._spec, name) for name, array in feed.items() if name in first}
+        not_fed = [name for name in self._label_names if name not in feed]
+        unknown = self._unknown_outputs(not_fed) if not_fed and self.reads_labels else ()
         self.binding.workspace.hand_to(self.execs)
-        self._labels_not_fed, self._has_run = [name for name in self._label_names if name not in feed], True
+        self._labels_not_fed, self._has_run = not_fed, True
         for index, executor in enumerate(self.execs):
             executor.forward(is_train, **{name: self.share(x, self._axes[name], index) for name, x in feed.items()})
+            for at in unknown:
+                executor.outputs[at][:] = math.nan
         for name in self._label_names:
             if name in feed:
                 self._labels_fed_at[name] = last_write(first[name])
+
+    @functools.cached_property
+    def _labels_read(self) -> list[set[str]]:
+        return labels_read(self.binding.symbol, self._label_names)
+
+    @functools.cached_property
+    def reads_labels(self) -> bool:
+        """Whether an output, and not only a gradient, is computed from the values of a label."""
+        return any(self._labels_read)
+
+    def _is_stale(self, label: str) -> bool:
+        """Whether a label that the batch lacks has not been filled in by the program either."""
+        return last_write(self.execs[0].arg_dict[label]) == self._labels_fed_at[label]
+
+    def _unknown_outputs(self, not_fed: list[str]) -> list[int]:
+        """The outputs that need an absent label. They become NaN, so that a prediction beside a loss can be had."""
+        absent, specs = set(filter(self._is_stale, not_fed)), self.execs[0]._output_specs
+        unknown = [at for at, read in enumerate(self._labels_read) if read & absent]
+        for at in unknown:
+            if len(unknown) == len(specs) or specs[at].dtype.kind != "f" or specs[at].stype != DENSE:
+                raise InvalidArgument(
+                    f"the output {self.binding.symbol.list_outputs()[at]!r} is computed from the label "
+                    f"{min(self._labels_read[at] & absent)!r}, which the batch lacks; give the batch its labels, "
+                    "or predict with the part of the symbol that does without them"
+                )
+        return unknown
 
     def check_results(self, action: str) -> None:
         """Refuse to use a forward pass whose memory has gone to another shape or bucket."""
@@ -183,7 +215,7 @@ class ExecutorGroup:
     def backward(self, out_grads: Any) -> None:
         """Run every executor's backward pass."""
         for name in self._labels_not_fed:
-            if last_write(self.execs[0].arg_dict[name]) == self._labels_fed_at[name]:  # programs may fill it in
+            if self._is_stale(name):
                 raise InvalidArgument(f"backward needs the label {name!r}, but the last batch had no labels")
         if self._is_divided and out_grads is not None:
             heads = list(out_grads) if isinstance(out_grads, list | tuple) else [out_grads]

@@ -218,7 +218,9 @@ class Module(Trainable):
         if isinstance(batch, list):
             batch = joined_batch(batch, group.data_shapes, group.label_shapes)
         data = named_arrays(batch, "data", group.data_shapes)
-        described = group.label_shapes or self._bound_labels or (roles.label_templates(batch) if is_train else [])
+        described = group.label_shapes or self._bound_labels
+        if not described and (is_train or group.reads_labels):
+            described = roles.label_templates(batch)
         labels = named_arrays(batch, "label", described) if described and getattr(batch, "label", None) else {}
         is_same = all(data[item.name].shape == item.shape for item in group.data_shapes)
         if not is_same or (labels and {n: x.shape for n, x in labels.items()} != dict(group.label_shapes)):
