@@ -79,7 +79,8 @@ class BucketingModule(Trainable):
         if key != self._default_bucket_key:
             arguments = symbol.list_arguments()
             fixed, states = ([name for name in names if name in arguments] for names in (fixed, states))
-        return Module(symbol, generated[1], generated[2], self.logger, self._context, self._work_loads, fixed, states)
+        options = self._context, self._work_loads, fixed, states, self._group2ctxs
+        return Module(symbol, generated[1], generated[2], self.logger, *options)
 
     @property
     def _current(self) -> Module:

@@ -12,6 +12,7 @@ from nbtensor.core.spec import DENSE, Spec
 from nbtensor.core.writes import last_write
 from nbtensor.executor import Executor
 from nbtensor.executor.graphs import BoundGraph
+from nbtensor.executor.placement import placed_nodes
 from nbtensor.io import DataDesc
 from nbtensor.module.inputs import as_array, batch_axis, batch_size, converted, divide, join, part_of
 from nbtensor.module.labels import labels_read
@@ -30,6 +31,7 @@ class Binding(NamedTuple):
     state_names: list[str]
     grad_req: dict[str, str]
     work_loads: list[float]
+    group2ctxs: list[dict[str, Context]]
     parameters: Parameters
     buffers: Buffers
     workspace: Workspace
@@ -101,7 +103,11 @@ class ExecutorGroup:
     def _executor(self, place: int, specs: dict[str, Spec]) -> Executor:
         binding, contexts = self.binding, self.binding.parameters.contexts
         arrays = binding.parameters.arrays | self.new_arrays
-        graph = BoundGraph(binding.symbol, specs, contexts[place])
+        places = placed_nodes(binding.symbol, binding.group2ctxs[place])
+        # Parameters stay with the module's contexts, since its buckets and the modules bound to it share them.
+        moved = {node.name: ctx for node, ctx in places.items() if node.op is None and node.name not in self.slots}
+        specs = specs | {name: placed(specs[name], ctx) for name, ctx in moved.items()}
+        graph = BoundGraph(binding.symbol, specs, contexts[place], places)
         bound = {}
         for name, spec in specs.items():
             if name in self.slots:

@@ -10,6 +10,7 @@ import numpy as np
 from nbtensor import ndarray as nd
 from nbtensor.core.arguments import FLOAT32, as_dtype, as_shape
 from nbtensor.core.array import Tensor
+from nbtensor.core.context import Context, as_context, backend_of
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.fallback import report_fallback
 from nbtensor.core.spec import DENSE, Spec
@@ -37,6 +38,24 @@ def as_descriptions(shapes: Shapes, what: str, typed: Collection[str] = ()) -> l
         dtype = None if given.name in typed and as_dtype(given.dtype) == FLOAT32 else given.dtype
         descriptions.append(DataDesc(given.name, shape, dtype, given.layout))
     return descriptions
+
+
+def groups_by_context(group2ctxs: Any, contexts: Sequence[Context]) -> list[dict[str, Context]]:
+    """The `group2ctx` of each context's executor, from a list of those, or a dict of contexts or lists of them."""
+
+    def for_each(given: Any, what: str) -> list[Any]:
+        items = list(given) if isinstance(given, list | tuple) else [given]
+        if len(items) not in (1, len(contexts)):
+            raise InvalidArgument(f"{what} has {len(items)} items, but the module has {len(contexts)} contexts")
+        return items * (len(contexts) // len(items))
+
+    placed: list[dict[str, Context]] = [{} for _ in contexts]
+    for at, groups in enumerate(for_each(group2ctxs or {}, "group2ctxs")):
+        for group, places in groups.items():
+            ctx = placed[at][group] = as_context(for_each(places, f"the group {group!r} of group2ctxs")[at])
+            if backend_of(ctx) is not backend_of(contexts[at]):
+                raise InvalidArgument(f"group2ctxs puts {group!r} on {ctx}, but a graph runs on one device")
+    return placed
 
 
 def batch_axis(description: DataDesc) -> int:

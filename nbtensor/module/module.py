@@ -157,7 +157,7 @@ class Module(Trainable):
         names = roles.parameter_names(labels, for_training)
         requests = roles.requests(grad_req if for_training else "null", names, inputs_need_grad)
         memory = parameters, buffers, workspace
-        binding = Binding(self._symbol, names, roles.states, requests, self._work_loads, *memory)
+        binding = Binding(self._symbol, names, roles.states, requests, self._work_loads, self._group2ctxs, *memory)
         return ExecutorGroup(binding, data, labels)
 
     def _adopt(

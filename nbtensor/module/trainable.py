@@ -6,7 +6,7 @@ from typing import Any
 from nbtensor import kvstore as kv
 from nbtensor import model
 from nbtensor.core.arguments import as_float
-from nbtensor.core.context import Context, as_context, backend_of, cpu
+from nbtensor.core.context import Context, as_context, cpu
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.core.journal import edition
@@ -16,6 +16,7 @@ from nbtensor.metric import EvalMetric
 from nbtensor.module.arguments import Log, OptimizerParams, Store
 from nbtensor.module.base_module import RowIds
 from nbtensor.module.executor_group import ExecutorGroup
+from nbtensor.module.inputs import groups_by_context
 from nbtensor.module.owner import ParameterOwner
 from nbtensor.module.repeats import DEFAULT_OPTIMIZER, DEFAULT_OPTIMIZER_PARAMS, OptimizerRequest, refuse_new_optimizer
 from nbtensor.module.scoring import add_batch
@@ -42,11 +43,7 @@ class Trainable(ParameterOwner):
         self._work_loads = [as_float(load, "a work load") for load in loads]
         if not contexts or len(loads) != len(contexts) or not min(loads) >= 0 or not sum(loads) > 0:
             raise InvalidArgument(f"each of the contexts {contexts} needs a work load of 0 or more, but got {loads}")
-        for groups in group2ctxs if isinstance(group2ctxs, list | tuple) else [group2ctxs or {}]:
-            for group, places in groups.items():
-                for ctx in places if isinstance(places, list | tuple) else [places]:
-                    if any(backend_of(as_context(ctx)) is not backend_of(own) for own in self._context):
-                        raise InvalidArgument(f"group2ctxs puts {group!r} on {ctx}, but a graph runs on one device")
+        self._group2ctxs = groups_by_context(group2ctxs, self._context)
         kv.create().set_gradient_compression(compression)
         self._buffers: Any = None
 
