@@ -25,11 +25,13 @@ class Fetcher:
         self._source = source
         self._thread = ThreadPoolExecutor(1, _THREAD_NAME)
         self._coming: Future[DataBatch | None] | None = None
-        self._is_settled = self._was_awaited = False
+        self._is_settled = self._was_awaited = self._has_failed = False
         _fetchers[id(self)] = self
 
     def start(self) -> None:
         """Begin on the next batch, unless one is under way or ready."""
+        if self._has_failed:
+            raise MXNetError("making a batch failed earlier; call reset to start again")
         if self._coming is None:
             self._is_settled = self._was_awaited = False
             self._coming = self._thread.submit(_fetch, self._source, current_context())
@@ -37,13 +39,18 @@ class Fetcher:
     def result(self) -> DataBatch | None:
         """The batch that `start` began, or None at the end of the epoch. It stays until `forget`."""
         assert self._coming is not None
-        return self._coming.result()
+        self._has_failed = self._coming.exception() is not None
+        try:
+            return self._coming.result()
+        finally:
+            if self._has_failed:  # the error's traceback leads back here, so keeping it would make a cycle
+                self._coming = None
 
     def forget(self) -> None:
         """Drop the batch, once the thread has left the iterator."""
         if self._coming is not None:
             self._coming.exception()
-        self._coming = None
+        self._coming, self._has_failed = None, False
 
     def _settle(self, may_wait: bool) -> None:
         if (coming := self._coming) is not None:

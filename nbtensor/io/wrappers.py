@@ -64,7 +64,7 @@ class PrefetchingIter(WholeBatchIter):
 
     The arrays of several iterators are joined into one batch. `rename_data` and `rename_label`
     hold a dict from old names to new ones for each iterator. An iterator's error is raised by the
-    call that asks for the batch.
+    call that asks for the batch, and `reset` is needed after it.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """Iterators and loaders across a fork, and after they are dropped."""
 
 import bz2
+import contextlib
 import gc
 import gzip
 import lzma
@@ -174,3 +175,33 @@ def test_a_dropped_pass_of_a_loader_ends_its_threads():
     for thread in started:
         thread.join(60)
     assert started and not any(thread.is_alive() for thread in started)
+
+
+def test_a_prefetcher_that_has_raised_is_freed_without_the_collector():
+    class Failing(NDArrayIter):
+        is_failing = True
+
+        def next(self):
+            if self.is_failing:
+                raise OSError("the disk is gone")
+            return super().next()
+
+    gc.disable()
+    try:
+        batches = PrefetchingIter(Failing(np.arange(4), batch_size=2))
+        with pytest.raises(OSError, match="the disk is gone"):
+            batches.next()
+        batches.iters[0].is_failing = False
+        with pytest.raises(mx.MXNetError, match="call reset"):
+            batches.next()
+        batches.reset()
+        assert [batch.data[0].tolist() for batch in batches] == [[0, 1], [2, 3]]
+        batches.reset()
+        batches.iters[0].is_failing = True
+        reference = weakref.ref(batches)
+        with contextlib.suppress(OSError):
+            batches.next()
+        del batches
+        assert reference() is None
+    finally:
+        gc.enable()
