@@ -68,14 +68,22 @@ class CSVIter(FileIter):
         super().__init__(self._names[0], files, batch_size, round_batch, data_name, label_name)
 
     def _blocks(self) -> Iterator[Block]:
-        data = _read(self._files, self._shape, "data_shape", self._options)
-        dtype, shape = self._options.rounding.dtype, self._label_shape  # a stream that held `self` would be a cycle
+        options = self._options
+        label_width = math.prod(self._label_shape) if self._label_files else 1
+        data = _read(self._files, self._shape, "data_shape", options, label_width)
+        dtype, shape = options.rounding.dtype, self._label_shape  # a stream that held `self` would be a cycle
         if self._label_files is None:
             return ((rows, np.zeros((len(rows), *shape), dtype)) for rows in data)
-        return paired(data, _read(self._label_files, shape, "label_shape", self._options), *self._names)
+        labels = _read(self._label_files, shape, "label_shape", options, math.prod(self._shape))
+        return paired(data, labels, *self._names)
 
 
-def _read(files: list[TextFile], shape: Shape, argument: str, options: Options) -> Iterator[HostArray]:
+def _read(
+    files: list[TextFile], shape: Shape, argument: str, options: Options, paired_width: int
+) -> Iterator[HostArray]:
+    if math.prod(shape) == 1 < paired_width and options.empty_rows is None:
+        # The wider file of the pair has no doubtful rows, so their number shows whether a blank line was a value.
+        options = options._replace(empty_rows="skip")
     columns = ColumnOrder(math.prod(shape)) if len(files) > 1 else None
     for file in files:
         for rows in file.parsed(CsvParser(file.name, math.prod(shape), argument, options, columns)):

@@ -60,11 +60,8 @@ class CsvParser:
         rows = read_deferred(text, lengths, self.read_line)
         if self.options.empty_rows is None:
             self.check_empty_rows(rows, lengths)
-        elif self.blank_is_nan and self.delimiter:
-            blank = (
-                line for line in np.flatnonzero(lengths == BLANK).tolist() if self.lines_read + line > self.first_row
-            )
-            rows = dict(sorted((rows | {line: [math.nan] for line in blank}).items()))
+        elif self.blank_is_nan:
+            rows = dict(sorted((rows | {line: [math.nan] for line in self.empty_cells(lengths)}).items()))
         values = with_rows(values, lengths, rows, self.dtype if self.whole else FLOAT64)
         if self.options.empty_rows == "nan" and self.delimiter and self.empty_count:  # those above the first row
             values, self.empty_count = np.concatenate([np.full(self.empty_count * self.width, np.nan), values]), 0
@@ -109,14 +106,21 @@ class CsvParser:
             self.first_empty = self.lines_read + line
         self.empty_count += 1
 
+    def empty_cells(self, lengths: HostArray) -> list[int]:
+        """In a file of one column, the blank lines below the first row."""
+        if self.width > 1 or not self.delimiter:
+            return []
+        return [line for line in np.flatnonzero(lengths == BLANK).tolist() if self.lines_read + line > self.first_row]
+
     def check_empty_rows(self, rows: dict[int, list[float]], lengths: HostArray) -> None:
         """Refuse a row of empty cells above other rows: a spreadsheet means a spacer by it, and pandas NaN."""
-        for line in (line for line, row in rows.items() if not row):
+        for line in self.empty_cells(lengths) or (line for line, row in rows.items() if not row):
             self.note_empty_row(line)
         if self.empty_count:
             filled = [*np.flatnonzero(lengths > 0)[-1:], *(line for line, row in rows.items() if row)]
             if filled and max(filled) > (line := self.first_empty - self.lines_read):
-                raise BadLine("every cell is empty; pass empty_rows='skip' or empty_rows='nan'", line)
+                cause = "every cell is empty" if self.width > 1 else "a blank line may be a missing value"
+                raise BadLine(f"{cause}; pass empty_rows='skip' or empty_rows='nan'", line)
 
     def find_decimal_mark(self, text: bytes) -> None:
         if b"." in text or (b"," in text and (self.delimiter != "," or re.search(rb'"[-+(0-9]+,[0-9]+[-)]?"', text))):

@@ -68,12 +68,32 @@ def test_missing_values_in_every_place(read, word, delimiter):
 
 def test_a_first_row_of_missing_values_is_no_header(read):
     same(read("NA ? null\n1 NA 2\n"), [[NAN] * 3, [1, NAN, 2]])
-    same(read('y\n""\n1\n\nNA\n', width=1), [[NAN], [1], [NAN]])
+    same(read('y\n""\n1\nNA\n', width=1), [[NAN], [1], [NAN]])
 
 
 def test_blank_lines_of_one_column_can_be_read_as_missing(read):
     found = read("Title\n\ny\n\n1\n\ninf\n# note\n\n2\n", width=1, empty_rows="nan")
     same(found[:, 0], [NAN, 1, NAN, math.inf, NAN, 2])
+
+
+def test_a_blank_line_between_the_rows_of_one_column_is_refused(read):
+    same(read("\nTitle\n\n1\n# note\n2\n\n\n", width=1), [[1], [2]])
+    content = "y\n1\n2\n\n\n3\n"
+    with pytest.raises(FormatError, match="line 4: a blank line may be a missing value; pass empty_rows"):
+        read(content, width=1)
+    same(read(content, width=1, empty_rows="skip"), [[1], [2], [3]])
+
+
+def test_wider_rows_settle_what_blank_lines_among_their_labels_are(tmp_path):
+    def labels(content):
+        (tmp_path / "y").write_text(content)
+        batches = CSVIter(tmp_path / "x", 2, label_csv=tmp_path / "y", batch_size=1)
+        return [batch.label[0].item() for batch in batches]
+
+    (tmp_path / "x").write_text("1,1\n\n2,2\n3,3\n")
+    assert labels("1\n\n2\n3\n") == [1, 2, 3]
+    with pytest.raises(FormatError, match="ends after 2 rows"):
+        labels("1\n\n3\n")
 
 
 def test_a_blank_at_the_end_is_no_delimiter(read):

@@ -93,7 +93,8 @@ def run_case(random: Random, path: Path) -> str:
         wanted = None
     try:
         size = random.randint(1, 16) * (1 + len(table) // 20)
-        data, _ = all_rows(mx.io.CSVIter(path, width, batch_size=size, dtype=dtype, round_batch=size % 2))
+        options = {"dtype": dtype, "round_batch": size % 2, "empty_rows": "skip" if width == 1 else None}
+        data, _ = all_rows(mx.io.CSVIter(path, width, batch_size=size, **options))
     except FormatError as error:
         expect(str(path) in str(error), "the message does not name the file")
         if is_intact and wanted is not None:
