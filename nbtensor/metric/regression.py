@@ -1,6 +1,7 @@
 """Metrics of predicted numbers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -68,8 +69,18 @@ class RMSE(MSE):
     def __init__(self, name: str = "rmse", output_names: Names = None, label_names: Names = None) -> None:
         super().__init__(name, output_names, label_names)
 
-    def _value(self, total: float, count: int) -> float:
-        return math.sqrt(super()._value(total, count))
+    def _add(self, terms: Sequence[tuple[Any, int]]) -> None:
+        # The value stays `sum_metric / num_inst`, on which subclasses and saved totals rely.
+        for squares, count in terms:
+            self.sum_metric = _pooled_root(self.sum_metric, self.num_inst, squares, count)
+            self.global_sum_metric = _pooled_root(self.global_sum_metric, self.global_num_inst, squares, count)
+            self.num_inst += count
+            self.global_num_inst += count
+
+
+def _pooled_root(total: float, count: int, squares: float, added: int) -> float:
+    """The RMSE times the number of errors, from that `total` of `count` errors and the `squares` of `added` more."""
+    return math.hypot(total / math.sqrt(count or 1), math.sqrt(squares)) * math.sqrt(count + added)
 
 
 @dataclass

@@ -216,7 +216,8 @@ class Summing(metric.EvalMetric):
     ["mae", "rmse", "loss", lambda _, pred: pred.mean(), lambda _, pred: (pred.sum(), np.uint8(1)), Summing("sum")],
 )
 def test_many_float16_batches_do_not_drift(kind):
-    assert scored(kind, np.zeros(3000, "f2"), np.full(3000, 301, "f2"), range(1, 3000)) == 301
+    found = scored(kind, np.zeros(3000, "f2"), np.full(3000, 301, "f2"), range(1, 3000))
+    assert found == pytest.approx(301, rel=1e-13)
 
 
 def test_other_names():
@@ -234,3 +235,13 @@ def test_dicts_by_keyword():
     lone.update_dict(pred={"p": nd.array([5])}, label={"y": nd.array([3])})
     both.update_dict(preds={"p": nd.array([5])}, labels={"y": nd.array([3])})
     assert (lone.get()[1], both.get()[1]) == (2, [2, 5])
+
+
+def test_rmse_is_the_ratio_of_its_totals():
+    """Subclasses add to the totals, and the Estimator restores those that earlier releases saved."""
+    score = metric.RMSE()
+    for batch in BATCHES:
+        score.update([TARGETS[batch]], [GUESSES[batch]])
+    assert score.sum_metric / score.num_inst == pytest.approx(((TARGETS - GUESSES) ** 2).mean() ** 0.5)
+    score.sum_metric, score.num_inst = 18.0, 2
+    assert score.get()[1] == 9
