@@ -55,6 +55,8 @@ class TopKAccuracy(PerPair):
 
     def _score(self, label: HostArray, pred: HostArray) -> tuple[float, int]:
         truth, scores = predictions.scores(label, pred)
+        if predictions.has_nan(scores):
+            return math.nan, len(truth)
         count = min(self.top_k, scores.shape[1])
         best = np.argpartition(scores, -count, axis=1)[:, -count:]
         return int(np.count_nonzero(best == truth[:, None])), len(truth)

@@ -52,6 +52,11 @@ def _check_probabilities(chances: HostArray) -> None:
         raise NotClasses(f"the prediction {wrong[0]:g} is not a probability; apply sigmoid or softmax to scores first")
 
 
+def has_nan(pred: HostArray) -> bool:
+    """Whether a score is NaN, which NumPy would rank highest."""
+    return math.isnan(pred.max(initial=0))
+
+
 def _as_two_classes(truth: HostArray) -> HostArray:
     wrong = truth[(truth < -1) | (truth > 1)]
     if wrong.size:
@@ -85,7 +90,10 @@ def classes(label: HostArray, pred: HostArray, axis: int = 1) -> tuple[HostArray
         label = label.argmax(axis)
     if pred.shape != label.shape and not _is_one_column(label, pred, axis):
         guesses = pred.argmax(resolve_axis(axis, pred.ndim)).reshape(-1)
-        return _flat_labels(label, guesses.size, pred), guesses
+        truth = _flat_labels(label, guesses.size, pred)
+        if has_nan(pred):
+            raise NotClasses("a score is NaN, so no class is the highest; training may have diverged")
+        return truth, guesses
     truth, guesses = _flat_labels(label, pred.size, pred), pred.reshape(-1)
     if guesses.dtype.kind == "f" and not np.isfinite(guesses).all():
         raise NotClasses("a prediction is NaN or infinite, and so neither a class nor a probability")

@@ -245,3 +245,15 @@ def test_rmse_is_the_ratio_of_its_totals():
     assert score.sum_metric / score.num_inst == pytest.approx(((TARGETS - GUESSES) ** 2).mean() ** 0.5)
     score.sum_metric, score.num_inst = 18.0, 2
     assert score.get()[1] == 9
+
+
+def test_a_diverged_model_is_not_scored_as_if_it_chose_a_class():
+    labels, scores = [np.array([0, 1])], [np.array([[np.nan, np.nan], [0, 1]])]
+    accuracy, top = metric.Accuracy(), metric.TopKAccuracy(2)
+    with pytest.warns(UserWarning, match="a score is NaN"):
+        accuracy.update(labels, scores)
+    top.update(labels, scores)
+    assert math.isnan(accuracy.get()[1]) and math.isnan(top.get()[1])
+    for name in ("f1", "mcc", "pcc"):
+        with pytest.raises(mx.MXNetError, match="a score is NaN"):
+            metric.create(name).update(labels, scores)
