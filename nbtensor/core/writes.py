@@ -96,7 +96,10 @@ def overwrite(target: Array, data: Storage, is_disposable: bool) -> None:
     """Make `data` the contents of `target`, whose spec it has. Disposable storage may be kept."""
     spec = target._spec
     if isinstance(data, Sparse):
-        storage.take_over(target._data, data if is_disposable else storage.copy(backend_of(spec.ctx), data.snapshot()))
+        if not is_disposable:
+            data = data.snapshot()
+            data = data.with_values(backend_of(spec.ctx).copy(data.values))
+        storage.take_over(target._data, data)
     else:
         backend_of(spec.ctx).assign(target._data, data)
     note_write(target)

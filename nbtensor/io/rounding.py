@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 from nbtensor.core.arguments import FLOAT32, DType, DTypeLike, as_dtype
-from nbtensor.core.errors import user_frame
+from nbtensor.core.errors import FormatError, user_frame
 from nbtensor.ndarray.conversion import rounded_integer
 from nbtensor_ops.backend import HostArray
 
@@ -44,8 +44,14 @@ class Rounding:
         self._advice, self._must_warn = advice, dtype is None
 
     def __call__(self, values: HostArray, source: str) -> HostArray:
-        with np.errstate(over="ignore"):
-            rounded = values.astype(self.dtype, copy=False)
+        try:
+            with np.errstate(over="raise"):
+                rounded = values.astype(self.dtype, copy=False)
+        except FloatingPointError:
+            number = max(values[np.isfinite(values)], key=abs)
+            raise FormatError(
+                f"{source} holds {number}, which is too large for {self.dtype}; pass a wider dtype"
+            ) from None
         if self._must_warn and _has_large(rounded):  # the narrow copy is the quicker one to scan
             self._must_warn = not warn_of_rounding(values, source, self._advice)
         return rounded

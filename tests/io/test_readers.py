@@ -158,10 +158,18 @@ def test_numbers_equal_pythons(write, dtype):
     words += ["9007199254740993", "9007199254740993.0000000000000000001", "5e-324", "1e309", "-inf", "NaN", "1e23"]
     words += ["535974306682720032" + rest for rest in ("", ".05", "." + "0" * 400 + "1")]  # a tie, and just above
     with np.errstate(over="ignore"):
-        wanted = np.array([float(word) for word in words]).astype(dtype)
+        words = [word for word in words if np.isinf(np.dtype(dtype).type(word)) == np.isinf(float(word))]
+    wanted = np.array([float(word) for word in words]).astype(dtype)
     found = libsvm(write("".join(f"{word} 0:{word}\n" for word in words)), 1, dtype=dtype, batch_size=999)
     np.testing.assert_array_equal(found, np.column_stack([wanted, wanted]), strict=True)
     np.testing.assert_array_equal(csv(write("\n".join(words)), 1, dtype=dtype, batch_size=999)[:, 0], wanted)
+
+
+def test_a_number_that_would_become_infinite_is_refused(write):
+    with pytest.raises(FormatError, match=r"-70000.0, which is too large for float16"):
+        csv(write("inf\n-70000\n"), 1, dtype="float16")
+    with pytest.raises(FormatError, match="too large for float32"):
+        libsvm(write("1 0:1e60\n"), 1)
 
 
 def test_many_pieces_with_deferred_and_unsorted_lines(write, monkeypatch):
