@@ -158,7 +158,7 @@ def view_of(base: Array, data: Storage, spec: Spec, start: int = 0) -> Tensor:
 
 
 def note_view(view: Array, base: Array, start: int) -> None:
-    """List `view` in the stamp of `base`, as a weak reference, its family and where in the family's memory it begins.
+    """List `view` in the stamp of `base`, as a weak reference, its family and its span of the family's memory.
 
     A family is an array and its views. A detached array starts another, since it takes no part in their history.
     """
@@ -171,8 +171,9 @@ def note_view(view: Array, base: Array, start: int) -> None:
     # Python gives the ids of dead arrays to new ones, so the dict stays about as small as the number of live views.
     known = views.get(id(base))
     if known is None or known[0]() is not base:
-        known = views[id(base)] = weakref.ref(base), object(), 0
-    views[id(view)] = weakref.ref(view), known[1], known[2] + start
+        known = views[id(base)] = weakref.ref(base), object(), 0, base._spec.size
+    start += known[2]
+    views[id(view)] = weakref.ref(view), known[1], start, start + view._spec.size
 
 
 def leaf_of(array: Array) -> Leaf | None:

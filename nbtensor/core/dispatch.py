@@ -225,8 +225,11 @@ def _check_targets(op: Op, outputs: Sequence[Array], targets: list[Array]) -> No
         check_fits(target, output, f"{op.name}: out")
 
 
-def assign(target: Array, result: Tensor) -> None:
-    """Give a writable `target` the values and history of a new array of its shape and dtype."""
+def assign(target: Array, result: Tensor, changed: range | None = None) -> None:
+    """Give a writable `target` the values and history of a new array of its shape and dtype.
+
+    If the two differ only at the flat positions `changed`, views of the other elements keep their history.
+    """
     if result.stype != target.stype:
         result = result.tostype(target.stype)
     if result.ctx is not target.ctx:
@@ -238,7 +241,7 @@ def assign(target: Array, result: Tensor) -> None:
         target._spec = target._spec.unmasked()
     if local.mode.recording or isinstance(target, Hollow):
         target._entry = result._entry
-        for other, start in overlapping_views(target):
+        for other, start in overlapping_views(target, changed):
             _pass_history(target, other, start)
 
 

@@ -46,18 +46,23 @@ def watch_rows(array: Array, report: Callable[[Buffer | None], None]) -> None:
     array._stamp.append(watcher)
 
 
-def overlapping_views(array: Array) -> list[tuple[Tensor, int]]:
-    """The other live arrays of its family that overlap a dense `array`, and how far after it each begins."""
+def overlapping_views(array: Array, span: range | None = None) -> list[tuple[Tensor, int]]:
+    """The other live arrays of its family that overlap a dense `array`, and how far after it each begins.
+
+    With a `span` of positions in the flattened array, only those that overlap that part.
+    """
     views = array._stamp[VIEWS]
     own = views.get(id(array)) if type(views) is dict else None
     if own is None or own[0]() is not array or array._spec.stype != DENSE:
         return []
-    found = [(ref(), start - own[2]) for ref, family, start in list(views.values()) if family is own[1]]
-    return [
-        (view, start)
-        for view, start in found
-        if view is not None and view is not array and max(start, 0) < min(start + view.size, array.size)
+    _, own_family, origin, end = own
+    low, high = (origin, end) if span is None else (origin + span.start, origin + span.stop)
+    found = [
+        (ref(), start - origin)
+        for ref, family, start, stop in list(views.values())
+        if start < high and low < stop and family is own_family and start < stop and low < high
     ]
+    return [(view, start) for view, start in found if view is not None and view is not array]
 
 
 def keep_out_of_trace(array: Array) -> None:

@@ -5,6 +5,7 @@ A comparison gives zeros and ones in the dtype of its operands, but its spec rem
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -241,7 +242,7 @@ def _is_followed(x: Tensor, value: Any) -> bool:
     mode = local.mode
     if mode.builder is not None or not mode.recording:
         return mode.builder is not None
-    return any(getattr(array, "_entry", None) for array in (x, value, *[v for v, _ in writes.overlapping_views(x)]))
+    return bool(x._entry or getattr(value, "_entry", None)) or any(v._entry for v, _ in writes.overlapping_views(x))
 
 
 def _fitted(x: Tensor, value: Any, shape: Shape) -> Tensor:
@@ -277,6 +278,16 @@ def write_all(x: Tensor, value: Any) -> None:
         writes.overwrite(x, storage.convert(backend, storage.snapshot(value._data), spec.stype), True)
 
 
+def _flat_span(region: Sequence[range], shape: Shape) -> range:
+    """The positions in a flattened array from the first element of a region to its last."""
+    if not all(region):
+        return range(0)
+    first = last = 0
+    for span, size in zip(region, shape, strict=True):
+        first, last = first * size + min(span[0], span[-1]), last * size + max(span[0], span[-1])
+    return range(first, last + 1)
+
+
 def _write_region(x: Tensor, items: list[Any], value: Any) -> None:
     region = _slice_operator(items, x.shape).region(x.shape)
     spans = iter(region)
@@ -285,7 +296,7 @@ def _write_region(x: Tensor, items: list[Any], value: Any) -> None:
     value = densely(_fitted(x, value, shape))
     value = view_as(value, ()) if value.size == 1 else view_as(stretch(value, shape), tuple(map(len, region)))
     if _is_followed(x, value):
-        assign(x, apply2(ReplaceRegion(spans=region), apart(x), apart(value)))
+        assign(x, apply2(ReplaceRegion(spans=region), apart(x), apart(value)), _flat_span(region, x.shape))
     else:
         writes.put_region(x, region, value._data)
 

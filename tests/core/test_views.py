@@ -110,3 +110,20 @@ def test_dead_views_are_forgotten():
     for row in table:
         row.reshape(1, 2)
     assert len(table._stamp[1]) < 100
+
+
+def test_a_write_to_a_region_adds_no_history_to_views_outside_it():
+    """A loop that fills a buffer row by row, and keeps the rows, would otherwise record a quadratic graph."""
+    x = nd.array([1, 2])
+    x.attach_grad()
+    with autograd.record():
+        buffer, rows = nd.zeros((4, 2)), []
+        for row in range(4):
+            buffer[row] = x * row
+            rows.append(buffer[row])
+        entries = [row._entry for row in rows]
+        buffer[2:0:-1, 1] = x[0] * 10
+        assert [row._entry is entry for row, entry in zip(rows, entries, strict=True)] == [True, False, False, True]
+        loss = sum(rows).sum()
+    loss.backward()
+    assert x.grad.tolist() == [26, 3]
