@@ -321,3 +321,29 @@ def test_the_input_of_a_squashing_function_may_be_overwritten(name, slope):
         hidden += 5
     y.backward()
     equal(x.grad, [slope])
+
+
+@pytest.mark.parametrize("hybridized", ["nothing", "everything", "the use"])
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "bool"])
+@pytest.mark.parametrize(
+    "use", [lambda n: n, lambda n: n.astype("uint8") * 0.5, lambda n: n.mean(), lambda n: n.clip(0.5, 2.5)]
+)
+def test_integers_made_from_recorded_numbers_are_constants(use, dtype, hybridized):
+    """Their gradient, which the dtype cannot hold, is neither an error nor cut off and passed on."""
+    product = mx.gluon.nn.HybridLambda(lambda F, x, n: -1e12 * use(n).astype("float32") * x)
+    whole = mx.gluon.nn.HybridLambda(lambda F, x: product(x, x.astype(dtype)))
+    whole.hybridize(hybridized == "everything")
+    product.hybridize(hybridized != "nothing")
+    x = leaf([0.5, 1.5, 3.5])
+    with autograd.record():
+        y = whole(x)
+    y.backward()
+    equal(x.grad, y.asnumpy() / x.asnumpy())
+
+
+def test_an_integer_variable_gets_its_gradient_through_a_cast():
+    x = leaf([1, 2], dtype="int32")
+    with autograd.record():
+        y = (x * 2).astype("float32") * 3
+    y.backward()
+    assert x.grad.tolist() == [6, 6]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from nbtensor.core.array import OVERWRITTEN, TRACED, WRITTEN_AT, Array, Hollow, Tensor, alias, hollow, wrap
 from nbtensor.core.errors import MXNetError
-from nbtensor.core.graph import Entry, Node
+from nbtensor.core.graph import Entry, Leaf, Node
 from nbtensor.core.op import Op
 from nbtensor.core.spec import DENSE
 
@@ -115,4 +115,24 @@ def leads_to_a_variable(step: Step) -> bool:
             sources = {entry[0] for entry in node.inputs if entry} - seen
             seen |= sources
             nodes += sources
+    return False
+
+
+def takes_gradient(step: Step, position: int = 0) -> bool:
+    """Whether an input can use its gradient. Integers cannot, unless they are computed from an integer variable.
+
+    Those that come from floating-point numbers are constant in them, and need not be able to hold a gradient.
+    """
+    if step.node.values[position]._spec.dtype.kind == "f":
+        return True
+    entries = [step.node.inputs[position]]
+    seen = set(entries)
+    for node, index in filter(None, entries):
+        if node.cut_at or (node.grad._spec if type(node) is Leaf else node.plan.outputs[index]).dtype.kind == "f":
+            continue
+        if node.op is None:
+            return True
+        sources = set(node.inputs) - seen
+        seen |= sources
+        entries += sources
     return False

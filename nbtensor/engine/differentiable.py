@@ -12,7 +12,7 @@ from nbtensor.core.modes import Scope, local
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, Spec
-from nbtensor.core.step import Step, has_been_written, keep_results
+from nbtensor.core.step import Step, has_been_written, keep_results, takes_gradient
 from nbtensor.engine.gradients import backpropagate
 from nbtensor.engine.program import Program
 from nbtensor.engine.tracing import Trace
@@ -87,7 +87,7 @@ class _Call(Op):
         return values
 
     def gradient(self, step: Step, grads: list[Tensor | None], *inputs: Tensor) -> list[Tensor | None]:
-        wanted = tuple([step.wants(position) if needed else None for position, needed in enumerate(step.needs)])
+        wanted = tuple([step.wants(at) if needed and takes_gradient(step, at) else None for at, needed in enumerate(step.needs)])
         if local.mode.recording:
             return self._recorded_gradient(step, grads, inputs, wanted)
         stypes, arguments = [], []

@@ -13,7 +13,7 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, OMITTED, SPARSE, Common, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec
-from nbtensor.core.step import Step
+from nbtensor.core.step import Step, takes_gradient
 from nbtensor.core.storage import Storage, values_of, with_values
 from nbtensor.operators.elementwise.integers import narrowed
 from nbtensor.operators.elementwise.pointwise import SameShape
@@ -85,8 +85,8 @@ class _Cast(SameShape):
     def stored_entries(self, plan: Plan, x: Storage) -> Storage:
         return with_values(x, plan.backend.cast(values_of(x), self.dtype))
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        return [cast(grad, x.dtype)]
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
+        return [cast(grad, x.dtype) if takes_gradient(step) else None]
 
 
 @builds("Cast", "cast", "amp_cast")

@@ -20,7 +20,7 @@ from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.op import BUILDERS, OMITTED, OPERATORS, SPARSE, Common, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, Spec, one_dtype
-from nbtensor.core.step import Step
+from nbtensor.core.step import Step, takes_gradient
 from nbtensor.core.storage import Sparse, Storage, as_dense, values_of, with_values
 from nbtensor.operators.elementwise import binary
 from nbtensor.operators.elementwise.binary import Binary, masked
@@ -142,6 +142,8 @@ class WithScalar(SameShape):
             return [None]
         if grad._spec.dtype is x._spec.dtype:
             return [self.slope(step, grad, x, self.scalar)]
+        if not takes_gradient(step):
+            return [None]
         return [self.slope(step, grad, x.astype(grad.dtype), self.scalar).astype(x.dtype)]
 
 
@@ -271,7 +273,9 @@ class Clip(SameShape):
     def dense_result(self, plan: Plan, x: Sparse, low: float, high: float) -> Storage:
         return self.stored_entries(plan, as_dense(plan.backend, x), low, high)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
+        if not takes_gradient(step):
+            return [None]
         is_inside = densely(step.result()) == densely(x).astype(grad.dtype, copy=False)
         return [masked(grad, is_inside).astype(x.dtype, copy=False)]
 

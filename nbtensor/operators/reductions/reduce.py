@@ -27,7 +27,7 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, SPARSE, Common, Op, builds, cached_op, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, computing_dtype
-from nbtensor.core.step import Step
+from nbtensor.core.step import Step, takes_gradient
 from nbtensor.core.storage import Csr, RowSparse, Sparse, Storage, to_dense, values_of
 from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.elementwise.casting import cast, stop_gradient
@@ -102,9 +102,11 @@ class Sum(Reduction, Guarded):
             total = backend.reduce(formulas.add, terms, (0,)) if axes else to_dense(backend, x.with_values(terms))
         return self.finish(plan, total).reshape(plan.shape)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         shape, grad = x._spec.shape, densely(grad)
         if grad._spec.dtype != x._spec.dtype:
+            if not takes_gradient(step):
+                return [None]
             grad = cast(grad, x._spec.dtype)
         if grad._spec.size != 1 or grad._spec.ndim > len(shape):  # a single number broadcasts as it is
             grad = view_as(grad, self.kept_shape(shape))
@@ -140,7 +142,7 @@ class Mean(Sum):
             total = plan.backend.binary(formulas.divide, total, plan.backend.scalar(count, total.dtype))
         return super().finish(plan, total)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         count = self.count(x._spec.shape)
         if count > 1:
             grad = (cast(grad, FLOAT32) if x._spec.dtype == FLOAT16 else grad) / count
@@ -158,7 +160,7 @@ class _SquareSum(Sum):
         sums = plan.backend.reduce(formulas.add, self.terms(plan, x.values), self.axes(len(x.shape)))
         return x.with_values(self.finish(plan, sums))
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         scales = view_as(grad.astype(x._spec.dtype, copy=False) * 2, self.kept_shape(x.shape))
         # A row-sparse gradient keeps its own rows, so that a lazy update skips the rest of the table.
         return [scales * x if grad.stype == ROW_SPARSE else x * scales]
