@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Self, Unpack
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from nbtensor.core import storage
 from nbtensor.core.arguments import Axes, DTypeLike, as_bool, as_choice, as_dtype, as_int, as_ints
-from nbtensor.core.array import ARRAY_CLASSES, Array, Hollow, alias, become, leaf_of
+from nbtensor.core.array import ARRAY_CLASSES, Array, Hollow, alias, become, leaf_of, wrap
 from nbtensor.core.context import Context, as_context, backend_of
 from nbtensor.core.dispatch import apply1, apply2, view
 from nbtensor.core.errors import InvalidArgument, WrongType
@@ -127,6 +128,8 @@ class NDArray(Array, Methods):
         return f"<{self._label()}, no values>" if isinstance(self, Hollow) else f"\n{self.asnumpy()}\n<{self._label()}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._spec.is_mask:  # comparing it again makes the copy a mask too
+            return operator.ne, (wrap(self._data, self._spec.unmasked()), 0)
         return from_numpy, (self.asnumpy(), self.ctx)
 
     def wait_to_read(self) -> None:
@@ -140,8 +143,11 @@ class NDArray(Array, Methods):
         return casting.identity(self)
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> Self:
-        """This array in another dtype. Without `copy`, the array itself if it has that dtype."""
-        return self if not copy and as_dtype(dtype) == self._spec.dtype else casting.cast(self, dtype)
+        """This array in another dtype. Without `copy`, the array itself if the cast would change nothing."""
+        spec = self._spec
+        if copy or as_dtype(dtype) != spec.dtype or (spec.is_mask and spec.dtype.kind in "iu"):
+            return casting.cast(self, dtype)
+        return self
 
     def tostype(self, stype: str) -> Any:
         """A copy with the storage type `default`, `csr` or `row_sparse`."""

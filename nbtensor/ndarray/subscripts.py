@@ -69,9 +69,20 @@ def _normalised(item: Any) -> Any:
     return values if values.ndim else int(values)
 
 
+def _is_pick_by_truth(parts: tuple[Any, ...], shape: Shape) -> bool:
+    """Whether a comparison chooses one of two columns for each row id, as in `scores[rows, labels > 0]`."""
+    if len(parts) != 2 or shape[1:2] != (2,) or not (isinstance(parts[1], Array) and parts[1]._spec.is_mask):
+        return False
+    rows = _normalised(parts[0])
+    return isinstance(rows, Array | np.ndarray) and not _is_mask(rows) and rows.shape == parts[1].shape
+
+
 def _items(key: Any, shape: Shape) -> list[Any]:
     """The parts of `key`, with `...` spelled out."""
-    items = [_normalised(item) for item in (key if isinstance(key, tuple) else (key,))]
+    parts = key if isinstance(key, tuple) else (key,)
+    if _is_pick_by_truth(parts, shape):
+        parts = parts[0], parts[1].astype(INT64)
+    items = [_normalised(item) for item in parts]
     masks = [item.ndim for item in items if _is_host_mask(item)]
     used = sum(item is not None and item is not ... for item in items) + sum(masks) - len(masks)
     gaps = [position for position, item in enumerate(items) if item is ...]
@@ -333,8 +344,10 @@ def write(x: Tensor, key: Any, value: Any) -> None:
     items = [] if isinstance(key, slice) and key == _ALL else _items(key, x.shape)
     if all(isinstance(item, slice) and item == _ALL for item in items):
         write_all(x, value)
-        return
-    if x.stype != DENSE:
+    elif x.stype != DENSE:
         raise InvalidArgument(f"a {x.stype} array can only be assigned as a whole, with x[:] = value")
-    writes.check_writable(x)
-    (_write_region if all(map(_is_basic, items)) else _write_rows)(x, items, value)
+    else:
+        writes.check_writable(x)
+        (_write_region if all(map(_is_basic, items)) else _write_rows)(x, items, value)
+    if x._spec.is_mask and isinstance(value, NUMBER_TYPES) and value not in (0, 1):
+        x._spec = x._spec.unmasked()

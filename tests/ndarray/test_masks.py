@@ -1,5 +1,8 @@
 """The result of a comparison indexes as a mask, and arrays of ids work in every place of a key."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -98,3 +101,53 @@ def test_a_graph_reads_ids_afresh_in_any_place(key):
         got = block(nd.array(VALUES), nd.array(ids))
         assert [part.tolist() for part in got] == [VALUES[key(ids)].tolist(), written(VALUES, key(ids), 20).tolist()]
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda xp, x: (np.concatenate([x[:1] > 0, x[1:] < 0]) if xp is np else nd.concat(x[:1] > 0, x[1:] < 0, dim=0)),
+        lambda xp, x: xp.stack(*[[row > 0 for row in x]] if xp is np else [row > 0 for row in x]),
+        lambda xp, x: xp.where(x > 0, x > 5, x < -5),
+        lambda xp, x: (x > 5).max(axis=2),
+        lambda xp, x: (x > -5).min(axis=2),
+        lambda xp, x: (x > -5).prod(axis=2) if xp is nd else (x > -5).all(axis=2),
+        lambda xp, x: (x > 0)[[0, 1, 2], [3, 0, 1], [1, 0, 1]],
+        lambda xp, x: copy.deepcopy(x > 0),
+        lambda xp, x: pickle.loads(pickle.dumps(x > 0)),
+    ],
+)
+def test_masks_that_are_joined_reduced_or_copied_stay_masks(key, dtype):
+    x = nd.array(VALUES, dtype=dtype)
+    assert x[key(nd, x)].tolist() == VALUES[key(np, VALUES)].tolist()
+
+
+def test_masks_from_topk_and_pick():
+    x = nd.array([5, -1, 7])
+    assert x[nd.topk(x, k=2, ret_typ="mask")].tolist() == [5, 7]
+    assert x[nd.pick(nd.eye(3) > 0, nd.array([0, 0, 2]))].tolist() == [5, 7]
+
+
+@pytest.mark.parametrize("labels", [[1, -1], [1, 1, 1], [-1, 1, -1, -1]])
+def test_a_comparison_picks_one_of_two_columns_for_each_row_id(labels):
+    scores, classes = np.arange(2 * len(labels)).reshape(-1, 2), (np.array(labels) > 0).astype(int)
+    for rows in (np.arange(len(labels)), nd.arange(len(labels))):
+        key, numpy_key = (rows, nd.array(labels) > 0), (np.arange(len(labels)), classes)
+        assert nd.array(scores)[key].tolist() == scores[numpy_key].tolist()
+        assert written(nd.array(scores), key, 9).tolist() == written(scores, numpy_key, 9).tolist()
+
+
+def test_a_mask_becomes_positions_by_any_cast_or_by_holding_another_number():
+    table = nd.array([10, 20, 30], dtype="int64")
+    assert table[(table > 10).astype("int64", copy=False)].tolist() == [10, 20, 20]
+    ids = table > 10
+    ids[2] = 2
+    assert table[ids].tolist() == [10, 20, 30]
+
+
+def test_bits_of_floating_point_ids_are_refused():
+    """As truth values, 4 & 1 would be 1."""
+    with pytest.raises(mx.MXNetError, match="needs integers"):
+        nd.array([4, 5]) & 1
+    assert ((nd.array([4, 5]) > 4) ^ 1).tolist() == [1, 0]

@@ -29,6 +29,7 @@ class GatherColumns(Op):
     """`x[:, ids]` for a CSR matrix and a vector of ids. `mode` and `caller` are those of `GatherRows`."""
 
     name = "_gather_columns"
+    rearranges = True
     free_inputs = (1,)
     mode: str
     caller: str
@@ -57,6 +58,7 @@ class GatherElements(Op):
     """The elements of a CSR matrix at checked int64 positions in its flattened dense form."""
 
     name = "_gather_elements"
+    rearranges = True
     free_inputs = (1,)
 
     def infer_shape(self, x: Spec, positions: Spec) -> Shape:

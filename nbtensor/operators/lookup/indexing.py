@@ -42,6 +42,7 @@ class GatherAlong(Op):
     """Elements chosen along `axis`. The indices have the data's shape on the other axes."""
 
     name = "_gather_along"
+    rearranges = True
     free_inputs = (1,)
     axis: int
     mode: str
@@ -251,6 +252,9 @@ class _Where(Op):
         elif condition and len(condition) > 1:
             shape = inputs[0] = unify(shape, condition)
         inputs[1] = inputs[2] = outputs[0] = shape
+
+    def gives_mask(self, condition: Spec, x: Spec, y: Spec) -> bool:
+        return x.is_mask and y.is_mask
 
     @kernel(ANY, DENSE, DENSE)
     def dense(self, plan: Plan, condition: Storage, x: Buffer, y: Buffer) -> Buffer:

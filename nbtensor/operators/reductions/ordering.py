@@ -186,7 +186,7 @@ class _TopK(Op):
         order = apply1(_Ranking(axis=axis, count=self.k if self.k > 0 else size, ascending=self.is_ascend), x)
         if self.ret_typ == "mask":
             scatter = ScatterAlong(axis=axis, mode="raise", caller=self.name, size=size)
-            return view_as(apply2(scatter, full(order.shape, 1, x.ctx, x.dtype), order), data.shape)
+            return view_as(apply2(scatter, full(order.shape, 1, x.ctx, x.dtype), order), data.shape) != 0
         results = []
         if self.ret_typ != "indices":
             results.append(apply2(GatherAlong(axis=axis, mode="raise", caller=self.name), x, order))

@@ -6,6 +6,7 @@ from nbtensor.core.arguments import FLOAT64, DType
 from nbtensor.core.array import Tensor
 from nbtensor.core.op import kernel
 from nbtensor.core.plan import Plan
+from nbtensor.core.spec import Spec
 from nbtensor.core.step import Step
 from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.reductions.base import Reduction
@@ -22,6 +23,9 @@ class Product(Reduction, Guarded):
 
     def infer_dtype(self, x: DType) -> DType:
         return x if x.kind == "b" else total_dtype(x)
+
+    def gives_mask(self, x: Spec) -> bool:
+        return x.is_mask
 
     def _of_floats(self, plan: Plan, x: Buffer) -> Buffer:
         """Products that come out as 0, infinite or NaN in float64 are taken again, as sums of logarithms."""

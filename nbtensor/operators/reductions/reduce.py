@@ -173,6 +173,7 @@ def row_extremes(backend: Backend, x: Csr, is_largest: bool) -> HostArray:
 
 
 class _Extreme(Reduction):
+    rearranges = True
     formula: ClassVar[Rule]
 
     def infer_shape(self, x: Spec) -> Shape:

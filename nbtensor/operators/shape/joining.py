@@ -76,6 +76,9 @@ class Concat(Op):
     def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
         inputs[:], outputs[0] = _complete_parts(inputs, outputs[0], self.dim)
 
+    def gives_mask(self, *parts: Spec) -> bool:
+        return all(part.is_mask for part in parts)
+
     @kernel()
     def dense(self, plan: Plan, *parts: Buffer) -> Buffer:
         return plan.backend.concatenate(parts, self.dim % len(plan.shape))
