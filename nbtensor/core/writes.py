@@ -5,6 +5,7 @@ Autograd relies on that record to notice that a value it needs is gone, so every
 
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from nbtensor.core import storage
 from nbtensor.core.alignment import add_into, store_rows
@@ -101,7 +102,8 @@ def overwrite(target: Array, data: Storage, is_disposable: bool) -> None:
     """Make `data` the contents of `target`, whose spec it has. Disposable storage may be kept."""
     spec = target._spec
     if isinstance(data, Sparse):
-        storage.take_over(target._data, data if is_disposable else storage.copy(backend_of(spec.ctx), data.snapshot()))
+        own: Any = data if is_disposable else storage.copy(backend_of(spec.ctx), data.snapshot())
+        storage.take_over(target._data, own)
     else:
         backend_of(spec.ctx).assign(target._data, data)
     note_write(target)

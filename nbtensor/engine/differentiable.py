@@ -87,7 +87,9 @@ class _Call(Op):
         return values
 
     def gradient(self, step: Step, grads: list[Tensor | None], *inputs: Tensor) -> list[Tensor | None]:
-        wanted = tuple([step.wants(at) if needed and takes_gradient(step, at) else None for at, needed in enumerate(step.needs)])
+        wanted = tuple(
+            [step.wants(at) if needed and takes_gradient(step, at) else None for at, needed in enumerate(step.needs)]
+        )
         if local.mode.recording:
             return self._recorded_gradient(step, grads, inputs, wanted)
         stypes, arguments = [], []

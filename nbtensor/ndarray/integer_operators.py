@@ -54,7 +54,11 @@ def bitwise(kind: str, x: Tensor, other: Any) -> Any:
     """`x & other` for the kind "and", and so on: bit by bit for integers, and as truth values for anything else."""
     if not isinstance(other, _OPERANDS):
         return NotImplemented
-    if x._spec.dtype.kind == "f" and not isinstance(other, Array | bool | np.bool_) and not (x._spec.is_mask and other in (0, 1)):
+    if (
+        x._spec.dtype.kind == "f"
+        and not isinstance(other, Array | bool | np.bool_)
+        and not (x._spec.is_mask and other in (0, 1))
+    ):
         raise InvalidArgument(f"bitwise_{kind} with a number needs integers, not {x._spec.dtype}; cast with astype")
     if _holds_truths(x) and (_holds_truths(other) or x._spec.dtype.kind not in "iu"):
         if isinstance(other, Tensor) and other.dtype != x.dtype:  # comparisons of arrays of different dtypes

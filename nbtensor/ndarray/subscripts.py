@@ -20,7 +20,7 @@ from nbtensor.core.modes import local, refuse_tracing
 from nbtensor.core.plan import plan_for
 from nbtensor.core.spec import CSR, DENSE, spec_of
 from nbtensor.ndarray.canonical import from_scipy, is_scipy
-from nbtensor.ndarray.conversion import as_host, from_numpy, like
+from nbtensor.ndarray.conversion import as_host, from_numpy, like, numbers_for
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.elementwise.scalar import NUMBER_TYPES
 from nbtensor.operators.lookup.csr import GatherColumns
@@ -335,6 +335,15 @@ def _fill_where(x: Tensor, mask: Tensor, number: float) -> None:
     assign(x, filled != 0 if x._spec.is_mask and number in (0, 1) else filled)
 
 
+def _holds_only_truths(value: Any) -> bool:
+    """Whether a mask is still one after `value` has been written to a part of it."""
+    if isinstance(value, Array):
+        if _is_mask(value):
+            return True
+        refuse_tracing("writing numbers to a mask")
+    return bool(np.isin(value.data if is_scipy(value) else numbers_for(value, None, "the value"), (0, 1)).all())
+
+
 def write(x: Tensor, key: Any, value: Any) -> None:
     """`x[key] = value`. The value is cast to the dtype of `x` and broadcast."""
     is_mask = isinstance(key, Array) and _is_mask(key) and x.stype == DENSE
@@ -342,6 +351,7 @@ def write(x: Tensor, key: Any, value: Any) -> None:
         _fill_where(x, key, value)
         return
     items = [] if isinstance(key, slice) and key == _ALL else _items(key, x.shape)
+    ends_mask = x._spec.is_mask and not _holds_only_truths(value)
     if all(isinstance(item, slice) and item == _ALL for item in items):
         write_all(x, value)
     elif x.stype != DENSE:
@@ -349,5 +359,5 @@ def write(x: Tensor, key: Any, value: Any) -> None:
     else:
         writes.check_writable(x)
         (_write_region if all(map(_is_basic, items)) else _write_rows)(x, items, value)
-    if x._spec.is_mask and isinstance(value, NUMBER_TYPES) and value not in (0, 1):
+    if ends_mask:
         x._spec = x._spec.unmasked()

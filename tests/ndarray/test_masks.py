@@ -107,7 +107,7 @@ def test_a_graph_reads_ids_afresh_in_any_place(key):
 @pytest.mark.parametrize(
     "key",
     [
-        lambda xp, x: (np.concatenate([x[:1] > 0, x[1:] < 0]) if xp is np else nd.concat(x[:1] > 0, x[1:] < 0, dim=0)),
+        lambda xp, x: np.concatenate([x[:1] > 0, x[1:] < 0]) if xp is np else nd.concat(x[:1] > 0, x[1:] < 0, dim=0),
         lambda xp, x: xp.stack(*[[row > 0 for row in x]] if xp is np else [row > 0 for row in x]),
         lambda xp, x: xp.where(x > 0, x > 5, x < -5),
         lambda xp, x: (x > 5).max(axis=2),
@@ -151,3 +151,23 @@ def test_bits_of_floating_point_ids_are_refused():
     with pytest.raises(mx.MXNetError, match="needs integers"):
         nd.array([4, 5]) & 1
     assert ((nd.array([4, 5]) > 4) ^ 1).tolist() == [1, 0]
+
+
+def test_a_mask_stays_one_while_only_zeros_and_ones_are_written_to_it():
+    def chosen(table, value):
+        return table[written_in_place(table > 10, value)]
+
+    def written_in_place(mask, value):
+        mask[:2] = value
+        return mask
+
+    for run in (chosen, hybridized(chosen)):
+        assert run(nd.array([10, 20, 30]), nd.array([1, 0])).tolist() == [10, 30]
+        assert run(nd.array([10, 20, 30]), nd.array([2, 0])).tolist() == [30, 10, 20]
+
+
+def test_a_cast_checks_a_mask_that_was_written_through_a_view():
+    mask = nd.ones(2) > 0
+    mask.reshape(2, 1)[0] = 300
+    with pytest.raises(mx.MXNetError, match="does not fit"):
+        mask.astype("uint8")

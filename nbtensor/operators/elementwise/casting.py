@@ -61,7 +61,7 @@ def stop_gradient(data: T = OMITTED, **common: Unpack[Common]) -> T:
 def _may_not_fit(op: "_Cast", x: Spec) -> bool:
     """A change between int64 and uint64 keeps the bits, as hash functions expect."""
     keeps_bits = x.dtype.kind in "iu" and x.dtype.itemsize == op.dtype.itemsize == 8
-    return op.dtype.kind in "iu" and not (x.is_mask or keeps_bits or np.can_cast(x.dtype, op.dtype))
+    return op.dtype.kind in "iu" and not (keeps_bits or np.can_cast(x.dtype, op.dtype))
 
 
 class _Cast(SameShape):
