@@ -5,6 +5,7 @@ A comparison gives zeros and ones in the dtype of its operands, but its spec rem
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from nbtensor.core.modes import local, refuse_tracing
 from nbtensor.core.plan import plan_for
 from nbtensor.core.spec import CSR, DENSE, spec_of
 from nbtensor.ndarray.canonical import from_scipy, is_scipy
-from nbtensor.ndarray.conversion import as_host, from_numpy, like
+from nbtensor.ndarray.conversion import as_host, from_numpy, like, numbers_for
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.elementwise.scalar import NUMBER_TYPES
 from nbtensor.operators.lookup.csr import GatherColumns
@@ -68,9 +69,20 @@ def _normalised(item: Any) -> Any:
     return values if values.ndim else int(values)
 
 
+def _is_pick_by_truth(parts: tuple[Any, ...], shape: Shape) -> bool:
+    """Whether a comparison chooses one of two columns for each row id, as in `scores[rows, labels > 0]`."""
+    if len(parts) != 2 or shape[1:2] != (2,) or not (isinstance(parts[1], Array) and parts[1]._spec.is_mask):
+        return False
+    rows = _normalised(parts[0])
+    return isinstance(rows, Array | np.ndarray) and not _is_mask(rows) and rows.shape == parts[1].shape
+
+
 def _items(key: Any, shape: Shape) -> list[Any]:
     """The parts of `key`, with `...` spelled out."""
-    items = [_normalised(item) for item in (key if isinstance(key, tuple) else (key,))]
+    parts = key if isinstance(key, tuple) else (key,)
+    if _is_pick_by_truth(parts, shape):
+        parts = parts[0], parts[1].astype(INT64)
+    items = [_normalised(item) for item in parts]
     masks = [item.ndim for item in items if _is_host_mask(item)]
     used = sum(item is not None and item is not ... for item in items) + sum(masks) - len(masks)
     gaps = [position for position, item in enumerate(items) if item is ...]
@@ -241,7 +253,7 @@ def _is_followed(x: Tensor, value: Any) -> bool:
     mode = local.mode
     if mode.builder is not None or not mode.recording:
         return mode.builder is not None
-    return any(getattr(array, "_entry", None) for array in (x, value, *[v for v, _ in writes.overlapping_views(x)]))
+    return bool(x._entry or getattr(value, "_entry", None)) or any(v._entry for v, _ in writes.overlapping_views(x))
 
 
 def _fitted(x: Tensor, value: Any, shape: Shape) -> Tensor:
@@ -277,6 +289,16 @@ def write_all(x: Tensor, value: Any) -> None:
         writes.overwrite(x, storage.convert(backend, storage.snapshot(value._data), spec.stype), True)
 
 
+def _flat_span(region: Sequence[range], shape: Shape) -> range:
+    """The positions in a flattened array from the first element of a region to its last."""
+    if not all(region):
+        return range(0)
+    first = last = 0
+    for span, size in zip(region, shape, strict=True):
+        first, last = first * size + min(span[0], span[-1]), last * size + max(span[0], span[-1])
+    return range(first, last + 1)
+
+
 def _write_region(x: Tensor, items: list[Any], value: Any) -> None:
     region = _slice_operator(items, x.shape).region(x.shape)
     spans = iter(region)
@@ -285,7 +307,7 @@ def _write_region(x: Tensor, items: list[Any], value: Any) -> None:
     value = densely(_fitted(x, value, shape))
     value = view_as(value, ()) if value.size == 1 else view_as(stretch(value, shape), tuple(map(len, region)))
     if _is_followed(x, value):
-        assign(x, apply2(ReplaceRegion(spans=region), apart(x), apart(value)))
+        assign(x, apply2(ReplaceRegion(spans=region), apart(x), apart(value)), _flat_span(region, x.shape))
     else:
         writes.put_region(x, region, value._data)
 
@@ -313,6 +335,15 @@ def _fill_where(x: Tensor, mask: Tensor, number: float) -> None:
     assign(x, filled != 0 if x._spec.is_mask and number in (0, 1) else filled)
 
 
+def _holds_only_truths(value: Any) -> bool:
+    """Whether a mask is still one after `value` has been written to a part of it."""
+    if isinstance(value, Array):
+        if _is_mask(value):
+            return True
+        refuse_tracing("writing numbers to a mask")
+    return bool(np.isin(value.data if is_scipy(value) else numbers_for(value, None, "the value"), (0, 1)).all())
+
+
 def write(x: Tensor, key: Any, value: Any) -> None:
     """`x[key] = value`. The value is cast to the dtype of `x` and broadcast."""
     is_mask = isinstance(key, Array) and _is_mask(key) and x.stype == DENSE
@@ -320,10 +351,13 @@ def write(x: Tensor, key: Any, value: Any) -> None:
         _fill_where(x, key, value)
         return
     items = [] if isinstance(key, slice) and key == _ALL else _items(key, x.shape)
+    ends_mask = x._spec.is_mask and not _holds_only_truths(value)
     if all(isinstance(item, slice) and item == _ALL for item in items):
         write_all(x, value)
-        return
-    if x.stype != DENSE:
+    elif x.stype != DENSE:
         raise InvalidArgument(f"a {x.stype} array can only be assigned as a whole, with x[:] = value")
-    writes.check_writable(x)
-    (_write_region if all(map(_is_basic, items)) else _write_rows)(x, items, value)
+    else:
+        writes.check_writable(x)
+        (_write_region if all(map(_is_basic, items)) else _write_rows)(x, items, value)
+    if ends_mask:
+        x._spec = x._spec.unmasked()
