@@ -101,7 +101,9 @@ class Executor:
         self._inputs = [bound[name] for name in graph.specs]
         stored = {name: grad for name, grad in grads.items() if grad_reqs[name] != "null"}
         self._destinations = [(self._position[name], grad, grad_reqs[name]) for name, grad in stored.items()]
-        self._wanted = tuple([stored[name].stype if name in stored else None for name in graph.specs])
+        # Integers beside floating-point weights are data, such as pixels, whose buffers could not hold a gradient.
+        wanted = {name: grad for name, grad in stored.items() if grad._spec.dtype.kind == "f"} or stored
+        self._wanted = tuple([wanted[name].stype if name in wanted else None for name in graph.specs])
         results = zip(graph.function(bool(stored), self._wanted).programs.specs, graph.symbol._heads, strict=True)
         self._output_specs = [spec_of(x.shape, x.dtype, x.stype, graph.places.get(at[0], x.ctx)) for x, at in results]
         self._outputs: list[NDArray] | None = None

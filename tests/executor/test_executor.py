@@ -233,3 +233,11 @@ def test_ids_that_the_bound_dtype_would_round_are_refused(convert):
     assert executor.forward(x=convert([2**24], dtype="int64"))[0].asscalar() == 2**24
     with pytest.raises(mx.MXNetError, match=r"'x'.*float32.*16777217"):
         executor.forward(x=convert([2**24 + 1], dtype="int64"))
+
+
+def test_integer_data_beside_weights_has_a_gradient_of_zero():
+    net = sym.FullyConnected(sym.cast(sym.var("x"), "float32"), num_hidden=1, no_bias=True, name="fc")
+    executor = net.simple_bind(mx.cpu(), x=(1, 2), type_dict={"x": "uint8"})
+    executor.forward(True, x=nd.array([[2, 5]], dtype="uint8"), fc_weight=nd.full((1, 2), -3))
+    executor.backward()
+    assert [grad.tolist() for grad in executor.grad_arrays] == [[[0, 0]], [[2, 5]]]

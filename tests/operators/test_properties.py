@@ -69,6 +69,7 @@ def among_writes(case):
     return call, without_writes
 
 
+@pytest.mark.filterwarnings("ignore:.*the exported graph refuses")
 @pytest.mark.parametrize("case", all_cases(), ids=str)
 def test_eager_hybridized_and_saved_runs_agree_among_views_and_writes(case, tmp_path):
     (call, without_writes), traces, results = among_writes(case), [], []
