@@ -26,8 +26,8 @@ def as_stored(array):
 @every_variant
 @pytest.mark.parametrize("dtype", ["float16", "float64", pytest.param("int32", marks=pytest.mark.slow)])
 def test_inference_equals_execution(case, stypes, dtype):
-    arrays = case.arrays(dtype, stypes)
     try:
+        arrays = case.arrays(dtype, stypes)
         with warnings.catch_warnings(action="ignore"):
             outputs, grads = (as_list(case.call(nd, *arrays)), []) if dtype == "int32" else case.run(arrays)
     except mx.MXNetError:
