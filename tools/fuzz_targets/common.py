@@ -104,3 +104,13 @@ def strict_float(word: str) -> float:
     if "_" in word or not word.isascii():
         raise ValueError(word)
     return float(word)
+
+
+def holding(table: Any, dtype: str) -> str:
+    """`dtype`, or float64 if it would make a number of the table infinite, which the readers refuse."""
+    if np.dtype(dtype).kind != "f" or table is None:
+        return dtype
+    if isinstance(table, int):  # a bad line, which must be the file's first fault
+        return "float64"
+    with np.errstate(over="ignore"):
+        return dtype if np.array_equal(np.isinf(np.array(table, dtype)), np.isinf(table)) else "float64"

@@ -16,6 +16,7 @@ from fuzz_targets.common import (
     all_rows,
     expect,
     expect_numbers,
+    holding,
     mutated,
     number,
     save_somehow,
@@ -91,6 +92,7 @@ def run_case(random: Random, path: Path) -> str:
     if kind == 2:
         path.write_bytes(mutated(random, path.read_bytes(), TEXT_SCRAPS))
         wanted = None
+    dtype = holding(wanted, dtype)
     try:
         size = random.randint(1, 16) * (1 + len(table) // 20)
         options = {"dtype": dtype, "round_batch": size % 2, "empty_rows": "skip" if width == 1 else None}

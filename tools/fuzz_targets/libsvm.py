@@ -9,6 +9,7 @@ from fuzz_targets.common import (
     all_rows,
     expect,
     expect_numbers,
+    holding,
     mutated,
     number,
     save_somehow,
@@ -55,6 +56,7 @@ def run_case(random: Random, path: Path) -> str:
         content = "##\n" + mutated(random, content.encode(), TEXT_SCRAPS).decode(errors="replace")
         content = content.replace("\r\n", "\n").replace("\r", "\n")
     is_intact, wanted = save_somehow(random, content, path), _reference(content, width)
+    dtype = holding(wanted, dtype)
     try:
         size = random.randint(1, 16) * (1 + len(lines) // 20)
         data, labels = all_rows(mx.io.LibSVMIter(path, width, batch_size=size, dtype=dtype, round_batch=size % 2))
