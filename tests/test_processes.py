@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -225,15 +226,21 @@ def test_a_step_takes_no_memory_in_proportion_to_the_table(optimizer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "environment", [{"NUMBA_BOUNDSCHECK": "1"}, {"NBTENSOR_MAX_TARGET": targets.supported()[:2][-1]}], ids=str
-)
-def test_the_kernels_pass_with_bounds_checks_and_on_an_older_instruction_set(environment):
+def test_the_kernels_pass_with_bounds_checks_and_on_an_older_instruction_set():
     tests = Path(__file__).parent
     chosen = [tests / "ops", tests / "operators", tests / "ndarray", tests / "io"]
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-k", "not float16", *map(str, chosen)]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout[-3000:]
+    # Each run compiles every kernel that it uses, so they go side by side, without the tests of mere dtype rules.
+    selection = "not (float16 or test_properties or test_numbers or test_masks)"
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-k", selection, *map(str, chosen)]
+
+    def run_with(environment):
+        environment = os.environ | environment | {"NBTENSOR_NUM_THREADS": "1"}
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+    environments = [{"NUMBA_BOUNDSCHECK": "1"}, {"NBTENSOR_MAX_TARGET": targets.supported()[:2][-1]}]
+    with ThreadPoolExecutor(2) as pool:
+        for environment, done in zip(environments, pool.map(run_with, environments), strict=True):
+            assert done.returncode == 0, f"{environment}\n{done.stdout[-3000:]}"
 
 
 def test_bounds_checks_catch_a_stray_access():
