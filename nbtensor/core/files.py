@@ -60,9 +60,6 @@ def _is_unchanged(file: PartialFile) -> bool:
 
 
 def _put_in_place(files: list[PartialFile]) -> None:
-    if os.name == "nt":  # which renames no open file
-        for file in files:
-            file.close()
     changed = files[:1] + [file for file in files[1:] if not _is_unchanged(file)]
     if len(changed) > 1:
         rename_together(changed, _folder_of(files[0].path))

@@ -75,7 +75,7 @@ def _carry_out(journal: BinaryIO, folder: str) -> None:
 
 
 def _opener(name: str, flags: int) -> int:
-    return os.open(name, flags | getattr(os, "O_NOFOLLOW", 0), 0o666)
+    return os.open(name, flags | os.O_NOFOLLOW, 0o666)
 
 
 def finish_renames(folder: str) -> None:

@@ -1,16 +1,13 @@
 """The hidden file in which a save is written, and the removal of those that killed saves left behind."""
 
 import contextlib
+import fcntl
 import os
 import re
 import stat
-import sys
 import time
 import zlib
 from typing import BinaryIO
-
-if sys.platform != "win32":
-    import fcntl
 
 PARTIAL_NAME = re.compile(r"\.nbtensor-[0-9a-f-]+\.partial")
 JOURNAL_NAME = ".nbtensor-renames"
@@ -23,9 +20,8 @@ _sweeps_to_skip: dict[str, int] = {}
 
 def lock(file: BinaryIO) -> bool:
     """Wait to be the only holder of an open file, until it is closed. Says whether the file still has a name."""
-    if sys.platform != "win32":
-        with contextlib.suppress(OSError):  # not every file system has locks
-            fcntl.flock(file, fcntl.LOCK_EX)
+    with contextlib.suppress(OSError):  # not every file system has locks
+        fcntl.flock(file, fcntl.LOCK_EX)
     return os.fstat(file.fileno()).st_nlink > 0
 
 
@@ -40,13 +36,10 @@ def sync_folder(folder: str) -> None:
 
 
 def _own_prefix() -> str:
-    host = "" if sys.platform == "win32" else os.uname().nodename
-    return f".nbtensor-{zlib.crc32(os.fsencode(host)):08x}-"
+    return f".nbtensor-{zlib.crc32(os.fsencode(os.uname().nodename)):08x}-"
 
 
 def _copy_access(old: os.stat_result, descriptor: int) -> None:
-    if sys.platform == "win32":
-        return
     for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
         with contextlib.suppress(OSError):
             os.fchown(descriptor, owner, group)
@@ -82,15 +75,11 @@ class PartialFile:
             _copy_access(old, self.file.fileno())
         return self.file
 
-    def close(self) -> None:
-        """Let go of the file, and leave it where it is."""
+    def discard(self) -> None:
+        """Let go of the file, and remove it unless it has been renamed."""
         if self.file is not None:
             with contextlib.suppress(OSError):  # a flush that has failed fails again
                 self.file.close()
-
-    def discard(self) -> None:
-        """Remove the file, unless it has been renamed."""
-        self.close()
         with contextlib.suppress(OSError):
             os.unlink(self.name)
 
@@ -99,10 +88,7 @@ def _remove_if_abandoned(path: str, is_from_here: bool) -> None:
     status = os.lstat(path)
     if not stat.S_ISREG(status.st_mode):
         return
-    if (not is_from_here or sys.platform == "win32") and time.time() - status.st_mtime < _IDLE_SECONDS:
-        return
-    if sys.platform == "win32":
-        os.unlink(path)
+    if not is_from_here and time.time() - status.st_mtime < _IDLE_SECONDS:
         return
     with open(path, "rb") as file:
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -113,8 +113,7 @@ def _on_snapshots(positions: list[int], run: Callable[..., Any]) -> Callable[...
 
 
 _sparse_writer = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_sparse_writer._at_fork_reinit)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_sparse_writer._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def _one_at_a_time(run: Callable[..., Any]) -> Callable[..., Any]:

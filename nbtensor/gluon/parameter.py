@@ -55,8 +55,7 @@ renamings = _Renamings()
 
 # Threads that make a block's first call together must agree on its values.
 _first_values = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_first_values._at_fork_reinit)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_first_values._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Parameter:

@@ -81,5 +81,4 @@ def _in_child() -> None:
         fetcher._restart()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)

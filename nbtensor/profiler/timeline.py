@@ -25,8 +25,7 @@ class Timeline:
         # By category and name: the count, and the total, least and greatest time.
         self.totals: dict[tuple[str, str], tuple[int, int, float, int]] = {}
         self._lock = threading.RLock()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._lock._at_fork_reinit)  # type: ignore[attr-defined]
+        os.register_at_fork(after_in_child=self._lock._at_fork_reinit)  # type: ignore[attr-defined]
 
     def add(self, category: str, name: str, start: int, **fields: Any) -> None:
         """An event with these further fields of Chrome's format."""

@@ -164,8 +164,7 @@ def _disown_workers() -> None:
         multiprocessing.process._children.discard(worker.process)  # type: ignore[attr-defined]
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_workers)
+os.register_at_fork(after_in_child=_disown_workers)
 
 
 class _Processes:

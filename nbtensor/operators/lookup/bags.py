@@ -22,7 +22,8 @@ from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, RowSparse, Storage, as_dense, read_rows, to_dense, values_of
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.linalg.dot import Dot, dot
-from nbtensor.operators.lookup.rows import getnnz, positions_of
+from nbtensor.operators.lookup.ids import positions_of
+from nbtensor.operators.lookup.rows import getnnz
 from nbtensor.operators.shape.creation import arange, full
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas

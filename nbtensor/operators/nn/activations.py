@@ -8,7 +8,6 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds
-from nbtensor.core.spec import computing_dtype
 from nbtensor.operators.elementwise.binary import Binary, masked, slope_operator
 from nbtensor.operators.elementwise.pointwise import Rule, SameShape, unify
 from nbtensor.operators.elementwise.unary import Unary
@@ -17,6 +16,7 @@ from nbtensor.operators.random.sampling import uniform
 from nbtensor.operators.shape.broadcasting import broadcast_shape
 from nbtensor.operators.shape.creation import full
 from nbtensor.operators.shape.reshaping import view_as
+from nbtensor.operators.vision.sliding import widened
 from nbtensor_ops import activation_formulas as formulas
 
 
@@ -125,9 +125,7 @@ class _HardSigmoid(SameShape):
     beta: float
 
     def expand(self, x: Tensor) -> Tensor:
-        return apply1(_SATURATE, x.astype(computing_dtype(x._spec.dtype), copy=False) * self.alpha + self.beta).astype(
-            x.dtype, copy=False
-        )
+        return apply1(_SATURATE, widened(x) * self.alpha + self.beta).astype(x.dtype, copy=False)
 
 
 @builds()
