@@ -75,11 +75,15 @@ class PartialFile:
             _copy_access(old, self.file.fileno())
         return self.file
 
-    def discard(self) -> None:
-        """Let go of the file, and remove it unless it has been renamed."""
+    def close(self) -> None:
+        """Let go of the file, and leave it where it is."""
         if self.file is not None:
             with contextlib.suppress(OSError):  # a flush that has failed fails again
                 self.file.close()
+
+    def discard(self) -> None:
+        """Remove the file, unless it has been renamed."""
+        self.close()
         with contextlib.suppress(OSError):
             os.unlink(self.name)
 
