@@ -9,7 +9,7 @@ from typing import Any
 
 from nbtensor_ops.language import Number, inline
 from nbtensor_ops.layout import Shape
-from nbtensor_ops.maths import like
+from nbtensor_ops.maths import like, where
 from nbtensor_ops.windows import Geometry, Window, geometry
 
 
@@ -17,6 +17,13 @@ def convolution_geometry(x: Shape, y: Shape, weight: Shape, window: Window, grou
     """The `geometry` of a convolution from data of shape `x` to `y`, then its images, channels, filters and groups."""
     size, out_size, taps, *steps = geometry(x[2:], y[2:], window)
     return [size, out_size, (*taps[:3], math.prod(weight[2:])), *steps, (x[0], x[1], y[1], groups)]
+
+
+@inline
+def clamped(x: Number, low: Number, high: Number) -> Number:
+    """`x` within bounds. NaN and the sign of a zero are kept."""
+    x = where(x < low, like(x, low), x)
+    return where(x > high, like(x, high), x)
 
 
 @inline

@@ -10,6 +10,12 @@ MAX_EXTENT = 2**60
 # The tuples that `geometry` gives, as a kernel has them.
 Geometry = Any
 
+# The least and the greatest value that a result is clamped to. NaN stays NaN.
+Bounds = tuple[float, float]
+UNBOUNDED = (-math.inf, math.inf)
+
+# Each phase of a stride has a grid, or in a transposed convolution a pass, of its own.
+MOST_PHASES = 4096
 _MOST_NUMBERED_TAPS = 1 << 16
 
 
@@ -42,6 +48,11 @@ class Window(NamedTuple):
         """How many phases of the stride have a tap."""
         return math.prod(map(min, self.kernel, self.periods()))
 
+    def meets_padding(self, size: Shape, out_size: Shape) -> bool:
+        """Whether a tap of any of `out_size` windows misses a plane of `size`."""
+        axes = zip(size, out_size, self.spans(), self.stride, self.pad, strict=True)
+        return any(pad > 0 or (count - 1) * step + span - pad > length for length, count, span, step, pad in axes)
+
     def in_three_axes(self) -> "Window":
         """The same window, with leading axes of size 1 added."""
         return Window(
@@ -63,10 +74,16 @@ def geometry(size: Shape, out_size: Shape, window: Window) -> list[Shape]:
     return [(*field, min(field[0] * field[1] * field[2], MAX_EXTENT)) for field in fields]
 
 
-def suits_grids(size: Shape, window: Window, out_size: Shape) -> bool:
-    """Whether a plane with all of its padding is not vastly larger than the input, the window and the output."""
+def is_modest(elements: int, size: Shape, window: Window, out_size: Shape) -> bool:
+    """Whether a padded plane of this many elements is not vastly larger than the input, the window and the output."""
     useful = math.prod(size) + math.prod(window.kernel) + math.prod(out_size)
-    return window.phase_count() * math.prod(window.grid(out_size)) <= 2**14 + 32 * useful
+    return elements <= 2**14 + 32 * useful
+
+
+def suits_grids(size: Shape, window: Window, out_size: Shape) -> bool:
+    """Whether a grid for each phase of the stride, with all of its padding, is worth making."""
+    phases = window.phase_count()
+    return phases <= MOST_PHASES and is_modest(phases * math.prod(window.grid(out_size)), size, window, out_size)
 
 
 def chooses_taps(size: Shape, window: Window, out_size: Shape) -> bool:

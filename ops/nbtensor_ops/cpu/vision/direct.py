@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from nbtensor_ops.cpu.memory import Buffer
-from nbtensor_ops.direct_windows import data_element, largest, output_element, weight_element
+from nbtensor_ops.direct_windows import clamped, data_element, largest, output_element, weight_element
 from nbtensor_ops.kernel import FLOATS, INT64, grain_for, kernel
 from nbtensor_ops.language import Flat, FlatOut, Formula, IdRows, IdsOut, Real, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.layout import Shape
 from nbtensor_ops.simd import LANES, lane_bits, load, scalar, splat
-from nbtensor_ops.windows import Geometry, Window, geometry
+from nbtensor_ops.windows import UNBOUNDED, Bounds, Geometry, Window, geometry
 
 _SCAN_GRAIN = 1 << 16
 
@@ -41,24 +41,24 @@ def _six_rows(table: IdRows) -> Geometry:
 
 @kernel([(dtype, element) for dtype in FLOATS for element in (output_element, data_element, weight_element)])
 def _sum_directly(
-    lo: int, hi: int, a: Flat, b: Flat, bias: Flat, table: IdRows, plane: int, only_nan: int, out: FlatOut,
-    element: Formula,
+    lo: int, hi: int, a: Flat, b: Flat, bias: Flat, table: IdRows, plane: int, only_nan: int, low: Real,
+    high: Real, out: FlatOut, element: Formula,
 ) -> None:  # fmt: skip
     shape = _six_rows(table) + (_row(table, 6),)  # noqa: RUF005
     for i in range(lo, hi):
         if not only_nan or out[i] != out[i]:
-            out[i] = element(a, b, bias[i // plane % len(bias)] if len(bias) else scalar(out, 0), i, shape)
+            start = bias[i // plane % len(bias)] if len(bias) else scalar(out, 0)
+            out[i] = clamped(element(a, b, start, i, shape), low, high)
 
 
 def sum_directly(
-    element: Formula, a: Buffer, b: Buffer, bias: Buffer | None, shape: list[Shape], out: Buffer, only_nan: bool = False
-) -> Buffer:
-    """Write and return `out`, or only its elements that are NaN. `shape` is a `convolution_geometry`."""
+    element: Formula, a: Buffer, b: Buffer, bias: Buffer, shape: list[Shape], out: Buffer, only_nan: bool,
+    bounds: Bounds = UNBOUNDED,
+) -> None:  # fmt: skip
+    """Write `out`, or only its elements that are NaN. `shape` is a `convolution_geometry`, and `bias` may be empty."""
     if out.size:
-        bias, plane = empty((0,), out.dtype) if bias is None else bias, out[0, 0].size
-        grain = grain_for(64 + 8 * max(a.size, b.size) // out.size)
-        _sum_directly[out.dtype, element](out.size, grain, a, b, bias, np.array(shape, INT64), plane, only_nan, out)
-    return out
+        grain, table = grain_for(64 + 8 * max(a.size, b.size) // out.size), np.array(shape, INT64)
+        _sum_directly[out.dtype, element](out.size, grain, a, b, bias, table, out[0, 0].size, only_nan, *bounds, out)
 
 
 @kernel()

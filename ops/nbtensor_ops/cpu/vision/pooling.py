@@ -10,32 +10,64 @@ from typing import Any
 import numpy as np
 
 from nbtensor_ops.cpu.memory import Buffer
+from nbtensor_ops.cpu.reductions import fold
 from nbtensor_ops.cpu.vision.direct import max_pool_directly
+from nbtensor_ops.cpu.vision.grids import copy_plane, fill_run, shares_of, tasks_in
 from nbtensor_ops.cpu.vision.sliding import sweep_of
 from nbtensor_ops.cpu.vision.tables import remembered
+from nbtensor_ops.formulas import maximum, minimum
 from nbtensor_ops.kernel import FLOATS, INT64, grain_for, kernel
-from nbtensor_ops.language import Constant, IdRows, Ids, Rows, RowsOut, inline
+from nbtensor_ops.language import Constant, FlatOut, IdRows, Ids, Rows, RowsOut, inline
 from nbtensor_ops.launcher import empty, zeros
 from nbtensor_ops.layout import Shape
 from nbtensor_ops.maths import where
-from nbtensor_ops.simd import LANES, load, splat, store
+from nbtensor_ops.simd import LANES, first_lanes, lane, lane_bits, load, scalar, splat, store
 from nbtensor_ops.windows import Window, chooses_taps, geometry
 
 _chooses_taps = remembered(lambda _: 0)(chooses_taps)
 
 
 @kernel()
-def _max_pool(lo: int, hi: int, x: Rows, offsets: Ids, vectors: IdRows, out: RowsOut, choices: RowsOut) -> None:
-    for plane in range(lo, hi):
+def _max_pool(
+    lo: int, hi: int, x: Rows, boxes: IdRows, offsets: Ids, vectors: IdRows, grids: RowsOut, out: RowsOut,
+    choices: RowsOut,
+) -> None:  # fmt: skip
+    origin, stop, lowest, size = lo * grids.shape[1], (lo + 1) * grids.shape[1], splat(x, -math.inf), out.shape[1]
+    fill_run(grids, origin, stop, lowest)
+    for plane in tasks_in(lo, hi, len(grids), len(x)):
+        copy_plane(x, plane * x.shape[1], boxes, grids, origin, stop, lowest)
         for vector in range(len(vectors)):
-            source, target, count = vectors[vector, 0], vectors[vector, 1], vectors[vector, 2]
-            best, choice = splat(x, -math.inf), splat(x, -1)
+            source, target = origin + vectors[3 * vector], vectors[3 * vector + 1]
+            best, choice, number = lowest, splat(x, -1), splat(x, 0)
             for tap in range(len(offsets)):
-                value = load(x, (plane, source + offsets[tap]), count)
+                value = load(grids, source + offsets[tap], LANES)
                 wins = (value > best) | (value != value)
-                best, choice = where(wins, value, best), where(wins, splat(x, tap), choice)
-            store(out, (plane, target), count, best)
-            store(choices, (plane, target), count, choice)
+                best, choice, number = where(wins, value, best), where(wins, number, choice), number + 1
+            # The next vector overwrites the surplus of this one.
+            store(out, (plane, target), size - target, best)
+            store(choices, (plane, target), size - target, choice)
+
+
+@kernel()
+def _max_of_planes(lo: int, hi: int, x: Rows, out: FlatOut, choices: FlatOut) -> None:
+    """Global pooling, whose taps are the positions in a plane."""
+    size, lowest, numbers = x.shape[1], splat(x, -math.inf), splat(x, 0)
+    for count in range(1, LANES):
+        numbers = where(first_lanes(count), numbers, numbers + 1)
+    for plane in range(lo, hi):
+        best, choice, number, at = lowest, numbers, numbers, 0
+        has_nan = best != best
+        while at < size:
+            value = where(first_lanes(size - at), load(x, (plane, at), x.size - plane * size - at), lowest)
+            wins, has_nan = value > best, has_nan | (value != value)
+            best, choice, number, at = where(wins, value, best), where(wins, number, choice), number + LANES, at + LANES
+        first = lane(fold(minimum, where(best == fold(maximum, best), choice, splat(x, math.inf))), 0)
+        position = int(first)
+        if lane_bits(has_nan):
+            position = size - 1
+            while x[plane, position] == x[plane, position]:
+                position -= 1
+        out[plane], choices[plane] = x[plane, position], position
 
 
 def _planes(x: Buffer) -> Buffer:
@@ -48,14 +80,19 @@ def max_pool(x: Buffer, window: Window, out_size: Shape, lowest: float) -> tuple
     Padding is never chosen. The first of equal elements wins, and a NaN beats everything before it.
     A window that holds no element gives `lowest` and no choice.
     """
-    sweep = _chooses_taps(x.shape[2:], window, out_size) and sweep_of(x.shape[2:], window, out_size, 1)
-    if not sweep:
+    size, shape = x.shape[2:], (*x.shape[:2], *out_size)
+    if not _chooses_taps(size, window, out_size):
         return max_pool_directly(x, window, out_size, lowest)
-    out, choices = (empty((*x.shape[:2], sweep.result_size), x.dtype) for _ in range(2))
-    grids, grain = _planes(sweep.grids(x, -math.inf)), grain_for(8 * len(sweep.offsets) * len(sweep.vectors))
-    _max_pool[x.dtype](len(grids), grain, grids, sweep.offsets, sweep.vectors, _planes(out), _planes(choices))
-    shape = (*x.shape[:2], *out_size)
-    return sweep.trim(out).reshape(shape), sweep.trim(choices).reshape(shape)
+    planes, out, choices = _planes(x), empty(shape, x.dtype), empty(shape, x.dtype)
+    if window.kernel == size and math.prod(out_size) == 1 and not any(window.pad):
+        _max_of_planes[x.dtype](len(planes), grain_for(planes.shape[1] + 4 * LANES), planes, out, choices)
+    elif out.size:
+        sweep = sweep_of(size, window, out_size, 1)
+        assert sweep is not None  # `chooses_taps` asks for grids
+        shares = shares_of(len(planes), 8 * len(sweep.offsets) * len(sweep.vectors))
+        tables, scratch = (sweep.grids.boxes, sweep.offsets, sweep.vectors), sweep.scratch(shares, 1, x.dtype)
+        _max_pool[x.dtype](shares, 1, planes, *tables, scratch, _planes(out), _planes(choices))
+    return out, choices
 
 
 @remembered(lambda tables: tables[1].nbytes)
@@ -69,23 +106,33 @@ def _tap_tables(size: Shape, window: Window, out_size: Shape) -> tuple[Buffer, B
 
 @inline
 def _move(planes: Any, plane: int, output: int, position: int, scatters: int) -> None:
-    source, out = planes
-    if scatters:
-        out[plane, position] += source[plane, output]
-    else:
+    source, gate, out = planes
+    if not scatters:
         out[plane, output] = source[plane, position]
+    elif len(gate):
+        out[plane, position] += where(gate[plane, position] > 0, source[plane, output], scalar(out, 0))
+    else:
+        out[plane, position] += source[plane, output]
 
 
 @kernel([(dtype, scatters) for dtype in FLOATS for scatters in (False, True)])
 def _follow_taps(
-    lo: int, hi: int, source: Rows, choices: Rows, shape: IdRows, taps: Ids, out: RowsOut, scatters: Constant
+    lo: int,
+    hi: int,
+    source: Rows,
+    choices: Rows,
+    gate: Rows,
+    shape: IdRows,
+    taps: Ids,
+    out: RowsOut,
+    scatters: Constant,
 ) -> None:
     height, width, rows, columns = shape[0, 1], shape[0, 2], shape[1, 1], shape[1, 2]
     step_z, step_y, step_x = shape[3, 0], shape[3, 1], shape[3, 2]
     front, top, left = -shape[5, 0], -shape[5, 1], -shape[5, 2]
     for plane in range(lo, hi):
-        for i in range(0, out.shape[1] if scatters else 0, LANES):
-            store(out, (plane, i), out.shape[1] - i, splat(out, 0))
+        if scatters:
+            fill_run(out, plane * out.shape[1], (plane + 1) * out.shape[1], splat(out, 0))
         for layer in range(shape[1, 0]):
             for row in range(rows):
                 z, y, first = front + layer * step_z, top + row * step_y, (layer * rows + row) * columns
@@ -95,20 +142,31 @@ def _follow_taps(
                         position = (z * height + y) * width + x + taps[tap]
                     else:
                         position = (max(z, 0) * height + max(y, 0)) * width + max(x, 0)
-                    _move((source, out), plane, first + column, position, scatters)
+                    _move((source, gate, out), plane, first + column, position, scatters)
 
 
 @kernel([(dtype, scatters) for dtype in FLOATS for scatters in (False, True)])
-def _follow_positions(lo: int, hi: int, source: Rows, positions: IdRows, out: RowsOut, scatters: Constant) -> None:
+def _follow_positions(
+    lo: int, hi: int, source: Rows, positions: IdRows, gate: Rows, out: RowsOut, scatters: Constant
+) -> None:
     for plane in range(lo, hi):
         for i in range(positions.shape[1]):
             if positions[plane, i] >= 0:
-                _move((source, out), plane, i, positions[plane, i], scatters)
+                _move((source, gate, out), plane, i, positions[plane, i], scatters)
 
 
-def _follow(source: Buffer, choices: Buffer, window: Window, size: Shape, scatters: bool) -> Buffer:
+def _follow(
+    source: Buffer, choices: Buffer, gate: Buffer | None, window: Window, size: Shape, scatters: bool
+) -> Buffer:
     shape, key = (*source.shape[:2], *size) if scatters else choices.shape, (source.dtype, scatters)
-    work = len(source) * source.shape[1], grain_for(2 * math.prod(size)), _planes(source), _planes(choices)
+    planes = _planes(source)
+    work = (
+        len(planes),
+        grain_for(2 * math.prod(size)),
+        planes,
+        _planes(choices),
+        planes[:0] if gate is None else _planes(gate),
+    )
     if choices.dtype == INT64:
         out = zeros(shape, source.dtype)
         _follow_positions[key](*work, _planes(out))
@@ -118,11 +176,14 @@ def _follow(source: Buffer, choices: Buffer, window: Window, size: Shape, scatte
     return out
 
 
-def scatter_chosen(y: Buffer, choices: Buffer, window: Window, size: Shape) -> Buffer:
-    """Zeros of shape (batch, channels, *size), with each element of `y` added where its window chose."""
-    return _follow(y, choices, window, size, True)
+def scatter_chosen(y: Buffer, choices: Buffer, window: Window, size: Shape, gate: Buffer | None = None) -> Buffer:
+    """Zeros of shape (batch, channels, *size), with each element of `y` added where its window chose.
+
+    With a `gate` of that shape, the result stays zero wherever the gate is not positive.
+    """
+    return _follow(y, choices, gate, window, size, True)
 
 
 def gather_chosen(x: Buffer, choices: Buffer, window: Window) -> Buffer:
     """The element of `x` that each window chose, or zero for no choice, in the shape of `choices`."""
-    return _follow(x, choices, window, x.shape[2:], False)
+    return _follow(x, choices, None, window, x.shape[2:], False)

@@ -4,6 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
+from nbtensor_ops.cpu.memory import Buffer
+
 Table = TypeVar("Table")
 
 MAX_BYTES = 32 << 20
@@ -42,3 +46,9 @@ def remembered(bytes_of: Callable[[Any], int]) -> Callable[[Callable[..., Table]
         return fetch
 
     return decorate
+
+
+def lattice(*axes: Buffer) -> Buffer:
+    """Every sum of one number from each axis, with the last axis changing fastest."""
+    sums: Buffer = functools.reduce(np.add.outer, axes).ravel()
+    return sums
