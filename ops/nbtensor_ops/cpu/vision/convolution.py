@@ -16,11 +16,11 @@ import math
 import numpy as np
 
 from nbtensor_ops.backend import DType
-from nbtensor_ops.cpu.memory import Buffer, copy
+from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.cpu.reductions import reduce
 from nbtensor_ops.cpu.vision.direct import is_finite, sum_directly
 from nbtensor_ops.cpu.vision.filter_lanes import MOST_TERMS, forward_product, gradient_product, transposed_product
-from nbtensor_ops.cpu.vision.phases import Phase, interleave, phases_of
+from nbtensor_ops.cpu.vision.phases import Phases, phases_of
 from nbtensor_ops.cpu.vision.position_lanes import MOST_SINGLE_FILTERS, TILE_FILTERS, correlate, sum_taps
 from nbtensor_ops.cpu.vision.sliding import runs_of_outputs, sweep_of
 from nbtensor_ops.cpu.vision.tables import remembered
@@ -33,8 +33,8 @@ from nbtensor_ops.simd import LANES
 from nbtensor_ops.windows import MOST_PHASES, UNBOUNDED, Bounds, Window
 
 # What a vector of products takes in `position_lanes`, where one in `filter_lanes` takes 1.
-_TILE_COST = 1.25
-_SINGLE_COST = 1.7
+_TILE_COST = 1.4
+_SINGLE_COST = 2.4
 
 _NO_BIAS: dict[DType, Buffer] = {dtype: np.zeros(0, dtype) for dtype in FLOATS}
 
@@ -81,24 +81,12 @@ def convolve(
     return out
 
 
-def _convolve_phases(
-    out: Buffer, y: Buffer, weight: Buffer, bias: Buffer, phases: list[Phase], stride: Shape, groups: int
-) -> None:
-    filters, out_size = len(weight) // groups, out.shape[2:]
-    swapped, starts = (
-        weight.reshape(groups, filters, *weight.shape[1:]).swapaxes(1, 2),
-        tuple(map(min, stride, out_size)),
-    )
-    shape = (*starts, *out.shape[:2], *[-(-length // step) for length, step in zip(out_size, starts, strict=True)])
-    is_whole = math.prod(starts) == 1
-    stack = out.reshape(shape) if is_whole else empty(shape, y.dtype)
-    if len(phases) < math.prod(starts):
-        stack[...] = bias.reshape(-1, *[1] * len(out_size)) if len(bias) else 0
-    for phase in phases:
-        taps = copy(swapped[:, :, :, *phase.taps]).reshape(out.shape[1], filters, *phase.window.kernel)
-        _convolve_into(stack[phase.start], y, taps, bias, phase.window, groups, UNBOUNDED)
-    if not is_whole:
-        interleave(stack, out)
+def _convolve_phases(out: Buffer, y: Buffer, weight: Buffer, bias: Buffer, phases: Phases, groups: int) -> None:
+    count = math.prod(phases.stride)
+    result = out if count == 1 else empty((len(y), out.shape[1] * count, *phases.size), y.dtype)
+    _convolve_into(result, y, phases.weight(weight, groups), bias.repeat(count), phases.window, groups, UNBOUNDED)
+    if count > 1:
+        phases.interleave(result, out)
 
 
 @remembered(lambda _: 0)
@@ -121,18 +109,19 @@ def convolve_transposed(
     out, bias = empty((len(y), groups * channels, *out_size), y.dtype), _NO_BIAS[y.dtype] if bias is None else bias
     if not out.size:
         return out
-    has_every_tap, is_begun = weight.size and weight.shape[2:] == window.kernel, False
+    has_every_tap, is_begun = weight.size and weight.shape[2:] == window.kernel, True
     is_wide = has_every_tap and filters * taps <= MOST_TERMS and _suits_channel_lanes(channels, window, y.shape[2:])
     if is_wide and (product := transposed_product(y.shape[2:], window, out_size, filters)):
-        panels, is_begun = product.pack(weight, groups, channels, taps, (filters * channels * taps, channels * taps))
+        panels, is_spoiled = product.pack(weight, groups, channels, taps, (filters * channels * taps, channels * taps))
         product.multiply(y, panels, groups, bias, UNBOUNDED, out)
-        if not is_begun:
-            return out
-    elif has_every_tap and (phases := phases_of(window, out_size)) is not None:
-        _convolve_phases(out, y, weight, bias, phases, window.stride, groups)
-        return out
-    sizes = convolution_geometry(out.shape, y.shape, weight.shape, window, groups)
-    sum_directly(data_element, y, weight, bias, sizes, out, is_begun)
+    elif has_every_tap and (phases := phases_of(window, out_size)):
+        _convolve_phases(out, y, weight, bias, phases, groups)
+        is_spoiled = phases.filled != window.kernel and not is_finite(y)
+    else:
+        is_begun = is_spoiled = False
+    if is_spoiled or not is_begun:
+        sizes = convolution_geometry(out.shape, y.shape, weight.shape, window, groups)
+        sum_directly(data_element, y, weight, bias, sizes, out, is_begun)
     return out
 
 

@@ -11,10 +11,13 @@ from nbtensor_ops.direct_windows import clamped
 from nbtensor_ops.kernel import kernel
 from nbtensor_ops.language import Cube, CubeOut, Flat, IdRows, Ids, Number, Real, inline
 from nbtensor_ops.maths import fma, where
-from nbtensor_ops.simd import LANES, first_lanes, lane_bits, load, load_columns, register_count, splat, store
+from nbtensor_ops.simd import LANES, first_lanes, lane_bits, load, load_columns, prefetch, register_count, splat, store
 
 # This much of a panel stays in the first-level cache while the rows pass over it. It also bounds a running sum.
 _TERMS_PER_BLOCK = 320
+_ROWS_AHEAD = 17
+# The hardware finds longer runs of memory by itself.
+_PREFETCHED_COLUMNS = 64
 
 Pair = tuple[Number, Number]
 
@@ -42,6 +45,8 @@ def pack_panels(
         kept = first_lanes(count)
         for segment in range(max(lo - panel * segments, 0), min(hi - panel * segments, segments)):
             at = group * group_step + segment * segment_step + first * columns
+            for line in range(columns if columns <= _PREFETCHED_COLUMNS else 0):
+                prefetch(source, at + 3 * segment_step + line * LANES)
             if columns >= 4 and at + LANES * columns <= len(source):
                 for start in range(0, columns, 4):
                     column = min(start, columns - 4)
@@ -77,7 +82,9 @@ def _plus(value: Number, weights: Pair, sums: Pair) -> Pair:
 
 @inline
 def _keep(target: Any, row: int, sums: Pair) -> None:
-    totals, at, between, adds = target
+    totals, at, between, adds, out, corner = target
+    # Sixteen rows fetch the lines that they will be written to, one in each plane.
+    prefetch(out, corner + (row & (LANES - 1)) * out.shape[2] + (row & -LANES))
     at += row * LANES
     store(totals, at, LANES, load(totals, at, LANES) + sums[0] if adds else sums[0])
     if _takes_pairs(totals):
@@ -92,8 +99,10 @@ def _tile(left: Any, right: Any, target: Any, row: int, last: int, height: int) 
     at2, at3 = origin + rows[2 * min(row + 2, last)], origin + rows[2 * min(row + 3, last)]
     at4, at5 = origin + rows[2 * min(row + 4, last)], origin + rows[2 * min(row + 5, last)]
     s0 = s1 = s2 = s3 = s4 = s5 = (splat(x, 0), splat(x, 0))
+    ahead = origin + rows[2 * min(row + _ROWS_AHEAD, len(rows) // 2 - 1)]
     while k < stop:
         term = terms[k]
+        prefetch(x, ahead + term)
         weights = load(panels, first_panel + k * LANES, LANES), load(panels, second_panel + k * LANES, LANES)
         s0, s1 = _plus(x[at0 + term], weights, s0), _plus(x[at1 + term], weights, s1)
         if height > 2:
@@ -178,24 +187,18 @@ def multiply_panels(
         panel, run = group * per_group + number, image // images
         is_pair = _takes_pairs(x) and number + 1 < per_group
         left = x, (image % images * groups + group) * group_step, rows, terms
+        start = bands[band, 0]
+        corner = (image * out.shape[1] + group * lanes + number * LANES) * out.shape[2] + start + LANES - 1
         for phase in range(runs.shape[1] - 1):
             first, count = runs[run, phase], runs[run, phase + 1] - runs[run, phase]
             blocks = max((count + _TERMS_PER_BLOCK - 1) // _TERMS_PER_BLOCK, 1)
             for block in range(blocks):
                 k, stop = first + block * count // blocks, first + (block + 1) * count // blocks
                 right = panels, panel * depth * LANES, (panel + is_pair) * depth * LANES, k, stop
-                _tiles(left, right, (totals, at, between, block > 0), bands[band, phase], bands[band, phase + 1])
-        start, count = bands[band, 0], bands[band, bands.shape[1] - 1] - bands[band, 0]
+                target = totals, at, between, block > 0, out, corner
+                _tiles(left, right, target, bands[band, phase], bands[band, phase + 1])
+        ending, count = (bias, len(bias) > 0 and run == 0, low, high, out), bands[band, bands.shape[1] - 1] - start
         for half in range(1 + is_pair):
             first = group * lanes + (number + half) * LANES
             last = min(first + LANES, (group + 1) * lanes) - 1
-            _write_planes(
-                totals,
-                at + half * between,
-                count,
-                (bias, len(bias) > 0 and run == 0, low, high, out),
-                image,
-                first,
-                last,
-                start,
-            )
+            _write_planes(totals, at + half * between, count, ending, image, first, last, start)

@@ -46,23 +46,39 @@ def _settle(totals: Four, sums: Four) -> tuple[Four, Four]:
     return (a[0], b[0], c[0], d[0]), (a[1], b[1], c[1], d[1])
 
 
+@inline
+def _store_filters(target: Any, vectors: IdRows, vector: int, end: int, sums: Four) -> None:
+    """Whole vectors where those before `end`, which follow in this call, overwrite the surplus."""
+    out, plane, others, low, high = target
+    size, position = out.shape[2], vectors[3 * vector + 1]
+    at, count = plane * size + position, vectors[3 * end - 2] + vectors[3 * end - 1] - position
+    store(out, at, count, clamped(sums[0], low, high))
+    if others > 0:
+        store(out, at + size, count, clamped(sums[1], low, high))
+    if others > 1:
+        store(out, at + 2 * size, count, clamped(sums[2], low, high))
+    if others > 2:
+        store(out, at + 3 * size, count, clamped(sums[3], low, high))
+
+
 @kernel()
 def _convolve_tiles(
     lo: int, hi: int, x: Flat, group_step: int, weight: Rows, bias: Flat, offsets: Ids, vectors: IdRows, groups: int,
     low: Real, high: Real, out: CubeOut,
 ) -> None:  # fmt: skip
     """Four filters at one vector of outputs, or with enough registers at two. An overhang repeats the last."""
-    filters, pairs, width = len(weight) // groups, (len(vectors) + 1) // 2, 2 if register_count(x) >= 32 else 1
+    filters, count, width = len(weight) // groups, len(vectors), 2 if register_count(x) >= 32 else 1
     zero = splat(x, 0)
-    for task in range(lo, hi):
-        rest, left = task // pairs, task % pairs * 2
-        image, group, right = rest // groups, rest % groups, min(left + 1, len(vectors) - 1)
+    for rest in range(lo // count, (hi - 1) // count + 1):
+        image, group, end = rest // groups, rest % groups, min(hi - rest * count, count)
         last = (group + 1) * filters - 1
         for f0 in range(group * filters, last + 1, TILE_FILTERS):
             f1, f2, f3 = min(f0 + 1, last), min(f0 + 2, last), min(f0 + 3, last)
-            for vector in range(left, right + 1, width):
-                at_a, at_b = rest * group_step + vectors[vector, 0], rest * group_step + vectors[right, 0]
-                a = b = (_start(bias, f0), _start(bias, f1), _start(bias, f2), _start(bias, f3))
+            starts = _start(bias, f0), _start(bias, f1), _start(bias, f2), _start(bias, f3)
+            for vector in range(max(lo - rest * count, 0), end, width):
+                right = min(vector + 1, end - 1)
+                at_a, at_b = rest * group_step + vectors[3 * vector], rest * group_step + vectors[3 * right]
+                a = b = starts
                 total_a = total_b = (zero, zero, zero, zero)
                 tap = 0
                 while True:
@@ -77,11 +93,10 @@ def _convolve_tiles(
                     (total_a, a), (total_b, b) = _settle(total_a, a), _settle(total_b, b)
                 if tap > TERMS_PER_BLOCK:
                     a, b = _add(total_a, a), _add(total_b, b)
-                for row in range(f0, f3 + 1):
-                    store(out, (image, row, vectors[vector, 1]), vectors[vector, 2], clamped(a[0], low, high))
-                    if width == 2:
-                        store(out, (image, row, vectors[right, 1]), vectors[right, 2], clamped(b[0], low, high))
-                    a, b = (a[1], a[2], a[3], a[3]), (b[1], b[2], b[3], b[3])
+                target = out, image * out.shape[1] + f0, f3 - f0, low, high
+                _store_filters(target, vectors, vector, end, a)
+                if width == 2:
+                    _store_filters(target, vectors, right, end, b)
 
 
 @inline
@@ -136,7 +151,7 @@ def sum_taps(sweep: Sweep, x: Buffer, weight: Buffer, bias: Buffer, groups: int,
     grids, channels, filters = sweep.grids, weight.shape[1], len(weight) // groups
     tables, taps, vectors = (sweep.offsets, sweep.vectors, groups, *bounds), len(sweep.offsets), len(sweep.vectors)
     if filters > MOST_SINGLE_FILTERS:
-        work = len(x) * groups * -(-vectors // 2), grain_for(2 * taps * filters)
+        work = len(x) * groups * vectors, grain_for((taps + 4) * filters // 2)
         _convolve_tiles[x.dtype](*work, grids.of(x), channels * grids.pitch, weight, bias, *tables, out)
     else:
         shares = shares_of(len(x) * groups, 2 * (taps + LANES) * vectors * filters)
