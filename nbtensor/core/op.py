@@ -131,6 +131,8 @@ class Op:
     float_only: ClassVar[bool] = False
     # Whether the output is the first input with its elements moved, chosen or replaced, so that a mask stays one.
     rearranges: ClassVar[bool] = False
+    # Whether a Program keeps the output between runs, if all inputs are parameters, until one of them is written.
+    remembers: ClassVar[bool] = False
     # Fields that are not attributes of the saved node.
     unsaved: ClassVar[tuple[str, ...]] = ()
     # An operator with a `training` field gets it from the thread's flag when it is applied.

@@ -5,6 +5,7 @@ Autograd relies on that record to notice that a value it needs is gone, so every
 
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from nbtensor.core import storage
 from nbtensor.core.alignment import add_into, store_rows
@@ -97,6 +98,13 @@ def note_write(target: Array, rows: Buffer | None = None) -> None:
             watcher(target, rows)
 
 
+def _write(target: Array, rows: Buffer | None, write: Callable[..., None], *arguments: Any) -> None:
+    try:
+        write(*arguments)
+    finally:  # Ctrl-C arrives as a kernel returns, when the values have changed
+        note_write(target, rows)
+
+
 def overwrite(target: Array, data: Storage, is_disposable: bool) -> None:
     """Make `data` the contents of `target`, whose spec it has. Disposable storage may be kept."""
     spec = target._spec
@@ -104,10 +112,9 @@ def overwrite(target: Array, data: Storage, is_disposable: bool) -> None:
         if not is_disposable:
             data = data.snapshot()
             data = data.with_values(backend_of(spec.ctx).copy(data.values))
-        storage.take_over(target._data, data)
+        _write(target, None, storage.take_over, target._data, data)
     else:
-        backend_of(spec.ctx).assign(target._data, data)
-    note_write(target)
+        _write(target, None, backend_of(spec.ctx).assign, target._data, data)
 
 
 def replace_storage(target: Array, data: Storage) -> None:
@@ -127,28 +134,25 @@ def clear(target: Array) -> None:
 
 def fill(target: Array, number: float) -> None:
     """Set every stored element to `number`."""
-    backend_of(target._spec.ctx).fill(storage.values_of(target._data), number)
-    note_write(target)
+    _write(target, None, backend_of(target._spec.ctx).fill, storage.values_of(target._data), number)
 
 
 def add_to(target: Array, term: Storage) -> None:
     """Add `term` to a dense array, touching only what `term` stores."""
-    add_into(backend_of(target._spec.ctx), target._data, term)
-    note_write(target, term.indices if type(term) is RowSparse else None)
+    rows = term.indices if type(term) is RowSparse else None
+    _write(target, rows, add_into, backend_of(target._spec.ctx), target._data, term)
 
 
 def put_rows(target: Array, rows: Buffer, values: Buffer) -> None:
     """Replace distinct `rows` of a dense or row-sparse array. For one that lacks some, they must be sorted."""
     backend, data = backend_of(target._spec.ctx), target._data
     places = store_rows(backend, data, rows) if type(data) is RowSparse and not data.is_full else rows
-    backend.put_rows(storage.values_of(data), places, values)
-    note_write(target, rows)
+    _write(target, rows, backend.put_rows, storage.values_of(data), places, values)
 
 
 def put_region(target: Array, region: Sequence[range], values: Buffer) -> None:
     """Replace a region of a dense array, given as a range along each axis."""
-    backend_of(target._spec.ctx).put_region(target._data, region, values)
-    note_write(target)
+    _write(target, None, backend_of(target._spec.ctx).put_region, target._data, region, values)
 
 
 def buffer_to_refill(target: Array) -> Buffer:

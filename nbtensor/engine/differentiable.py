@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from nbtensor.core.array import OVERWRITTEN, Array, Hollow, Tensor, alias, hollow, wrap
@@ -31,9 +31,18 @@ class Backward(NamedTuple):
 
 
 class Differentiable:
-    """A traced function of the trace's variables. `wanted` says which of them may need a gradient."""
+    """A traced function of the trace's variables. `wanted` says which of them may need a gradient.
 
-    def __init__(self, trace: Trace, outputs: Sequence[Tensor], wanted: Sequence[str | None] | None = None) -> None:
+    The variables in `weights` are not batches, so those of them that need no gradient will seldom change.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        outputs: Sequence[Tensor],
+        wanted: Sequence[str | None] | None = None,
+        weights: Collection[Node] = (),
+    ) -> None:
         self.trace = trace
         self.heads = [trace.entry_of(out) for out in outputs]
         self.specs: list[Spec] = [out._spec for out in outputs]
@@ -42,7 +51,8 @@ class Differentiable:
         if wanted is not None and any(wanted):
             for stypes in {tuple(spec.stype for spec in self.specs), (DENSE,) * len(outputs)}:
                 keep.update(dict.fromkeys(self.backward(stypes, tuple(wanted)).reads))
-        self.forward = Program(trace, self.heads, keep)
+        trained = {node for node, stype in zip(trace.variables, wanted or (), strict=False) if stype}
+        self.forward = Program(trace, self.heads, keep, {*weights} - trained)
         self._plan = Plan([node.plan.spec for node in trace.variables], self.specs, True)
 
     def backward(self, head_stypes: tuple[str | None, ...], wanted: Wanted) -> Backward:

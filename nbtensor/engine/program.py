@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from nbtensor.core import storage
 from nbtensor.core.array import Array, Tensor, wrap
 from nbtensor.core.context import backend_of
+from nbtensor.core.derived import Derivation
 from nbtensor.core.graph import Entry, Node, ancestors
 from nbtensor.core.modes import local
 from nbtensor.core.observation import OBSERVER
@@ -34,35 +35,54 @@ def _fetcher(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
     return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
+def _unobserved(node: Node) -> Callable[..., Any]:
+    return getattr(node.plan.run, "unobserved", node.plan.run)
+
+
 class Program:
     """Computes `outputs` from the variables of a trace, in their order, with no dispatch.
 
     It runs the nodes that the outputs or a write to an input depend on, and leaves the entries in
     `keep` alive for a backward Program. A run has no state outside its slots, so threads can share it.
+    What operators that `remember` make of the variables in `parameters` is kept with those arrays, and needs `call`.
     """
 
-    def __init__(self, trace: Trace, outputs: Sequence[Entry], keep: Collection[Entry] = ()) -> None:
+    def __init__(
+        self, trace: Trace, outputs: Sequence[Entry], keep: Collection[Entry] = (), parameters: Collection[Node] = ()
+    ) -> None:
         self.trace, self.outputs = trace, list(outputs)
         self.variables = list(trace.variables)
         roots = [*outputs, *keep, *[(node, 0) for node in trace.nodes if node.op.writes]]
         self.traced_nodes = [node for node in ancestors(roots) if node.op is not None]
-        entries = [(node, i) for node in (*self.variables, *self.traced_nodes) for i in range(len(node.plan.outputs))]
+        graph = fuse(self.traced_nodes, roots, parameters)
+        runs = {node: graph.runs[node] for node in graph.walk()}
+        named = (*self.variables, *self.traced_nodes, *graph.origins)
+        entries = [(node, i) for node in named for i in range(len(node.plan.outputs))]
         self.slot_of = {entry: slot for slot, entry in enumerate(entries)}
-        # One node for each instruction. A fused one has the slot and the label of the last node of its chain.
-        runs = fuse(self.traced_nodes, roots)
-        self.nodes = list(runs.values())
-        for traced, node in runs.items():
-            self.slot_of[node, 0], trace.labels[node] = self.slot_of[traced, 0], trace.labels[traced]
         self._tail: list[Any] = [None] * (len(entries) - len(self.variables))  # then the varying attributes
+        # One node for each instruction. A fused one has the slot and the label of the last node of its chain.
+        self.nodes: list[Node] = []
+        self._derived: list[tuple[int, Derivation]] = []
+        # For each view, the entry whose memory it shares.
+        self.owners: dict[Entry, Entry] = {}
+        self._labels = {run: trace.labels[graph.origins.get(node, node)] for node, run in runs.items()}
+        for node, run in runs.items():
+            slot = self.slot_of[run, 0] = self.slot_of[node, 0]
+            if run.op.remembers and all(map(graph.is_parameter, run.inputs)):
+                self._derived.append((slot, self._derivation(run)))
+            else:
+                self.nodes.append(run)
+            if run.plan.aliases:
+                self.owners[node, 0] = self.owners[run, 0] = self.owners.get(run.inputs[0], run.inputs[0])
         self.instructions = self._schedule({self.slot_of[entry] for entry in (*outputs, *keep)})
         written = [node.inputs[i] for node in self.nodes for i in node.op.writes if i < len(node.inputs)]
         self._written = [self.slot_of[entry] for entry in written if entry[0].op is None]
-        # For each view, the entry whose memory it shares.
-        self.owners: dict[Entry, Entry] = {}
-        for node in self.nodes:
-            if node.plan.aliases:
-                self.owners[node, 0] = self.owners.get(node.inputs[0], node.inputs[0])
         self._results = self._plan_results(keep)
+
+    def _derivation(self, node: Node) -> Derivation:
+        assert not node.op.varying and not node.plan.is_multiple
+        key = node.op.key, *node.plan.inputs
+        return Derivation(key, _unobserved(node), [self.slot_of[entry] for entry in node.inputs])
 
     def _schedule(self, kept: set[int]) -> list[Instruction]:
         instructions, read_later = [], kept | set(range(len(self.variables)))
@@ -76,8 +96,7 @@ class Program:
                 inputs.append(len(self.variables) + len(self._tail))
                 self._tail.append(attribute)
             target = slice(first, stop) if node.plan.is_multiple else first
-            run = getattr(node.plan.run, "unobserved", node.plan.run)
-            instructions.append(Instruction(run, _fetcher(inputs), target, tuple(dead)))
+            instructions.append(Instruction(_unobserved(node), _fetcher(inputs), target, tuple(dead)))
         return instructions[::-1]
 
     def _plan_results(self, keep: Collection[Entry]) -> list[tuple[int, Any, bool]]:
@@ -93,7 +112,10 @@ class Program:
 
     def run(self, inputs: list[Storage]) -> tuple[list[Tensor], list[Any]]:
         """The outputs as new arrays, and the slots, given the storage of each variable."""
-        mode, slots = local.mode, inputs + self._tail
+        return self._run(inputs + self._tail)
+
+    def _run(self, slots: list[Any]) -> tuple[list[Tensor], list[Any]]:
+        mode = local.mode
         outer_shared = mode.shared
         try:
             mode.shared = {} if outer_shared is None else outer_shared
@@ -110,11 +132,15 @@ class Program:
 
     def call(self, inputs: Sequence[Array]) -> tuple[list[Tensor], list[Any]]:
         """`run` on arrays, which are stamped if the Program writes them."""
-        result = self.run([array._data for array in inputs])
-        for position in self._written:
-            note_write(inputs[position])
-        return result
+        slots = [array._data for array in inputs] + self._tail
+        for slot, derivation in self._derived:
+            slots[slot] = derivation.of(inputs)
+        try:
+            return self._run(slots)
+        finally:
+            for position in self._written:
+                note_write(inputs[position])
 
     def label(self, node: Node) -> str:
         """The name of the symbol or block that `node` came from."""
-        return self.trace.labels[node]
+        return self._labels[node]

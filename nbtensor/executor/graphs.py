@@ -1,6 +1,7 @@
 """A symbol specialised to the specs of its inputs: traced once for each mode, and differentiated."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nbtensor.core.array import Tensor
@@ -17,6 +18,7 @@ from nbtensor.symbol.evaluation import trace_symbol
 from nbtensor.symbol.nodes import SymbolNode
 from nbtensor.symbol.symbol import Symbol
 
+_PARAMETER_INPUTS = ("weight", "bias", "gamma", "beta", "moving_mean", "moving_var")
 _DENSE_SLOPES = {
     "arcsin", "arcsinh", "arctan", "arctanh", "cbrt", "degrees", "expm1", "log1p", "radians", "sin", "sinh", "sqrt",
     "tan", "tanh",
@@ -51,10 +53,11 @@ class Gradient(NamedTuple):
 class Function:
     """The Programs of one mode, for gradient buffers of the `wanted` storage types."""
 
-    def __init__(self, trace: Trace, outputs: list[Tensor], wanted: Wanted) -> None:
+    def __init__(self, trace: Trace, outputs: list[Tensor], wanted: Wanted, are_weights: Sequence[bool]) -> None:
         self.constants = list(trace.captured.values())
         self.wanted = wanted + (None,) * len(self.constants)
-        self.programs = Differentiable(trace, outputs, self.wanted)
+        weights = [*itertools.compress(trace.variables, are_weights), *trace.captured]
+        self.programs = Differentiable(trace, outputs, self.wanted, weights)
         self.output_stypes = tuple(spec.stype for spec in self.programs.specs)
         self._gradients: dict[tuple[str, ...], Gradient] = {}
 
@@ -96,11 +99,21 @@ class BoundGraph:
             self._traces[is_train] = trace_symbol(self.symbol, self.specs, self.ctx, is_train, self._stateful)
         return self._traces[is_train]
 
+    def _are_weights(self) -> list[bool]:
+        """For each input, whether some layer takes it as a parameter."""
+        names = {
+            source.name
+            for node in self.symbol._nodes()
+            for position, (source, _) in enumerate(node.inputs)
+            if source.op is None and node.input_name(position) in _PARAMETER_INPUTS
+        }
+        return [name in names for name in self.specs]
+
     def function(self, is_train: bool, wanted: Wanted) -> Function:
         """The Programs for a mode. Raises if the operators cannot take the inputs."""
         key = is_train and self._has_modes, wanted
         if key not in self._functions:
-            self._functions[key] = Function(*self._traced(key[0]), wanted)
+            self._functions[key] = Function(*self._traced(key[0]), wanted, self._are_weights())
         return self._functions[key]
 
     def gradient_stypes(self, names: frozenset[str]) -> dict[str, str]:

@@ -11,12 +11,13 @@ import numpy as np
 
 from nbtensor.core.arguments import DTYPES, as_bool, as_dtype
 from nbtensor.core.array import Array, Stamp, Tensor, adopt, stamp_of, wrap
-from nbtensor.core.context import backend_of, cpu, device_of, gpu
+from nbtensor.core.context import Context, backend_of, cpu, device_of, gpu
+from nbtensor.core.derived import note_lent
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.spec import DENSE, spec_of
 from nbtensor.core.writes import check_writable, note_write
 from nbtensor.ndarray import conversion
-from nbtensor_ops.backend import HostArray
+from nbtensor_ops.backend import Buffer, HostArray
 
 # DLPack's device types.
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
@@ -40,6 +41,7 @@ def export(array: Array, **options: Any) -> Any:
     """A DLPack capsule. `options` are those of `__dlpack__`."""
     if array.stype != DENSE:
         raise BufferError(f"a {array.stype} array cannot be shared through DLPack; share its data and indices")
+    note_lent(array)
     if array.ctx.device_type != "gpu":
         return array._data.__dlpack__(**{name: value for name, value in options.items() if value is not None})
     device = device_of(array.ctx)
@@ -52,6 +54,7 @@ def cuda_array_interface(array: Array) -> dict[str, Any]:
         raise AttributeError(f"a {array.stype} array on {array.ctx} has no __cuda_array_interface__")
     from nbtensor_ops.cuda.runtime.sharing import describe  # a CPU program never loads the CUDA kernels
 
+    note_lent(array)
     return describe(array._data)
 
 
@@ -110,6 +113,12 @@ def _obstacle(values: HostArray) -> str | None:
     return next((need for need, is_met in needs.items() if not is_met), None)
 
 
+def _borrowed(data: Buffer, ctx: Context) -> Tensor:
+    array = adopt(data, ctx)
+    note_lent(array)
+    return array
+
+
 def _from_host_producer(source: Any) -> Tensor:
     if not isinstance(source, _Capsule):
         try:
@@ -123,7 +132,7 @@ def _from_host_producer(source: Any) -> Tensor:
     as_dtype(values.dtype)
     if not source.has_flags:  # such a tensor is always writable, though NumPy marks it otherwise
         values = np.asarray(_Writable(values))
-    return conversion.from_numpy(values, cpu()) if _obstacle(values) else adopt(values, cpu())
+    return conversion.from_numpy(values, cpu()) if _obstacle(values) else _borrowed(values, cpu())
 
 
 def _from_interface(source: Any, index: int | None = None) -> Tensor:
@@ -136,7 +145,7 @@ def _from_interface(source: Any, index: int | None = None) -> Tensor:
     address = interface["data"][0]
     if index is None:
         index = device_of(gpu()).index_of(address) if address else 0
-    return adopt(device_of(gpu(index)).run(borrow, source, interface), gpu(index))
+    return _borrowed(device_of(gpu(index)).run(borrow, source, interface), gpu(index))
 
 
 def from_dlpack(dlpack: Any) -> Tensor:
@@ -182,7 +191,7 @@ def from_numpy(ndarray: HostArray, zero_copy: bool = True) -> Tensor:
     as_dtype(ndarray.dtype.newbyteorder("="))
     if obstacle := _obstacle(ndarray):
         raise InvalidArgument(f"from_numpy can share only an array that is {obstacle}; pass zero_copy=False to copy")
-    array = adopt(ndarray.view(np.ndarray), cpu())
+    array = _borrowed(ndarray.view(np.ndarray), cpu())
     ndarray.flags.writeable = False
     _shared[id(ndarray)] = stamp_of(array)
     weakref.finalize(ndarray, _shared.pop, id(ndarray), None)

@@ -11,6 +11,7 @@ from nbtensor.core.op import Op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec
 from nbtensor.core.storage import RowSparse
+from nbtensor.engine.fusion.graph import Call, Graph, spec_at
 from nbtensor.operators.elementwise import binary
 from nbtensor.operators.elementwise.binary import Binary
 from nbtensor.operators.elementwise.unary import Unary
@@ -21,15 +22,8 @@ from nbtensor.operators.shape.broadcasting import Stretch, broadcast_shape
 from nbtensor_ops import formulas, fused_formulas
 from nbtensor_ops.backend import Buffer
 
-# The operator and inputs that give a node's output.
-Call = tuple[Op, Sequence[Entry]]
-# The call behind an entry, if nothing else needs its result.
-Producer = Callable[[Entry], Call | None]
-
-
-def spec_at(entry: Entry) -> Spec:
-    """The spec of one output of a traced node."""
-    return entry[0].plan.outputs[entry[1]]
+# Called with an entry, a graph gives the call behind it, if nothing else needs its result.
+Producer = Graph
 
 
 def _are_dense_floats(entries: Sequence[Entry]) -> bool:

@@ -114,7 +114,7 @@ class _Graph:
         if function is None:
             if not self.trace.outputs:
                 return unflatten(self.layout, iter(()))
-            function = Differentiable(self.trace, self.trace.outputs, wanted)
+            function = Differentiable(self.trace, self.trace.outputs, wanted, self.trace.captured)
             self.functions = _with_entry(self.functions, wanted, function, _MAX_GRADIENT_PATTERNS)
         outputs = function(inputs)
         return outputs[0] if self.layout is None else unflatten(self.layout, iter(outputs))

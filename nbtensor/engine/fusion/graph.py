@@ -1,0 +1,104 @@
+"""A traced graph while it is being rewritten: what runs in place of each node, and what still reads its results."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from nbtensor.core.graph import Entry, Node
+from nbtensor.core.op import Op
+from nbtensor.core.plan import plan_for
+from nbtensor.core.spec import Spec
+
+# The operator and inputs that give a node's output.
+Call = tuple[Op, Sequence[Entry]]
+
+
+def spec_at(entry: Entry) -> Spec:
+    """The spec of one output of a traced node."""
+    return entry[0].plan.outputs[entry[1]]
+
+
+def _planned(op: Op, inputs: Sequence[Entry]) -> Node:
+    node = Node(op, inputs)
+    node.plan = plan_for(op, [spec_at(entry) for entry in inputs])
+    return node
+
+
+class Graph:
+    """The `nodes` that give the `needed` entries. An entry keeps its name and its spec when its node is replaced.
+
+    `parameters` are the variables that seldom change between runs.
+    """
+
+    def __init__(self, nodes: Sequence[Node], needed: Collection[Entry], parameters: Collection[Node]) -> None:
+        self.runs = {node: node for node in nodes}
+        # For each node that was added, the traced one that it serves.
+        self.origins: dict[Node, Node] = {}
+        self._order, self._current = list(nodes), nodes[0] if nodes else None
+        self._uses = Counter([*needed, *(entry for node in nodes for entry in node.inputs)])
+        # A replacement reads an input later than the chain did, which is wrong if something writes it in between.
+        self._written = {node.inputs[i] for node in nodes for i in node.op.writes if i < len(node.inputs)}
+        self._parameters = parameters
+
+    def walk(self) -> Iterator[Node]:
+        """The nodes that are still needed, inputs first. What is added meanwhile runs just before the latest one."""
+        nodes, self._order = self._order, []
+        for node in nodes:
+            if self._is_live(node):
+                self._current = node
+                yield node
+                self._order.append(node)
+
+    def call(self, entry: Entry) -> Call | None:
+        """What now computes `entry`, or None for a variable."""
+        run = self.runs.get(entry[0])
+        return None if run is None else (run.op, run.inputs)
+
+    def __call__(self, entry: Entry) -> Call | None:
+        """The call behind an entry, if only one thing needs its result."""
+        return self.call(entry) if self._uses[entry] == 1 else None
+
+    def uses(self, entry: Entry) -> int:
+        """How often `entry` is read, counting the outputs of the graph and what a backward pass needs."""
+        return self._uses[entry]
+
+    def is_parameter(self, entry: Entry) -> bool:
+        """Whether an operator that `remembers` would keep what it makes of `entry` from one run to the next."""
+        return entry[0] in self._parameters and entry not in self._written
+
+    def add(self, op: Op, inputs: Sequence[Entry]) -> Entry:
+        """The first output of a new node, which runs only if a replacement comes to read it."""
+        assert self._current is not None
+        node = _planned(op, inputs)
+        self.runs[node], self.origins[node] = node, self.origins.get(self._current, self._current)
+        self._order.append(node)
+        return node, 0
+
+    def replace(self, node: Node, op: Op, inputs: Sequence[Entry]) -> bool:
+        """Have `op` compute the outputs of `node`, unless that would read an input too late. Says which."""
+        if self._reads_written(inputs):
+            return False
+        old, self.runs[node] = self.runs[node], _planned(op, inputs)
+        self._count(inputs, 1)
+        self._count(old.inputs, -1)
+        return True
+
+    def _is_live(self, node: Node) -> bool:
+        return any([self._uses.get((node, index)) for index in range(len(node.plan.outputs))])  # noqa: C419 (faster)
+
+    def _reads_written(self, inputs: Iterable[Entry]) -> bool:
+        waiting = list(inputs) if self._written else []
+        for entry in waiting:
+            if entry in self._written:
+                return True
+            if entry[0] in self.origins and not self._is_live(entry[0]):
+                waiting += self.runs[entry[0]].inputs
+        return False
+
+    def _count(self, entries: Iterable[Entry], change: int) -> None:
+        """Add or remove a use of each entry, and of the inputs of each node that thereby starts or stops running."""
+        waiting = list(entries)
+        for entry in waiting:
+            was_live = self._is_live(entry[0])
+            self._uses[entry] += change
+            if entry[0] in self.runs and self._is_live(entry[0]) != was_live:
+                waiting += self.runs[entry[0]].inputs
