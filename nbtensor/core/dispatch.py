@@ -11,7 +11,7 @@ from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import Node, tick
 from nbtensor.core.modes import local
 from nbtensor.core.op import Op, kernel
-from nbtensor.core.plan import SIMPLE_PLANS, Plan, missing_kernel, named_error, plan_for
+from nbtensor.core.plan import SIMPLE_PLANS, VIEW_PLANS, Plan, missing_kernel, named_error, plan_for
 from nbtensor.core.spec import DENSE, Spec
 from nbtensor.core.step import keep_results
 from nbtensor.core.writes import check_writable, note_write, overlapping_views, overwrite, shares_memory
@@ -92,6 +92,8 @@ def apply2(op: Op, a: Any, b: Any, common: Keywords = None) -> Any:
 
 def view(op: Op, *inputs: Any) -> Any:
     """`apply`, except that the output shares the first input's memory where the kernel allows."""
+    if len(inputs) == 1 and (op.key, getattr(inputs[0], "_spec", None)) in SIMPLE_PLANS:
+        return apply1(op, inputs[0])
     return _apply_in_general(op, inputs, None, shares=True)
 
 
@@ -170,6 +172,14 @@ def _refuse_inputs(op: Op, inputs: Sequence[Any]) -> WrongType:
 
 def _apply_in_general(op: Op, inputs: Sequence[Any], common: Keywords, shares: bool = False) -> Any:
     mode = local.mode
+    if len(inputs) == 1 and not common and mode.builder is None:  # a known view or copy, without the checks below
+        x = inputs[0]
+        if plan := VIEW_PLANS.get((op.key, getattr(x, "_spec", None))):
+            data = plan.run(x._data)
+            out = view_of(x, data, plan.spec, plan.view_start) if shares else wrap(plan.backend.copy(data), plan.spec)
+            if mode.recording:
+                record(op, plan, inputs, [out])
+            return out
     if mode.builder is not None and mode.builder.makes_symbols:
         return SYMBOL_BUILDER[0](op, inputs, common)
     if not all([isinstance(array, Array) for array in inputs]):  # noqa: C419 (faster than a generator)

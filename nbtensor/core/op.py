@@ -13,7 +13,7 @@ from nbtensor_ops.backend import Buffer
 
 if TYPE_CHECKING:
     from nbtensor.core.array import Tensor
-    from nbtensor.core.step import Step
+    from nbtensor.core.step import Patch, Step
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -230,7 +230,7 @@ class Op:
         """Given the inputs' storage, the rows of the `writes` inputs that the kernel changes; None if any may."""
         return None
 
-    def gradient(self, step: Step, grad: Any, /, *inputs: Any) -> Sequence[Tensor | None]:
+    def gradient(self, step: Step, grad: Any, /, *inputs: Any) -> Sequence[Tensor | Patch | None]:
         """The gradient of each input, written with operators; None means zero, which is the default.
 
         With several outputs `grad` is a list, which has None for each that nothing used.
@@ -247,6 +247,6 @@ class Op:
 
 
 @functools.lru_cache(1024)
-def cached_op(kind: Callable[..., Op], /, **attributes: Any) -> Op:
+def cached_op(kind: Callable[..., Op], /, **attributes: Any) -> Any:
     """`kind(**attributes)`, for operators so small that making one would cost as much as running it."""
     return kind(**attributes)

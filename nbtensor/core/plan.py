@@ -15,7 +15,8 @@ from nbtensor.core.op import KernelEntry, Op
 from nbtensor.core.spec import DENSE, Spec, spec_of
 from nbtensor.core.storage import to_dense
 
-_MAX_PLANS = 4096
+# What the cached plans may take, and about what one takes with its key, besides a word or two for each input.
+_MAX_BYTES, _BYTES_PER_PLAN, _BYTES_PER_INPUT = 16 << 20, 1200, 64
 
 
 class Plan:
@@ -41,12 +42,17 @@ class Plan:
 # Keyed by the operator's key and the inputs' specs. The simple ones have one new output and write nothing.
 _plans: dict[tuple[Any, ...], Plan] = {}
 SIMPLE_PLANS: dict[tuple[Any, ...], Plan] = {}
+# Those that would be simple, but give the memory of a dense input.
+VIEW_PLANS: dict[tuple[Any, ...], Plan] = {}
+_held = [0]
 
 
 def forget_plans() -> None:
     """Empty the plan caches."""
+    _held[0] = 0
     _plans.clear()
     SIMPLE_PLANS.clear()
+    VIEW_PLANS.clear()
 
 
 def named_error(op: Op, error: MXNetError) -> MXNetError:
@@ -163,9 +169,13 @@ def plan_for(op: Op, specs: Sequence[Spec]) -> Plan:
             raise named_error(op, error) from None
         if OBSERVER:
             OBSERVER[0].observe_plan(op, plan)
-        if len(_plans) >= _MAX_PLANS:
+        if _held[0] > _MAX_BYTES:
             forget_plans()
+        _held[0] += _BYTES_PER_PLAN + _BYTES_PER_INPUT * (len(specs) + len(plan.outputs))
         _plans[key] = plan
-        if not (plan.is_multiple or plan.aliases or op.writes or op.follows_training):
-            SIMPLE_PLANS[key] = plan
+        if not (plan.is_multiple or op.writes or op.follows_training):
+            if not plan.aliases:
+                SIMPLE_PLANS[key] = plan
+            elif plan.spec.stype == DENSE and not op.varying:
+                VIEW_PLANS[key] = plan
     return plan

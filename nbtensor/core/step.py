@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from nbtensor.core.array import OVERWRITTEN, TRACED, WRITTEN_AT, Array, Hollow, Tensor, alias, hollow, wrap
 from nbtensor.core.errors import MXNetError
@@ -10,6 +11,13 @@ from nbtensor.core.op import Op
 from nbtensor.core.spec import DENSE
 
 _written_at = operator.itemgetter(WRITTEN_AT)
+
+
+class Patch(NamedTuple):
+    """A gradient that `op` would make by putting its first input among zeros. See `operators.patches`."""
+
+    op: Any
+    inputs: Sequence[Tensor]
 
 
 def keep_results(node: Node, outputs: Sequence[Array]) -> None:
@@ -61,12 +69,12 @@ class Step:
 
     def differentiate(
         self, node: Node, grad: Tensor | list[Tensor | None], needs: Sequence[Entry | None]
-    ) -> Sequence[Tensor | None]:
+    ) -> Sequence[Tensor | Patch | None]:
         """Move to `node`, and call its gradient rule with the gradient of its output, or of each if it has several."""
         self.node, self.needs = node, needs
         inputs, time = node.values, node.time
         count, is_plain = len(inputs), not (self._is_recorded or node.plan.is_fallback)
-        gradients: Sequence[Tensor | None]
+        gradients: Sequence[Tensor | Patch | None]
         # The first two cases are the last one unrolled, for inputs that are still as they were. A call with
         # `*inputs` costs as much as a small operator.
         if is_plain and count == 2 and inputs[0]._stamp[WRITTEN_AT] < time and inputs[1]._stamp[WRITTEN_AT] < time:

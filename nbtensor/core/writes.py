@@ -3,9 +3,12 @@
 Autograd relies on that record to notice that a value it needs is gone, so every write goes through this module.
 """
 
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from nbtensor.core import storage
 from nbtensor.core.alignment import add_into, store_rows
@@ -17,6 +20,9 @@ from nbtensor.core.modes import local
 from nbtensor.core.spec import DENSE, ROW_SPARSE
 from nbtensor.core.storage import RowSparse, Sparse, Storage
 from nbtensor_ops.backend import Buffer
+
+# Copying fewer bytes takes less time than finding out whether anybody shares them.
+_WORTH_TAKING_OVER = 1 << 15
 
 # ---- what is known of an array's memory
 
@@ -98,7 +104,8 @@ def note_write(target: Array, rows: Buffer | None = None) -> None:
             watcher(target, rows)
 
 
-def _write(target: Array, rows: Buffer | None, write: Callable[..., None], *arguments: Any) -> None:
+def write_with(target: Array, rows: Buffer | None, write: Callable[..., None], *arguments: Any) -> None:
+    """Call `write`, which changes `target`, and note that."""
     try:
         write(*arguments)
     finally:  # Ctrl-C arrives as a kernel returns, when the values have changed
@@ -112,9 +119,42 @@ def overwrite(target: Array, data: Storage, is_disposable: bool) -> None:
         if not is_disposable:
             data = data.snapshot()
             data = data.with_values(backend_of(spec.ctx).copy(data.values))
-        _write(target, None, storage.take_over, target._data, data)
+        write_with(target, None, storage.take_over, target._data, data)
     else:
-        _write(target, None, backend_of(spec.ctx).assign, target._data, data)
+        write_with(target, None, backend_of(spec.ctx).assign, target._data, data)
+
+
+def _references(array: Array) -> tuple[int, int]:
+    """The reference counts of a dense CPU array's buffer, and of the buffer that it is a view of, or else 0."""
+    return sys.getrefcount(array._data), sys.getrefcount(array._data.base) * (type(array._data.base) is np.ndarray)
+
+
+def _references_when_alone() -> tuple[int, int]:
+    """`_references` for a view that shares with nothing. The numbers depend on the version of Python."""
+    array = object.__new__(Array)
+    array._data = np.empty(1)[:]
+    return _references(array)
+
+
+_ALONE = _references_when_alone()
+
+
+def _is_sole_owner(array: Array) -> bool:
+    """Whether no view, alias or other library can see the memory of `array`, and no larger block surrounds it."""
+    return (
+        len(array._stamp) == WATCHERS  # a library that it was lent to may hold a bare address
+        and _references(array) in (_ALONE, (_ALONE[0], 0))
+        and getattr(array._data.base, "size", array._spec.size) == array._spec.size
+    )
+
+
+def move_into(target: Array, source: Array) -> None:
+    """`overwrite` a dense array with one that will not be used again: without a copy, if nobody could tell."""
+    is_large = type(target._data) is np.ndarray and target._data.nbytes >= _WORTH_TAKING_OVER
+    if is_large and _is_sole_owner(target) and _is_sole_owner(source):
+        replace_storage(target, source._data)
+    else:
+        overwrite(target, source._data, True)
 
 
 def replace_storage(target: Array, data: Storage) -> None:
@@ -134,25 +174,25 @@ def clear(target: Array) -> None:
 
 def fill(target: Array, number: float) -> None:
     """Set every stored element to `number`."""
-    _write(target, None, backend_of(target._spec.ctx).fill, storage.values_of(target._data), number)
+    write_with(target, None, backend_of(target._spec.ctx).fill, storage.values_of(target._data), number)
 
 
 def add_to(target: Array, term: Storage) -> None:
     """Add `term` to a dense array, touching only what `term` stores."""
     rows = term.indices if type(term) is RowSparse else None
-    _write(target, rows, add_into, backend_of(target._spec.ctx), target._data, term)
+    write_with(target, rows, add_into, backend_of(target._spec.ctx), target._data, term)
 
 
 def put_rows(target: Array, rows: Buffer, values: Buffer) -> None:
     """Replace distinct `rows` of a dense or row-sparse array. For one that lacks some, they must be sorted."""
     backend, data = backend_of(target._spec.ctx), target._data
     places = store_rows(backend, data, rows) if type(data) is RowSparse and not data.is_full else rows
-    _write(target, rows, backend.put_rows, storage.values_of(data), places, values)
+    write_with(target, rows, backend.put_rows, storage.values_of(data), places, values)
 
 
 def put_region(target: Array, region: Sequence[range], values: Buffer) -> None:
     """Replace a region of a dense array, given as a range along each axis."""
-    _write(target, None, backend_of(target._spec.ctx).put_region, target._data, region, values)
+    write_with(target, None, backend_of(target._spec.ctx).put_region, target._data, region, values)
 
 
 def buffer_to_refill(target: Array) -> Buffer:

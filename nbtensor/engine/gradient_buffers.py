@@ -1,12 +1,16 @@
 """Putting gradients into the buffers that users read them from."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from nbtensor.core import writes
 from nbtensor.core.array import Array, Tensor
+from nbtensor.core.context import backend_of
+from nbtensor.core.graph import Leaf
 from nbtensor.core.spec import DENSE
+from nbtensor.core.step import Patch
 from nbtensor.core.writes import memory_id
 from nbtensor.operators.elementwise.binary import sum_of
+from nbtensor.operators.patches import add_in_place
 
 GRAD_REQS = ("write", "add", "null")
 
@@ -28,6 +32,8 @@ def store_gradient(buffer: Tensor, grad: Tensor | None, grad_req: str, is_dispos
         if grad_req == "write":
             writes.clear(buffer)
         writes.add_to(buffer, grad._data)
+    elif spec.stype == DENSE and is_disposable:
+        writes.move_into(buffer, grad)
     else:
         if grad._spec.stype != spec.stype:
             grad, is_disposable = grad.tostype(spec.stype), True
@@ -36,8 +42,15 @@ def store_gradient(buffer: Tensor, grad: Tensor | None, grad_req: str, is_dispos
         writes.overwrite(buffer, grad._data, is_disposable)
 
 
-def store_gradients(destinations: Sequence[tuple[Tensor, Tensor | None, str]], borrowed: Sequence[Array]) -> None:
-    """`store_gradient` for each (buffer, gradient, grad_req). The `borrowed` arrays belong to the caller."""
+def store_gradients(
+    destinations: Sequence[tuple[Tensor, Tensor | None, str]],
+    borrowed: Sequence[Array],
+    patches: Mapping[Leaf, Sequence[Patch]] | None = None,
+) -> None:
+    """`store_gradient` for each (buffer, gradient, grad_req), and then add any `patches` to their leaves' buffers.
+
+    The `borrowed` arrays belong to the caller.
+    """
     buffers, taken, safe = set(), set(), []
     for buffer, _, _ in destinations:
         buffers.add(memory_id(buffer))
@@ -53,5 +66,12 @@ def store_gradients(destinations: Sequence[tuple[Tensor, Tensor | None, str]], b
             is_disposable = grad._entry is None and memory not in taken
             taken.add(memory)
         safe.append((buffer, grad, grad_req, is_disposable))
+    additions = [(leaf.grad, _apart_from(buffers, own)) for leaf, own in patches.items()] if patches else ()
     for arguments in safe:
         store_gradient(*arguments)
+    for buffer, own in additions:
+        writes.write_with(buffer, None, add_in_place, backend_of(buffer.ctx), buffer._data, own)
+
+
+def _apart_from(buffers: Collection[int], patches: Sequence[Patch]) -> list[Patch]:
+    return [Patch(op, [x.copy() if memory_id(x) in buffers else x for x in inputs]) for op, inputs in patches]

@@ -10,7 +10,7 @@ from nbtensor.core.graph import Entry, Leaf
 from nbtensor.core.modes import Scope, local
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan
-from nbtensor.core.step import Step
+from nbtensor.core.step import Patch, Step
 from nbtensor.engine.gradient_buffers import store_gradients
 from nbtensor.engine.gradients import ALREADY_FREED, backpropagate, free
 from nbtensor.operators.shape.creation import ones_of
@@ -76,9 +76,10 @@ def backward(
         raise MXNetError("backward cannot run inside a hybridized forward; autograd.grad can")
     with Scope(False, bool(train_mode)):
         entries, grads = seeds(heads, head_grads)
-        found, nodes = backpropagate(entries, grads)
+        unsummed: dict[Leaf, list[Patch]] = {}
+        found, nodes = backpropagate(entries, grads, None, (), unsummed)
         leaves = [node for node in nodes if type(node) is Leaf]
-        store_gradients([(leaf.grad, found.get((leaf, 0)), leaf.grad_req) for leaf in leaves], grads)
+        store_gradients([(leaf.grad, found.get((leaf, 0)), leaf.grad_req) for leaf in leaves], grads, unsummed)
     for leaf in leaves:
         leaf.is_fresh = True
     if not retain_graph:

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from nbtensor.core.arguments import DType, DTypeLike, Shape, ShapeLike, as_dtype, as_shape
-from nbtensor.core.context import Context, as_context, synchronize_all
+from nbtensor.core.array import wrap
+from nbtensor.core.context import Context, as_context, backend_of, synchronize_all
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.modes import local
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, spec_of
 from nbtensor.engine.tape import record_with
 from nbtensor.ndarray.canonical import as_indices, from_compressed, from_coordinates, from_rows, from_scipy, is_scipy
 from nbtensor.ndarray.conversion import as_host, default_dtype, from_numpy, is_pandas, like, numbers_for
@@ -27,6 +28,8 @@ def array(source_array: Any, ctx: Context | None = None, dtype: DTypeLike = None
     A warning says so if that default rounds an integer. A copy of an NDArray passes gradients, as `copy` does.
     """
     ctx = as_context(ctx)
+    if type(source_array) is np.ndarray and source_array.ndim and source_array.dtype is (own := as_dtype(dtype)):
+        return wrap(backend_of(ctx).from_host(source_array, own), spec_of(source_array.shape, own, DENSE, ctx))
     if isinstance(source_array, NDArray):
         return source_array.astype(dtype or source_array.dtype).as_in_context(ctx)
     if is_scipy(source_array):

@@ -3,6 +3,7 @@
 A comparison gives zeros and ones in the dtype of its operands, but its spec remembers that they are a mask.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -31,9 +32,10 @@ from nbtensor.operators.shape.broadcasting import broadcast_shape, stretch
 from nbtensor.operators.shape.creation import arange, full
 from nbtensor.operators.shape.joining import stack
 from nbtensor.operators.shape.reshaping import ExpandDims, Squeeze, view_as
-from nbtensor.operators.shape.slicing import ReplaceRegion, Slice
+from nbtensor.operators.shape.slicing import ReplaceRegion, Slice, Subscript
 
 _ALL = slice(None)
+_BOUND_TYPES = {int, type(None)}
 _ROWS = GatherRows(mode="python", caller="indexing")
 _COLUMNS = GatherColumns(mode="python", caller="indexing")
 _REPLACE_ROWS = ReplaceRows(caller="indexing")
@@ -116,6 +118,27 @@ def _slice_operator(items: list[Any], shape: Shape) -> Slice:
         bounds.append([None if part is None else operator.index(part) for part in parts])
     begin, end, step = zip(*bounds, strict=True) if bounds else ((), (), ())
     return Slice(begin=begin, end=end, step=step)
+
+
+@functools.lru_cache(1024)
+def _subscript(shape: Shape, *parts: Any) -> Subscript:
+    """The operator for ints, and for slices given as tuples."""
+    items = _items(tuple([slice(*part) if type(part) is tuple else part for part in parts]), shape)
+    whole, dropped = _slice_operator(items, shape), [axis for axis, item in enumerate(items) if type(item) is int]
+    return Subscript(begin=whole.begin, end=whole.end, step=whole.step, dropped=tuple(dropped))
+
+
+def _plain_parts(key: Any) -> list[Any] | None:
+    """The parts of a key that has only Python's ints and slices of them, in a form that can be hashed."""
+    parts: list[Any] = []
+    for item in key if type(key) is tuple else (key,):
+        if type(item) is slice and {type(item.start), type(item.stop), type(item.step)} <= _BOUND_TYPES:
+            parts.append((item.start, item.stop, item.step))
+        elif type(item) is int or item is ...:
+            parts.append(item)
+        else:
+            return None
+    return parts
 
 
 def _read_basic(x: Tensor, items: list[Any]) -> Tensor:
@@ -232,6 +255,8 @@ def read(x: Tensor, key: Any) -> Tensor:
             spec_of(shape, spec.dtype, DENSE, spec.ctx, spec.is_mask),
             row * math.prod(shape),
         )
+    if spec.stype == DENSE and spec.ndim and mode.builder is None and (parts := _plain_parts(key)):
+        return view(_subscript(spec.shape, *parts), x)
     if _is_lookup_by_truth(x, key):
         return apply2(_ROWS, x, key.as_in_context(x.ctx))
     items = _items(key, spec.shape)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Any
 
 from nbtensor.core.array import TRACED, Tensor, alias, hollow
 from nbtensor.core.context import current_context
@@ -23,13 +22,22 @@ from nbtensor.gluon.nesting import Layout, as_arguments, flatten, is_fixed, unfl
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.tracing.changes import changes
 
-_MAX_GRAPHS = 64
-# What the graphs of a block may take, besides the newest, and about what each operator in them takes.
+# What the graphs of a block may take, besides the newest, and about what each operator or input in a Program takes.
 _MAX_BYTES, _BYTES_PER_NODE = 2**26, 2000
 _MAX_GRADIENT_PATTERNS = 8
 
-_Key = TypeVar("_Key")
-_Item = TypeVar("_Item")
+# The blocks inside a block, by id, with their paths. It keeps none of them alive: a block holds its traces, and must
+# not wait for the cycle collector to free its tables.
+Paths = dict[int, tuple[weakref.ref[Block], str]]
+
+
+def paths_in(block: Block) -> Paths:
+    """`block` and those inside it. One that is there twice has its first path."""
+    return {id(inner): (weakref.ref(inner), path.removesuffix(".")) for path, inner in [*block._walk()][::-1]}
+
+
+def _blocks_of(paths: Paths) -> list[Block]:
+    return [block for reference, _ in [*paths.values()] if (block := reference()) is not None]
 
 
 class MisleadingShape(InvalidArgument):
@@ -40,13 +48,18 @@ class BlockTrace(Trace):
     """The trace of one call of a block. Nodes are labelled with the path of the block that added them."""
 
     def __init__(
-        self, block: Block, layout: Layout, specs: Sequence[Spec], keeps_composites: bool, run: Callable[..., object]
+        self,
+        block: Block,
+        layout: Layout,
+        specs: Sequence[Spec],
+        keeps_composites: bool,
+        run: Callable[..., object],
+        paths: Paths,
     ) -> None:
         super().__init__(keeps_composites)
-        # Weak, since a block holds its traces and must not wait for the cycle collector to free its tables.
-        self.paths = weakref.WeakKeyDictionary(
-            {inner: path.removesuffix(".") for path, inner in [*block._walk()][::-1]}
-        )
+        self._paths = paths
+        # The blocks that `forward` has called although they are not inside the block.
+        self.strangers: Paths = {}
         inputs = [self.variable(spec) for spec in specs]
         if not keeps_composites:  # a saved graph has outputs alone, but a call must leave a write in the caller's array
             for array in inputs:
@@ -58,43 +71,49 @@ class BlockTrace(Trace):
 
     def run_block(self, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Trace the forward of a block inside the traced one."""
-        outer = self.label
-        self.label = self.paths.setdefault(block, outer)
+        outer, known = self.label, self._paths.get(id(block)) or self.strangers.get(id(block))
+        if known is None or known[0]() is not block:
+            known = self.strangers[id(block)] = weakref.ref(block), outer
+        self.label = known[1]
         try:
             return block._forward_on_arrays(args, kwargs)
         finally:
             self.label = outer
 
 
-def trace_block(block: Any, layout: Layout, specs: Sequence[Spec], keeps_composites: bool = False) -> BlockTrace:
+def trace_block(
+    block: Any, layout: Layout, specs: Sequence[Spec], keeps_composites: bool = False, paths: Paths | None = None
+) -> BlockTrace:
     """The trace of a call on arrays or, if that fails, of the graph that the block builds from symbols.
 
     MXNet hybridizes with symbols, so its programs may use what only they have, such as `F.Group` or `mx.sym.relu`.
     """
+    paths = paths or paths_in(block)
     try:
-        return BlockTrace(block, layout, specs, keeps_composites, type(block)._run)
+        return BlockTrace(block, layout, specs, keeps_composites, type(block)._run, paths)
     except Exception as error:  # whatever user code raises when it is given arrays
         if isinstance(error, MisleadingShape | NeedsValues):
             raise
         with contextlib.suppress(Exception):  # if both fail, the error about arrays says more
-            return BlockTrace(block, layout, specs, keeps_composites, type(block)._forward_through_symbols)
+            return BlockTrace(block, layout, specs, keeps_composites, type(block)._forward_through_symbols, paths)
         raise
 
 
-def _watched_arrays(blocks: Iterable[Block]) -> set[int]:
-    """The ids of the arrays that a cache would notice being replaced: parameters, and attributes of the blocks."""
+def _parameter_arrays(blocks: Iterable[Block]) -> set[int]:
+    """The ids of the arrays of the blocks' parameters."""
     held = [value for block in blocks for value in (*vars(block).values(), *block.params.values())]
-    return {id(x) for value in held for x in (value._arrays.values() if isinstance(value, Parameter) else [value])}
+    return {id(array) for value in held if isinstance(value, Parameter) for array in value._arrays.values()}
 
 
 class _Graph:
-    """A trace, the arrays that it reads besides its inputs, and its Programs. `size` is about its memory in bytes."""
+    """A trace, the arrays that it reads besides its inputs, and its Programs. `size` is about its memory in bytes.
 
-    def __init__(self, trace: BlockTrace) -> None:
+    `watched` has the ids of the arrays that the cache would notice being replaced: parameters and attributes.
+    """
+
+    def __init__(self, trace: BlockTrace, watched: Collection[int], is_recorded: bool) -> None:
         self.trace, self.layout = trace, trace.output_layout
-        trace.outputs = [hollow(x._spec, TRACED, trace.entry_of(x)) for x in trace.outputs]  # captures a parameter
-        self.size = _BYTES_PER_NODE * len(trace.nodes)
-        watched = _watched_arrays(trace.paths)
+        self.size = _BYTES_PER_NODE * (len(trace.nodes) * (3 if is_recorded else 1) + len(trace.variables) + 1)
         for node in [node for node, array in trace.captured.items() if id(array) not in watched]:
             # A constant that `forward` made dies once the trace lets go of it. Any other array is held by a list, a
             # closure or the like, in which the next call may find another.
@@ -115,7 +134,8 @@ class _Graph:
             if not self.trace.outputs:
                 return unflatten(self.layout, iter(()))
             function = Differentiable(self.trace, self.trace.outputs, wanted, self.trace.captured)
-            self.functions = _with_entry(self.functions, wanted, function, _MAX_GRADIENT_PATTERNS)
+            # A new dict, so that other threads can go on reading the old one.
+            self.functions = dict([*self.functions.items(), (wanted, function)][-_MAX_GRADIENT_PATTERNS:])
         outputs = function(inputs)
         return outputs[0] if self.layout is None else unflatten(self.layout, iter(outputs))
 
@@ -125,16 +145,29 @@ def _gradient_stype(array: Tensor) -> str:
     return (node.grad if type(node) is Leaf else array)._spec.stype
 
 
-def _with_entry(cache: dict[_Key, _Item], key: _Key, value: _Item, limit: int) -> dict[_Key, _Item]:
-    """A new dict, with at most `limit` of the newest entries, so that other threads can go on reading the old one."""
-    return dict([*cache.items(), (key, value)][-limit:])
+class _Graphs(dict[Hashable, _Graph]):
+    """The graphs by kind of call. The oldest go when they take too much memory."""
+
+    size = 0
+
+    def keep(self, key: Hashable, graph: _Graph) -> None:
+        if self.size > _MAX_BYTES:
+            self.size = sum([older.size for older in [*self.values()]])  # threads may have miscounted
+            for older in [*self]:
+                if self.size > _MAX_BYTES * 7 // 8 and (dropped := self.pop(older, None)):
+                    self.size -= dropped.size
+        self.size += graph.size
+        self[key] = graph
 
 
 class GraphCache:
     """Runs a block through its traced graphs, and drops them when a block or parameter in them changes."""
 
     def __init__(self) -> None:
-        self._graphs: dict[Hashable, _Graph] = {}
+        self._graphs = _Graphs()
+        self._paths: Paths = {}
+        self._parameter_arrays: set[int] = set()
+        # Also those that traces have called although they are not inside the block.
         self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
         self._started_at = self._checked_at = -1
         self._is_traceable = False
@@ -145,14 +178,25 @@ class GraphCache:
     def _check(self, block: Block) -> None:
         latest, since = changes.latest, self._started_at
         if changes.arrays_replaced_at > since or any(inner._changed_at > since for inner in self._blocks):
-            started_at, blocks = tick(), {inner for _, inner in block._walk()}
+            started_at, paths = tick(), paths_in(block)
+            blocks = set(_blocks_of(paths))
             # Hooks and plain Blocks expect real values at every call. Their siblings still use graphs.
             self._is_traceable = all(
                 hasattr(inner, "_forward_on_arrays") and not (inner._forward_hooks or inner._forward_pre_hooks)
                 for inner in blocks - {block}
             )
-            self._graphs, self._blocks, self._started_at = {}, weakref.WeakSet(blocks), started_at
+            self._paths, self._blocks, self._parameter_arrays = paths, weakref.WeakSet(blocks), set()
+            self._graphs, self._started_at = _Graphs(), started_at
         self._checked_at = latest
+
+    def _traced(self, block: Block, layout: Layout, specs: list[Spec], is_recorded: bool) -> _Graph:
+        trace, watched = trace_block(block, layout, specs, paths=self._paths), self._parameter_arrays
+        trace.outputs = [hollow(x._spec, TRACED, trace.entry_of(x)) for x in trace.outputs]  # captures a parameter
+        if trace.strangers or not watched.issuperset(map(id, trace.captured.values())):
+            blocks = [*_blocks_of(paths_in(block)), *_blocks_of(trace.strangers)]
+            self._blocks, self._parameter_arrays = weakref.WeakSet([*self._blocks, *blocks]), _parameter_arrays(blocks)
+            watched = self._parameter_arrays | {id(value) for inner in blocks for value in vars(inner).values()}
+        return _Graph(trace, watched, is_recorded)
 
     def run(
         self,
@@ -181,13 +225,10 @@ class GraphCache:
             if not is_fixed(layout):
                 return block._forward_on_arrays(args, kwargs)
             try:
-                graph = _Graph(trace_block(block, layout, specs))
+                graph = self._traced(block, layout, specs, mode.recording)
             except NeedsValues:
                 self._is_traceable = False
             if graph is None:
                 return block._forward_on_arrays(args, kwargs)
-            self._blocks = weakref.WeakSet([*self._blocks, *graph.trace.paths])
-            sizes = itertools.accumulate(older.size for older in reversed(self._graphs.values()))
-            room = 1 + sum(size <= _MAX_BYTES for size in sizes)
-            self._graphs = _with_entry(self._graphs, key, graph, min(room, _MAX_GRAPHS))
+            self._graphs.keep(key, graph)
         return graph(inputs, mode.recording)

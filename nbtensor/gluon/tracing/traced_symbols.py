@@ -17,7 +17,7 @@ from nbtensor.gluon.base_block import Block
 from nbtensor.gluon.loading import CONSTANT_PREFIX
 from nbtensor.gluon.nesting import Layout
 from nbtensor.gluon.parameter import Parameter
-from nbtensor.gluon.tracing.graph_cache import BlockTrace, trace_block
+from nbtensor.gluon.tracing.graph_cache import BlockTrace, paths_in, trace_block
 from nbtensor.operators import api
 from nbtensor.symbol import Symbol
 from nbtensor.symbol.internal_operators import saved_form, slice_assign
@@ -96,7 +96,7 @@ def _run_with_symbolic_losses(block: Any, args: tuple[Any, ...], kwargs: dict[st
 def trace_with_symbolic_losses(block: Block, layout: Layout, specs: Sequence[Spec]) -> BlockTrace:
     """The trace of a call on arrays, in which our losses apply the operators that they would to symbols."""
     with Scope(False, False):
-        return BlockTrace(block, layout, specs, True, _run_with_symbolic_losses)
+        return BlockTrace(block, layout, specs, True, _run_with_symbolic_losses, paths_in(block))
 
 
 class Traced:

@@ -46,11 +46,16 @@ def _below_2_to_63(backend: Backend, ids: Buffer, limit: int, mode: str) -> Buff
 
 
 def positions_of(plan: Plan, ids: Buffer, limit: int, mode: str, caller: str, known: bool = False) -> Buffer:
+    """See `positions_on`."""
+    return positions_on(plan.backend, ids, limit, mode, caller, known)
+
+
+def positions_on(backend: Backend, ids: Buffer, limit: int, mode: str, caller: str, known: bool = False) -> Buffer:
     """Checked int64 positions for `ids`, in one of the backend's `ID_MODES`. Every index from a user passes here.
 
     Ids are `known` in a gradient, where the forward pass has checked them.
     """
-    backend, numbers, kind = plan.backend, ids, ids.dtype.kind
+    numbers, kind = ids, ids.dtype.kind
     if kind == "f" and not known:
         refuse_rounded(backend, ids, np.inf if mode == "wrap" else limit, caller)
     elif kind == "u" and ids.dtype.itemsize == 8:

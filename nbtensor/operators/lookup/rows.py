@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Unpack
 
+from nbtensor.core.alignment import add_into
 from nbtensor.core.arguments import (
     FLOAT32,
     INT64,
@@ -15,15 +16,17 @@ from nbtensor.core.arguments import (
     resolve_axis,
 )
 from nbtensor.core.array import T, Tensor
+from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel, on_cpu
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, cached_op, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, expect_shape
-from nbtensor.core.step import Step
+from nbtensor.core.step import Patch, Step
 from nbtensor.core.storage import Csr, RowSparse, Storage, read_rows, to_dense
 from nbtensor.operators.elementwise.pointwise import densely, unify
-from nbtensor.operators.lookup.ids import positions_of
+from nbtensor.operators.lookup.ids import positions_of, positions_on
+from nbtensor.operators.patches import Placing, patch
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
 
@@ -51,17 +54,15 @@ class GatherRows(Op):
     def gather(self, plan: Plan, table: Storage, ids: Buffer) -> Buffer:
         return read_rows(plan.backend, table, positions_of(plan, ids, table.shape[0], self.mode, self.caller))
 
-    def gradient(self, step: Step, grad: Tensor, table: Tensor, ids: Tensor) -> list[Tensor | None]:
-        stype = ROW_SPARSE if step.wants(0) == ROW_SPARSE else DENSE
-        return [scatter_rows(grad, ids, table.shape, self.mode, stype), None]
+    def gradient(self, step: Step, grad: Tensor, table: Tensor, ids: Tensor) -> list[Tensor | Patch | None]:
+        return [_table_gradient(grad, ids, table.shape, self.mode, step.wants(0) == ROW_SPARSE), None]
 
 
-class ScatterRows(Op):
+class ScatterRows(Placing):
     """See `scatter_rows`."""
 
     name = "_scatter_rows"
     free_inputs = (1,)
-    shape: Shape
     mode: str
     stype: str
 
@@ -69,17 +70,21 @@ class ScatterRows(Op):
         expect_shape(rows, ids.shape + self.shape[1:], "the rows")
         return self.shape
 
+    def _sums(self, backend: Backend, rows: Buffer, ids: Buffer) -> RowSparse:
+        positions = positions_on(backend, ids, self.shape[0], self.mode, self.name, known=True).reshape(ids.size)
+        distinct, sums = backend.sum_by_position(positions, self.shape[0], rows.reshape((ids.size, *self.shape[1:])))
+        return RowSparse(sums, distinct, self.shape)
+
+    def add_to(self, backend: Backend, target: Buffer, *inputs: Buffer) -> None:
+        add_into(backend, target, self._sums(backend, *inputs))
+
     @kernel(DENSE, DENSE, gives=ROW_SPARSE, when=lambda op, rows, ids: op.stype == ROW_SPARSE)
     def sums_by_row(self, plan: Plan, rows: Buffer, ids: Buffer) -> RowSparse:
-        positions = positions_of(plan, ids, self.shape[0], self.mode, self.name, known=True).reshape(ids.size)
-        distinct, sums = plan.backend.sum_by_position(
-            positions, self.shape[0], rows.reshape((ids.size, *self.shape[1:]))
-        )
-        return RowSparse(sums, distinct, self.shape)
+        return self._sums(plan.backend, rows, ids)
 
     @kernel()
     def dense(self, plan: Plan, rows: Buffer, ids: Buffer) -> Buffer:
-        return to_dense(plan.backend, self.sums_by_row(plan, rows, ids))
+        return to_dense(plan.backend, self._sums(plan.backend, rows, ids))
 
     def gradient(self, step: Step, grad: Tensor, rows: Tensor, ids: Tensor) -> list[Tensor | None]:
         return [apply2(GatherRows(mode=self.mode, caller=self.name), grad, ids), None]
@@ -87,7 +92,13 @@ class ScatterRows(Op):
 
 def scatter_rows(rows: Tensor, ids: Tensor, shape: Shape, mode: str, stype: str) -> Tensor:
     """Zeros of `shape` with each of `rows` added at its id."""
-    return apply2(ScatterRows(shape=shape, mode=mode, stype=stype), densely(rows), ids)
+    return apply2(cached_op(ScatterRows, shape=shape, mode=mode, stype=stype), densely(rows), ids)
+
+
+def _table_gradient(grad: Tensor, ids: Tensor, shape: Shape, mode: str, is_sparse: bool) -> Tensor | Patch:
+    if is_sparse or ids.stype != DENSE:
+        return scatter_rows(grad, ids, shape, mode, ROW_SPARSE if is_sparse else DENSE)
+    return patch(cached_op(ScatterRows, shape=shape, mode=mode, stype=DENSE), densely(grad), ids)
 
 
 class Embedding(Op):
@@ -131,11 +142,11 @@ class Embedding(Op):
             plan.backend, weight, positions_of(plan, ids, self.input_dim, self._mode(plan.inputs[1]), self.name)
         )
 
-    def gradient(self, step: Step, grad: Tensor, ids: Tensor, weight: Tensor) -> list[Tensor | None]:
+    def gradient(self, step: Step, grad: Tensor, ids: Tensor, weight: Tensor) -> list[Tensor | Patch | None]:
         if not step.needs[1]:
             return [None, None]
-        stype = ROW_SPARSE if self.sparse_grad or step.wants(1) == ROW_SPARSE else DENSE
-        return [None, scatter_rows(grad, ids, weight.shape, self._mode(weight._spec), stype)]
+        is_sparse = self.sparse_grad or step.wants(1) == ROW_SPARSE
+        return [None, _table_gradient(grad, ids, weight.shape, self._mode(weight._spec), is_sparse)]
 
 
 class _SparseEmbedding(Embedding):

@@ -21,13 +21,15 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply1, apply2, view
 from nbtensor.core.errors import InvalidArgument, OutOfRange
-from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, kernel, on_cpu
+from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, cached_op, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
-from nbtensor.core.step import Step
+from nbtensor.core.step import Patch, Step
 from nbtensor.core.storage import Csr, RowSparse, Storage
-from nbtensor.operators.elementwise.pointwise import unify
+from nbtensor.operators.elementwise.pointwise import densely, unify
+from nbtensor.operators.patches import Placing, patch
 from nbtensor.operators.shape.broadcasting import broadcast_shape, unbroadcast
+from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
 
@@ -122,7 +124,9 @@ class Slicing(Op):
         if plan.aliases:
             size, start, stop = specs[0].size, plan.view_start, plan.view_start + plan.spec.size
             return lambda x, *others: x.reshape(size)[start:stop].reshape(plan.shape)
-        return lambda x, *others: plan.backend.take_region(x, region)
+        take = plan.backend.prepare_take_region(specs[0].shape, region, plan.dtype)
+        is_plain = len(specs) == 1 and plan.shape == tuple(map(len, region))
+        return take if is_plain else lambda x, *others: take(x).reshape(plan.shape)
 
     @kernel(CSR, ANY, ..., gives=CSR, when=lambda op, *inputs: _cuts_columns(op, *inputs) and on_cpu(op, *inputs))
     @kernel(CSR, ANY, ..., gives=CSR, when=lambda op, *inputs: not _ascends(1)(op, *inputs))
@@ -142,9 +146,11 @@ class Slicing(Op):
         values = backend.take_region(backend.gather_rows(x.values[first:stop], chosen), (range(len(chosen)), *within))
         return RowSparse(values, numbers, plan.shape)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, *others: Tensor) -> list[Tensor | None]:
-        dense = grad if grad.stype == DENSE else grad.tostype(DENSE)
-        return [place(dense, self._planned(step.node.plan), x.shape), *[None] * len(others)]
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, *others: Tensor) -> list[Tensor | Patch | None]:
+        region, unused = self._planned(step.node.plan), [None] * len(others)
+        if step.wants(0) == ROW_SPARSE and region[0].step > 0:
+            return [apply1(cached_op(_PlaceRows, spans=region, shape=x.shape), densely(grad)), *unused]
+        return [patch(cached_op(_Place, spans=region, shape=x.shape), densely(grad)), *unused]
 
 
 class _TakeRegion(Slicing):
@@ -160,22 +166,41 @@ def take_region(x: Tensor, region: Region) -> Tensor:
     return view(_TakeRegion(spans=region), x)
 
 
-class _Place(Op):
+class _Place(Placing):
+    """The input has the region's shape, but for axes of size 1."""
+
     name = "_place"
     spans: Region
-    shape: Shape
 
     def infer_shape(self, x: Spec) -> Shape:
         return self.shape
 
+    def add_to(self, backend: Backend, target: Buffer, *inputs: Buffer) -> None:
+        backend.put_region(target, self.spans, inputs[0].reshape(tuple(map(len, self.spans))), True)
+
     @kernel()
     def dense(self, plan: Plan, x: Buffer) -> Buffer:
-        out = plan.backend.zeros(plan.shape, plan.dtype)
-        plan.backend.put_region(out, self.spans, x)
-        return out
+        return plan.backend.place_region(x.reshape(tuple(map(len, self.spans))), self.spans, self.shape)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        return [take_region(grad, self.spans)]
+        return [view_as(densely(take_region(grad, self.spans)), x.shape)]
+
+
+class _PlaceRows(_Place):
+    """For a region whose rows ascend. Like a conversion from dense storage, it drops rows of zeros."""
+
+    name = "_place_rows"
+
+    @kernel(gives=ROW_SPARSE)
+    def stored_rows(self, plan: Plan, x: Buffer) -> RowSparse:
+        backend, (rows, *within) = plan.backend, self.spans
+        x = x.reshape(tuple(map(len, self.spans)))
+        kept = backend.nonzero_rows(x)
+        values = backend.gather_rows(x, kept)
+        if within != list(map(range, self.shape[1:])):
+            values = backend.place_region(values, (range(len(kept)), *within), (len(kept), *self.shape[1:]))
+        steps = backend.binary(formulas.multiply, kept, backend.scalar(rows.step, INT64))
+        return RowSparse(values, shifted(backend, steps, rows.start), self.shape)
 
 
 def place(x: Tensor, region: Region, shape: Shape) -> Tensor:
@@ -237,6 +262,17 @@ def slice(data: T = OMITTED, begin: Bounds = (), end: Bounds = (), step: Bounds 
     given = {"begin": begin, "end": end, "step": () if step is None else step}
     bounds = {name: tuple([as_optional_int(at, name) for at in as_items(items)]) for name, items in given.items()}
     return apply1(Slice(**bounds), data, common)
+
+
+class Subscript(Slice):
+    """A slice of a dense array without the `dropped` axes, which have size 1. It is never saved."""
+
+    name = "_subscript"
+    dropped: tuple[int, ...]
+
+    def infer_shape(self, x: Spec, *others: Spec) -> Shape:
+        sizes = super().infer_shape(x)
+        return tuple([size for axis, size in enumerate(sizes) if axis not in self.dropped]) or (1,)
 
 
 class _SliceAxis(Slicing):
