@@ -23,6 +23,7 @@ from nbtensor_ops.cuda.memory import (
     assign,
     broadcast,
     cast,
+    cast_in_range,
     concatenate,
     copy,
     empty,
@@ -30,6 +31,9 @@ from nbtensor_ops.cuda.memory import (
     fill,
     from_host,
     full,
+    place_region,
+    prepare_take_region,
+    prepare_transpose,
     put_region,
     synchronize,
     take_region,
@@ -37,6 +41,7 @@ from nbtensor_ops.cuda.memory import (
     transpose,
     zeros,
 )
+from nbtensor_ops.cuda.parts import prepare_join, prepare_pad, prepare_split
 from nbtensor_ops.cuda.recurrent import recurrent_backward, recurrent_forward
 from nbtensor_ops.cuda.reductions import arg_extreme, argsort, prepare_reduce, reduce, softmax
 from nbtensor_ops.cuda.sampling import dropout_mask, sample

@@ -14,6 +14,7 @@ from nbtensor_ops.cuda.language import (
     AXES,
     PACK,
     Flat,
+    FlatOut,
     IdsOut,
     OtherOut,
     Packs,
@@ -29,6 +30,7 @@ from nbtensor_ops.cuda.runtime.device import active, current
 from nbtensor_ops.kernel import INT64
 from nbtensor_ops.language import inline
 from nbtensor_ops.layout import Shape
+from nbtensor_ops.walks import Axis, Walk, merged_axes, permuting, repeating, strides_of, within
 
 # Kernels that only move data see it as words of these many bytes, whatever its dtype.
 _WORDS = {size: (np.dtype(f"u{size}"), 1) for size in (1, 2, 4, 8)} | {16: (np.dtype("uint32"), PACK)}
@@ -154,6 +156,11 @@ def cast(x: Buffer, dtype: DType) -> Buffer:
     return out
 
 
+def cast_in_range(x: Buffer, dtype: DType) -> Buffer | None:
+    """None, which leaves the check to the caller: here a cast is not checked in its own pass."""
+    return None
+
+
 def from_host(values: HostArray, dtype: DType) -> Buffer:
     """A new buffer with the contents of a NumPy array."""
     out = empty(values.shape, dtype)
@@ -194,39 +201,37 @@ def _copy_strided(
         out[out_start + target] = x[x_start + source]
 
 
-# The first element, and the step along each axis, in elements.
-Walk = tuple[int, Sequence[int]]
+@kernel(DTYPES)
+def _add_strided(
+    tasks: int, x: Flat, out: FlatOut, x_start: int, out_start: int, sizes: Sizes, x_steps: Sizes, out_steps: Sizes
+) -> None:
+    for i in own_tasks(tasks):
+        source, target = offsets_of(i, sizes, x_steps, out_steps)
+        out[out_start + target] = out[out_start + target] + x[x_start + source]
 
 
-def strides_of(shape: Shape) -> list[int]:
-    """The step along each axis of a contiguous array, in elements."""
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-
-
-def copy_strided(shape: Shape, x: Buffer, reading: Walk, out: Buffer, writing: Walk) -> None:
-    """Copy an array of `shape` between two buffers that do not overlap."""
-    if 0 in shape:
-        return
-    axes: list[tuple[int, int, int]] = []
-    for size, x_step, out_step in reversed(list(zip(shape, reading[1], writing[1], strict=True))):
-        if axes and (x_step, out_step) == (axes[-1][0] * axes[-1][1], axes[-1][0] * axes[-1][2]):
-            axes[-1] = (axes[-1][0] * size, *axes[-1][1:])
-        elif size > 1:
-            axes.append((size, x_step, out_step))
-    starts, run = [reading[0], writing[0]], 1
-    if axes and axes[0][1:] == (1, 1):
-        run = math.gcd(16 // x.dtype.itemsize, axes[0][0], *starts, *(step for axis in axes[1:] for step in axis[1:]))
-    key, per_run, words = as_words(run, x, out)
-    if (unit := run // per_run) > 1:
-        axes = [(axes[0][0] // unit, 1, 1), *((size, a // unit, b // unit) for size, a, b in axes[1:])]
-        starts = [start // unit for start in starts]
+def _launch_strided(launch: Callable[..., Any], axes: list[Axis], buffers: list[Buffer], starts: list[int]) -> None:
     inner, outer = axes[:AXES], axes[AXES:]
     for position in itertools.product(*(range(size) for size, _, _ in outer)):
         at = [
             start + sum(i * axis[k] for i, axis in zip(position, outer, strict=True))
             for k, start in enumerate(starts, 1)
         ]
-        _copy_strided[key](math.prod(size for size, _, _ in inner), *words, *at, *as_sizes(inner))
+        launch(math.prod(size for size, _, _ in inner), *buffers, *at, *as_sizes(inner))
+
+
+def copy_strided(shape: Shape, x: Buffer, reading: Walk, out: Buffer, writing: Walk) -> None:
+    """Copy an array of `shape` between two walks that share no element."""
+    if 0 in shape:
+        return
+    axes, starts, run = merged_axes(shape, reading, writing), [reading[0], writing[0]], 1
+    if axes and axes[0][1:] == (1, 1):
+        run = math.gcd(16 // x.dtype.itemsize, axes[0][0], *starts, *(step for axis in axes[1:] for step in axis[1:]))
+    key, per_run, words = as_words(run, x, out)
+    if (unit := run // per_run) > 1:
+        axes = [(axes[0][0] // unit, 1, 1), *((size, a // unit, b // unit) for size, a, b in axes[1:])]
+        starts = [start // unit for start in starts]
+    _launch_strided(_copy_strided[key], axes, words, starts)
 
 
 def gathered(x: Buffer, shape: Shape, reading: Walk) -> Buffer:
@@ -236,37 +241,49 @@ def gathered(x: Buffer, shape: Shape, reading: Walk) -> Buffer:
     return out
 
 
+def prepare_transpose(shape: Shape, axes: Shape, dtype: DType) -> Callable[[Buffer], Buffer]:
+    """`transpose`, with the work that depends only on shapes done once."""
+    sizes, reading = permuting(shape, axes)
+    return lambda x: gathered(x, sizes, reading)
+
+
 def transpose(x: Buffer, axes: Shape) -> Buffer:
     """A copy of `x` with its axes in the order `axes`."""
-    strides = strides_of(x.shape)
-    return gathered(x, tuple(x.shape[axis] for axis in axes), (0, [strides[axis] for axis in axes]))
-
-
-def _repeating(own: Shape, shape: Shape) -> Walk:
-    steps = [0 if size == 1 else stride for size, stride in zip(own, strides_of(own), strict=True)]
-    return 0, ([0] * len(shape) + steps)[len(own) :]
+    return gathered(x, *permuting(x.shape, axes))
 
 
 def broadcast(x: Buffer, shape: Shape) -> Buffer:
     """A copy of `x` repeated to fill `shape`."""
-    return gathered(x, shape, _repeating(x.shape, shape))
+    return gathered(x, shape, repeating(x.shape, shape))
 
 
-def _walk_region(shape: Shape, region: Sequence[range]) -> tuple[Shape, Walk]:
-    spans = list(zip((*region, *map(range, shape[len(region) :])), strides_of(shape), strict=True))
-    start = sum(span.start * stride for span, stride in spans)
-    return tuple(len(span) for span, _ in spans), (start, [span.step * stride for span, stride in spans])
+def prepare_take_region(shape: Shape, region: Sequence[range], dtype: DType) -> Callable[[Buffer], Buffer]:
+    """`take_region`, with the work that depends only on shapes done once."""
+    sizes, reading = within(shape, region)
+    return lambda x: gathered(x, sizes, reading)
 
 
 def take_region(x: Buffer, region: Sequence[range]) -> Buffer:
     """A copy of the elements in `region`, which has a range for each leading axis."""
-    return gathered(x, *_walk_region(x.shape, region))
+    return gathered(x, *within(x.shape, region))
 
 
-def put_region(target: Buffer, region: Sequence[range], source: Buffer) -> None:
-    """Overwrite `region` of `target` with `source`, broadcast to it."""
-    shape, writing = _walk_region(target.shape, region)
-    copy_strided(shape, _apart_from(target, source), _repeating(source.shape, shape), target, writing)
+def put_region(target: Buffer, region: Sequence[range], source: Buffer, accumulate: bool = False) -> None:
+    """Overwrite `region` of `target` with `source`, broadcast to it, or with `accumulate` add that to it."""
+    shape, writing = within(target.shape, region)
+    source, reading = _apart_from(target, source), repeating(source.shape, shape)
+    if not accumulate:
+        copy_strided(shape, source, reading, target, writing)
+    elif 0 not in shape:
+        axes = merged_axes(shape, reading, writing)
+        _launch_strided(_add_strided[target.dtype], axes, [source, target], [0, writing[0]])
+
+
+def place_region(x: Buffer, region: Sequence[range], shape: Shape) -> Buffer:
+    """Zeros of `shape` with `x`, which has the shape of `region`, in that region."""
+    out = (empty if x.size == math.prod(shape) else zeros)(shape, x.dtype)
+    put_region(out, region, x)
+    return out
 
 
 def concatenate(parts: Sequence[Buffer], axis: int) -> Buffer:

@@ -16,6 +16,7 @@
 #define MAX_ARGUMENTS 40
 #define MAX_RANK 6
 #define SMALLEST_POOLED 1024
+#define CLEARING_GRAIN 65536
 #define OUT_OF_BOUNDS INT64_MIN
 
 /* Rank 0 is a scalar: kind 'i' or 'f'. */
@@ -91,6 +92,22 @@ static PyObject *bind(PyObject *module, PyObject *args) {
 
 static void release_capsule(PyObject *capsule) { return_block(PyCapsule_GetPointer(capsule, NULL)); }
 
+static int64_t clear_bytes(const int64_t *slots, int64_t lo, int64_t hi) {
+  memset((char *)(intptr_t)slots[0] + lo, 0, (size_t)(hi - lo));
+  return 0;
+}
+
+static void clear(void *memory, int64_t bytes) {
+  int64_t address = (int64_t)(intptr_t)memory;
+  if (bytes < 2 * CLEARING_GRAIN) {
+    clear_bytes(&address, 0, bytes);
+    return;
+  }
+  Py_BEGIN_ALLOW_THREADS
+  run_in_chunks(clear_bytes, &address, bytes, CLEARING_GRAIN);
+  Py_END_ALLOW_THREADS
+}
+
 static PyObject *allocate(PyObject *const *args, Py_ssize_t count, int zeroed) {
   if (count != 2 || !PyTuple_Check(args[0]) || !PyArray_DescrCheck(args[1]) || PyTuple_Size(args[0]) > NPY_MAXDIMS)
     return PyErr_Format(PyExc_TypeError, "expected a shape tuple and a dtype");
@@ -122,7 +139,7 @@ static PyObject *allocate(PyObject *const *args, Py_ssize_t count, int zeroed) {
     Py_DECREF(array);
     return NULL;
   }
-  if (zeroed && !is_zero) memset(PyArray_DATA((PyArrayObject *)array), 0, (size_t)bytes);
+  if (zeroed && !is_zero) clear(PyArray_DATA((PyArrayObject *)array), bytes);
   return array;
 }
 

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor_ops.cuda.memory import empty, gathered, strides_of
+from nbtensor_ops.cuda.memory import empty, gathered
 from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.cuda.runtime.device import current
+from nbtensor_ops.walks import strides_of
 
 DEFAULT_STREAM = 1
 

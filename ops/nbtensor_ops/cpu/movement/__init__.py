@@ -1,0 +1,1 @@
+"""Kernels that move or convert data. `cpu.memory` chooses between them and NumPy."""

@@ -1,0 +1,106 @@
+"""Copies of runs of neighbouring elements, of which the other copies are made.
+
+A run ends with a vector that overlaps the one before it, since partial vectors are slow without AVX-512.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbtensor_ops.backend import DType, HostArray
+from nbtensor_ops.kernel import FLOAT32, INT64, Kernel, kernel
+from nbtensor_ops.language import Flat, FlatOut, inline
+from nbtensor_ops.launcher import empty, producer
+from nbtensor_ops.layout import Shape
+from nbtensor_ops.simd import LANES, load, splat, store
+
+# Kernels that only move data see every dtype of one width as the same word. The usual dtypes then need no view.
+WORD_OF_SIZE: dict[int, DType] = {1: np.dtype("uint8"), 2: np.dtype("uint16"), 4: FLOAT32, 8: INT64}
+WORDS = tuple(WORD_OF_SIZE.values())
+
+# How many elements are worth handing to a thread, and how many stay in its first cache while it works on them.
+GRAIN = 16384
+TILE = 4096
+
+
+def word_producer(
+    mover: Kernel, size: int, grain: int, fixed: tuple[Any, ...], shape: Shape, dtype: DType
+) -> Callable[..., HostArray]:
+    """`launcher.producer` for a kernel on words, with buffers of any dtype."""
+    word = WORD_OF_SIZE[dtype.itemsize]
+    launch = mover[word]
+    if dtype == word:
+        return producer(launch, size, grain, fixed, shape, dtype)
+
+    def produce(*buffers: HostArray) -> HostArray:
+        out = empty(shape, dtype)
+        launch(size, grain, *[x.view(word) for x in buffers], *fixed, out.view(word))
+        return out
+
+    return produce
+
+
+@inline
+def copy_runs(x: Any, source: int, x_down: int, out: Any, target: int, out_down: int, rows: int, count: int) -> None:
+    """Copy `rows` runs of `count` elements, which start `x_down` and `out_down` apart."""
+    if count >= LANES:
+        for _ in range(rows):
+            for i in range(0, count - LANES, LANES):
+                store(out, target + i, LANES, load(x, source + i, LANES))
+            store(out, target + count - LANES, LANES, load(x, source + count - LANES, LANES))
+            source, target = source + x_down, target + out_down
+    elif count >= 4:
+        for _ in range(rows):
+            for i in range(0, count - 4, 4):
+                store(out, target + i, 4, load(x, source + i, 4))
+            store(out, target + count - 4, 4, load(x, source + count - 4, 4))
+            source, target = source + x_down, target + out_down
+    else:
+        for i in range(count):
+            for row in range(rows):
+                out[target + row * out_down + i] = x[source + row * x_down + i]
+
+
+@inline
+def fill_run(out: Any, target: int, count: int, value: Any) -> None:
+    """Set `count` elements from `target` on."""
+    values = splat(out, value)
+    if count >= LANES:
+        for i in range(0, count - LANES, LANES):
+            store(out, target + i, LANES, values)
+        store(out, target + count - LANES, LANES, values)
+    elif count > 0:
+        store(out, target, count, values)
+
+
+@kernel(WORDS)
+def _copy(lo: int, hi: int, x: Flat, out: FlatOut) -> None:
+    for i in range(lo, hi):
+        out[i] = x[i]
+
+
+@kernel(WORDS)
+def _fill(lo: int, hi: int, value: Flat, out: FlatOut) -> None:
+    fill_run(out, lo, hi - lo, value[0])
+
+
+def copy_all(x: HostArray, out: HostArray) -> None:
+    """Copy between two buffers of one size and dtype that do not overlap."""
+    word = WORD_OF_SIZE[x.itemsize]
+    if x.dtype != word:
+        x, out = x.view(word), out.view(word)
+    _copy[word](x.size, GRAIN, x, out)
+
+
+def as_word(value: Any, dtype: DType) -> HostArray:
+    """A buffer of one word, with the bits that `value` has in `dtype`."""
+    number = np.empty(1, dtype)
+    number.fill(value)
+    return number.view(WORD_OF_SIZE[dtype.itemsize])
+
+
+def fill_all(out: HostArray, value: Any) -> None:
+    """Set every element of a buffer."""
+    number = as_word(value, out.dtype)
+    _fill[number.dtype](out.size, GRAIN, number, out.view(number.dtype))
