@@ -78,3 +78,12 @@ def test_a_spec_in_use_survives_any_number_of_others():
     for length in range(2 * spec._MAX_INTERNED):
         spec.spec_of((length,), x._spec.dtype, "default", x.ctx)
     assert nd.ones((3, 5))._spec is x._spec and len(spec._retired) < spec._MAX_INTERNED
+
+
+def test_hundreds_of_shapes_are_each_traced_once():
+    calls = []
+    block = nn.HybridLambda(lambda F, x: calls.append(1) or x + 1)
+    block.hybridize()
+    for length in [*range(1, 301)] * 2:
+        assert block(nd.ones(length)).shape == (length,)
+    assert len(calls) == 300

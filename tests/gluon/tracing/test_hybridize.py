@@ -93,7 +93,8 @@ def test_graphs_survive_changes_that_do_not_concern_them():
     assert net.traces == [(1, 3), (2, 3)]
 
 
-def test_the_cache_is_bounded():
+def test_the_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr("nbtensor.gluon.tracing.graph_cache._MAX_BYTES", 200_000)
     net = model()
     for rows in [*range(1, 100), 99, 1]:
         net(nd.ones((rows, 3)))
