@@ -11,10 +11,11 @@ from nbtensor_ops.cpu.lookup.grouping import NO_IDS, count_digits, group, move_b
 from nbtensor_ops.cpu.lookup.indexing import gather_rows
 from nbtensor_ops.cpu.memory import Buffer, cast, row_width
 from nbtensor_ops.cpu.sparse.products import csr_dot, multiply_into
-from nbtensor_ops.kernel import FLOAT32, FLOAT64, INT64, kernel
-from nbtensor_ops.language import Argument, Flat, FlatOut, Ids
+from nbtensor_ops.kernel import FLOAT32, FLOAT64, FLOATS, INT64, kernel
+from nbtensor_ops.language import Argument, Flat, FlatOut, Ids, Rows, RowsOut
 from nbtensor_ops.launcher import empty, zeros
 from nbtensor_ops.maths import fma
+from nbtensor_ops.simd import LANES, load, prefetch, store
 
 # A transposed product reads its dense operand at random, so it goes through blocks of rows that fit the cache.
 _BLOCK_BYTES = 8 << 20
@@ -23,6 +24,7 @@ _BLOCK_BYTES = 8 << 20
 _ENTRIES_PER_COLUMN = 8
 # A sum has at most one term from each row. With so few, float32 keeps four digits at the very worst.
 _ROWS_OF_SHORT_VECTOR = 4096
+_ENTRIES_AHEAD = 16
 
 _WideOut = Annotated[Any, Argument("float64", 1, writes=True)]
 
@@ -42,6 +44,18 @@ def _scatter_long_vector(lo: int, hi: int, indptr: Ids, slots: Ids, values: Flat
         factor = dense[row]
         for entry in range(indptr[row], indptr[row + 1]):
             sums[slots[entry]] += values[entry] * factor
+
+
+@kernel()
+def _scatter_rows(lo: int, hi: int, indptr: Ids, slots: Ids, values: Flat, dense: Rows, out: RowsOut) -> None:
+    """For rows of one vector."""
+    width, last = dense.shape[1], len(slots) - 1
+    for row in range(lo, hi):
+        factors = load(dense, (row, 0), width)
+        for entry in range(indptr[row], indptr[row + 1]):
+            prefetch(out, (slots[min(entry + _ENTRIES_AHEAD, last)], 0))
+            at = slots[entry] * width
+            store(out, at, width, fma(values[entry], factors, load(out, at, width)))
 
 
 def _groups(indices: Buffer, columns: int, shared: dict[str, Any]) -> Any:
@@ -85,6 +99,11 @@ def csr_transposed_dot(
             len(dense), 0, indptr, slots, values, dense, sums
         )
         return distinct, sums if sums.dtype == dense.dtype else cast(sums, dense.dtype)
+    if row_width(dense) <= LANES and len(dense) <= _ROWS_OF_SHORT_VECTOR and dense.dtype in FLOATS:
+        distinct, slots = _groups(indices, columns, shared)
+        sums = zeros((len(distinct), *dense.shape[1:]), dense.dtype)
+        _scatter_rows[dense.dtype](len(dense), 0, indptr, slots, values, dense, sums)
+        return distinct, sums
     is_half = dense.dtype == np.float16  # its sums must not be stored before they are complete
     paired = dense.dtype == FLOAT32 and len(dense) < 2**31
     if "transposed" not in shared:
