@@ -59,13 +59,13 @@ def _inputs_as_recorded(node: Node) -> list[Tensor]:
 class Step:
     """The backward pass at one node. `needs[i]` is true if input `i` needs a gradient."""
 
-    __slots__ = ("_is_recorded", "_wanted", "needs", "node")
+    __slots__ = ("_is_recorded", "_wanted", "is_for_all_leaves", "needs", "node")
 
     node: Node
     needs: Sequence[Entry | None]
 
-    def __init__(self, wanted: Callable[[Entry], str | None], is_recorded: bool) -> None:
-        self._wanted, self._is_recorded = wanted, is_recorded
+    def __init__(self, wanted: Callable[[Entry], str | None], is_recorded: bool, is_for_all_leaves: bool) -> None:
+        self._wanted, self._is_recorded, self.is_for_all_leaves = wanted, is_recorded, is_for_all_leaves
 
     def differentiate(
         self, node: Node, grad: Tensor | list[Tensor | None], needs: Sequence[Entry | None]

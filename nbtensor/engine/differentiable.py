@@ -52,6 +52,9 @@ class Differentiable:
             for stypes in {tuple(spec.stype for spec in self.specs), (DENSE,) * len(outputs)}:
                 keep.update(dict.fromkeys(self.backward(stypes, tuple(wanted)).reads))
         trained = {node for node, stype in zip(trace.variables, wanted or (), strict=False) if stype}
+        # What a pass to all leaves will want, unless integers make that depend on where they came from.
+        is_known = wanted is not None and all(node.plan.dtype.kind == "f" for node in trained)
+        self.usually_wanted = tuple(wanted or ()) if is_known else None
         self.forward = Program(trace, self.heads, keep, {*weights} - trained)
         self._plan = Plan([node.plan.spec for node in trace.variables], self.specs, True)
 
@@ -97,9 +100,10 @@ class _Call(Op):
         return values
 
     def gradient(self, step: Step, grads: list[Tensor | None], *inputs: Tensor) -> list[Tensor | None]:
-        wanted = tuple(
-            [step.wants(at) if needed and takes_gradient(step, at) else None for at, needed in enumerate(step.needs)]
-        )
+        wanted = self.function.usually_wanted if step.is_for_all_leaves else None
+        if wanted is None:
+            needs = enumerate(step.needs)
+            wanted = tuple([step.wants(at) if needed and takes_gradient(step, at) else None for at, needed in needs])
         if local.mode.recording:
             return self._recorded_gradient(step, grads, inputs, wanted)
         stypes, arguments = [], []

@@ -61,7 +61,8 @@ def backpropagate(
     """
     mode, nodes = local.mode, _reachable(heads, stops)
     needs = None if targets is None else _leading_to(targets, nodes)
-    step, sums = Step(_leaf_stype if targets is None else targets.get, mode.recording), Accumulator(targets, unsummed)
+    step = Step(_leaf_stype if targets is None else targets.get, mode.recording, targets is None)
+    sums = Accumulator(targets, unsummed)
     sums.add(heads, head_grads)
     outer = mode.shared, mode.step
     try:

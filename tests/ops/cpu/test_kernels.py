@@ -220,8 +220,8 @@ def test_sparse_products(width):
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_every_route_of_a_transposed_product_gives_a_block_the_same_bits(width, dtype, monkeypatch):
     rng = np.random.default_rng(width)
-    matrix, (indptr, indices, values) = skewed_matrix(rng, 3000, 90, 30_000)
-    parts, dense = (indptr, 2 * indices + 1, values.astype(dtype)), rng.normal(size=(3000, width)).astype(dtype)
+    matrix, (indptr, indices, values) = skewed_matrix(rng, 4200, 90, 30_000)
+    parts, dense = (indptr, 2 * indices + 1, values.astype(dtype)), rng.normal(size=(4200, width)).astype(dtype)
     rows, sums = cpu.csr_transposed_dot(*parts, 200, dense, {})
     np.testing.assert_array_equal(rows, np.unique(parts[1]))
     np.testing.assert_allclose(sums, (matrix.T @ dense)[rows // 2], atol=5e-3)
@@ -235,6 +235,17 @@ def test_every_route_of_a_transposed_product_gives_a_block_the_same_bits(width, 
             assert [got[0].tobytes(), got[1][is_short].tobytes()] == [rows.tobytes(), sums[is_short].tobytes()]
             np.testing.assert_allclose(got[1], sums, atol=1e-3 if dtype == "f4" else 1e-11)
         assert ("groups" in shared, "transposed" in shared) == (columns > 200, blocks == 1)
+
+
+@pytest.mark.parametrize("width", [2, 7, 16, 17])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_short_transposed_matrix_times_narrow_rows(width, dtype):
+    rng = np.random.default_rng(width)
+    matrix, (indptr, indices, values) = skewed_matrix(rng, 300, 900, 3000)
+    dense = rng.normal(size=(300, width)).astype(dtype)
+    rows, sums = cpu.csr_transposed_dot(indptr, indices, values.astype(dtype), 900, dense, {})
+    np.testing.assert_array_equal(rows, np.unique(indices))
+    np.testing.assert_allclose(sums, (matrix.T @ dense)[rows], atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
