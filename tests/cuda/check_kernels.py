@@ -365,6 +365,7 @@ def test_convolution_leaves_padding_out_as_the_cpu_does(call, rng, window, size,
     x[1, 0, 1, 0] = weight[1, 0, 0, 0] = y[1, 2, 0, 0] = np.inf
     for name, *arguments in (
         ("convolve", x, weight, whole(rng, 4, dtype), window, 2, size),
+        ("convolve", x, weight, whole(rng, 4, dtype), window, 2, size, (-1.5, 6.0)),
         ("convolve", x, weight[:, :, 1:2, :1].copy(), whole(rng, 4, dtype), window, 2, size),
         ("convolve_transposed", y, weight, whole(rng, 2, dtype), window, 2, (4, 5)),
         ("convolve_transposed", y, weight[:, :, 1:2, :1].copy(), whole(rng, 2, dtype), window, 2, (4, 5)),
@@ -391,4 +392,5 @@ def test_max_pooling_chooses_as_the_cpu_does(call, rng, kernel, stride, pad, siz
     (out, choices), (want, cpu_choices) = call("max_pool", x, window, size, -9.0), cpu.max_pool(x, window, size, -9.0)
     same(out, want)
     same(call("scatter_chosen", y, choices, window, (4, 5)), cpu.scatter_chosen(y, cpu_choices, window, (4, 5)))
+    same(call("scatter_chosen", y, choices, window, (4, 5), x), cpu.scatter_chosen(y, cpu_choices, window, (4, 5), x))
     same(call("gather_chosen", x, choices, window), cpu.gather_chosen(x, cpu_choices, window))

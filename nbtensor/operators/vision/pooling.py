@@ -46,11 +46,13 @@ class _MaxPool(Op):
         return plan.backend.max_pool(x, self.window, self.size, self.lowest)
 
     def gradient(self, step: Step, grads: list[Tensor | None], x: Tensor) -> list[Tensor | None]:
-        scatter = _ScatterChosen(window=self.window, size=x.shape[2:])
+        scatter = ScatterChosen(window=self.window, size=x.shape[2:])
         return [None if grads[0] is None else apply2(scatter, densely(grads[0]), step.result(1))]
 
 
-class _ScatterChosen(Op):
+class ScatterChosen(Op):
+    """The gradient of max pooling, from that of its output and from its choices."""
+
     name = "_scatter_chosen"
     free_inputs = (1,)
     float_only = True
@@ -82,7 +84,7 @@ class _GatherChosen(Op):
         return plan.backend.gather_chosen(x, choices, self.window)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor, choices: Tensor) -> list[Tensor | None]:
-        return [apply2(_ScatterChosen(window=self.window, size=x.shape[2:]), densely(grad), choices), None]
+        return [apply2(ScatterChosen(window=self.window, size=x.shape[2:]), densely(grad), choices), None]
 
 
 class _WindowCounts(Source):

@@ -8,16 +8,16 @@ import math
 
 from nbtensor_ops.cuda.elementwise import add_all
 from nbtensor_ops.cuda.kernel import kernel
-from nbtensor_ops.cuda.language import Flat, FlatOut, Sizes, element, own_tasks, split
+from nbtensor_ops.cuda.language import Flat, FlatOut, Real, Sizes, element, own_tasks, split
 from nbtensor_ops.cuda.library import matmul
 from nbtensor_ops.cuda.memory import empty, transpose, zeros
 from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.cuda.vision.sliding import input_under, output_over
-from nbtensor_ops.direct_windows import convolution_geometry, data_element, output_element, weight_element
+from nbtensor_ops.direct_windows import clamped, convolution_geometry, data_element, output_element, weight_element
 from nbtensor_ops.kernel import FLOATS
 from nbtensor_ops.language import Formula
 from nbtensor_ops.layout import Shape
-from nbtensor_ops.windows import Window, geometry
+from nbtensor_ops.windows import UNBOUNDED, Bounds, Window, geometry
 
 _MAX_PATCH_ELEMENTS = 1 << 26
 # Beyond this many for one image, a depthwise convolution, which uses each only once, does without patches.
@@ -93,8 +93,17 @@ def _to_images(
         out[i] = product[(row * images + image) * size + at] + (bias[row] if has_bias else element(bias, 0))
 
 
-def convolve(x: Buffer, weight: Buffer, bias: Buffer | None, window: Window, groups: int, out_size: Shape) -> Buffer:
-    """`out[n, f, o] = bias[f] + sum(weight[f, c, k] * x[n, group's channel c, position of tap k at o])`."""
+@kernel(FLOATS)
+def _clamp(tasks: int, low: Real, high: Real, out: FlatOut) -> None:
+    for i in own_tasks(tasks):
+        out[i] = clamped(out[i], low, high)
+
+
+def convolve(
+    x: Buffer, weight: Buffer, bias: Buffer | None, window: Window, groups: int, out_size: Shape,
+    bounds: Bounds = UNBOUNDED,
+) -> Buffer:  # fmt: skip
+    """`bias[f] + sum(weight[f, c, k] * x[n, group's channel c, position of tap k at o])`, within bounds."""
     out, start = empty((len(x), len(weight), *out_size), x.dtype), (False, weight) if bias is None else (True, bias)
     is_direct = _needs_no_patches(weight, window, groups, out_size)
     for batch in () if is_direct else _batches(len(x), x.shape[1], window, out_size):
@@ -103,6 +112,8 @@ def convolve(x: Buffer, weight: Buffer, bias: Buffer | None, window: Window, gro
     if is_direct or any(window.pad):
         sizes = convolution_geometry(x.shape, out.shape, weight.shape, window, groups)
         _directly(output_element, x, weight, bias, sizes, out, not is_direct)
+    if bounds != UNBOUNDED:
+        _clamp[x.dtype](out.size, *bounds, out)
     return out
 
 

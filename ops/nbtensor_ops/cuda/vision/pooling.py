@@ -37,7 +37,7 @@ def _windows_over(padded: int, taps: int, stride: int, count: int) -> range:
 
 @kernel(FLOATS)
 def _scatter_chosen(
-    tasks: int, y: Flat, choices: Ids, out: FlatOut,
+    tasks: int, y: Flat, choices: Ids, has_gate: int, gate: Flat, out: FlatOut,
     size: Sizes, out_size: Sizes, taps: Sizes, stride: Sizes, dilate: Sizes, pad: Sizes,
 ) -> None:  # fmt: skip
     for i in own_tasks(tasks):
@@ -52,13 +52,16 @@ def _scatter_chosen(
                 for column in columns:
                     if choices[first + column] == position:
                         total += y[first + column]
-        out[i] = total
+        out[i] = total if not has_gate or gate[i] > element(y, 0) else element(y, 0)
 
 
-def scatter_chosen(y: Buffer, choices: Buffer, window: Window, size: Shape) -> Buffer:
-    """Zeros of shape (batch, channels, *size), with each element of `y` added where its window chose."""
-    out = empty((*y.shape[:2], *size), y.dtype)
-    _scatter_chosen[y.dtype](out.size, y, choices, out, *geometry(size, y.shape[2:], window))
+def scatter_chosen(y: Buffer, choices: Buffer, window: Window, size: Shape, gate: Buffer | None = None) -> Buffer:
+    """Zeros of shape (batch, channels, *size), with each element of `y` added where its window chose.
+
+    With a `gate` of that shape, the result stays zero wherever the gate is not positive.
+    """
+    out, gating = empty((*y.shape[:2], *size), y.dtype), (False, y) if gate is None else (True, gate)
+    _scatter_chosen[y.dtype](out.size, y, choices, *gating, out, *geometry(size, y.shape[2:], window))
     return out
 
 
