@@ -133,8 +133,8 @@ def test_max_pooling_of_any_shape(seed):
     if seed % 4 == 0:
         window = Window(size, window.dilate, window.dilate, (0,) * len(size))
     elif seed % 4 == 1:
-        window = window._replace(kernel=(2,) * len(size), stride=(2,) * len(size), pad=(0,) * len(size))
-        size = tuple(length + 1 for length in size)
+        kernel = (1, int(rng.integers(1, 4)), 2)[-len(size) :]
+        window, size = Window(kernel, kernel, window.dilate, (0,) * len(size)), tuple(length + 2 for length in size)
     out_size, dtype = out_size_of(size, window), rng.choice(["float32", "float64"])
     x, y = rng.integers(-9, 9, (2, 3, *size)).astype(dtype), rng.integers(1, 9, (2, 3, *out_size)).astype(dtype)
     x[0, 0], x[0, 1].flat[rng.integers(x[0, 1].size, size=3)] = -np.inf, np.nan

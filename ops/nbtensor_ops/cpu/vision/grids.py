@@ -14,7 +14,8 @@ from nbtensor_ops.layout import Shape
 from nbtensor_ops.maths import where
 from nbtensor_ops.simd import LANES, first_lanes, load, permute, splat, store
 
-_EVENS = tuple(range(0, 2 * LANES, 2))
+_EVENS, _ODDS = tuple(range(0, 2 * LANES, 2)), tuple(range(1, 2 * LANES, 2))
+_ZIPPED = tuple(i // 2 + i % 2 * LANES for i in range(LANES))
 _SHARES_PER_THREAD = 32
 # Planes that are a multiple of this long compete for a few sets of the cache.
 CLASHING_PITCH = 256
@@ -43,10 +44,28 @@ def fill_run(out: FlatOut, start: int, stop: int, filler: Number) -> None:
 
 
 @inline
+def evens(low: Number, high: Number) -> Number:
+    """The even lanes of one vector, then of another."""
+    return permute(low, high, _EVENS)
+
+
+@inline
+def odds(low: Number, high: Number) -> Number:
+    """The odd lanes of one vector, then of another."""
+    return permute(low, high, _ODDS)
+
+
+@inline
+def zipped(a: Number, b: Number) -> Number:
+    """The first halves of two vectors, a lane from each in turn."""
+    return permute(a, b, _ZIPPED)
+
+
+@inline
 def _every(x: Flat, at: int, step: int) -> Number:
     """A vector of elements that lie 1 or 2 apart."""
     low = load(x, at, x.size - at)
-    return low if step == 1 else permute(low, load(x, at + LANES, x.size - at - LANES), _EVENS)
+    return low if step == 1 else evens(low, load(x, at + LANES, x.size - at - LANES))
 
 
 @inline

@@ -10,19 +10,19 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from nbtensor_ops.cpu.memory import Buffer, copy
+from nbtensor_ops.cpu.vision.grids import zipped
 from nbtensor_ops.cpu.vision.tables import remembered
 from nbtensor_ops.kernel import INT64, grain_for, kernel
 from nbtensor_ops.language import Argument, Flat, IdRows, inline
 from nbtensor_ops.launcher import zeros
 from nbtensor_ops.layout import Shape
-from nbtensor_ops.simd import LANES, load, permute, store
+from nbtensor_ops.simd import LANES, load, store
 from nbtensor_ops.windows import Window, three_axes
 
 VolumesOut = Annotated[Any, Argument(None, 4, writes=True)]
 
 # How many times the zeros may multiply the taps.
 _MOST_FILLING = 64
-_ZIPPED = tuple(i // 2 + i % 2 * LANES for i in range(LANES))
 
 
 @inline
@@ -40,7 +40,7 @@ def _weave_row(x: Flat, source: int, between: int, step: int, lead: int, out: An
     while i < width:
         value = load(x, even, len(x) - even)
         if step == 2:
-            value = permute(value, load(x, odd, len(x) - odd), _ZIPPED)
+            value = zipped(value, load(x, odd, len(x) - odd))
         store(out, target + i, stop - target - i, value)
         even, odd, i = even + (LANES >> (step - 1)), odd + LANES // 2, i + LANES
 

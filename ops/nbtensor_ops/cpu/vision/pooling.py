@@ -13,6 +13,7 @@ from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.cpu.reductions import fold
 from nbtensor_ops.cpu.vision.direct import max_pool_directly
 from nbtensor_ops.cpu.vision.grids import copy_plane, fill_run, shares_of, tasks_in
+from nbtensor_ops.cpu.vision.halving import contest, halves_rows, max_of_pairs, scatter_to_pairs
 from nbtensor_ops.cpu.vision.sliding import sweep_of
 from nbtensor_ops.cpu.vision.tables import remembered
 from nbtensor_ops.formulas import maximum, minimum
@@ -22,9 +23,10 @@ from nbtensor_ops.launcher import empty, zeros
 from nbtensor_ops.layout import Shape
 from nbtensor_ops.maths import where
 from nbtensor_ops.simd import LANES, first_lanes, lane, lane_bits, load, scalar, splat, store
-from nbtensor_ops.windows import Window, chooses_taps, geometry
+from nbtensor_ops.windows import Window, chooses_taps, geometry, three_axes
 
 _chooses_taps = remembered(lambda _: 0)(chooses_taps)
+_halves_rows = remembered(lambda _: 0)(halves_rows)
 
 
 @kernel()
@@ -40,9 +42,8 @@ def _max_pool(
             source, target = origin + vectors[3 * vector], vectors[3 * vector + 1]
             best, choice, number = lowest, splat(x, -1), splat(x, 0)
             for tap in range(len(offsets)):
-                value = load(grids, source + offsets[tap], LANES)
-                wins = (value > best) | (value != value)
-                best, choice, number = where(wins, value, best), where(wins, number, choice), number + 1
+                best, choice = contest(load(grids, source + offsets[tap], LANES), number, best, choice)
+                number += 1
             # The next vector overwrites the surplus of this one.
             store(out, (plane, target), size - target, best)
             store(choices, (plane, target), size - target, choice)
@@ -74,6 +75,12 @@ def _planes(x: Buffer) -> Buffer:
     return x.reshape(x.shape[0] * x.shape[1], math.prod(x.shape[2:]))
 
 
+def _layers(x: Buffer) -> Buffer:
+    """`x` as a stack of matrices."""
+    depth, height, width = three_axes(x.shape[2:])
+    return x.reshape(len(x) * x.shape[1] * depth, height, width)
+
+
 def max_pool(x: Buffer, window: Window, out_size: Shape, lowest: float) -> tuple[Buffer, Buffer]:
     """The largest element of each window, and its choice; both are (batch, channels, *out_size).
 
@@ -86,6 +93,9 @@ def max_pool(x: Buffer, window: Window, out_size: Shape, lowest: float) -> tuple
     planes, out, choices = _planes(x), empty(shape, x.dtype), empty(shape, x.dtype)
     if window.kernel == size and math.prod(out_size) == 1 and not any(window.pad):
         _max_of_planes[x.dtype](len(planes), grain_for(planes.shape[1] + 4 * LANES), planes, out, choices)
+    elif _halves_rows(size, window, out_size):
+        x, grain = _layers(x), grain_for(math.prod(size[-2:]))
+        max_of_pairs[x.dtype](len(x), grain, x, three_axes(window.kernel)[1], _layers(out), _layers(choices))
     elif out.size:
         sweep = sweep_of(size, window, out_size, 1)
         assert sweep is not None  # `chooses_taps` asks for grids
@@ -181,7 +191,12 @@ def scatter_chosen(y: Buffer, choices: Buffer, window: Window, size: Shape, gate
 
     With a `gate` of that shape, the result stays zero wherever the gate is not positive.
     """
-    return _follow(y, choices, gate, window, size, True)
+    if choices.dtype == INT64 or not _halves_rows(size, window, y.shape[2:]):
+        return _follow(y, choices, gate, window, size, True)
+    out, layers, height = empty((*y.shape[:2], *size), y.dtype), _layers(y), three_axes(window.kernel)[1]
+    gate, grain = layers[:0] if gate is None else _layers(gate), grain_for(math.prod(size[-2:]))
+    scatter_to_pairs[y.dtype](len(layers), grain, layers, _layers(choices), gate, height, _layers(out))
+    return out
 
 
 def gather_chosen(x: Buffer, choices: Buffer, window: Window) -> Buffer:
