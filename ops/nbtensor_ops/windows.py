@@ -53,6 +53,10 @@ class Window(NamedTuple):
         axes = zip(size, out_size, self.spans(), self.stride, self.pad, strict=True)
         return any(pad > 0 or (count - 1) * step + span - pad > length for length, count, span, step, pad in axes)
 
+    def is_plane(self, size: Shape, out_size: Shape) -> bool:
+        """Whether there is a single window, which is the whole of a plane of `size`."""
+        return self.kernel == size and max(out_size) == 1 and not self.meets_padding(size, out_size)
+
     def in_three_axes(self) -> "Window":
         """The same window, with leading axes of size 1 added."""
         return Window(

@@ -203,7 +203,11 @@ class Pooling(Sliding):
         if self.pool_type == "max":
             out = self._maxima(data, window, size, float(np.finfo(dtype).min))
         elif self.pool_type == "avg":
-            out = data.mean((0, 1), True, True) if self.global_pool else self._averages(data, window, size)
+            out = (
+                data.mean((0, 1), True, True)
+                if window.is_plane(shape[2:], size)
+                else self._averages(data, window, size)
+            )
         elif self.pool_type == "sum" or self.p_value == 1:
             out = self._sums(data, window, size)
         else:
@@ -216,7 +220,7 @@ class Pooling(Sliding):
         return x
 
     def _sums(self, x: Tensor, window: Window, size: Shape) -> Tensor:
-        return x.sum((0, 1), True, True) if self.global_pool else window_sums(x, window, size)
+        return x.sum((0, 1), True, True) if window.is_plane(x.shape[2:], size) else window_sums(x, window, size)
 
     def _averages(self, x: Tensor, window: Window, size: Shape) -> Tensor:
         counts_padding, taps = self.count_include_pad is not False, math.prod(window.kernel)

@@ -12,6 +12,8 @@ from nbtensor_ops.windows import Window
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
 
+FAR = 2**58
+
 
 def meetings(size, out_size, window):
     """For each tap that meets the input, the outputs at which it does and the positions there."""
@@ -102,6 +104,20 @@ def test_convolutions_of_any_shape(seed):
 )
 def test_convolutions_at_the_limits_of_their_blocks(batch, channels, filters, size, kernel, stride, pad):
     check(np.random.default_rng(0), batch, 1, channels, filters, size, Window(kernel, stride, (1,) * len(size), pad))
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        Window((2, 2), (FAR, FAR), (1, 1), (FAR, FAR)),
+        Window((2, 3), (FAR, 2), (1, 1), (0, 1)),
+        Window((1, 2), (2 * FAR + 9, 1), (FAR, 1), (FAR, 0)),
+        Window((3, 3), (1, 2), (FAR, 10**6), (FAR, 10**6)),
+        Window((3, 1), (FAR - 1, 1), (FAR, 1), (2 * FAR - 3, 0)),
+    ],
+)
+def test_many_filters_with_vast_steps(window):
+    check(np.random.default_rng(0), 2, 1, 16, 16, (4, 5), window)
 
 
 @pytest.mark.parametrize("channels,filters,groups", [(20, 24, 1), (1, 1, 40), (4, 4, 6)])

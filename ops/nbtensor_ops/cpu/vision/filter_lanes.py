@@ -18,7 +18,7 @@ from nbtensor_ops.cpu.vision.grids import CLASHING_PITCH, Grids, shares_of
 from nbtensor_ops.cpu.vision.tables import lattice, remembered
 from nbtensor_ops.direct_windows import clamped
 from nbtensor_ops.formulas import add
-from nbtensor_ops.kernel import FLOAT32, INT64, grain_for, kernel
+from nbtensor_ops.kernel import INT64, grain_for, kernel
 from nbtensor_ops.language import Flat, FlatOut, Real
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.layout import Shape
@@ -34,6 +34,10 @@ _BAND_UNIT = 48
 _ENOUGH_TASKS = 48
 _FEWEST_TERMS = 640
 _CLASHING_PLANES = 32
+# A block of terms should read about this many lines of the data. It also bounds the terms of a running sum.
+_LINES_PER_BLOCK = 72
+_MOST_TERMS_PER_LINE = 4
+_ROWS_AHEAD = 17
 
 _IN_ORDER = np.zeros((0, 2), INT64)
 
@@ -48,7 +52,7 @@ class Product:
     runs: Buffer
     places = _IN_ORDER
 
-    def __init__(self, size: Shape, front: Shape, extent: Shape, planes: int) -> None:
+    def __init__(self, size: Shape, front: Shape, extent: Shape, planes: int, terms_per_line: int) -> None:
         size, front, extent = three_axes(size), three_axes(front, 0), three_axes(extent)
         self.meets_padding = any(pad > 0 or span - pad > n for n, pad, span in zip(size, front, extent, strict=True))
         self.grids, self.pitch, self.steps = None, math.prod(size), (size[1] * size[2], size[2], 1)
@@ -57,6 +61,9 @@ class Product:
             self.grids = Grids(size, [[-pad] for pad in front], (1, 1, 1), extent)
             self.pitch, self.steps, self.corner = self.grids.pitch, self.grids.steps, 0
         self.group_step = planes * self.pitch
+        # Where each line serves several terms, there is time to wait for it without a prefetch.
+        terms_per_block = _LINES_PER_BLOCK * min(terms_per_line, _MOST_TERMS_PER_LINE)
+        self.blocking = terms_per_block, _ROWS_AHEAD if terms_per_line <= 2 else 0
 
     def positions(self, counts: Shape, gaps: Shape) -> list[Buffer]:
         """For each axis, where `counts` elements lie that are `gaps` apart."""
@@ -68,15 +75,23 @@ class Product:
         count = len(sources)
         bands = -(-count // (_ROWS_PER_BAND * min(phase_count, 4)))
         self.band = band = -(-count // (bands * _BAND_UNIT)) * _BAND_UNIT
+        starts, numbers = np.arange(0, count, band), np.arange(count)
         if phases is None:
-            order, ends = np.arange(count), np.minimum(np.arange(0, count + band, band), count)
+            counts = np.minimum(count - starts, band)
         else:
-            keys = np.arange(count) // band * phase_count + phases
-            order = np.argsort(keys, kind="stable")
-            sources, ends = sources[order], np.searchsorted(keys[order], np.arange(-(-count // band) * phase_count + 1))
-        self.rows = np.empty((count, 2), INT64)
-        self.rows[:, 0], self.rows[:, 1] = sources + self.corner, order % band
-        self.bands = ends[np.arange(0, len(ends) - 1, phase_count)[:, None] + np.arange(phase_count + 1)]
+            keys = numbers // band * phase_count + phases
+            counts, numbers = np.bincount(keys, minlength=len(starts) * phase_count), np.argsort(keys, kind="stable")
+            sources = sources[numbers]
+        # Tiles have 4 or 6 rows. Those that fill them up go to the spare row of the totals.
+        lengths = np.maximum(counts + counts % 2, 4) * (counts > 0)
+        ends = np.concatenate([[0], lengths.cumsum()])
+        places = (
+            slice(count) if phases is None else np.arange(count) + (ends[:-1] + counts - counts.cumsum()).repeat(counts)
+        )
+        self.rows = np.empty((ends[-1] + _ROWS_AHEAD, 2), INT64)
+        self.rows[:, 0], self.rows[:, 1] = sources[-1] + self.corner, band
+        self.rows[places, 0], self.rows[places, 1] = sources + self.corner, numbers % band
+        self.bands = ends[np.arange(0, len(counts), phase_count)[:, None] + np.arange(phase_count + 1)]
 
     def table_bytes(self) -> int:
         """The memory that the tables take."""
@@ -95,10 +110,9 @@ class Product:
         tasks, terms = parts * len(out) * len(self.bands) * len(panels), len(self.terms) // parts
         shares = shares_of(tasks, min(self.band, len(self.rows)) * (terms + LANES))
         sums = out if parts == 1 else empty((parts * len(out), *out.shape[1:]), x.dtype)
-        multiply_panels[x.dtype](
-            shares, 1, x, self.group_step, self.rows, self.bands, self.terms, self.runs, panels, groups, bias,
-            *(bounds if parts == 1 else UNBOUNDED), empty((shares, 2, self.band * LANES), x.dtype), sums,
-        )  # fmt: skip
+        tables = self.group_step, self.rows, self.bands, self.terms, self.runs, *self.blocking
+        limits, totals = bounds if parts == 1 else UNBOUNDED, empty((shares, 2, (self.band + 1) * LANES), x.dtype)
+        multiply_panels[x.dtype](shares, 1, x, *tables, panels, groups, bias, *limits, totals, sums)
         if parts > 1:
             total = reduce(add, sums.reshape(parts, out.size), (0,))
             _clamp[x.dtype](out.size, grain_for(1), total, *bounds, out)
@@ -116,17 +130,17 @@ def _parts(terms: int, wanted: int) -> Buffer:
     return (np.arange(parts)[:, None] + np.arange(2)) * terms // parts
 
 
-def _under_windows(size: Shape, window: Window, out_size: Shape, channels: int) -> Product | None:
+def _under_windows(size: Shape, window: Window, out_size: Shape, channels: int, terms_per_line: int) -> Product | None:
     axes = zip(out_size, window.stride, window.spans(), strict=True)
     extent = tuple([(count - 1) * step + span for count, step, span in axes])
-    return Product(size, window.pad, extent, channels) if is_modest(math.prod(extent), size, window, out_size) else None
+    is_worthwhile = is_modest(math.prod(extent), size, window, out_size)
+    return Product(size, window.pad, extent, channels, terms_per_line) if is_worthwhile else None
 
 
 @remembered(Product.table_bytes)
 def forward_product(size: Shape, window: Window, out_size: Shape, channels: int) -> Product | None:
     """The tables of a convolution with `channels` in each group, unless its planes would be almost all padding."""
-    empty(out_size, FLOAT32)  # a result that cannot be held fails here, before its tables fill the memory
-    product = _under_windows(size, window, out_size, channels)
+    product = _under_windows(size, window, out_size, channels, window.kernel[-1])
     if product:
         product.arrange(lattice(*product.positions(out_size, window.stride)))
         product.terms = lattice(np.arange(channels) * product.pitch, *product.positions(window.kernel, window.dilate))
@@ -138,7 +152,7 @@ def forward_product(size: Shape, window: Window, out_size: Shape, channels: int)
 def gradient_product(x: Shape, window: Window, y: Shape, groups: int) -> Product | None:
     """The tables of a weight gradient, from the shapes of the data and the output."""
     channels = x[1] // groups
-    product = _under_windows(x[2:], window, y[2:], channels)
+    product = _under_windows(x[2:], window, y[2:], channels, _MOST_TERMS_PER_LINE)
     if product:
         product.arrange(lattice(np.arange(channels) * product.pitch, *product.positions(window.kernel, window.dilate)))
         product.terms = lattice(np.arange(x[0]) * (x[1] * product.pitch), *product.positions(y[2:], window.stride))
@@ -154,13 +168,15 @@ def transposed_product(size: Shape, window: Window, out_size: Shape, filters: in
     Along an axis, tap `k` takes output `i` from `(i + pad) // stride - k * dilate // stride`, if both divisions leave
     the same remainder. That is their phase. The outputs that no tap reaches have a last phase, with no terms.
     """
-    empty(out_size, FLOAT32)
     axes = list(zip(out_size, window.spans(), window.stride, window.pad, strict=True))
     front = tuple([(span - 1) // step - pad // step for _, span, step, pad in axes])
     extent = tuple([(n - 1 + pad) // step + 1 + ahead for (n, _, step, pad), ahead in zip(axes, front, strict=True)])
     if not is_modest(math.prod(extent), size, window, out_size):
         return None
-    product, count = Product(size, front, extent, filters), window.phase_count()
+    product, count = (
+        Product(size, front, extent, filters, -(-window.kernel[-1] // window.periods()[-1])),
+        window.phase_count(),
+    )
     sources, shifts, output_phases, tap_phases, between = [], [], [], [], count
     for length, ahead, step, period, taps, stride, dilate, pad in zip(
         out_size, front, product.steps[-len(size) :], window.periods(), *window, strict=True

@@ -13,9 +13,6 @@ from nbtensor_ops.language import Cube, CubeOut, Flat, IdRows, Ids, Number, Real
 from nbtensor_ops.maths import fma, where
 from nbtensor_ops.simd import LANES, first_lanes, lane_bits, load, load_columns, prefetch, register_count, splat, store
 
-# This much of a panel stays in the first-level cache while the rows pass over it. It also bounds a running sum.
-_TERMS_PER_BLOCK = 320
-_ROWS_AHEAD = 17
 # The hardware finds longer runs of memory by itself.
 _PREFETCHED_COLUMNS = 64
 
@@ -92,14 +89,13 @@ def _keep(target: Any, row: int, sums: Pair) -> None:
 
 
 @inline
-def _tile(left: Any, right: Any, target: Any, row: int, last: int, height: int) -> None:
-    """One block of terms for `height` rows. Those past `last` repeat it, and are not kept."""
-    (x, origin, rows, terms), (panels, first_panel, second_panel, k, stop) = left, right
-    at0, at1 = origin + rows[2 * row], origin + rows[2 * min(row + 1, last)]
-    at2, at3 = origin + rows[2 * min(row + 2, last)], origin + rows[2 * min(row + 3, last)]
-    at4, at5 = origin + rows[2 * min(row + 4, last)], origin + rows[2 * min(row + 5, last)]
+def _tile(left: Any, right: Any, target: Any, row: int, height: int) -> None:
+    """One block of terms for `height` rows."""
+    (x, origin, rows, terms, rows_ahead), (panels, first_panel, second_panel, k, stop) = left, right
+    at0, at1, ahead = origin + rows[2 * row], origin + rows[2 * row + 2], origin + rows[2 * (row + rows_ahead)]
+    at2, at3 = origin + rows[2 * row + 4], origin + rows[2 * row + 6]
+    at4, at5 = origin + rows[2 * row + 8], origin + rows[2 * row + 10]
     s0 = s1 = s2 = s3 = s4 = s5 = (splat(x, 0), splat(x, 0))
-    ahead = origin + rows[2 * min(row + _ROWS_AHEAD, len(rows) // 2 - 1)]
     while k < stop:
         term = terms[k]
         prefetch(x, ahead + term)
@@ -111,31 +107,28 @@ def _tile(left: Any, right: Any, target: Any, row: int, last: int, height: int) 
             s4, s5 = _plus(x[at4 + term], weights, s4), _plus(x[at5 + term], weights, s5)
         k += 1
     _keep(target, rows[2 * row + 1], s0)
-    if row + 1 <= last:
-        _keep(target, rows[2 * row + 3], s1)
-    if height > 2 and row + 2 <= last:
+    _keep(target, rows[2 * row + 3], s1)
+    if height > 2:
         _keep(target, rows[2 * row + 5], s2)
-    if height > 2 and row + 3 <= last:
         _keep(target, rows[2 * row + 7], s3)
-    if height > 4 and row + 4 <= last:
+    if height > 4:
         _keep(target, rows[2 * row + 9], s4)
-    if height > 4 and row + 5 <= last:
         _keep(target, rows[2 * row + 11], s5)
 
 
 @inline
 def _tiles(left: Any, right: Any, target: Any, row: int, stop: int) -> None:
+    """The number of rows is even, and not 2."""
     while row < stop:
-        rest = stop - row
         if register_count(left[0]) < 8:
-            _tile(left, right, target, row, stop - 1, 2)
+            _tile(left, right, target, row, 2)
             row += 2
-        elif rest > 8 or rest == 5 or rest == 6:
-            _tile(left, right, target, row, stop - 1, 6)
-            row += 6
-        else:
-            _tile(left, right, target, row, stop - 1, 4)
+        elif stop - row == 4 or stop - row == 8:
+            _tile(left, right, target, row, 4)
             row += 4
+        else:
+            _tile(left, right, target, row, 6)
+            row += 6
 
 
 @inline
@@ -168,16 +161,19 @@ def _write_planes(
 @kernel()
 def multiply_panels(
     lo: int, hi: int, x: Flat, group_step: int, rows: Ids, bands: IdRows, terms: Ids, runs: IdRows,
+    per_block: int, rows_ahead: int,
     panels: Cube, groups: int, bias: Flat, low: Real, high: Real, totals: CubeOut, out: CubeOut,
 ) -> None:  # fmt: skip
-    """A task is one panel for one band of an image's outputs. Each share of tasks has `totals` for two panels.
+    """A task is one panel for one band of an image's outputs.
 
+    Each share of the tasks has `totals` for two panels, with a spare row after those of a band.
     `rows` has pairs: a position in `x`, and one in the band. Phase `p` of a band has those from `bands[band, p]` to
     the next, and the terms from `runs[part, p]` to the next. `out` has every image for each part of the sum.
+    Terms go in blocks of at most `per_block`, which stay in the first-level cache while the rows pass over them.
     """
     lanes, per_group, depth = out.shape[1] // groups, len(panels) // groups, panels.shape[1]
     between, images = totals.shape[2], len(out) // len(runs)
-    at = lo * 2 * between
+    at, band_size = lo * 2 * between, between // LANES - 1
     for task in tasks_in(lo, hi, len(totals), len(out) * len(bands) * len(panels)):
         rest, number = task // per_group, task % per_group
         if _takes_pairs(x) and number % 2:
@@ -186,18 +182,18 @@ def multiply_panels(
         image, group = rest // groups, rest % groups
         panel, run = group * per_group + number, image // images
         is_pair = _takes_pairs(x) and number + 1 < per_group
-        left = x, (image % images * groups + group) * group_step, rows, terms
-        start = bands[band, 0]
+        left = x, (image % images * groups + group) * group_step, rows, terms, rows_ahead
+        start = band * band_size
         corner = (image * out.shape[1] + group * lanes + number * LANES) * out.shape[2] + start + LANES - 1
         for phase in range(runs.shape[1] - 1):
             first, count = runs[run, phase], runs[run, phase + 1] - runs[run, phase]
-            blocks = max((count + _TERMS_PER_BLOCK - 1) // _TERMS_PER_BLOCK, 1)
+            blocks = max((count + per_block - 1) // per_block, 1)
             for block in range(blocks):
                 k, stop = first + block * count // blocks, first + (block + 1) * count // blocks
                 right = panels, panel * depth * LANES, (panel + is_pair) * depth * LANES, k, stop
                 target = totals, at, between, block > 0, out, corner
                 _tiles(left, right, target, bands[band, phase], bands[band, phase + 1])
-        ending, count = (bias, len(bias) > 0 and run == 0, low, high, out), bands[band, bands.shape[1] - 1] - start
+        ending, count = (bias, len(bias) > 0 and run == 0, low, high, out), min(band_size, out.shape[2] - start)
         for half in range(1 + is_pair):
             first = group * lanes + (number + half) * LANES
             last = min(first + LANES, (group + 1) * lanes) - 1

@@ -62,55 +62,53 @@ def zipped(a: Number, b: Number) -> Number:
 
 
 @inline
-def _every(x: Flat, at: int, step: int) -> Number:
-    """A vector of elements that lie 1 or 2 apart."""
-    low = load(x, at, x.size - at)
-    return low if step == 1 else evens(low, load(x, at + LANES, x.size - at - LANES))
+def clear_grids(out: FlatOut, start: int, stop: int, filler: Number) -> None:
+    """`fill_run` for whole vectors."""
+    while start < stop:
+        store(out, start, LANES, filler)
+        start += LANES
 
 
 @inline
-def _copy_rows(
-    x: Flat, source: int, step: int, boxes: IdRows, box: int, out: FlatOut, target: int, stop: int, filler: Number
-) -> None:
+def _copy_rows(x: Flat, source: int, boxes: IdRows, box: int, out: FlatOut, target: int, filler: Number) -> None:
     """Rows go in order and in whole vectors, so the surplus of each falls on padding or on a row still to come."""
-    rows, count, down, target_down = boxes[box, 3], boxes[box, 4], boxes[box, 7], boxes[box, 8]
+    rows, count, down, target_down, step = boxes[box, 3], boxes[box, 4], boxes[box, 7], boxes[box, 8], boxes[box, 9]
     last = (count - 1) & -LANES
-    kept = first_lanes(count - last)
+    kept, latest = first_lanes(count - last), x.size - step * (last + LANES)
     while rows:
-        i = 0
-        while i < last:
-            store(out, target + i, LANES, _every(x, source + step * i, step))
-            i += LANES
-        store(out, target + last, stop - target - last, where(kept, _every(x, source + step * last, step), filler))
+        i, is_inside = 0, source <= latest
+        if is_inside and step == 1:
+            while i < last:
+                store(out, target + i, LANES, load(x, source + i, LANES))
+                i += LANES
+            store(out, target + i, LANES, where(kept, load(x, source + i, LANES), filler))
+        elif is_inside and step == 2:
+            while i <= last:
+                value = evens(load(x, source + 2 * i, LANES), load(x, source + 2 * i + LANES, LANES))
+                store(out, target + i, LANES, value if i < last else where(kept, value, filler))
+                i += LANES
+        else:
+            at = source
+            while at < source + count * step:
+                out[target + i] = x[at]
+                at, i = at + step, i + 1
         source, target, rows = source + down, target + target_down, rows - 1
 
 
 @inline
-def copy_plane(x: Flat, plane: int, boxes: IdRows, out: FlatOut, start: int, stop: int, filler: Number) -> None:
-    """Copy the plane at the flat index `plane` into grids from `start` to `stop`, whose padding holds `filler`."""
+def copy_plane(x: Flat, plane: int, boxes: IdRows, out: FlatOut, start: int, filler: Number) -> None:
+    """Copy the plane at the flat index `plane` into the grids at `start`, whose padding already holds `filler`."""
     for box in range(len(boxes)):
-        step = boxes[box, 9]
         for layer in range(boxes[box, 2]):
             source = plane + boxes[box, 0] + layer * boxes[box, 5]
-            target = start + boxes[box, 1] + layer * boxes[box, 6]
-            if step == 1:
-                _copy_rows(x, source, 1, boxes, box, out, target, stop, filler)
-            elif step == 2:
-                _copy_rows(x, source, 2, boxes, box, out, target, stop, filler)
-            else:
-                for row in range(boxes[box, 3]):
-                    at, to, i = source + row * boxes[box, 7], target + row * boxes[box, 8], boxes[box, 4]
-                    while i:
-                        out[to] = x[at]
-                        at, to, i = at + step, to + 1, i - 1
+            _copy_rows(x, source, boxes, box, out, start + boxes[box, 1] + layer * boxes[box, 6], filler)
 
 
 @kernel()
 def _copy_planes(lo: int, hi: int, x: Flat, size: int, boxes: IdRows, pitch: int, out: FlatOut) -> None:
     for plane in range(lo, hi):
-        start, stop = plane * pitch, (plane + 1) * pitch
-        fill_run(out, start, stop + LANES if stop + LANES == len(out) else stop, splat(out, 0))
-        copy_plane(x, plane * size, boxes, out, start, stop, splat(out, 0))
+        clear_grids(out, plane * pitch, (plane + 1) * pitch, splat(out, 0))
+        copy_plane(x, plane * size, boxes, out, plane * pitch, splat(out, 0))
 
 
 class Grids:
@@ -137,13 +135,13 @@ class Grids:
             if min(z[2], y[2], x[2]) > 0
         ]
         self.boxes = np.array(boxes, INT64).reshape(-1, 10)
-        used = math.prod(map(len, starts)) * self.volume
-        # How far apart the grids of two planes lie.
-        self.pitch = used if used % CLASHING_PITCH else used + LANES
+        # How far apart the grids of two planes lie. A vector that starts in one stays clear of the next.
+        pitch = (math.prod(map(len, starts)) * self.volume + 2 * LANES - 2) // LANES * LANES
+        self.pitch = pitch if pitch % CLASHING_PITCH else pitch + LANES
 
     def of(self, x: Buffer) -> Buffer:
-        """The grids of every plane, padded with zeros, and then a vector of zeros."""
+        """The grids of every plane, padded with zeros."""
         planes = len(x) * x.shape[1]
-        out = empty((planes * self.pitch + LANES,), x.dtype)
+        out = empty((planes * self.pitch,), x.dtype)
         _copy_planes[x.dtype](planes, grain_for(2 * self.pitch), x, self.plane_size, self.boxes, self.pitch, out)
         return out

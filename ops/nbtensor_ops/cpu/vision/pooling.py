@@ -12,7 +12,7 @@ import numpy as np
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.cpu.reductions import fold
 from nbtensor_ops.cpu.vision.direct import max_pool_directly
-from nbtensor_ops.cpu.vision.grids import copy_plane, fill_run, shares_of, tasks_in
+from nbtensor_ops.cpu.vision.grids import clear_grids, copy_plane, fill_run, shares_of, tasks_in
 from nbtensor_ops.cpu.vision.halving import contest, halves_rows, max_of_pairs, scatter_to_pairs
 from nbtensor_ops.cpu.vision.sliding import sweep_of
 from nbtensor_ops.cpu.vision.tables import remembered
@@ -35,9 +35,9 @@ def _max_pool(
     choices: RowsOut,
 ) -> None:  # fmt: skip
     origin, stop, lowest, size = lo * grids.shape[1], (lo + 1) * grids.shape[1], splat(x, -math.inf), out.shape[1]
-    fill_run(grids, origin, stop, lowest)
+    clear_grids(grids, origin, stop, lowest)
     for plane in tasks_in(lo, hi, len(grids), len(x)):
-        copy_plane(x, plane * x.shape[1], boxes, grids, origin, stop, lowest)
+        copy_plane(x, plane * x.shape[1], boxes, grids, origin, lowest)
         for vector in range(len(vectors)):
             source, target = origin + vectors[3 * vector], vectors[3 * vector + 1]
             best, choice, number = lowest, splat(x, -1), splat(x, 0)
@@ -91,7 +91,7 @@ def max_pool(x: Buffer, window: Window, out_size: Shape, lowest: float) -> tuple
     if not _chooses_taps(size, window, out_size):
         return max_pool_directly(x, window, out_size, lowest)
     planes, out, choices = _planes(x), empty(shape, x.dtype), empty(shape, x.dtype)
-    if window.kernel == size and math.prod(out_size) == 1 and not any(window.pad):
+    if window.is_plane(size, out_size):
         _max_of_planes[x.dtype](len(planes), grain_for(planes.shape[1] + 4 * LANES), planes, out, choices)
     elif _halves_rows(size, window, out_size):
         x, grain = _layers(x), grain_for(math.prod(size[-2:]))

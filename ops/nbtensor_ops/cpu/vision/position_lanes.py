@@ -8,7 +8,7 @@ from typing import Any
 from nbtensor_ops.cpu.linalg.gemm import add_products
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.cpu.reductions import fold
-from nbtensor_ops.cpu.vision.grids import copy_plane, fill_run, shares_of, tasks_in
+from nbtensor_ops.cpu.vision.grids import clear_grids, copy_plane, shares_of, tasks_in
 from nbtensor_ops.cpu.vision.sliding import Sweep
 from nbtensor_ops.direct_windows import clamped
 from nbtensor_ops.formulas import add
@@ -114,10 +114,10 @@ def _convolve_planes(
     """One filter at a time, at four vectors of outputs. A task is one group of one image."""
     filters, origin, last, zero = len(weight) // groups, lo * grids.shape[1], len(vectors) - 1, splat(x, 0)
     stop, group = origin + grids.shape[1], lo * (len(out) * groups) // len(grids) % groups
-    fill_run(grids, origin, stop, zero)
+    clear_grids(grids, origin, stop, zero)
     for task in tasks_in(lo, hi, len(grids), len(out) * groups):
         for channel in range(channels):
-            copy_plane(x, (task * channels + channel) * size, boxes, grids, origin + channel * pitch, stop, zero)
+            copy_plane(x, (task * channels + channel) * size, boxes, grids, origin + channel * pitch, zero)
         for number in range(filters):
             row, target = group * filters + number, (out, task * filters + number, low, high)
             start, v0 = _start(bias, row), 0
@@ -195,9 +195,9 @@ def _correlate_planes(
     channels, filters, blocks, taps = x.shape[1] // groups, y.shape[1] // groups, len(out) // len(x), len(offsets)
     origin, zero = lo * grids.shape[1], splat(x, 0)
     inputs = grids, origin, offsets, vectors, y
-    fill_run(grids, origin, origin + grids.shape[1], zero)
+    clear_grids(grids, origin, origin + grids.shape[1], zero)
     for plane in tasks_in(lo, hi, len(grids), len(x) * x.shape[1]):
-        copy_plane(x, plane * x.shape[2], boxes, grids, origin, origin + grids.shape[1], zero)
+        copy_plane(x, plane * x.shape[2], boxes, grids, origin, zero)
         image, channel = plane // x.shape[1], plane % x.shape[1]
         first, channel = channel // channels * filters, channel % channels
         for number in range(blocks):

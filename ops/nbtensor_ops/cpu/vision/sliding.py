@@ -13,7 +13,6 @@ from nbtensor_ops.backend import DType
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.cpu.vision.grids import Grids
 from nbtensor_ops.cpu.vision.tables import lattice, remembered
-from nbtensor_ops.kernel import FLOAT32
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.layout import Shape
 from nbtensor_ops.simd import LANES
@@ -64,8 +63,8 @@ class Sweep:
         self.table_bytes = grids.boxes.nbytes + self.offsets.nbytes + self.vectors.nbytes
 
     def scratch(self, shares: int, planes: int, dtype: DType) -> Buffer:
-        """For each share of a kernel's tasks, room for the grids of some planes and for a vector more."""
-        return empty((shares, (planes * self.grids.pitch // LANES + 2) * LANES), dtype)
+        """For each share of a kernel's tasks, room for the grids of some planes."""
+        return empty((shares, planes * self.grids.pitch), dtype)
 
 
 @remembered(lambda sweep: sweep.table_bytes)
@@ -73,5 +72,4 @@ def sweep_of(size: Shape, window: Window, out_size: Shape, channels: int) -> Swe
     """The `Sweep`, unless its grids would hold almost nothing but padding."""
     if not suits_grids(size, window, out_size):
         return None
-    empty(out_size, FLOAT32)  # a result that cannot be held fails here, before its tables fill the memory
     return Sweep(size, window, out_size, channels)
