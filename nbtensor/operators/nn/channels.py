@@ -62,6 +62,23 @@ class Affine(_PerChannel):
         return grads
 
 
+class Rescale(_PerChannel):
+    """`(x - moving_mean) / sqrt(moving_var + eps) * gamma + beta`: BatchNorm in prediction. It is never recorded."""
+
+    name = "_rescale"
+    eps: float
+
+    def infer_shape(self, x: Spec, *parameters: Spec) -> Shape:
+        return x.shape
+
+    @kernel()
+    def dense(self, plan: Plan, x: Buffer, gamma: Buffer, beta: Buffer, mean: Buffer, variance: Buffer) -> Buffer:
+        backend = plan.backend
+        padded = backend.binary(formulas.add, variance, backend.scalar(self.eps, x.dtype))
+        scale = backend.binary(formulas.multiply, gamma, backend.unary(formulas.rsqrt, padded))
+        return backend.channel_affine(x.reshape(self.cube), mean, scale, beta).reshape(plan.shape)
+
+
 class _TwiceScaled(Affine):
     """`Affine` whose `scale` is multiplied by a last input. The product of the two may be too small for the dtype."""
 

@@ -18,12 +18,12 @@ from nbtensor.core.arguments import (
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.modes import Scope
+from nbtensor.core.modes import Scope, local
 from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, computing_dtype, expect_shape, one_dtype, require_float
 from nbtensor.operators.elementwise.pointwise import SameShape, unify
-from nbtensor.operators.nn.channels import Affine, Standardise
+from nbtensor.operators.nn.channels import Affine, Rescale, Standardise
 from nbtensor.operators.reductions.reduce import square_sum
 from nbtensor.operators.shape.broadcasting import tile
 from nbtensor.operators.shape.creation import full, zeros_of
@@ -134,6 +134,8 @@ class BatchNorm(_Normalisation):
                 for target, old, new in zip(parameters[2:], (moving_mean, moving_var), (mean, variance), strict=True):
                     blend = old * self.momentum + new * (1 - self.momentum)
                     apply2(_Overwrite(), target, blend.astype(target.dtype, copy=False))
+        elif not (local.mode.recording or self.output_mean_var):
+            out = apply(Rescale(cube=cube, eps=self.eps), (data, gamma, beta, moving_mean, moving_var))
         else:
             # Copies, so that a later training pass leaves this one's gradient intact.
             mean, variance = moving_mean.copy(), moving_var.copy()
