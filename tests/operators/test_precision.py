@@ -68,7 +68,8 @@ def test_long_axes(case, length):
 SUMMING_FUNCTIONS = (
     *("reduce", "prepare_reduce", "softmax", "matmul", "csr_dot", "sampled_dot", "csr_transposed_dot"),
     *("sum_by_position", "channel_moments", "channel_sums", "convolve", "convolve_transposed"),
-    *("convolve_weight_gradient", "recurrent_forward", "recurrent_backward"),
+    *("reduce_product", "square_sums", "running_totals", "softmax_gradient", "standardise_rows"),
+    *("standardise_rows_gradient", "convolve_weight_gradient", "recurrent_forward", "recurrent_backward"),
 )
 
 
@@ -119,7 +120,7 @@ MAGNITUDES = {
 # With these, a square overflows or vanishes.
 SCALES = {"float16": [1e-4, 300], "float32": [1e-24, 1e22]}
 # These add or subtract whole arrays, so `operators_that_sum` does not see them.
-ELEMENTWISE_SUMS = ("add_n", "cumsum", "update_", "LogisticRegressionOutput")
+ELEMENTWISE_SUMS = ("add_n", "update_", "LogisticRegressionOutput")
 DETERMINISTIC = [case for case in all_cases() if not case.random]
 
 

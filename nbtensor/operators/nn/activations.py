@@ -11,7 +11,7 @@ from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds
 from nbtensor.operators.elementwise.binary import Binary, masked, slope_operator
 from nbtensor.operators.elementwise.pointwise import Rule, SameShape, unify
 from nbtensor.operators.elementwise.unary import Unary
-from nbtensor.operators.nn.layers import softmax
+from nbtensor.operators.nn.softmaxes import softmax
 from nbtensor.operators.random.sampling import uniform
 from nbtensor.operators.shape.broadcasting import broadcast_shape
 from nbtensor.operators.shape.creation import full

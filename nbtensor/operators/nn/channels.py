@@ -63,7 +63,7 @@ class Affine(_PerChannel):
 
 
 class Rescale(_PerChannel):
-    """`(x - moving_mean) / sqrt(moving_var + eps) * gamma + beta`: BatchNorm in prediction. It is never recorded."""
+    """`(x - moving_mean) / sqrt(moving_var + eps) * gamma + beta`, which is BatchNorm in prediction."""
 
     name = "_rescale"
     eps: float
@@ -77,6 +77,19 @@ class Rescale(_PerChannel):
         padded = backend.binary(formulas.add, variance, backend.scalar(self.eps, x.dtype))
         scale = backend.binary(formulas.multiply, gamma, backend.unary(formulas.rsqrt, padded))
         return backend.channel_affine(x.reshape(self.cube), mean, scale, beta).reshape(plan.shape)
+
+    def gradient(
+        self, step: Step, grad: Tensor, x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor
+    ) -> list[Tensor | None]:
+        grad, inverse = densely(grad), (variance + self.eps).rsqrt()
+        scale = gamma * inverse
+        grads = [self.scaled(grad, scale) if step.needs[0] else None, None, None, None, None]
+        if any(step.needs[1:]):
+            total, product = self.sums(grad, x, mean)
+            grads[1:3] = product * inverse, total
+            if any(step.needs[3:]):
+                grads[3:] = -total * scale, product * inverse * scale * inverse / -2
+        return grads
 
 
 class _TwiceScaled(Affine):

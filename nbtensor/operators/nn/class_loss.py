@@ -14,7 +14,7 @@ from nbtensor.core.step import Step
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.lookup.ids import positions_of
 from nbtensor.operators.lookup.indexing import ScatterAlong
-from nbtensor.operators.nn.layers import Normalise
+from nbtensor.operators.nn.softmaxes import Normalise
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer

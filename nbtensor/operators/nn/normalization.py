@@ -19,14 +19,13 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import Scope, local
-from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, computing_dtype, expect_shape, one_dtype, require_float
 from nbtensor.operators.elementwise.pointwise import SameShape, unify
-from nbtensor.operators.nn.channels import Affine, Rescale, Standardise
-from nbtensor.operators.reductions.reduce import square_sum
-from nbtensor.operators.shape.broadcasting import tile
-from nbtensor.operators.shape.creation import full, zeros_of
+from nbtensor.operators.nn.channels import Rescale, Standardise
+from nbtensor.operators.nn.row_norms import StandardiseRows
+from nbtensor.operators.reductions.lengths import lengths_of
 from nbtensor.operators.shape.reshaping import move_axis, view_as
 from nbtensor.operators.vision.pooling import window_sums
 from nbtensor.operators.vision.sliding import as_count, widened
@@ -129,18 +128,19 @@ class BatchNorm(_Normalisation):
         if self.training and not self.use_global_stats:
             if not cube[0] * cube[2]:
                 raise InvalidArgument(f"cannot take statistics of empty data, of shape {x.shape}")
-            out, mean, variance, inverse, _ = apply(Standardise(cube=cube, eps=self.eps), (data, gamma, beta))
+            out, mean, variance, inverse, _ = apply(
+                cached_op(Standardise, cube=cube, eps=self.eps), (data, gamma, beta)
+            )
             with Scope(False, None):
                 for target, old, new in zip(parameters[2:], (moving_mean, moving_var), (mean, variance), strict=True):
                     blend = old * self.momentum + new * (1 - self.momentum)
                     apply2(_Overwrite(), target, blend.astype(target.dtype, copy=False))
-        elif not (local.mode.recording or self.output_mean_var):
-            out = apply(Rescale(cube=cube, eps=self.eps), (data, gamma, beta, moving_mean, moving_var))
         else:
-            # Copies, so that a later training pass leaves this one's gradient intact.
-            mean, variance = moving_mean.copy(), moving_var.copy()
-            inverse = (variance + self.eps).rsqrt()
-            out = apply(Affine(cube=cube), (data, mean, gamma * inverse, beta))
+            mean, variance = moving_mean, moving_var
+            if local.mode.recording:  # so that a later training pass leaves this one's gradient intact
+                mean, variance = mean.copy(), variance.copy()
+            out = apply(cached_op(Rescale, cube=cube, eps=self.eps), (data, gamma, beta, mean, variance))
+            inverse = (variance + self.eps).rsqrt() if self.output_mean_var else variance
         out = out.astype(x.dtype, copy=False)
         return [out, mean, self._spread(variance, inverse)] if self.output_mean_var else [out]
 
@@ -229,12 +229,9 @@ class _LayerNorm(_Normalisation):
         data, gamma, beta = self.operands(x, *parameters)
         axis, last = resolve_axis(self.axis, x.ndim), x.ndim - 1
         outer, width, inner = around(x.shape, axis)
-        ones = full((outer * inner,), 1, x.ctx, data.dtype)
-        rows = data if axis == last else move_axis(data, axis, last)
-        standardise = Standardise(cube=(1, outer * inner, width), eps=self.eps)
-        rows, mean, _, _, spread = apply(standardise, (rows, ones, zeros_of(ones)))
-        data = rows if axis == last else move_axis(rows, last, axis)
-        out = apply(Affine(cube=(outer, width, inner)), (data, zeros_of(gamma), gamma, beta))
+        standardise = cached_op(StandardiseRows, matrix=(outer * inner, width), by_row=False, eps=self.eps)
+        out, mean, spread = apply(standardise, (data if axis == last else move_axis(data, axis, last), gamma, beta))
+        out = out if axis == last else move_axis(out, last, axis)
         return self.results(x, out, mean, spread, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
 
 
@@ -276,8 +273,9 @@ class _InstanceNorm(_Normalisation):
     def expand(self, x: Tensor, *parameters: Tensor) -> list[Tensor]:
         data, gamma, beta = self.operands(x, *parameters)
         batch, groups = x.shape[0], gamma.shape[0]
-        standardise = Standardise(cube=(1, batch * groups, math.prod(x.shape[1:]) // (groups or 1)), eps=self.eps)
-        out, mean, _, _, spread = apply(standardise, (data, tile(gamma, batch), tile(beta, batch)))
+        matrix = batch * groups, math.prod(x.shape[1:]) // (groups or 1)
+        standardise = cached_op(StandardiseRows, matrix=matrix, by_row=True, eps=self.eps)
+        out, mean, spread = apply(standardise, (data, gamma, beta))
         return self.results(x, out, mean, spread, (batch, groups))
 
 
@@ -375,9 +373,7 @@ class _L2Normalization(SameShape):
             raise InvalidArgument(f"mode {self.mode!r} needs data with more than {first} axes, not shape {x.shape}")
         dtype, data = x._spec.dtype, widened(x)
         axes = (1,) if self.mode == "channel" else tuple(range(first, x.ndim))
-        # A float32 square can overflow or vanish where the length does not.
-        squares = square_sum(data if dtype == FLOAT16 else data.astype(FLOAT64, copy=False), axes, keepdims=True)
-        return (data / (squares + self.eps).sqrt().astype(data.dtype, copy=False)).astype(dtype, copy=False)
+        return (data / lengths_of(data, axes, True, data._spec.dtype, self.eps)).astype(dtype, copy=False)
 
 
 @builds("L2Normalization")

@@ -12,8 +12,6 @@ from nbtensor.core.step import Step
 from nbtensor.operators.elementwise.pointwise import densely, unify
 from nbtensor.operators.reductions.overflow import Guarded, total_dtype
 from nbtensor.operators.shape.reshaping import view_as
-from nbtensor.operators.shape.slicing import along
-from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
 
 
@@ -32,16 +30,12 @@ class _RunningTotals(Guarded):
         return self.dtype
 
     @kernel()
-    def by_doubling(self, plan: Plan, x: Buffer) -> Buffer:
-        """Each round doubles the terms in every total, so rounding errors grow with the logarithm of the size."""
-        backend, size, reach = plan.backend, x.shape[self.axis], 1
-        totals = backend.cast(x, computing_dtype(plan.dtype))
-        while reach < size:
-            regions = [along(x.shape, self.axis, span) for span in (range(size - reach), range(reach, size))]
-            sums = backend.binary(formulas.add, *[backend.take_region(totals, region) for region in regions])
-            backend.put_region(totals, regions[not self.backwards], sums)
-            reach *= 2
-        return totals if totals.dtype == plan.dtype else backend.cast(totals, plan.dtype)
+    def dense(self, plan: Plan, x: Buffer) -> Buffer:
+        backend, dtype = plan.backend, plan.dtype
+        if x.dtype == dtype:
+            return backend.running_totals(x, self.axis, self.backwards)
+        totals = backend.running_totals(backend.cast(x, computing_dtype(dtype)), self.axis, self.backwards)
+        return totals if totals.dtype == dtype else backend.cast(totals, dtype)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
         return [apply1(self.replace(backwards=not self.backwards, dtype=x._spec.dtype), densely(grad))]

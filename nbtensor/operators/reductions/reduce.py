@@ -33,6 +33,7 @@ from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.elementwise.casting import cast, stop_gradient
 from nbtensor.operators.elementwise.pointwise import Rule, densely
 from nbtensor.operators.reductions.base import Reduction
+from nbtensor.operators.reductions.lengths import lengths_of
 from nbtensor.operators.reductions.overflow import Guarded, Prepare, Run, in_float64, total_dtype
 from nbtensor.operators.reductions.product import Product
 from nbtensor.operators.shape.broadcasting import stretch
@@ -68,13 +69,14 @@ class Sum(Reduction, Guarded):
         """The result, given the sums."""
         return total if total.dtype == plan.dtype else plan.backend.cast(total, plan.dtype)
 
+    def _prepare_dense(self, plan: Plan, x: Spec, divisor: int = 1) -> Run:
+        backend, dtype = plan.backend, plan.dtype
+        add_up = backend.prepare_reduce(formulas.add, x.shape, dtype, self.axes(x.ndim), plan.shape, divisor)
+        return add_up if x.dtype == dtype else lambda x: add_up(backend.cast(x, dtype))
+
     @kernel(DENSE, prepares=True)
     def dense(self, plan: Plan, x: Spec) -> Any:
-        dtype = computing_dtype(plan.dtype)
-        add_up = plan.backend.prepare_reduce(formulas.add, x.shape, dtype, self.axes(x.ndim), plan.shape)
-        if type(self) is Sum and dtype == x.dtype:  # `terms` and `finish` would change nothing
-            return add_up
-        return lambda x: self.finish(plan, add_up(self.terms(plan, x)))
+        return self._prepare_dense(plan, x)
 
     @kernel(CSR, when=lambda op, x: op.axes(2) == (0,) and on_cpu(op, x))
     def with_scipy(self, plan: Plan, x: Csr) -> Buffer:
@@ -125,16 +127,24 @@ class Mean(Sum):
         """A float32 sum can overflow where the mean does not, and is then taken in float64."""
         if plan.dtype != FLOAT32 or self.count(plan.inputs[0].shape) == 1:
             return prepare(plan)
-        run, run_wide, backend = prepare(plan), in_float64(plan, prepare), plan.backend
+        backend = plan.backend
         if not on_cpu(self, plan.spec):  # to look at the result, we would have to wait for the device
+            run_wide = in_float64(plan, prepare)
             return lambda x: backend.cast(run_wide(x), FLOAT32)
+        run, rank = prepare(plan), len(plan.shape)
+        # The sum of the means is finite only if each of them is.
+        add_up = plan.spec.size != 1 and backend.prepare_reduce(formulas.add, plan.shape, FLOAT32, (*range(rank),), ())
 
         def checked(x: Storage) -> Any:
             means = run(x)
-            is_finite = math.isfinite(means.item()) if means.size == 1 else np.isfinite(means).all()
-            return means if is_finite else backend.cast(run_wide(x), FLOAT32)
+            total: Any = add_up(means) if add_up else means
+            return means if math.isfinite(total.item()) else backend.cast(in_float64(plan, prepare)(x), FLOAT32)
 
         return checked
+
+    @kernel(DENSE, prepares=True)
+    def dense(self, plan: Plan, x: Spec) -> Any:
+        return self._prepare_dense(plan, x, self.count(x.shape))
 
     def finish(self, plan: Plan, total: Buffer) -> Buffer:
         count = self.count(plan.inputs[0].shape)
@@ -155,10 +165,18 @@ class _SquareSum(Sum):
     def terms(self, plan: Plan, values: Buffer) -> Buffer:
         return plan.backend.unary(formulas.square, super().terms(plan, values))
 
+    def _square_sums(self, plan: Plan, values: Buffer, axes: Shape) -> Buffer:
+        values = values if values.dtype == plan.dtype else plan.backend.cast(values, plan.dtype)
+        return plan.backend.reduce_product(values, values, axes)
+
+    @kernel(DENSE, prepares=True)
+    def dense(self, plan: Plan, x: Spec) -> Any:
+        axes = self.axes(x.ndim)
+        return lambda x: self._square_sums(plan, x, axes).reshape(plan.shape)
+
     @kernel(ROW_SPARSE, gives=ROW_SPARSE, when=lambda op, x: op.keepdims and 0 not in op.axes(x.ndim))
     def within_rows(self, plan: Plan, x: RowSparse) -> RowSparse:
-        sums = plan.backend.reduce(formulas.add, self.terms(plan, x.values), self.axes(len(x.shape)))
-        return x.with_values(self.finish(plan, sums))
+        return x.with_values(self._square_sums(plan, x.values, self.axes(len(x.shape))))
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         scales = view_as(grad.astype(x._spec.dtype, copy=False) * 2, self.kept_shape(x.shape))
@@ -332,6 +350,8 @@ class _Norm(Op):
     def expand(self, x: Tensor) -> Tensor:
         dtype = x._spec.dtype
         result_dtype = self.infer_dtype(dtype)
+        if self.ord == 2 and dtype.kind == "f" and x._spec.stype == DENSE:
+            return lengths_of(x, self.axis, self.keepdims, result_dtype)
         fits_float32 = dtype == FLOAT16 or (dtype == FLOAT32 and self.ord == 1)
         x = x.astype(FLOAT32 if fits_float32 and result_dtype != FLOAT64 else FLOAT64, copy=False)
         if self.ord == 1:
@@ -351,7 +371,8 @@ def norm(
     **common: Unpack[Common],
 ) -> T:
     """The L1 or L2 norm over `axis`, by default of all elements. Integers give float64."""
-    op = _Norm(
+    op: Any = cached_op(
+        _Norm,
         ord=as_choice(ord, "ord", (1, 2)),
         axis=as_ints(axis, "axis") or None,
         out_dtype=None if out_dtype is None else as_dtype(out_dtype),

@@ -16,7 +16,7 @@ from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.elementwise.casting import stop_gradient
 from nbtensor.operators.lookup.ids import refuse_rounded_on_host
 from nbtensor.operators.lookup.indexing import take, where
-from nbtensor.operators.nn.layers import log_softmax
+from nbtensor.operators.nn.softmaxes import log_softmax
 from nbtensor.operators.shape.creation import full
 from nbtensor.operators.shape.joining import split
 from nbtensor.operators.shape.reshaping import view_as

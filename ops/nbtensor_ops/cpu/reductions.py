@@ -1,27 +1,30 @@
-"""Reductions, softmax and ordering along axes."""
+"""Reductions along axes."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from nbtensor_ops import formulas, maths
 from nbtensor_ops.backend import DType
-from nbtensor_ops.cpu.memory import Buffer, cast, copy
-from nbtensor_ops.formulas import add, maximum
-from nbtensor_ops.kernel import FLOAT32, FLOATS, grain_for, kernel
-from nbtensor_ops.language import Constant, Cube, CubeOut, Flat, FlatOut, Formula, Number, inline
-from nbtensor_ops.launcher import empty, producer
-from nbtensor_ops.layout import Shape, around, runs_of_axes
-from nbtensor_ops.maths import fma, where
-from nbtensor_ops.simd import LANES, first_lanes, lane, load, rotate, splat, store
-from nbtensor_ops.summation import TERMS_PER_BLOCK, settle, settle_when_due
+from nbtensor_ops.cpu.elementwise import binary
+from nbtensor_ops.cpu.memory import Buffer, cast, full
+from nbtensor_ops.formulas import add, maximum, minimum, multiply
+from nbtensor_ops.kernel import FLOAT32, FLOAT64, FLOATS, INT64, grain_for, kernel
+from nbtensor_ops.language import Argument, Flat, FlatOut, Formula, Ids, Number, inline
+from nbtensor_ops.launcher import producer
+from nbtensor_ops.layout import Shape, broadcast_layout
+from nbtensor_ops.maths import fma, like, where
+from nbtensor_ops.simd import LANES, convert, first_lanes, lane, load, rotate, splat, store
+from nbtensor_ops.summation import TERMS_PER_BLOCK, settle
 
-_REDUCERS = (formulas.add, formulas.multiply, formulas.maximum, formulas.minimum)
+_Float64Out = Annotated[Any, Argument("float64", 1, writes=True)]
+
 # Long axes are reduced in fixed blocks, level by level: parallel, accurate and repeatable.
-_VECTORS_PER_BLOCK = 128
+_VECTORS_PER_BLOCK = 256
+# The totals of so many columns stay in the first cache while their rows go by.
+_COLUMNS_PER_TASK = 1024
 
 
 @inline
@@ -54,66 +57,196 @@ def inner_product(a: Flat, a_at: int, b: Flat, b_at: int, count: int) -> Number:
     return lane(fold(add, total), 0)
 
 
-@kernel([(dtype, formula) for dtype in FLOATS for formula in _REDUCERS])
-def _reduce_blocks(
-    lo: int, hi: int, x: Flat, neutral: Flat, length: int, inner: int, block: int, out: FlatOut, combine: Formula
+@inline
+def padded(vector: Number, count: int, filler: Number) -> Number:
+    """`vector`, with `filler` in the lanes from `count` on."""
+    return vector if count >= LANES else where(first_lanes(count), vector, filler)
+
+
+# The terms that can be reduced, in the type of `model`.
+@inline
+def _element(model: Number, a: Flat, a_at: int, b: Flat, b_at: int, count: int) -> Number:
+    return convert(model, load(a, a_at, count))
+
+
+@inline
+def _product(model: Number, a: Flat, a_at: int, b: Flat, b_at: int, count: int) -> Number:
+    return convert(model, load(a, a_at, count)) * convert(model, load(b, b_at, count))
+
+
+@inline
+def _square(model: Number, a: Flat, a_at: int, b: Flat, b_at: int, count: int) -> Number:
+    terms = convert(model, load(a, a_at, count))
+    return terms * terms
+
+
+@inline
+def _starts(layout: Ids, line: int) -> tuple[int, int]:
+    """Where a line starts in each operand. Lines are numbered along two axes."""
+    if layout[4] == 1:
+        return line * layout[5], line * layout[6]
+    first, second = line // layout[4], line % layout[4]
+    return first * layout[5] + second * layout[7], first * layout[6] + second * layout[8]
+
+
+@inline
+def _along_rows(
+    lo: int, hi: int, a: Flat, b: Flat, neutral: Number, layout: Ids, out: FlatOut, combine: Formula, term: Formula
 ) -> None:
-    blocks, strips = max(1, (length + block - 1) // block), (inner + LANES - 1) // LANES
-    start = splat(x, neutral[0])
+    """A task is one block of a row. `_prepare` describes `layout`."""
+    length, block, blocks, divisor = layout[0], layout[1], layout[2], layout[3]
     for task in range(lo, hi):
-        outer, part, column = task, 0, 0
-        if blocks * strips > 1:
-            outer, part, column = task // (blocks * strips), task // strips % blocks, task % strips * LANES
-        total, stop, at = start, min(part * block + block, length), outer * length * inner + column
-        if inner == 1:
-            for i in range(part * block, stop, LANES):
-                total = combine(total, where(first_lanes(stop - i), load(x, at + i, stop - i), start))
-            out[outer * blocks + part] = lane(fold(combine, total), 0)
+        line, first = (task, 0) if blocks == 1 else (task // blocks, task % blocks * block)
+        a_at, b_at = _starts(layout, line)
+        even, odd, i, stop = neutral, neutral, first, min(first + block, length)
+        while i + 2 * LANES <= stop:
+            even = combine(even, term(neutral, a, a_at + i, b, b_at + i, LANES))
+            odd = combine(odd, term(neutral, a, a_at + i + LANES, b, b_at + i + LANES, LANES))
+            i += 2 * LANES
+        while i < stop:
+            even = combine(even, padded(term(neutral, a, a_at + i, b, b_at + i, stop - i), stop - i, neutral))
+            i += LANES
+        total = lane(fold(combine, combine(even, odd)), 0)
+        if divisor == 1:
+            out[task] = total
         else:
-            for i in range(part * block, stop):
-                total = combine(total, load(x, at + i * inner, inner - column))
-            store(out, (outer * blocks + part) * inner + column, inner - column, total)
+            out[task] = total / like(total, divisor)
 
 
-def _neutral(formula: Formula, dtype: np.dtype[Any]) -> Buffer:
+@inline
+def _down_columns(
+    lo: int, hi: int, a: Flat, b: Flat, neutral: Number, layout: Ids, out: FlatOut, combine: Formula, term: Formula
+) -> None:
+    """A task is one block of some adjacent columns. It takes a few rows at a time, so that reads stay in order."""
+    length, block, blocks, divisor = layout[0], layout[1], layout[2], layout[3]
+    inner, a_step, b_step = layout[9], layout[10], layout[11]
+    strips, together = (inner + _COLUMNS_PER_TASK - 1) // _COLUMNS_PER_TASK, max(8, _COLUMNS_PER_TASK // inner)
+    for task in range(lo, hi):
+        part, left = (task, 0) if strips == 1 else (task // strips, task % strips * _COLUMNS_PER_TASK)
+        line, first = (part, 0) if blocks == 1 else (part // blocks, part % blocks * block)
+        a_at, b_at = _starts(layout, line)
+        top, stop, right = first, min(first + block, length), min(left + _COLUMNS_PER_TASK, inner)
+        while top < stop:
+            bottom = min(top + together, stop)
+            for column in range(left, right, LANES):
+                count, at = right - column, part * inner + column
+                even, odd = neutral if top == first else load(out, at, count), neutral
+                for i in range(top, bottom):
+                    terms = term(neutral, a, a_at + i * a_step + column, b, b_at + i * b_step + column, count)
+                    even, odd = odd, combine(even, terms)
+                total = combine(even, odd)
+                store(out, at, count, total if bottom < stop or divisor == 1 else total / divisor)
+            top = bottom
+
+
+_WALKS = (_along_rows, _down_columns)
+_COMMON = ((add, _element), (maximum, _element), (minimum, _element), (add, _product))
+
+
+@kernel(
+    [(dtype, walk, *formulas) for dtype in FLOATS for walk in _WALKS for formulas in _COMMON]
+    + [(FLOAT64, walk, multiply, _element) for walk in _WALKS]
+)
+def _reduce_blocks(
+    lo: int, hi: int, a: Flat, b: Flat, neutral: Flat, layout: Ids, out: FlatOut,
+    walk: Formula, combine: Formula, term: Formula,
+) -> None:  # fmt: skip
+    walk(lo, hi, a, b, splat(out, neutral[0]), layout, out, combine, term)
+
+
+@kernel([(FLOAT32, walk, add, _square) for walk in _WALKS])
+def _reduce_blocks_in_float64(
+    lo: int, hi: int, a: Flat, b: Flat, neutral: Flat, layout: Ids, out: _Float64Out,
+    walk: Formula, combine: Formula, term: Formula,
+) -> None:  # fmt: skip
+    walk(lo, hi, a, b, splat(out, neutral[0]), layout, out, combine, term)
+
+
+@functools.cache
+def _neutral(formula: Formula, dtype: DType) -> Buffer:
     low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return np.array((0, 1, low, high)[_REDUCERS.index(formula)], dtype)
+    return np.array({add: 0, multiply: 1, maximum: low, minimum: high}[formula], dtype)
+
+
+def _kept(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
+
+
+class _Axis(NamedTuple):
+    """A size, and the strides along it of the two operands and of the result."""
+
+    size: int
+    a: int
+    b: int
+    out: int
+
+
+def _joined(axes: list[_Axis]) -> list[_Axis]:
+    """As few axes as walk the same elements of both operands, and at least two."""
+    joined: list[_Axis] = []
+    for axis in axes:
+        if joined and joined[-1][1:3] == (axis.a * axis.size, axis.b * axis.size):
+            axis = axis._replace(size=joined.pop().size * axis.size)
+        joined.append(axis)
+    return joined + [_Axis(1, 0, 0, 0)] * (2 - len(joined))
+
+
+def _prepare(
+    combine: Formula, term: Formula, shapes: tuple[Shape, Shape, Shape], dtypes: tuple[DType, DType], new_shape: Shape,
+    divisor: int = 1,
+) -> Callable[..., Buffer] | None:  # fmt: skip
+    """A function of the operands that `term` reads. None if the kernels cannot follow how the second is broadcast.
+
+    `shapes` are those of the two operands and of the result, and `dtypes` those of the operands and of the result.
+    This pass takes the last reduced axis, and leaves any others, and the totals of its blocks, to further passes.
+    """
+    (dtype, out_dtype), neutral = dtypes, _neutral(combine, dtypes[0])
+    if 0 in shapes[0]:
+        return lambda *operands: full(new_shape, out_dtype, neutral.item() if divisor else math.nan)
+    sizes, strides = broadcast_layout(shapes[0], *shapes)
+    axes = [*map(_Axis, sizes, *strides)] or [_Axis(1, 1, 1, 0)]
+    if term is _product and not axes[-1].b:
+        return None
+    inner = axes.pop().size if axes[-1].out else 1
+    reduced = [at for at, axis in enumerate(axes) if not axis.out]
+    along = axes.pop(reduced[-1]) if reduced else _Axis(1, 0, 0, 0)
+    first, second, *surplus = _joined(axes)
+    if surplus:
+        return None
+
+    walk, block = (_along_rows, _VECTORS_PER_BLOCK * LANES) if inner == 1 else (_down_columns, _VECTORS_PER_BLOCK)
+    blocks = -(-along.size // block)
+    is_last = blocks == 1 and len(reduced) < 2
+    lines = second.size, first.a, first.b, second.a, second.b
+    layout = np.array([along.size, block, blocks, divisor if is_last else 1, *lines, inner, along.a, along.b], INT64)
+    launch = (_reduce_blocks if dtype == out_dtype else _reduce_blocks_in_float64)[dtype, walk, combine, term]
+    tasks = first.size * second.size * blocks * -(-inner // _COLUMNS_PER_TASK)
+    grain = grain_for(min(along.size, block) * min(inner, _COLUMNS_PER_TASK) + 2 * LANES)
+    fixed = (neutral, layout) if term is _product else (neutral, neutral, layout)
+    if is_last:
+        return producer(launch, tasks, grain, fixed, new_shape, out_dtype)
+    shape = *[axis.size for axis in axes], blocks, inner
+    kept = *[axis.size if axis.out else 1 for axis in axes], 1, inner
+    one_pass = producer(launch, tasks, grain, fixed, shape, out_dtype)
+    rest = _prepare(combine, _element, (shape, (), kept), (out_dtype, out_dtype), new_shape, divisor)
+    assert rest is not None
+    return lambda *operands: rest(one_pass(*operands))
 
 
 def prepare_reduce(
-    formula: Formula, shape: Shape, dtype: DType, axes: tuple[int, ...], new_shape: Shape
+    formula: Formula, shape: Shape, dtype: DType, axes: tuple[int, ...], new_shape: Shape, divisor: int = 1
 ) -> Callable[[Buffer], Buffer]:
-    """`reduce` and a reshape, with the work that depends only on shapes done once."""
-    if dtype == np.float16:
-        widened = prepare_reduce(formula, shape, FLOAT32, axes, new_shape)
-        return lambda x: cast(widened(cast(x, FLOAT32)), dtype)
-    if not axes:
-        return lambda x: copy(x).reshape(new_shape)
-    launch, neutral, passes = _reduce_blocks[dtype, formula], _neutral(formula, dtype), []
-    for start, stop in runs_of_axes(shape, axes):
-        outer, length, inner = around(shape, start, stop)
-        block, blocks = _VECTORS_PER_BLOCK * (LANES if inner == 1 else 1), 0
-        while blocks != 1:
-            blocks = -(-length // block) or 1
-            tasks, grain = outer * blocks * -(-inner // LANES), grain_for(min(length, block) * min(inner, LANES))
-            passes.append(((launch, tasks, grain, (neutral, length, inner, block)), (outer, blocks, inner)))
-            length = blocks
-        shape = (*shape[:start], *[1] * (stop - start), *shape[stop:])
-    first_passes = [producer(*work, out_shape, dtype) for work, out_shape in passes[:-1]]
-    last_pass = producer(*passes[-1][0], new_shape, dtype)
-
-    def run(x: Buffer) -> Buffer:
-        for one_pass in first_passes:
-            x = one_pass(x)
-        return last_pass(x)
-
-    return run if first_passes else last_pass
+    """`reduce`, a division of floats and a reshape, with the work that depends only on shapes done once."""
+    widens = dtype == np.float16 and formula in (add, multiply)
+    dtypes = dtype, FLOAT64 if widens else dtype
+    run = _prepare(formula, _element, (shape, (), _kept(shape, axes)), dtypes, new_shape, divisor)
+    assert run is not None
+    return (lambda x: cast(run(x), dtype)) if widens else run
 
 
 @functools.lru_cache(256)
 def _recent_reduce(formula: Formula, shape: Shape, dtype: DType, axes: tuple[int, ...]) -> Callable[[Buffer], Buffer]:
-    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-    return prepare_reduce(formula, shape, dtype, axes, kept)
+    return prepare_reduce(formula, shape, dtype, axes, _kept(shape, axes))
 
 
 def reduce(formula: Formula, x: Buffer, axes: tuple[int, ...]) -> Buffer:
@@ -121,45 +254,32 @@ def reduce(formula: Formula, x: Buffer, axes: tuple[int, ...]) -> Buffer:
     return _recent_reduce(formula, x.shape, x.dtype, axes)(x)
 
 
-@kernel([(dtype, logarithm) for dtype in FLOATS for logarithm in (False, True)])
-def _softmax(lo: int, hi: int, x: Cube, out: CubeOut, logarithm: Constant) -> None:
-    length, inner = x.shape[1], x.shape[2]
-    strips = (inner + LANES - 1) // LANES
-    along = inner == 1  # whether the lanes run along the axis or across it
-    step, lowest = LANES if along else inner, splat(x, -math.inf)
-    for task in range(lo, hi):
-        outer, column = (task, 0) if strips == 1 else (task // strips, task % strips * LANES)
-        start, stop = outer * length * inner + column, (outer + 1) * length * inner
-        peak, total, recent, pending = lowest, splat(x, 0), splat(x, 0), 0
-        for at in range(start, stop, step):
-            count = stop - at if along else inner - column
-            peak = maximum(peak, where(first_lanes(count), load(x, at, count), lowest))
-        peak = fold(maximum, peak) if along else peak
-        for at in range(start, stop, step):
-            count = stop - at if along else inner - column
-            weight = maths.exp(where(first_lanes(count), load(x, at, count) - peak, lowest))
-            total, recent, pending = settle_when_due(total, recent + weight, pending)
-            if not logarithm:
-                store(out, at, count, weight)
-        total = fold(add, total + recent) if along else total + recent
-        total = maths.log(total) if logarithm else total
-        for at in range(start, stop, step):
-            count = stop - at if along else inner - column
-            store(out, at, count, load(x, at, count) - peak - total if logarithm else load(out, at, count) / total)
+@functools.lru_cache(256)
+def _recent_products(
+    term: Formula, shape: Shape, b_shape: Shape, dtypes: tuple[DType, DType], axes: tuple[int, ...]
+) -> Callable[..., Buffer] | None:
+    kept = _kept(shape, axes)
+    return _prepare(add, term, (shape, b_shape, kept), dtypes, kept)
 
 
-def softmax(x: Buffer, axis: int, logarithm: bool) -> Buffer:
-    """Softmax, or its logarithm, along `axis`."""
-    outer, length, inner = cube = around(x.shape, axis)
-    out = empty(cube, x.dtype)
-    grain = grain_for(4 * length * min(inner, LANES))
-    _softmax[x.dtype, logarithm](outer * -(-inner // LANES), grain, x.reshape(cube), out)
-    return out.reshape(x.shape)
+def reduce_product(a: Buffer, b: Buffer, axes: tuple[int, ...]) -> Buffer:
+    """The sum of `a * b` over the sorted `axes`, which stay as size 1. `b` is broadcast to the shape of `a`."""
+    dtype = FLOAT64 if a.dtype == np.float16 else a.dtype
+    if run := _recent_products(_product, a.shape, b.shape, (a.dtype, dtype), axes):
+        total = run(a, b)
+    else:
+        factors = (a, b) if dtype == a.dtype else (cast(a, FLOAT32), cast(b, FLOAT32))
+        total = reduce(add, binary(multiply, *factors), axes)
+    return total if total.dtype == a.dtype else cast(total, a.dtype)
 
 
-def arg_extreme(x: Buffer, axis: int, largest: bool) -> Buffer:
-    """The int64 position of the first largest or smallest element along `axis`, which stays as size 1."""
-    return np.ascontiguousarray((x.argmax if largest else x.argmin)(axis, keepdims=True))
+def square_sums(x: Buffer, axes: tuple[int, ...]) -> Buffer:
+    """The float64 sums of the squares of floats over the sorted `axes`, which stay as size 1."""
+    if x.dtype == FLOAT64:
+        return reduce_product(x, x, axes)
+    run = _recent_products(_square, x.shape, (), (x.dtype, FLOAT64), axes)
+    assert run is not None
+    return run(x)
 
 
 def argsort(x: Buffer, axis: int, ascending: bool) -> Buffer:

@@ -38,8 +38,11 @@ from nbtensor_ops.cuda.memory import (
     zeros,
 )
 from nbtensor_ops.cuda.recurrent import recurrent_backward, recurrent_forward
-from nbtensor_ops.cuda.reductions import arg_extreme, argsort, prepare_reduce, reduce, softmax
+from nbtensor_ops.cuda.reductions import arg_extreme, argsort, prepare_reduce, reduce, reduce_product, square_sums
+from nbtensor_ops.cuda.row_norms import standardise_rows, standardise_rows_gradient
 from nbtensor_ops.cuda.sampling import dropout_mask, sample
+from nbtensor_ops.cuda.scans import running_totals
+from nbtensor_ops.cuda.softmaxes import softmax, softmax_gradient
 from nbtensor_ops.cuda.sparse.patterns import entries_of_rows, entry_rows, locate_entries, pattern_union
 from nbtensor_ops.cuda.sparse.products import csr_dot, csr_transposed_dot, sampled_dot, sum_by_position
 from nbtensor_ops.cuda.updates import update, update_by_row

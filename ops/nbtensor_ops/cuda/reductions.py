@@ -1,24 +1,22 @@
-"""Reductions, softmax and ordering along axes. Every sum has a fixed order."""
+"""Reductions along axes. Every sum has a fixed order."""
 
 import math
 from collections.abc import Callable
 
 import numpy as np
 
-from nbtensor_ops import maths
 from nbtensor_ops.backend import DType
 from nbtensor_ops.cuda.elementwise import binary, is_narrow, scalar
-from nbtensor_ops.cuda.kernel import DTYPES, FLOATS, kernel, team_for
-from nbtensor_ops.cuda.language import Flat, FlatOut, IdsOut, Real, element, fold, lane_in, split, strided, team_tasks
+from nbtensor_ops.cuda.kernel import DTYPES, kernel, team_for
+from nbtensor_ops.cuda.language import Flat, FlatOut, IdsOut, Real, fold, lane_in, split, strided, team_tasks
 from nbtensor_ops.cuda.library import stable_order
 from nbtensor_ops.cuda.memory import cast, copy, empty, take_region
 from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.cuda.runtime.device import current
-from nbtensor_ops.formulas import add, maximum, minimum, multiply, subtract
-from nbtensor_ops.kernel import FLOAT32, INT64
-from nbtensor_ops.language import Constant, Formula
+from nbtensor_ops.formulas import add, divide, maximum, minimum, multiply, subtract
+from nbtensor_ops.kernel import FLOAT32, FLOAT64, INT64
+from nbtensor_ops.language import Formula
 from nbtensor_ops.layout import Shape, around, runs_of_axes
-from nbtensor_ops.summation import settle_when_due
 
 _REDUCERS = (add, multiply, maximum, minimum)
 _WIDE = [dtype for dtype in DTYPES if not is_narrow(dtype)]
@@ -61,34 +59,35 @@ def reduce(formula: Formula, x: Buffer, axes: tuple[int, ...]) -> Buffer:
     return x.reshape(shape)
 
 
+def _widened(x: Buffer) -> Buffer:
+    return cast(x, FLOAT32) if x.dtype == np.float16 else x
+
+
+def _rounded(x: Buffer, dtype: DType) -> Buffer:
+    return x if x.dtype == dtype else cast(x, dtype)
+
+
 def prepare_reduce(
-    formula: Formula, shape: Shape, dtype: DType, axes: tuple[int, ...], new_shape: Shape
+    formula: Formula, shape: Shape, dtype: DType, axes: tuple[int, ...], new_shape: Shape, divisor: int = 1
 ) -> Callable[[Buffer], Buffer]:
-    """`reduce` and a reshape."""
-    return lambda x: reduce(formula, x, axes).reshape(new_shape)
+    """`reduce`, a division of floats and a reshape."""
+
+    def run(x: Buffer) -> Buffer:
+        total = reduce(formula, _widened(x), axes).reshape(new_shape)
+        return _rounded(total if divisor == 1 else binary(divide, total, scalar(divisor, total.dtype)), dtype)
+
+    return run
 
 
-@kernel([(dtype, logarithm) for dtype in FLOATS for logarithm in (False, True)])
-def _softmax(tasks: int, lanes: int, x: Flat, out: FlatOut, length: int, inner: int, logarithm: Constant) -> None:
-    for task in team_tasks(tasks, lanes):
-        outer, column = split(task, inner)
-        own = strided((outer * length + lane_in(lanes)) * inner + column, (outer + 1) * length * inner, lanes * inner)
-        peak, total, recent, pending = element(x, -math.inf), element(x, 0), element(x, 0), 0
-        for at in own:
-            peak = maximum(peak, x[at])
-        peak = fold(maximum, peak, lanes)
-        for at in own:
-            total, recent, pending = settle_when_due(total, recent + maths.exp(x[at] - peak), pending)
-        total = fold(add, total + recent, lanes)
-        for at in own:
-            out[at] = x[at] - peak - maths.log(total) if logarithm else maths.exp(x[at] - peak) / total
+def reduce_product(a: Buffer, b: Buffer, axes: tuple[int, ...]) -> Buffer:
+    """The sum of `a * b` over the sorted `axes`, which stay as size 1. `b` is broadcast to the shape of `a`."""
+    return _rounded(reduce(add, binary(multiply, _widened(a), _widened(b)), axes), a.dtype)
 
 
-def softmax(x: Buffer, axis: int, logarithm: bool) -> Buffer:
-    """Softmax, or its logarithm, along `axis`."""
-    (outer, length, inner), out = around(x.shape, axis), empty(x.shape, x.dtype)
-    _softmax[x.dtype, logarithm](outer * inner, team_for(length, inner), x, out, length, inner)
-    return out
+def square_sums(x: Buffer, axes: tuple[int, ...]) -> Buffer:
+    """The float64 sums of the squares of floats over the sorted `axes`, which stay as size 1."""
+    x = _widened(x) if x.dtype == np.float16 else _rounded(x, FLOAT64)
+    return _rounded(reduce_product(x, x, axes), FLOAT64)
 
 
 @kernel([(dtype, formula) for dtype in _WIDE for formula in (maximum, minimum)])
