@@ -26,8 +26,7 @@ def prelu_derivative(x: Number, slope: Number) -> Number:
 
 @inline
 def elu(x: Number, alpha: Number) -> Number:
-    half = maths.tanh(x * like(x, 0.5))  # expm1 by way of tanh, which has a vector form
-    return where(x > 0, x, alpha * (half + half) / (like(x, 1) - half))
+    return where(x > 0, x, alpha * maths.expm1(x))
 
 
 @inline
@@ -46,20 +45,15 @@ def selu_slope(grad: Number, x: Number) -> Number:
 
 
 @inline
-def _normal_share(x: Number) -> Number:
-    return like(x, 0.5) * maths.erfc(x * like(x, -0.7071067811865476))
-
-
-@inline
 def gelu(x: Number) -> Number:
-    share = _normal_share(x)
+    share = maths.normcdf(x)
     return masked(x, share) * share  # 0 at an infinite x too
 
 
 @inline
 def gelu_slope(grad: Number, x: Number) -> Number:
-    density = like(x, NORMAL_PEAK) * maths.exp(like(x, -0.5) * x * x)
-    return grad * (_normal_share(x) + masked(x, density) * density)
+    density = like(x, NORMAL_PEAK) * maths.exp(x * like(x, -0.5) * x)  # as in `normcdf`, which shares it
+    return grad * (maths.normcdf(x) + masked(x, density) * density)
 
 
 @inline

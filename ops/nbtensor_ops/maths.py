@@ -39,9 +39,9 @@ def erf(x: Number) -> Number:
     return type(x)(math.erf(x))
 
 
-def erfc(x: Number) -> Number:
-    """`1 - erf(x)`, accurate where that is near 0."""
-    return type(x)(math.erfc(x))
+def normcdf(x: Number) -> Number:
+    """The share of the standard normal distribution that lies below `x`, accurate where that is near 0."""
+    return type(x)(math.erfc(float(x) * -math.sqrt(0.5)) / 2)
 
 
 def _from_numpy(name: str) -> Any:
