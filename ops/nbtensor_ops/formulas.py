@@ -69,6 +69,27 @@ def rcbrt(x: Number) -> Number:
 
 
 @inline
+def cube(x: Number) -> Number:
+    return x * x * x
+
+
+@inline
+def inverse_square(x: Number) -> Number:
+    return square(reciprocal(x))
+
+
+@inline
+def half_power(x: Number) -> Number:
+    """Unlike a square root, a power is positive at -0 and at minus infinity."""
+    return where(x == like(x, -math.inf), -x, maths.sqrt(x + like(x, 0)))
+
+
+@inline
+def inverse_half_power(x: Number) -> Number:
+    return reciprocal(half_power(x))
+
+
+@inline
 def degrees(x: Number) -> Number:
     return x * like(x, 180 / math.pi)
 
@@ -250,6 +271,7 @@ UNARY = (
     *(negative, absolute, sign, square, relu, logical_not, round_half_away, round_half_down, reciprocal, rsqrt, rcbrt),
     *(degrees, radians, sigmoid, softrelu, softsign, floor, ceil, trunc, sqrt, cbrt, erf, exp, expm1, log, log1p),
     *(log2, log10, sin, cos, tan, asin, acos, atan, sinh, cosh, tanh, asinh, acosh, atanh),
+    *(cube, inverse_square, half_power, inverse_half_power),
 )
 BINARY = (
     *(add, subtract, multiply, divide, modulo, power, hypot, maximum, minimum, equal, not_equal, greater),

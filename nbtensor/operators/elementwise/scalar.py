@@ -13,9 +13,9 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from nbtensor.core.arguments import FLOAT16, FLOAT32, FLOAT64, INT64, DType, as_number, fit_number
+from nbtensor.core.arguments import FLOAT16, FLOAT32, FLOAT64, INT64, DType, Shape, as_number, fit_number
 from nbtensor.core.array import Array, T, Tensor, Value
-from nbtensor.core.dispatch import Keywords, apply1, apply2
+from nbtensor.core.dispatch import Keywords, apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.op import BUILDERS, OMITTED, OPERATORS, SPARSE, Common, builds, kernel
 from nbtensor.core.plan import Plan
@@ -25,6 +25,7 @@ from nbtensor.core.storage import Sparse, Storage, as_dense, values_of, with_val
 from nbtensor.operators.elementwise import binary
 from nbtensor.operators.elementwise.binary import Binary, masked
 from nbtensor.operators.elementwise.integers import limits
+from nbtensor.operators.elementwise.parametric import Slope
 from nbtensor.operators.elementwise.pointwise import (
     COMPARISONS,
     LOGICAL,
@@ -35,12 +36,17 @@ from nbtensor.operators.elementwise.pointwise import (
     evaluate,
 )
 from nbtensor.operators.elementwise.slopes import hypot_slope, widened
-from nbtensor_ops import formulas
+from nbtensor_ops import formulas, parametric_formulas
 from nbtensor_ops.backend import Buffer
 
 NUMBER_TYPES: tuple[Any, ...] = (int, float, numbers.Real, np.bool_)
 
 _TRUTHS = COMPARISONS | LOGICAL
+# The powers of floats that need no logarithm.
+_PLAIN_POWERS: dict[float, Rule] = {
+    **{2: formulas.square, 3: formulas.cube, 0.5: formulas.half_power},
+    **{-1: formulas.reciprocal, -2: formulas.inverse_square, -0.5: formulas.inverse_half_power},
+}
 
 
 def _dtype_for(k: float, compares: bool) -> DType:
@@ -87,7 +93,9 @@ class WithScalar(SameShape):
         k = self.scalar
         self._is_whole, self._is_bit = k % 1 == 0, k in (0, 1)
         self._needed_dtype = _dtype_for(k, self.formula in _TRUTHS)
-        self.key = self.name, self.keeps_zero(k), self._is_whole, self._is_bit, k == 1, self._needed_dtype.itemsize
+        self._of_one = _PLAIN_POWERS.get(k) if self.name == "_power_scalar" else None
+        kind = self._is_whole, self._is_bit, k == 1, self._needed_dtype.itemsize, self._of_one
+        self.key = self.name, self.keeps_zero(k), *kind
         self.varying = (k,)
 
     def attributes(self) -> dict[str, Any]:
@@ -103,31 +111,38 @@ class WithScalar(SameShape):
         return self.formula in _TRUTHS or (x.is_mask and self.name == "_rminus_scalar" and self.scalar == 1)
 
     def _computing_dtype(self, plan: Plan) -> DType:
-        is_too_narrow = plan.dtype.kind == "f" and plan.dtype.itemsize < self._needed_dtype.itemsize
-        return self._needed_dtype if is_too_narrow else plan.dtype
+        """Kernels on float16 compute in float32 anyway, and take the number in that."""
+        return FLOAT64 if plan.dtype.kind == "f" and self._needed_dtype == FLOAT64 else plan.dtype
+
+    def _on_floats(self, plan: Plan, shape: Shape, dtype: DType) -> Callable[..., Buffer]:
+        """The operator as a function of floats of `dtype` and the number."""
+        if self._of_one:
+            power = plan.backend.prepare_unary(self._of_one, shape, dtype)
+            return lambda values, k: power(values)
+        run = plan.backend.prepare_with_number(self.formula, shape, dtype, self.is_reversed)
+        if self.formula in _TRUTHS and dtype == self._needed_dtype == FLOAT16:
+            return lambda values, k: run(values, float(np.float16(k)))
+        return run
 
     def _evaluate(self, plan: Plan, values: Buffer, k: float) -> Buffer:
         backend, formula, dtype = plan.backend, self.formula, self._computing_dtype(plan)
         if values.dtype != dtype:
             values = backend.cast(values, dtype)
-        if formula is formulas.power and k == 2 and not self.is_reversed:
+        if dtype.kind == "f":
+            result = self._on_floats(plan, values.shape, dtype)(values, k)
+            return result if dtype == plan.dtype else backend.cast(result, plan.dtype)
+        if self._of_one is formulas.square:
             return evaluate(backend, formulas.square, values)
-        if formula in _TRUTHS and dtype.kind != "f":
+        if formula in _TRUTHS:
             formula, k = _whole_comparison(formula, k, dtype)
         operands = values, backend.scalar(fit_number(k, dtype), dtype)
-        result = evaluate(backend, formula, *(operands[::-1] if self.is_reversed else operands))
-        return result if dtype == plan.dtype else backend.cast(result, plan.dtype)
+        return evaluate(backend, formula, *(operands[::-1] if self.is_reversed else operands))
 
     @kernel(DENSE, prepares=True)
     def dense(self, plan: Plan, x: Spec) -> Callable[..., Buffer]:
-        if x.dtype.kind != "f" or self.formula is formulas.power or self._computing_dtype(plan) != x.dtype:
+        if x.dtype.kind != "f" or self._computing_dtype(plan) != x.dtype:
             return functools.partial(self._evaluate, plan)
-        scalar, dtype = plan.backend.scalar, x.dtype
-        if self.is_reversed:
-            reversed_run = plan.backend.prepare_binary(self.formula, (), x.shape, dtype)
-            return lambda values, k: reversed_run(scalar(k, dtype), values)
-        run = plan.backend.prepare_binary(self.formula, x.shape, (), dtype)
-        return lambda values, k: run(values, scalar(k, dtype))
+        return self._on_floats(plan, x.shape, x.dtype)
 
     @kernel(SPARSE, gives=SPARSE, when=lambda op, x: op.keeps_zero(op.scalar))
     def stored_entries(self, plan: Plan, x: Sparse, k: float) -> Sparse:
@@ -254,19 +269,25 @@ class Clip(SameShape):
     def infer_dtype(self, x: DType) -> DType:
         return with_fractions(x) if self._has_fraction else x
 
+    @kernel(DENSE, when=lambda op, x: x.dtype.kind == "f", prepares=True)
+    def dense(self, plan: Plan, x: Spec) -> Callable[..., Buffer]:
+        run = plan.backend.prepare_parametric(parametric_formulas.clip, x.shape, x.dtype)
+        return lambda values, low, high: run(values, values, low, high)
+
     @kernel(DENSE)
     @kernel(SPARSE, gives=SPARSE, when=lambda op, x: op.key[1])
     def stored_entries(self, plan: Plan, x: Storage, low: float, high: float) -> Storage:
         backend, dtype, values = plan.backend, plan.dtype, values_of(x)
         if values.dtype != dtype:
             values = backend.cast(values, dtype)
-        if dtype.kind != "f":
-            least, greatest = limits(dtype)
-            if low > greatest or high < least:
-                raise InvalidArgument(f"clip: no number from {low} to {high} fits in {dtype}")
-            low, high = int(max(low, least)), int(min(high, greatest))
-        for formula, bound in ((formulas.maximum, low), (formulas.minimum, high)):
-            values = backend.binary(formula, values, backend.scalar(bound, dtype))
+        if dtype.kind == "f":
+            run = backend.prepare_parametric(parametric_formulas.clip, values.shape, dtype)
+            return with_values(x, run(values, values, low, high))
+        least, greatest = limits(dtype)
+        if low > greatest or high < least:
+            raise InvalidArgument(f"clip: no number from {low} to {high} fits in {dtype}")
+        for formula, bound in ((formulas.maximum, max(low, least)), (formulas.minimum, min(high, greatest))):
+            values = backend.binary(formula, values, backend.scalar(int(bound), dtype))
         return with_values(x, values)
 
     @kernel(SPARSE)
@@ -276,6 +297,12 @@ class Clip(SameShape):
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
         if not takes_gradient(step):
             return [None]
+        dtype = x._spec.dtype
+        if dtype.kind == "f" and grad._spec.stype == DENSE:
+            # A number that equals a bound was rounded as the bound would be.
+            with np.errstate(over="ignore"):
+                low, high = np.array(self.varying, dtype).tolist()
+            return [apply(Slope(formula=parametric_formulas.clip_slope, numbers=(low, high)), (grad, densely(x)))]
         is_inside = densely(step.result()) == densely(x).astype(grad.dtype, copy=False)
         return [masked(grad, is_inside).astype(x.dtype, copy=False)]
 

@@ -9,49 +9,44 @@ from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds
 from nbtensor.operators.elementwise.binary import Binary, masked, slope_operator
+from nbtensor.operators.elementwise.parametric import Parametric, Slope
 from nbtensor.operators.elementwise.pointwise import Rule, SameShape, unify
 from nbtensor.operators.elementwise.unary import Unary
 from nbtensor.operators.nn.layers import softmax
 from nbtensor.operators.random.sampling import uniform
 from nbtensor.operators.shape.broadcasting import broadcast_shape
-from nbtensor.operators.shape.creation import full
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor.operators.vision.sliding import widened
 from nbtensor_ops import activation_formulas as formulas
+from nbtensor_ops import parametric_formulas
+
+_SELU_NUMBERS = 1.6732632423543772, 1.0507009873554805
 
 
-def _with_parameter(formula: Rule, for_x: Rule | None, for_parameter: Rule | None = None) -> Binary:
+def _with_parameter(formula: Rule, for_x: Rule | None, for_parameter: Rule) -> Binary:
     slopes = for_x, for_parameter
     return Binary(name=f"_{formula.__name__}", formula=formula, slopes=slopes, zero_if=(), broadcasts=True)
-
-
-def _plain(formula: Rule, slope: Rule, from_output: bool = False) -> Unary:
-    return Unary(name=f"_{formula.__name__}", formula=formula, slope=slope, from_output=from_output, keeps_zero=True)
-
-
-def _constant(x: Tensor, value: float) -> Tensor:
-    return full((), value, x.ctx, x.dtype)
-
-
-def _selu_second(g: Tensor, x: Tensor) -> Tensor:
-    return masked(_selu_slope(g, x), x <= 0)
 
 
 def _gelu_second(g: Tensor, x: Tensor) -> Tensor:
     return g * (2 - x.square()) * (x.square() * -0.5).exp() * formulas.NORMAL_PEAK
 
 
+def _elu_second(slope: Slope, g: Tensor, x: Tensor) -> Tensor:
+    return masked(apply(slope, (g, x)), x <= 0)
+
+
+def _smooth_l1_second(slope: Slope, g: Tensor, x: Tensor) -> Tensor:
+    curvature = slope.numbers[0]
+    return masked(g, (x * curvature).abs() <= 1) * curvature
+
+
 _PRELU_DERIVATIVE = _with_parameter(formulas.prelu_derivative, None, lambda s, g, x, k: masked(g, x <= 0))
 _PRELU = _with_parameter(
     formulas.prelu, lambda s, g, x, k: g * apply2(_PRELU_DERIVATIVE, x, k), lambda s, g, x, k: g * masked(x, x <= 0)
 )
-_ELU_DERIVATIVE = _with_parameter(formulas.elu_derivative, lambda s, g, x, k: masked(g * s.result(), x <= 0))
-_ELU = _with_parameter(formulas.elu, lambda s, g, x, k: g * apply2(_ELU_DERIVATIVE, x, k))
-_SMOOTH_L1 = _with_parameter(formulas.smooth_l1, lambda s, g, x, k: g * (x * k).clip(-1, 1))
-_selu_slope = slope_operator(formulas.selu_slope, _selu_second)
-_SELU = _plain(formulas.selu, _selu_slope)
-_GELU = _plain(formulas.gelu, slope_operator(formulas.gelu_slope, _gelu_second))
-_SATURATE = _plain(formulas.saturate, lambda g, y: masked(g, (y > 0) * (y < 1)), from_output=True)
+_gelu_slope = slope_operator(formulas.gelu_slope, _gelu_second)
+_GELU = Unary(name="_gelu", formula=formulas.gelu, slope=_gelu_slope, from_output=False, keeps_zero=True)
 
 
 class _LeakyReLU(Op):
@@ -82,13 +77,15 @@ class _LeakyReLU(Op):
     def expand(self, x: Tensor, gamma: Tensor | None = None) -> Tensor:
         if gamma is not None:
             return self._prelu(x, gamma)
-        if self.act_type in ("selu", "gelu"):
-            return apply1(_SELU if self.act_type == "selu" else _GELU, x)
-        if self.act_type != "rrelu":
-            return apply2(_ELU if self.act_type == "elu" else _PRELU, x, _constant(x, self.slope))
-        if self.training and x.ndim:
+        if self.act_type == "gelu":
+            return apply1(_GELU, x)
+        if self.act_type in ("elu", "selu"):
+            numbers = _SELU_NUMBERS if self.act_type == "selu" else (self.slope, 1)
+            return apply1(Parametric(formula=parametric_formulas.elu, numbers=numbers, second=_elu_second), x)
+        if self.act_type == "rrelu" and self.training and x.ndim:
             return apply2(_PRELU, x, uniform(self.lower_bound, self.upper_bound, x.shape, x.dtype, x.ctx))
-        return apply2(_PRELU, x, _constant(x, (self.lower_bound + self.upper_bound) / 2))
+        slope = self.slope if self.act_type == "leaky" else (self.lower_bound + self.upper_bound) / 2
+        return apply1(Parametric(formula=parametric_formulas.leaky, numbers=(slope, 0)), x)
 
 
 @builds("LeakyReLU")
@@ -125,7 +122,8 @@ class _HardSigmoid(SameShape):
     beta: float
 
     def expand(self, x: Tensor) -> Tensor:
-        return apply1(_SATURATE, widened(x) * self.alpha + self.beta).astype(x.dtype, copy=False)
+        op = Parametric(formula=parametric_formulas.hard_sigmoid, numbers=(self.alpha, self.beta), from_output=True)
+        return apply1(op, widened(x)).astype(x.dtype, copy=False)  # float16 would round outputs onto the bounds
 
 
 @builds()
@@ -140,7 +138,8 @@ class _SmoothL1(SameShape):
     scalar: float
 
     def expand(self, x: Tensor) -> Tensor:
-        return apply2(_SMOOTH_L1, x, _constant(x, self.scalar * self.scalar))
+        numbers = self.scalar * self.scalar, 0
+        return apply1(Parametric(formula=parametric_formulas.smooth_l1, numbers=numbers, second=_smooth_l1_second), x)
 
 
 @builds()

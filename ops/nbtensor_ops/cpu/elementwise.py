@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor_ops import activation_formulas, formulas, fused_formulas
+from nbtensor_ops import activation_formulas, formulas, fused_formulas, parametric_formulas
 from nbtensor_ops.backend import DType
 from nbtensor_ops.cpu.memory import Buffer, broadcast, copy
 from nbtensor_ops.kernel import FLOATS, INT64, kernel
-from nbtensor_ops.language import Flat, FlatOut, Formula, Ids
+from nbtensor_ops.language import Flat, FlatOut, Formula, Ids, Real, inline
 from nbtensor_ops.launcher import empty, producer
 from nbtensor_ops.layout import Shape, broadcast_layout
 from nbtensor_ops.maths import where
@@ -21,7 +21,7 @@ _GRAIN = 16384
 _MAX_AXES = 4
 _UNARY = (*formulas.UNARY, *activation_formulas.UNARY)
 _BINARY = (*formulas.BINARY, *activation_formulas.BINARY, *fused_formulas.BINARY)
-_INDEX_ARITHMETIC = (formulas.add, formulas.subtract, formulas.multiply, formulas.divide)
+_ARITHMETIC = (formulas.add, formulas.subtract, formulas.multiply, formulas.divide)
 
 
 @kernel([(dtype, formula) for dtype in FLOATS for formula in _UNARY])
@@ -30,27 +30,61 @@ def _unary(lo: int, hi: int, x: Flat, out: FlatOut, formula: Formula) -> None:
         store(out, i, hi - i, formula(load(x, i, hi - i)))
 
 
-@kernel(
-    [(dtype, formula) for dtype in FLOATS for formula in _BINARY] + [(INT64, formula) for formula in _INDEX_ARITHMETIC]
-)
+@inline
+def _place_of(position: int, layout: Ids) -> tuple[int, int, int, int, int]:
+    """The column, row and plane of an element of the result, and where its row starts in each operand."""
+    if position < layout[3]:
+        return position, 0, 0, 0, 0
+    rows, column = position // layout[3], position % layout[3]
+    planes, row = rows // layout[2], rows % layout[2]
+    block, plane = planes // layout[1], planes % layout[1]
+    at_a = block * layout[4] + plane * layout[5] + row * layout[6]
+    return column, row, plane, at_a, block * layout[8] + plane * layout[9] + row * layout[10]
+
+
+@inline
+def _next_plane(plane: int, at_a: int, at_b: int, layout: Ids) -> tuple[int, int, int]:
+    """From just past the last row of a plane."""
+    at_a, at_b = at_a + layout[5] - layout[2] * layout[6], at_b + layout[9] - layout[2] * layout[10]
+    if plane + 1 < layout[1]:
+        return plane + 1, at_a, at_b
+    return 0, at_a + layout[4] - layout[1] * layout[5], at_b + layout[8] - layout[1] * layout[9]
+
+
+@inline
+def _operand(x: Flat, start: int, column: int, moves: int) -> Any:
+    return load(x, start + column, len(x) - start - column) if moves else splat(x, x[start])
+
+
+@kernel([(dtype, formula) for dtype in FLOATS for formula in _BINARY] + [(INT64, formula) for formula in _ARITHMETIC])
 def _binary(lo: int, hi: int, a: Flat, b: Flat, layout: Ids, out: FlatOut, formula: Formula) -> None:
-    """`layout` holds four sizes, then four strides for each operand."""
-    outer, column = lo // layout[3], lo % layout[3]
-    outer, row = outer // layout[2], outer % layout[2]
-    a_moves, b_moves = layout[7] != 0, layout[11] != 0
+    """`layout` holds four sizes, then four strides for each operand.
+
+    The last vector of a row runs on into the next rows, which then overwrite it. Short rows thus need no masks.
+    """
+    rows, width, a_step, a_moves, b_step, b_moves = layout[2], layout[3], layout[6], layout[7], layout[10], layout[11]
+    column, row, plane, at_a, at_b = _place_of(lo, layout)
     while lo < hi:
-        first, second = outer // layout[1], outer % layout[1]
-        a_start, b_start = first * layout[4] + second * layout[5], first * layout[8] + second * layout[9]
-        while lo < hi and row < layout[2]:
-            at_a = a_start + row * layout[6] + column * layout[7]
-            at_b = b_start + row * layout[10] + column * layout[11]
-            count = min(layout[3] - column, hi - lo)
-            for i in range(0, count, LANES):
-                left = load(a, at_a + i, count - i) if a_moves else splat(a, a[at_a])
-                right = load(b, at_b + i, count - i) if b_moves else splat(b, b[at_b])
-                store(out, lo + i, count - i, formula(left, right))
-            lo, row, column = lo + count, row + 1, 0
-        outer, row = outer + 1, 0
+        store(out, lo, hi - lo, formula(_operand(a, at_a, column, a_moves), _operand(b, at_b, column, b_moves)))
+        lo, column = lo + LANES, column + LANES
+        if column >= width:
+            lo, column, row, at_a, at_b = lo - column + width, 0, row + 1, at_a + a_step, at_b + b_step
+            if row == rows:
+                row, (plane, at_a, at_b) = 0, _next_plane(plane, at_a, at_b, layout)
+
+
+@kernel([(dtype, formula) for dtype in FLOATS for formula in _ARITHMETIC])
+def _with_number(lo: int, hi: int, x: Flat, number: Real, is_reversed: int, out: FlatOut, formula: Formula) -> None:
+    other = splat(x, number)
+    for i in range(lo, hi, LANES):
+        own = load(x, i, hi - i)
+        store(out, i, hi - i, formula(other, own) if is_reversed else formula(own, other))
+
+
+@kernel([(dtype, formula) for dtype in FLOATS for formula in parametric_formulas.ALL])
+def _parametric(lo: int, hi: int, a: Flat, b: Flat, first: Real, second: Real, out: FlatOut, formula: Formula) -> None:
+    for i in range(lo, hi, LANES):
+        store(out, i, hi - i, formula(load(a, i, hi - i), load(b, i, hi - i), first, second))
 
 
 @kernel()
@@ -75,6 +109,10 @@ def _pack_layout(sizes: list[int], strides: list[list[int]]) -> Buffer:
     return np.array([[1] * padding + sizes, *([0] * padding + own for own in strides)], INT64)
 
 
+# One endless row, by whether each operand moves along it.
+_ONE_ROW = {(a, b): _pack_layout([2**62], [[a], [b]]) for a in (False, True) for b in (False, True)}
+
+
 def prepare_unary(formula: Formula, shape: Shape, dtype: DType) -> Callable[[Buffer], Buffer]:
     """`unary`, with the work that depends only on shapes done once."""
     return producer(_unary[dtype, formula], math.prod(shape), _GRAIN, (), shape, dtype)
@@ -84,12 +122,38 @@ def prepare_binary(
     formula: Formula, a_shape: Shape, b_shape: Shape, dtype: DType
 ) -> Callable[[Buffer, Buffer], Buffer]:
     """`binary`, with the work that depends only on shapes done once."""
-    shape = a_shape if a_shape == b_shape else np.broadcast_shapes(a_shape, b_shape)
-    sizes, strides = broadcast_layout(shape, a_shape, b_shape)
-    if len(sizes) > _MAX_AXES:
-        flat = prepare_binary(formula, shape, shape, dtype)
-        return lambda a, b: flat(broadcast(a, shape), broadcast(b, shape))
-    return producer(_binary[dtype, formula], math.prod(shape), _GRAIN, (_pack_layout(sizes, strides),), shape, dtype)
+    if a_shape == b_shape or not a_shape or not b_shape:
+        shape = a_shape or b_shape
+        layout = _ONE_ROW[a_shape == shape, b_shape == shape]
+    else:
+        shape = np.broadcast_shapes(a_shape, b_shape)
+        sizes, strides = broadcast_layout(shape, a_shape, b_shape)
+        if len(sizes) > _MAX_AXES:
+            flat = prepare_binary(formula, shape, shape, dtype)
+            return lambda a, b: flat(broadcast(a, shape), broadcast(b, shape))
+        layout = _pack_layout(sizes, strides)
+    return producer(_binary[dtype, formula], math.prod(shape), _GRAIN, (layout,), shape, dtype)
+
+
+def prepare_with_number(
+    formula: Formula, shape: Shape, dtype: DType, is_reversed: bool
+) -> Callable[[Buffer, float], Buffer]:
+    """`formula` of floats and a number, which is the first operand if `is_reversed`. It is not rounded to float16."""
+    if formula in _ARITHMETIC or dtype not in FLOATS:
+        return producer(_with_number[dtype, formula], math.prod(shape), _GRAIN, (is_reversed,), shape, dtype)
+    # The rarer formulas are spared a second prebuilt kernel.
+    if is_reversed:
+        reversed_run = prepare_binary(formula, (), shape, dtype)
+        return lambda x, number: reversed_run(scalar(number, dtype), x)
+    run = prepare_binary(formula, shape, (), dtype)
+    return lambda x, number: run(x, scalar(number, dtype))
+
+
+def prepare_parametric(
+    formula: Formula, shape: Shape, dtype: DType
+) -> Callable[[Buffer, Buffer, float, float], Buffer]:
+    """One of `parametric_formulas`, of two buffers of floats of `shape` and two numbers."""
+    return producer(_parametric[dtype, formula], math.prod(shape), _GRAIN, (), shape, dtype)
 
 
 def unary(formula: Formula, x: Buffer) -> Buffer:

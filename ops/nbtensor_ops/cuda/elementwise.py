@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor_ops import activation_formulas, formulas, fused_formulas
+from nbtensor_ops import activation_formulas, formulas, fused_formulas, parametric_formulas
 from nbtensor_ops.backend import DType
 from nbtensor_ops.cuda.kernel import DTYPES, FLOATS, kernel, pack_for, packed
 from nbtensor_ops.cuda.language import AXES, Flat, FlatOut, Packs, PacksOut, Real, Sizes, element, own_tasks, replaced
@@ -25,6 +25,7 @@ _INTEGERS = (np.dtype("int32"), INT64, np.dtype("uint64"))
 
 # Which operand of a binary formula is a Scalar.
 _NEITHER, _LEFT, _RIGHT = range(3)
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 _ONE_AXIS = as_sizes([(2**62, 1, 1)])
 
 
@@ -57,6 +58,15 @@ def _binary(
         right = element(b, number) if side == _RIGHT else b[at_b]
         for k in range(len(left)):
             left = replaced(left, k, formula(left[k], right[k]))
+        out[i] = left
+
+
+@kernel([(*key, formula) for formula in parametric_formulas.ALL for key in packed(FLOATS)])
+def _parametric(tasks: int, a: Packs, b: Packs, out: PacksOut, first: Real, second: Real, formula: Formula) -> None:
+    for i in own_tasks(tasks):
+        left, right = a[i], b[i]
+        for k in range(len(left)):
+            left = replaced(left, k, formula(left[k], right[k], first, second))
         out[i] = left
 
 
@@ -95,6 +105,31 @@ def _with_scalar(formula: Formula, x: Buffer, side: int, number: Any) -> Buffer:
     out, pack = empty(x.shape, x.dtype), pack_for(x.size, x)
     _binary[x.dtype, pack, formula](x.size // pack, x, x, out, *_ONE_AXIS, side, number)
     return out
+
+
+def prepare_with_number(
+    formula: Formula, shape: Shape, dtype: DType, is_reversed: bool
+) -> Callable[[Buffer, float], Buffer]:
+    """`formula` of floats and a number, which is the first operand if `is_reversed`. It is not rounded to float16."""
+    return lambda x, number: _with_scalar(formula, x, _LEFT if is_reversed else _RIGHT, _held(number, dtype))
+
+
+def _held(number: float, dtype: DType) -> float:
+    """`number` as a launch can pass it: infinite if it is too large for the type that `dtype` is computed in."""
+    return math.copysign(math.inf, number) if dtype.itemsize < 8 and abs(number) >= _FLOAT32_OVERFLOW else number
+
+
+def prepare_parametric(
+    formula: Formula, shape: Shape, dtype: DType
+) -> Callable[[Buffer, Buffer, float, float], Buffer]:
+    """One of `parametric_formulas`, of two buffers of floats of `shape` and two numbers."""
+
+    def apply(a: Buffer, b: Buffer, first: float, second: float) -> Buffer:
+        out, pack = empty(shape, dtype), pack_for(a.size, a, b)
+        _parametric[dtype, pack, formula](a.size // pack, a, b, out, _held(first, dtype), _held(second, dtype))
+        return out
+
+    return apply
 
 
 def prepare_binary(

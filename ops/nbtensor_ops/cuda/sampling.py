@@ -10,12 +10,13 @@ from nbtensor_ops.cuda.memory import empty
 from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.language import Formula
 from nbtensor_ops.layout import Shape
+from nbtensor_ops.random_bits import STRIDE
 
 
 @kernel([(dtype, draw) for dtype in FLOATS for draw in (random_bits.uniform, random_bits.normal)])
 def _sample(tasks: int, key: int, digits: int, offset: Real, scale: Real, out: FlatOut, draw: Formula) -> None:
     for i in own_tasks(tasks):
-        out[i] = offset + scale * draw(scale, key, i, digits)
+        out[i] = offset + scale * draw(scale, key, np.uint64(i) * STRIDE, digits)
 
 
 def sample(draw: Formula, key: int, shape: Shape, dtype: DType, offset: float, scale: float) -> Buffer:
@@ -28,7 +29,7 @@ def sample(draw: Formula, key: int, shape: Shape, dtype: DType, offset: float, s
 @kernel()
 def _dropout_mask(tasks: int, key: int, rate: Real, kept: Real, out: FlatOut) -> None:
     for i in own_tasks(tasks):
-        out[i] = kept if random_bits.uniform(rate, key, i, 24) >= rate else element(out, 0)
+        out[i] = kept if random_bits.uniform(rate, key, np.uint64(i) * STRIDE, 24) >= rate else element(out, 0)
 
 
 def dropout_mask(key: int, shape: Shape, dtype: DType, rate: float) -> Buffer:
