@@ -31,7 +31,9 @@ def _arg_extreme(lo: int, hi: int, x: Flat, length: int, inner: int, out: IdsOut
             best, first = load(x, start, width), splat(out, 0)
             for i in range(1, length):
                 better = combine(best, load(x, start + i * inner, width))
-                best, first = better, where((better != best) & (best == best), splat(out, i), first)
+                has_changed, best = (better != best) & (best == best), better
+                if lane_bits(has_changed):
+                    first = where(has_changed, splat(out, i), first)
             store(out, start // (length * inner) * inner + start % inner, width, first)
 
 

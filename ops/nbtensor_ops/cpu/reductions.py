@@ -10,6 +10,7 @@ import numpy as np
 from nbtensor_ops.backend import DType
 from nbtensor_ops.cpu.elementwise import binary
 from nbtensor_ops.cpu.memory import Buffer, cast, full
+from nbtensor_ops.cpu.short_rows import SHORT, over_columns, whole_tiles
 from nbtensor_ops.formulas import add, maximum, minimum, multiply
 from nbtensor_ops.kernel import FLOAT32, FLOAT64, FLOATS, INT64, grain_for, kernel
 from nbtensor_ops.language import Argument, Flat, FlatOut, Formula, Ids, Number, inline
@@ -19,6 +20,7 @@ from nbtensor_ops.maths import fma, like, where
 from nbtensor_ops.simd import LANES, convert, first_lanes, lane, load, rotate, splat, store
 from nbtensor_ops.summation import TERMS_PER_BLOCK, settle
 
+_Float32Out = Annotated[Any, Argument("float32", 1, writes=True)]
 _Float64Out = Annotated[Any, Argument("float64", 1, writes=True)]
 
 # Long axes are reduced in fixed blocks, level by level: parallel, accurate and repeatable.
@@ -119,32 +121,67 @@ def _down_columns(
 ) -> None:
     """A task is one block of some adjacent columns. It takes a few rows at a time, so that reads stay in order."""
     length, block, blocks, divisor = layout[0], layout[1], layout[2], layout[3]
-    inner, a_step, b_step = layout[9], layout[10], layout[11]
+    inner, a_step, b_step, reads_b = layout[9], layout[10], layout[11], layout[12]
     strips, together = (inner + _COLUMNS_PER_TASK - 1) // _COLUMNS_PER_TASK, max(8, _COLUMNS_PER_TASK // inner)
+    spare = (LANES + inner - 1) // inner  # so many rows on, a whole vector is sure to end within its buffer
     for task in range(lo, hi):
         part, left = (task, 0) if strips == 1 else (task // strips, task % strips * _COLUMNS_PER_TASK)
         line, first = (part, 0) if blocks == 1 else (part // blocks, part % blocks * block)
         a_at, b_at = _starts(layout, line)
         top, stop, right = first, min(first + block, length), min(left + _COLUMNS_PER_TASK, inner)
+        whole_rows = length - spare
+        if a_at + length * a_step + LANES <= a.size and not reads_b:
+            whole_rows = length
+        elif reads_b and not b_step:
+            whole_rows = 0
         while top < stop:
             bottom = min(top + together, stop)
             for column in range(left, right, LANES):
                 count, at = right - column, part * inner + column
                 even, odd = neutral if top == first else load(out, at, count), neutral
-                for i in range(top, bottom):
-                    terms = term(neutral, a, a_at + i * a_step + column, b, b_at + i * b_step + column, count)
-                    even, odd = odd, combine(even, terms)
+                a_from, b_from, i = a_at + column, b_at + column, top
+                # Whole vectors are quicker, and what they bring from the next row is never stored.
+                reach = bottom if count >= LANES else min(bottom, whole_rows)
+                while i + 1 < reach:
+                    even = combine(even, term(neutral, a, a_from + i * a_step, b, b_from + i * b_step, LANES))
+                    i += 1
+                    odd = combine(odd, term(neutral, a, a_from + i * a_step, b, b_from + i * b_step, LANES))
+                    i += 1
+                while i < bottom:
+                    terms = term(neutral, a, a_from + i * a_step, b, b_from + i * b_step, count)
+                    even, odd, i = odd, combine(even, terms), i + 1
                 total = combine(even, odd)
                 store(out, at, count, total if bottom < stop or divisor == 1 else total / divisor)
             top = bottom
 
 
-_WALKS = (_along_rows, _down_columns)
-_COMMON = ((add, _element), (maximum, _element), (minimum, _element), (add, _product))
+@inline
+def _take_column(total: Number, column: Number, combine: Formula) -> Number:
+    return combine(total, convert(total, column))
+
+
+@inline
+def _plus_square(total: Number, x: Number) -> Number:
+    return fma(x, x, total)
+
+
+@inline
+def _across_short_rows(
+    lo: int, hi: int, a: Flat, b: Flat, neutral: Number, layout: Ids, out: FlatOut, combine: Formula, term: Formula
+) -> None:
+    """A task is one whole row of `a`. `combine` takes the elements as they are."""
+    length, divisor = layout[0], layout[3]
+    for first in range(lo, hi, LANES):
+        total = over_columns(_take_column, neutral, combine, a, first, min(hi - first, LANES), length)
+        store(out, first, hi - first, total if divisor == 1 else total / divisor)
+
+
+_WALKS = (_along_rows, _down_columns, _across_short_rows)
 
 
 @kernel(
-    [(dtype, walk, *formulas) for dtype in FLOATS for walk in _WALKS for formulas in _COMMON]
+    [(dtype, walk, combine, _element) for dtype in FLOATS for walk in _WALKS for combine in (add, maximum, minimum)]
+    + [(dtype, walk, add, _product) for dtype in FLOATS for walk in _WALKS[:2]]
     + [(FLOAT64, walk, multiply, _element) for walk in _WALKS]
 )
 def _reduce_blocks(
@@ -154,12 +191,23 @@ def _reduce_blocks(
     walk(lo, hi, a, b, splat(out, neutral[0]), layout, out, combine, term)
 
 
-@kernel([(FLOAT32, walk, add, _square) for walk in _WALKS])
+@kernel([])
+def _reduce_blocks_in_float32(
+    lo: int, hi: int, a: Flat, b: Flat, neutral: Flat, layout: Ids, out: _Float32Out,
+    walk: Formula, combine: Formula, term: Formula,
+) -> None:  # fmt: skip
+    walk(lo, hi, a, b, splat(out, neutral[0]), layout, out, combine, term)
+
+
+@kernel([(FLOAT32, walk, add, _square) for walk in _WALKS[:2]] + [(FLOAT32, _WALKS[2], _plus_square, _element)])
 def _reduce_blocks_in_float64(
     lo: int, hi: int, a: Flat, b: Flat, neutral: Flat, layout: Ids, out: _Float64Out,
     walk: Formula, combine: Formula, term: Formula,
 ) -> None:  # fmt: skip
     walk(lo, hi, a, b, splat(out, neutral[0]), layout, out, combine, term)
+
+
+_WIDENING = {FLOAT32: _reduce_blocks_in_float32, FLOAT64: _reduce_blocks_in_float64}
 
 
 @functools.cache
@@ -214,14 +262,20 @@ def _prepare(
     if surplus:
         return None
 
-    walk, block = (_along_rows, _VECTORS_PER_BLOCK * LANES) if inner == 1 else (_down_columns, _VECTORS_PER_BLOCK)
+    block = _VECTORS_PER_BLOCK * (LANES if inner == 1 else 1)
     blocks = -(-along.size // block)
     is_last = blocks == 1 and len(reduced) < 2
-    lines = second.size, first.a, first.b, second.a, second.b
-    layout = np.array([along.size, block, blocks, divisor if is_last else 1, *lines, inner, along.a, along.b], INT64)
-    launch = (_reduce_blocks if dtype == out_dtype else _reduce_blocks_in_float64)[dtype, walk, combine, term]
+    lines, steps = (second.size, first.a, first.b, second.a, second.b), (along.a, along.b, term is _product)
+    layout = np.array([along.size, block, blocks, divisor if is_last else 1, *lines, inner, *steps], INT64)
     tasks = first.size * second.size * blocks * -(-inner // _COLUMNS_PER_TASK)
-    grain = grain_for(min(along.size, block) * min(inner, _COLUMNS_PER_TASK) + 2 * LANES)
+    grain = grain_for(min(along.size, block) * min(inner, _COLUMNS_PER_TASK) + LANES)
+    variant = _along_rows if inner == 1 else _down_columns, combine, term
+    if inner == 1 and along.size < SHORT and term is not _product:
+        variant, grain = (
+            (_across_short_rows, _plus_square if term is _square else combine, _element),
+            whole_tiles(grain),
+        )
+    launch = (_reduce_blocks if dtype == out_dtype else _WIDENING[out_dtype])[dtype, *variant]
     fixed = (neutral, layout) if term is _product else (neutral, neutral, layout)
     if is_last:
         return producer(launch, tasks, grain, fixed, new_shape, out_dtype)
@@ -238,7 +292,7 @@ def prepare_reduce(
 ) -> Callable[[Buffer], Buffer]:
     """`reduce`, a division of floats and a reshape, with the work that depends only on shapes done once."""
     widens = dtype == np.float16 and formula in (add, multiply)
-    dtypes = dtype, FLOAT64 if widens else dtype
+    dtypes = dtype, FLOAT32 if widens else dtype
     run = _prepare(formula, _element, (shape, (), _kept(shape, axes)), dtypes, new_shape, divisor)
     assert run is not None
     return (lambda x: cast(run(x), dtype)) if widens else run
@@ -264,7 +318,7 @@ def _recent_products(
 
 def reduce_product(a: Buffer, b: Buffer, axes: tuple[int, ...]) -> Buffer:
     """The sum of `a * b` over the sorted `axes`, which stay as size 1. `b` is broadcast to the shape of `a`."""
-    dtype = FLOAT64 if a.dtype == np.float16 else a.dtype
+    dtype = FLOAT32 if a.dtype == np.float16 else a.dtype
     if run := _recent_products(_product, a.shape, b.shape, (a.dtype, dtype), axes):
         total = run(a, b)
     else:

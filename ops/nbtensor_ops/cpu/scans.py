@@ -6,10 +6,12 @@ from nbtensor_ops.kernel import FLOATS, kernel
 from nbtensor_ops.language import Constant, Flat, FlatOut, Number, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.layout import around
-from nbtensor_ops.simd import LANES, lane, load, permute, splat, store
+from nbtensor_ops.maths import like
+from nbtensor_ops.simd import LANES, lane, load, permute, scalar, splat, store
 from nbtensor_ops.summation import settle
 
 _VECTORS_PER_BLOCK = 128
+_LONGEST_BY_ELEMENT = 12
 
 
 def _partners(size: int, backwards: bool) -> tuple[int, ...]:
@@ -38,6 +40,13 @@ def _over_lanes(sums: Number, zero: Number, backwards: int) -> Number:
 
 @kernel([(dtype, backwards) for dtype in FLOATS for backwards in (False, True)])
 def _running_totals(lo: int, hi: int, x: Flat, length: int, inner: int, out: FlatOut, backwards: Constant) -> None:
+    if inner == 1 and length <= _LONGEST_BY_ELEMENT:
+        for start in range(lo * length, hi * length, max(length, 1)):
+            running = scalar(x, 0)
+            for i in range(length):
+                at = start + (length - 1 - i if backwards else i)
+                out[at] = running = like(running, running + x[at])
+        return
     zero, vectors = splat(x, 0), (length + LANES - 1) // LANES if inner == 1 else length
     for task in range(lo, hi):
         start, stop, step, width = line_of(task, length, inner)
