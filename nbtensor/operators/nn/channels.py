@@ -11,7 +11,7 @@ from nbtensor.core.arguments import FLOAT32, FLOAT64, Shape
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply
-from nbtensor.core.op import Op, kernel, on_cpu
+from nbtensor.core.op import Op, cached_op, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec
 from nbtensor.core.step import Step
@@ -26,14 +26,14 @@ class _PerChannel(Op):
     cube: Shape
 
     def affine(self, *inputs: Tensor) -> Tensor:
-        return apply(Affine(cube=self.cube), inputs)
+        return apply(cached_op(Affine, cube=self.cube), inputs)
 
     def scaled(self, x: Tensor, scale: Tensor) -> Tensor:
         zeros = zeros_of(scale)
         return self.affine(x, zeros, scale, zeros)
 
     def sums(self, a: Tensor, b: Tensor, center: Tensor) -> Any:
-        return apply(_Sums(cube=self.cube), (a, b, center))
+        return apply(cached_op(_Sums, cube=self.cube), (a, b, center))
 
 
 class Affine(_PerChannel):
@@ -71,12 +71,18 @@ class Rescale(_PerChannel):
     def infer_shape(self, x: Spec, *parameters: Spec) -> Shape:
         return x.shape
 
-    @kernel()
-    def dense(self, plan: Plan, x: Buffer, gamma: Buffer, beta: Buffer, mean: Buffer, variance: Buffer) -> Buffer:
-        backend = plan.backend
-        padded = backend.binary(formulas.add, variance, backend.scalar(self.eps, x.dtype))
-        scale = backend.binary(formulas.multiply, gamma, backend.unary(formulas.rsqrt, padded))
-        return backend.channel_affine(x.reshape(self.cube), mean, scale, beta).reshape(plan.shape)
+    @kernel(prepares=True)
+    def dense(self, plan: Plan, data: Spec, each: Spec, *others: Spec) -> Any:
+        backend, shape, eps = plan.backend, each.shape, plan.backend.scalar(self.eps, plan.dtype)
+        pad = backend.prepare_binary(formulas.add, shape, (), plan.dtype)
+        invert = backend.prepare_unary(formulas.rsqrt, shape, plan.dtype)
+        multiply = backend.prepare_binary(formulas.multiply, shape, shape, plan.dtype)
+
+        def run(x: Buffer, gamma: Buffer, beta: Buffer, mean: Buffer, variance: Buffer) -> Buffer:
+            scale = multiply(gamma, invert(pad(variance, eps)))
+            return backend.channel_affine(x.reshape(self.cube), mean, scale, beta).reshape(plan.shape)
+
+        return run
 
     def gradient(
         self, step: Step, grad: Tensor, x: Tensor, gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor
@@ -191,4 +197,4 @@ class Standardise(_PerChannel):
         slope = slope if grads[3] is None else slope + densely(grads[3]) * inverse * inverse
         slope = slope if grads[4] is None else slope - densely(grads[4])
         inputs = x, mean, slope / -count, offset / -count, grad, scale, inverse
-        return [apply(_TwiceScaled(cube=self.cube), inputs), of_gamma, total]
+        return [apply(cached_op(_TwiceScaled, cube=self.cube), inputs), of_gamma, total]

@@ -26,9 +26,11 @@ from nbtensor.operators.elementwise.pointwise import SameShape, unify
 from nbtensor.operators.nn.channels import Rescale, Standardise
 from nbtensor.operators.nn.row_norms import StandardiseRows
 from nbtensor.operators.reductions.lengths import lengths_of
+from nbtensor.operators.reductions.shortcuts import Shortened, apply_shortened
 from nbtensor.operators.shape.reshaping import move_axis, view_as
 from nbtensor.operators.vision.pooling import window_sums
 from nbtensor.operators.vision.sliding import as_count, widened
+from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
 from nbtensor_ops.layout import around
 from nbtensor_ops.windows import Window
@@ -40,7 +42,7 @@ def _as_eps(value: Any, name: str) -> float:
     return float(value)
 
 
-class _Normalisation(Op):
+class _Normalisation(Shortened):
     """The data, followed by parameters that all have one length."""
 
     input_names: ClassVar[tuple[str, ...]] = ("data", "gamma", "beta")
@@ -64,12 +66,20 @@ class _Normalisation(Op):
         one_dtype([*map(computing_dtype, dtypes)] if x == FLOAT16 else dtypes)  # float16 data takes float32 ones too
         return x
 
-    def operands(self, x: Tensor, *parameters: Tensor) -> list[Tensor]:
-        """The checked inputs in the dtype to compute in."""
+    def on_data(self, shape: Shape) -> Op | None:
+        """The primitive that gives the output for data of this shape, if one does so by itself."""
+        raise NotImplementedError
+
+    def primitive(self, x: Spec, *parameters: Spec) -> Op | None:
+        fits = {parameter.shape for parameter in parameters} == {(self.parameter_length(x.shape),)}
+        return self.on_data(x.shape) if fits and not self.output_mean_var else None
+
+    def parameters(self, x: Tensor, *parameters: Tensor) -> list[Tensor]:
+        """The checked parameters in the dtype to compute in."""
         shape = (self.parameter_length(x.shape),)
         for name, parameter in zip(self.input_names[1:], parameters, strict=False):
             expect_shape(parameter._spec, shape, f"for data of shape {x.shape}, {name}")
-        return [widened(x), *map(widened, parameters)]
+        return [*map(widened, parameters)]
 
     def results(self, x: Tensor, out: Tensor, mean: Tensor, spread: Tensor, shape: Shape) -> list[Tensor]:
         """`out`, and if asked for the mean and standard deviation in `shape`, all in the dtype of `x`."""
@@ -91,6 +101,30 @@ class _Overwrite(Op):
     def dense(self, plan: Plan, target: Buffer, values: Buffer) -> Buffer:
         plan.backend.assign(target, values)
         return plan.backend.empty(plan.shape, plan.dtype)
+
+
+class _Blend(_Overwrite):
+    """Moves the first input towards the second, which may be wider. It keeps the share `kept` of its value."""
+
+    name = "_blend"
+    free_inputs = (1,)
+    kept: float
+
+    @kernel(prepares=True)
+    def dense(self, plan: Plan, old: Spec, new: Spec) -> Any:
+        backend, dtype = plan.backend, new.dtype
+        scale = backend.prepare_binary(formulas.multiply, new.shape, (), dtype)
+        add = backend.prepare_binary(formulas.add, new.shape, new.shape, dtype)
+        kept, taken = backend.scalar(self.kept, dtype), backend.scalar(1 - self.kept, dtype)
+
+        def run(target: Buffer, values: Buffer) -> Buffer:
+            blend = add(
+                scale(target if old.dtype == dtype else backend.cast(target, dtype), kept), scale(values, taken)
+            )
+            backend.assign(target, blend if old.dtype == dtype else backend.cast(blend, old.dtype))
+            return backend.empty(plan.shape, plan.dtype)
+
+        return run
 
 
 class BatchNorm(_Normalisation):
@@ -118,8 +152,14 @@ class BatchNorm(_Normalisation):
         if inputs[0] is not None:
             inputs[1:] = [dtype or computing_dtype(inputs[0]) for dtype in inputs[1:]]
 
+    def on_data(self, shape: Shape) -> Op | None:
+        """For a call that is neither in training nor recorded."""
+        return (
+            None if self.fix_gamma else Rescale(cube=around(shape, resolve_axis(self.axis, len(shape))), eps=self.eps)
+        )
+
     def expand(self, x: Tensor, *parameters: Tensor) -> list[Tensor]:
-        data, gamma, beta, moving_mean, moving_var = self.operands(x, *parameters)
+        data, (gamma, beta, moving_mean, moving_var) = widened(x), self.parameters(x, *parameters)
         cube = around(x.shape, resolve_axis(self.axis, x.ndim))
         if self.fix_gamma:
             gamma = gamma.ones_like()
@@ -132,9 +172,8 @@ class BatchNorm(_Normalisation):
                 cached_op(Standardise, cube=cube, eps=self.eps), (data, gamma, beta)
             )
             with Scope(False, None):
-                for target, old, new in zip(parameters[2:], (moving_mean, moving_var), (mean, variance), strict=True):
-                    blend = old * self.momentum + new * (1 - self.momentum)
-                    apply2(_Overwrite(), target, blend.astype(target.dtype, copy=False))
+                for target, new in zip(parameters[2:], (mean, variance), strict=True):
+                    apply2(cached_op(_Blend, kept=self.momentum), target, new)
         else:
             mean, variance = moving_mean, moving_var
             if local.mode.recording:  # so that a later training pass leaves this one's gradient intact
@@ -194,8 +233,10 @@ def batch_norm(
     if min_calib_range is not None or max_calib_range is not None:
         raise InvalidArgument("BatchNorm: min_calib_range and max_calib_range belong to quantization, which is absent")
     flags = {"fix_gamma": fix_gamma, "use_global_stats": use_global_stats, "output_mean_var": output_mean_var}
-    op = BatchNorm(axis=as_int(axis, "BatchNorm: axis"), **_batch_settings("BatchNorm", eps, momentum, **flags))
-    return apply(op, (data, gamma, beta, moving_mean, moving_var), common)
+    settings = _batch_settings("BatchNorm", eps, momentum, **flags)
+    op = cached_op(BatchNorm, axis=as_int(axis, "BatchNorm: axis"), **settings)
+    run = apply if local.mode.training or local.mode.recording else apply_shortened
+    return run(op, (data, gamma, beta, moving_mean, moving_var), common)
 
 
 @builds("BatchNorm_v1")
@@ -225,12 +266,17 @@ class _LayerNorm(_Normalisation):
     def parameter_length(self, shape: Shape) -> int:
         return shape[resolve_axis(self.axis, len(shape))]
 
+    def _on_rows(self, shape: Shape) -> Op:
+        return cached_op(StandardiseRows, matrix=(math.prod(shape[:-1]), shape[-1]), by_row=False, eps=self.eps)
+
+    def on_data(self, shape: Shape) -> Op | None:
+        return self._on_rows(shape) if resolve_axis(self.axis, len(shape)) == len(shape) - 1 else None
+
     def expand(self, x: Tensor, *parameters: Tensor) -> list[Tensor]:
-        data, gamma, beta = self.operands(x, *parameters)
+        gamma, beta = self.parameters(x, *parameters)
         axis, last = resolve_axis(self.axis, x.ndim), x.ndim - 1
-        outer, width, inner = around(x.shape, axis)
-        standardise = cached_op(StandardiseRows, matrix=(outer * inner, width), by_row=False, eps=self.eps)
-        out, mean, spread = apply(standardise, (data if axis == last else move_axis(data, axis, last), gamma, beta))
+        rows = x if axis == last else move_axis(x, axis, last)
+        out, mean, spread = apply(self._on_rows(rows.shape), (rows, gamma, beta))
         out = out if axis == last else move_axis(out, last, axis)
         return self.results(x, out, mean, spread, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
 
@@ -249,12 +295,13 @@ def layer_norm(
 
     `output_mean_var` adds the mean and `sqrt(variance + eps)` as outputs.
     """
-    op = _LayerNorm(
+    op = cached_op(
+        _LayerNorm,
         axis=as_int(axis, "LayerNorm: axis"),
         eps=_as_eps(eps, "LayerNorm"),
         output_mean_var=as_bool(output_mean_var, "LayerNorm: output_mean_var"),
     )
-    return apply(op, (data, gamma, beta), common)
+    return apply_shortened(op, (data, gamma, beta), common)
 
 
 def _check_spatial(shape: Shape) -> None:
@@ -270,13 +317,15 @@ class _InstanceNorm(_Normalisation):
         _check_spatial(shape)
         return shape[1]
 
+    def on_data(self, shape: Shape) -> Op:
+        groups = self.parameter_length(shape)
+        matrix = shape[0] * groups, math.prod(shape[1:]) // (groups or 1)
+        return cached_op(StandardiseRows, matrix=matrix, by_row=True, eps=self.eps)
+
     def expand(self, x: Tensor, *parameters: Tensor) -> list[Tensor]:
-        data, gamma, beta = self.operands(x, *parameters)
-        batch, groups = x.shape[0], gamma.shape[0]
-        matrix = batch * groups, math.prod(x.shape[1:]) // (groups or 1)
-        standardise = cached_op(StandardiseRows, matrix=matrix, by_row=True, eps=self.eps)
-        out, mean, spread = apply(standardise, (data, gamma, beta))
-        return self.results(x, out, mean, spread, (batch, groups))
+        gamma, beta = self.parameters(x, *parameters)
+        out, mean, spread = apply(self.on_data(x.shape), (x, gamma, beta))
+        return self.results(x, out, mean, spread, (x.shape[0], gamma.shape[0]))
 
 
 @builds("InstanceNorm")
@@ -284,7 +333,7 @@ def instance_norm(
     data: T = OMITTED, gamma: T = OMITTED, beta: T = OMITTED, eps: float = 1e-3, **common: Unpack[Common]
 ) -> T:
     """Standardise each channel of each sample, then scale by the channel's `gamma` and shift by its `beta`."""
-    return apply(_InstanceNorm(eps=_as_eps(eps, "InstanceNorm")), (data, gamma, beta), common)
+    return apply_shortened(cached_op(_InstanceNorm, eps=_as_eps(eps, "InstanceNorm")), (data, gamma, beta), common)
 
 
 class _GroupNorm(_InstanceNorm):
@@ -312,12 +361,13 @@ def group_norm(
 
     `output_mean_var` adds the mean and `sqrt(variance + eps)` as outputs.
     """
-    op = _GroupNorm(
+    op = cached_op(
+        _GroupNorm,
         num_groups=as_count(num_groups, "GroupNorm: num_groups"),
         eps=_as_eps(eps, "GroupNorm"),
         output_mean_var=as_bool(output_mean_var, "GroupNorm: output_mean_var"),
     )
-    return apply(op, (data, gamma, beta), common)
+    return apply_shortened(op, (data, gamma, beta), common)
 
 
 class _LocalResponse(SameShape):

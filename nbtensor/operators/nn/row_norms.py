@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from nbtensor.core.arguments import Shape
+from nbtensor.core.arguments import DType, Shape
 from nbtensor.core.array import Tensor
 from nbtensor.core.dispatch import apply
 from nbtensor.core.modes import local
 from nbtensor.core.op import Op, cached_op, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import Spec
+from nbtensor.core.spec import Spec, computing_dtype
 from nbtensor.core.step import Step
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.shape.creation import filled_gradients
@@ -17,14 +17,16 @@ from nbtensor_ops.backend import Buffer
 
 
 class _OnRows(Op):
-    """Sees its float32 or float64 data as a `matrix`, whatever its shape.
+    """Sees its data as a `matrix`, whatever its shape. Beside float16 data, parameters and statistics are float32.
 
     The parameters have a number for each column, or with `by_row` for each row, starting again when they run out.
     """
 
-    float_only = True
     matrix: Shape
     by_row: bool
+
+    def infer_dtype(self, data: DType, *others: DType) -> list[DType]:
+        return [data, computing_dtype(data), computing_dtype(data)]
 
 
 class StandardiseRows(_OnRows):
@@ -59,11 +61,12 @@ class StandardiseRows(_OnRows):
         of_mean, of_spread, mean, spread = (
             view_as(part, (*lines, 1)) for part in (*others, step.result(1), step.result(2))
         )
-        grad, standard = view_as(grad, (*lines, width)), (view_as(x, (*lines, width)) - mean) / spread
+        grad, data = (view_as(part, (*lines, width)).astype(gamma.dtype, copy=False) for part in (grad, x))
+        standard = (data - mean) / spread
         heads = grad * view_as(gamma, (groups, 1) if self.by_row else (width,)) / spread
         offset, slope = of_mean - heads.sum(2, keepdims=True), of_spread - (heads * standard).sum(2, keepdims=True)
         of_x, shared = heads + (offset + standard * slope) / (width or 1), (0, 2) if self.by_row else (0, 1)
-        return [view_as(of_x, x.shape), (grad * standard).sum(shared), grad.sum(shared)]
+        return [view_as(of_x, x.shape).astype(x.dtype, copy=False), (grad * standard).sum(shared), grad.sum(shared)]
 
 
 class _Slopes(_OnRows):

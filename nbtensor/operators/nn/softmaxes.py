@@ -16,16 +16,17 @@ from nbtensor.core.arguments import (
     resolve_axis,
 )
 from nbtensor.core.array import T, Tensor
-from nbtensor.core.dispatch import Keywords, apply, apply1, apply2
+from nbtensor.core.dispatch import Keywords, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import local
 from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import expect_shape, require_float
+from nbtensor.core.spec import Spec, expect_shape, require_float
 from nbtensor.core.step import Step
 from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.elementwise.pointwise import SameShape, densely, unify
 from nbtensor.operators.lookup.indexing import where
+from nbtensor.operators.reductions.shortcuts import Shortened, apply_shortened
 from nbtensor.operators.sequence.sequences import checked_lengths
 from nbtensor.operators.shape.broadcasting import stretch
 from nbtensor.operators.shape.creation import arange, full
@@ -71,7 +72,7 @@ class _Slopes(SameShape):
         return plan.backend.softmax_gradient(grad, y, self.axis, self.logarithm, self.scale)
 
 
-class _Softmax(Op):
+class _Softmax(Shortened):
     name = "softmax"
     input_names = ("data", "length")
     free_inputs = (1,)
@@ -89,6 +90,12 @@ class _Softmax(Op):
 
     def infer_dtype(self, x: DType, *length: DType) -> DType:
         return require_float(self.dtype or x)
+
+    def primitive(self, x: Spec, *length: Spec) -> Op | None:
+        temperature = 1.0 if self.temperature is None else self.temperature
+        if length or self.dtype is not None or not 1 / _MODEST < temperature < _MODEST:
+            return None
+        return Normalise(axis=resolve_axis(self.axis, x.ndim), logarithm=self.logarithm, scale=1 / temperature)
 
     def expand(self, x: Tensor, length: Tensor | None = None) -> Tensor:
         axis = resolve_axis(self.axis, x.ndim)
@@ -123,6 +130,9 @@ class _LogSoftmax(_Softmax):
 class _Softmin(_Softmax):
     name = "softmin"
 
+    def primitive(self, x: Spec, *length: Spec) -> None:
+        return None
+
     def expand(self, x: Tensor, length: Tensor | None = None) -> Tensor:
         return super().expand(-x, length)
 
@@ -144,7 +154,7 @@ def _softmax(
         dtype=None if dtype is None else as_dtype(dtype),
         use_length=len(inputs) > 1,
     )
-    return apply(op, inputs, common)
+    return apply_shortened(op, inputs, common)
 
 
 @builds()

@@ -5,12 +5,13 @@ from typing import Unpack
 from nbtensor.core.arguments import INT64, DType, DTypeLike, Shape, as_dtype, as_optional_int, resolve_axis
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1
-from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, computing_dtype
 from nbtensor.core.step import Step
 from nbtensor.operators.elementwise.pointwise import densely, unify
 from nbtensor.operators.reductions.overflow import Guarded, total_dtype
+from nbtensor.operators.reductions.shortcuts import Shortened, apply_shortened
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops.backend import Buffer
 
@@ -41,7 +42,7 @@ class _RunningTotals(Guarded):
         return [apply1(self.replace(backwards=not self.backwards, dtype=x._spec.dtype), densely(grad))]
 
 
-class _Cumsum(Op):
+class _Cumsum(Shortened):
     name = "_np_cumsum"
     input_names = ("a",)
     axis: int | None
@@ -56,6 +57,11 @@ class _Cumsum(Op):
             return total_dtype(x)
         return INT64 if self.dtype.kind == "b" else self.dtype
 
+    def primitive(self, x: Spec) -> Op | None:
+        if self.dtype is not None or (self.axis is None and x.ndim != 1):
+            return None
+        return _RunningTotals(axis=resolve_axis(self.axis or 0, x.ndim), backwards=False, dtype=x.dtype)
+
     def expand(self, x: Tensor) -> Tensor:
         dtype = self.infer_dtype(x._spec.dtype)
         x = view_as(x, (x.size,)) if self.axis is None else x
@@ -66,5 +72,5 @@ class _Cumsum(Op):
 @builds("_np_cumsum", "cumsum")
 def cumsum(a: T = OMITTED, axis: int | None = None, dtype: DTypeLike = None, **common: Unpack[Common]) -> T:
     """The running totals along `axis`, by default of the flattened array, and by default in the dtype of `sum`."""
-    op = _Cumsum(axis=as_optional_int(axis, "axis"), dtype=None if dtype is None else as_dtype(dtype))
-    return apply1(op, a, common)
+    op = cached_op(_Cumsum, axis=as_optional_int(axis, "axis"), dtype=None if dtype is None else as_dtype(dtype))
+    return apply_shortened(op, (a,), common)

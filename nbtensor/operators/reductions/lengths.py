@@ -36,7 +36,9 @@ def _scaled_lengths(backend: Backend, x: Buffer, axes: Shape, eps: float) -> Buf
     return beside(formulas.hypot, backend.binary(formulas.multiply, roots, scales), math.sqrt(eps))
 
 
-class _Lengths(Reduction):
+class Lengths(Reduction):
+    """See `lengths_of`."""
+
     name = "_lengths"
     dtype: DType
     eps: float
@@ -83,5 +85,5 @@ class _Lengths(Reduction):
 
 def lengths_of(x: Tensor, axis: Shape | None, keepdims: bool, dtype: DType, eps: float = 0.0) -> Tensor:
     """`sqrt(sum(x ** 2) + eps)` over `axis`, in `dtype`. Its gradient is 0 where it is 0."""
-    lengths: Tensor = apply1(cached_op(_Lengths, axis=axis, keepdims=keepdims, exclude=False, dtype=dtype, eps=eps), x)
+    lengths: Tensor = apply1(cached_op(Lengths, axis=axis, keepdims=keepdims, exclude=False, dtype=dtype, eps=eps), x)
     return lengths

@@ -19,6 +19,7 @@ from nbtensor.core.arguments import (
     as_choice,
     as_dtype,
     as_ints,
+    resolve_axes,
 )
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
@@ -33,9 +34,10 @@ from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.elementwise.casting import cast, stop_gradient
 from nbtensor.operators.elementwise.pointwise import Rule, densely
 from nbtensor.operators.reductions.base import Reduction
-from nbtensor.operators.reductions.lengths import lengths_of
+from nbtensor.operators.reductions.lengths import Lengths, lengths_of
 from nbtensor.operators.reductions.overflow import Guarded, Prepare, Run, in_float64, total_dtype
 from nbtensor.operators.reductions.product import Product
+from nbtensor.operators.reductions.shortcuts import Shortened, apply_shortened
 from nbtensor.operators.shape.broadcasting import stretch
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas
@@ -323,7 +325,7 @@ def square_sum(
     return apply_reduction(_SquareSum, data, axis, keepdims, exclude, common)
 
 
-class _Norm(Op):
+class _Norm(Shortened):
     """Computed in a wider dtype, since a square can overflow or vanish where the norm does not."""
 
     name = "norm"
@@ -335,6 +337,11 @@ class _Norm(Op):
 
     def infer_dtype(self, x: DType) -> DType:
         return self.out_dtype or _fraction_dtype(x)
+
+    def primitive(self, x: Spec) -> Op | None:
+        resolve_axes(self.axis or (), x.ndim)
+        lengths = Lengths(axis=self.axis, keepdims=self.keepdims, exclude=False, dtype=self.infer_dtype(x.dtype), eps=0)
+        return lengths if self.ord == 2 else None
 
     def _length(self, x: Tensor) -> Tensor:
         squares = densely(square_sum(x, self.axis, self.keepdims))
@@ -380,7 +387,7 @@ def norm(
     )
     if op.out_dtype is not None and op.out_dtype.kind != "f":
         raise InvalidArgument(f"norm: out_dtype must be a floating-point dtype, as {op.out_dtype} holds no fraction")
-    return apply1(op, data, common)
+    return apply_shortened(op, (data,), common)
 
 
 class _Moments(Op):

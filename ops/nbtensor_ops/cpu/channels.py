@@ -4,6 +4,7 @@ Data is float32 or float64 of shape (outer, channels, inner), and every other bu
 for each channel. Lanes run along `inner`, or across the channels if that has size 1.
 """
 
+from nbtensor_ops.cpu.lines import VECTORS_PER_SUM
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.cpu.reductions import fold
 from nbtensor_ops.formulas import add
@@ -13,9 +14,6 @@ from nbtensor_ops.launcher import empty
 from nbtensor_ops.maths import fma, where
 from nbtensor_ops.simd import LANES, first_lanes, load, splat, store
 from nbtensor_ops.summation import settle
-
-# Shorter than other blocks, since an error in the mean is magnified where the spread is small.
-_VECTORS_PER_SUM = 128
 
 
 @inline
@@ -41,7 +39,7 @@ def _sums(a: Cube, a_center: Number, b: Cube, b_center: Number, channel: int, ch
             recent_total += left
             recent_products = fma(left, load(b, (outer, channel, i), count) - b_center, recent_products)
             pending += 1
-            if pending == _VECTORS_PER_SUM:
+            if pending == VECTORS_PER_SUM:
                 total, recent_total = settle(total, recent_total)
                 products, recent_products = settle(products, recent_products)
                 pending = 0
@@ -97,15 +95,21 @@ def _affine(
     """A task is one row of channels if `inner` is 1, and otherwise one row of `inner`."""
     channels, across = x.shape[1], x.shape[2] == 1
     width = channels if across else x.shape[2]
+    own = 0 if across else lo % max(channels, 1)
     for row in range(lo, hi):
-        own = 0 if across else row % channels
+        centers = scales = shifts = extra_scales = splat(x, 0)
+        if not across:
+            centers, scales, shifts = splat(x, center[own]), splat(x, scale[own]), splat(x, shift[own])
+            extra_scales = splat(x, extra_scale[own]) if len(extra_scale) else extra_scales
+            own = own + 1 if own + 1 < channels else 0
         for i in range(0, width, LANES):
-            at, count = row * width + i, width - i
-            channel, span = (i, count) if across else (own, 1)
-            centered = load(x, at, count) - _of_channel(center, channel, span)
-            result = fma(centered, _of_channel(scale, channel, span), _of_channel(shift, channel, span))
+            at = row * width + i
+            count = width - i if across else hi * width - at  # the next row overwrites what spills into it
+            if across:
+                centers, scales, shifts = load(center, i, count), load(scale, i, count), load(shift, i, count)
+            result = fma(load(x, at, count) - centers, scales, shifts)
             if len(extra_scale):
-                result = fma(load(extra, at, count), _of_channel(extra_scale, channel, span), result)
+                result = fma(load(extra, at, count), load(extra_scale, i, count) if across else extra_scales, result)
             store(out, at, count, result)
 
 
@@ -122,5 +126,5 @@ def channel_affine(
     rows, width = (outer, channels) if inner == 1 else (outer * channels, inner)
     out = empty(x.shape, x.dtype)
     second = (x, scale[:0]) if extra is None else (extra, extra_scale)
-    _affine[x.dtype](rows, grain_for(width), x, center, scale, shift, *second, out)
+    _affine[x.dtype](rows, grain_for(width + LANES), x, center, scale, shift, *second, out)
     return out

@@ -17,6 +17,8 @@ Line = tuple[int, int, int, int]
 
 # Shorter than other blocks, since an error in a mean is magnified where the spread is small.
 VECTORS_PER_SUM = 128
+# A pass that computes asks for the elements that the next pass over memory will read, as far on as the cache allows.
+FARTHEST_PREFETCH = 16384
 
 
 def line_tasks(outer: int, length: int, inner: int, cost: int = 1) -> tuple[int, int]:

@@ -1,21 +1,25 @@
-"""Standardising each row of a float32 or float64 matrix, and the gradient of that.
+"""Standardising each row of a matrix, and the gradient of that.
 
 `gamma` and `beta` have a number for each column, or with `by_row` for each row, starting again when they run out.
+Beside float16 data they are float32, as are the statistics.
 """
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 from nbtensor_ops import maths
-from nbtensor_ops.cpu.lines import line_sum, line_sums, row_line
+from nbtensor_ops.cpu.lines import FARTHEST_PREFETCH, line_sum, line_sums, row_line
 from nbtensor_ops.cpu.memory import Buffer, cast
 from nbtensor_ops.cpu.reductions import fold, padded, reduce
 from nbtensor_ops.formulas import add
 from nbtensor_ops.kernel import FLOAT32, FLOAT64, grain_for, kernel
-from nbtensor_ops.language import Flat, FlatOut, Number, Real, Rows, RowsOut, inline
+from nbtensor_ops.language import Argument, Flat, FlatOut, Number, Real, Rows, RowsOut, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.maths import fma, like
-from nbtensor_ops.simd import LANES, lane, load, scalar, splat, store
+from nbtensor_ops.simd import LANES, lane, load, prefetch, scalar, splat, store
+
+_Float32 = Annotated[Any, Argument("float32", 1)]
+_Float32Out = Annotated[Any, Argument("float32", 1, writes=True)]
 
 # The rows of a tile stay in the first cache from one stage to the next.
 _TILE_ELEMENTS = 2048
@@ -36,25 +40,27 @@ def _values(x: Rows, at: int, count: int) -> Number:
 
 @inline
 def _squared_distances(operands: Any, at: int, count: int) -> Number:
-    x, mean = operands
+    x, mean, out = operands
+    prefetch(out, at)
     distances = padded(load(x, at, count) - mean, count, splat(x, 0))
     return distances * distances
 
 
-@kernel()
-def _standardise(
+@inline
+def _standardise_tiles(
     lo: int, hi: int, x: Rows, gamma: Flat, beta: Flat, by_row: int, eps: Real, out: RowsOut, means: FlatOut,
     spreads: FlatOut,
 ) -> int:  # fmt: skip
     """Each stage takes a tile of rows, whose latencies then overlap. Returns 1 if float32 is too narrow."""
     width, zero, status = x.shape[1], splat(x, 0), 0
     size, tile = scalar(x, width), _TILE_ELEMENTS // (width + 1) + 1
+    ahead = min(tile * width, FARTHEST_PREFETCH)
     for first in range(lo, hi, tile):
         last = min(first + tile, hi)
         for row in range(first, last):
             means[row] = _total(line_sum(_values, x, row_line(row, width), zero)) / size
         for row in range(first, last):
-            variance = _total(line_sum(_squared_distances, (x, means[row]), row_line(row, width), zero)) / size
+            variance = _total(line_sum(_squared_distances, (x, means[row], out), row_line(row, width), zero)) / size
             if not _SMALLEST_VARIANCE < variance + eps < math.inf:
                 status = 1
             # A variance that overflows gives NaN, where it would give `beta`.
@@ -65,18 +71,35 @@ def _standardise(
                 scales, shifts = splat(x, gamma[row % len(gamma)]), splat(x, beta[row % len(gamma)])
             for i in range(0, width, LANES):
                 at, count = row * width + i, width - i
+                prefetch(x, at + ahead)
                 if not by_row:
                     scales, shifts = load(gamma, i, count), load(beta, i, count)
                 store(out, at, count, fma((load(x, at, count) - mean) * inverse, scales, shifts))
     return status
 
 
+@kernel()
+def _standardise(
+    lo: int, hi: int, x: Rows, gamma: Flat, beta: Flat, by_row: int, eps: Real, out: RowsOut, means: FlatOut,
+    spreads: FlatOut,
+) -> int:  # fmt: skip
+    return _standardise_tiles(lo, hi, x, gamma, beta, by_row, eps, out, means, spreads)
+
+
+@kernel([])
+def _standardise_halves(
+    lo: int, hi: int, x: Rows, gamma: _Float32, beta: _Float32, by_row: int, eps: Real, out: RowsOut,
+    means: _Float32Out, spreads: _Float32Out,
+) -> int:  # fmt: skip
+    return _standardise_tiles(lo, hi, x, gamma, beta, by_row, eps, out, means, spreads)
+
+
 def standardise_rows(x: Buffer, gamma: Buffer, beta: Buffer, eps: float, by_row: bool) -> tuple[Buffer, Buffer, Buffer]:
     """`(x - mean) / spread * gamma + beta`, then each row's `mean` and `spread`, which is `sqrt(variance + eps)`."""
-    (rows, width), dtype = x.shape, x.dtype
-    results = empty(x.shape, dtype), empty((rows,), dtype), empty((rows,), dtype)
-    grain = grain_for(2 * (width + LANES))
-    if _standardise[dtype](rows, grain, x, gamma, beta, by_row, eps, *results) and dtype == FLOAT32:
+    (rows, width), dtype, wide = x.shape, x.dtype, gamma.dtype
+    results = empty(x.shape, dtype), empty((rows,), wide), empty((rows,), wide)
+    launch = (_standardise if dtype == wide else _standardise_halves)[dtype]
+    if launch(rows, grain_for(2 * (width + LANES)), x, gamma, beta, by_row, eps, *results) and dtype == FLOAT32:
         x, gamma, beta = (cast(part, FLOAT64) for part in (x, gamma, beta))
         out, means, spreads = standardise_rows(x, gamma, beta, eps, by_row)
         return cast(out, dtype), cast(means, dtype), cast(spreads, dtype)
@@ -90,14 +113,14 @@ def _heads_and_products(operands: Any, at: int, count: int) -> tuple[Number, Num
     return heads, heads * padded((load(x, at, count) - mean) * inverse, count, splat(x, 0))
 
 
-@kernel()
-def _standardise_gradient(
+@inline
+def _gradient_of_blocks(
     lo: int, hi: int, grad: Rows, x: Rows, gamma: Flat, means: Flat, spreads: Flat, by_row: int, block: int,
     out: RowsOut, of_gamma: FlatOut, of_beta: FlatOut,
 ) -> None:  # fmt: skip
     """A task is a block of rows. It leaves the parameters' gradients from each row, or else from the whole block."""
     width, zero = x.shape[1], splat(x, 0)
-    size = scalar(x, width)
+    size, ahead = scalar(x, width), min(width, FARTHEST_PREFETCH)
     for task in range(lo, hi):
         for row in range(task * block, min(task * block + block, len(x))):
             mean, inverse, scales = means[row], like(size, 1) / spreads[row], zero
@@ -110,6 +133,8 @@ def _standardise_gradient(
             offset, slope = -total / size, -product / size
             for i in range(0, width, LANES):
                 at, count = row * width + i, width - i
+                prefetch(grad, at + ahead)
+                prefetch(x, at + ahead)
                 heads, standard = load(grad, at, count), (load(x, at, count) - mean) * inverse
                 if not by_row:
                     scales, own, for_gamma, for_beta = load(gamma, i, count), task * width + i, zero, zero
@@ -120,6 +145,22 @@ def _standardise_gradient(
                 store(out, at, count, fma(standard, slope, fma(heads, scales, offset)) * inverse)
 
 
+@kernel()
+def _standardise_gradient(
+    lo: int, hi: int, grad: Rows, x: Rows, gamma: Flat, means: Flat, spreads: Flat, by_row: int, block: int,
+    out: RowsOut, of_gamma: FlatOut, of_beta: FlatOut,
+) -> None:  # fmt: skip
+    _gradient_of_blocks(lo, hi, grad, x, gamma, means, spreads, by_row, block, out, of_gamma, of_beta)
+
+
+@kernel([])
+def _standardise_gradient_of_halves(
+    lo: int, hi: int, grad: Rows, x: Rows, gamma: _Float32, means: _Float32, spreads: _Float32, by_row: int,
+    block: int, out: RowsOut, of_gamma: _Float32Out, of_beta: _Float32Out,
+) -> None:  # fmt: skip
+    _gradient_of_blocks(lo, hi, grad, x, gamma, means, spreads, by_row, block, out, of_gamma, of_beta)
+
+
 def standardise_rows_gradient(
     grad: Buffer, x: Buffer, gamma: Buffer, means: Buffer, spreads: Buffer, by_row: bool
 ) -> tuple[Buffer, Buffer, Buffer]:
@@ -128,6 +169,7 @@ def standardise_rows_gradient(
     block = 1 if by_row else min(max(rows // 8, 4), _MOST_ROWS_PER_BLOCK)
     blocks, grain = -(-rows // block), grain_for(3 * block * (width + LANES))
     shares = rows // (count or 1) if by_row else blocks, count
-    out, of_gamma, of_beta = empty(x.shape, dtype), empty(shares, dtype), empty(shares, dtype)
-    _standardise_gradient[dtype](blocks, grain, grad, x, gamma, means, spreads, by_row, block, out, of_gamma, of_beta)
+    out, of_gamma, of_beta = empty(x.shape, dtype), empty(shares, gamma.dtype), empty(shares, gamma.dtype)
+    launch = (_standardise_gradient if dtype == gamma.dtype else _standardise_gradient_of_halves)[dtype]
+    launch(blocks, grain, grad, x, gamma, means, spreads, by_row, block, out, of_gamma, of_beta)
     return out, reduce(add, of_gamma, (0,)).reshape(count), reduce(add, of_beta, (0,)).reshape(count)

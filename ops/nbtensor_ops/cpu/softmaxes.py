@@ -11,7 +11,7 @@ import numpy as np
 
 from nbtensor_ops import maths
 from nbtensor_ops.backend import DType
-from nbtensor_ops.cpu.lines import Line, across_row, line_of, line_sum, line_tasks, row_line
+from nbtensor_ops.cpu.lines import FARTHEST_PREFETCH, Line, across_row, line_of, line_sum, line_tasks, row_line
 from nbtensor_ops.cpu.memory import Buffer, cast
 from nbtensor_ops.cpu.reductions import fold, padded
 from nbtensor_ops.cpu.short_rows import SHORT, over_columns, whole_tiles
@@ -21,7 +21,7 @@ from nbtensor_ops.language import Flat, FlatOut, Formula, Number, Real, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.layout import around
 from nbtensor_ops.maths import fma, like, where
-from nbtensor_ops.simd import LANES, first_lanes, lane, load, reinterpret, splat, store
+from nbtensor_ops.simd import LANES, first_lanes, lane, load, prefetch, reinterpret, splat, store
 
 # A tile's scores and results fit the first cache together.
 _TILE_ELEMENTS = 2048
@@ -82,7 +82,9 @@ def _halves(scores: Number, peak: Number) -> Number:
 @inline
 def _kept_weights(operands: Any, at: int, count: int) -> Number:
     """The terms of the denominator, which are kept in `out` if softmax itself is wanted."""
-    x, out, peak, scale, logarithm, weigh = operands
+    x, out, peak, scale, logarithm, weigh, ahead = operands
+    prefetch(x, at + ahead)
+    prefetch(out, at if logarithm else at + ahead)
     weights = weigh(_halves(load(x, at, count), peak), scale)
     if not logarithm:
         store(out, at, count, weights)
@@ -92,7 +94,7 @@ def _kept_weights(operands: Any, at: int, count: int) -> Number:
 @inline
 def _normalise(operands: Any, line: Line, totals: Number) -> None:
     """`totals` are as `_finished` gives them."""
-    x, out, peak, scale, logarithm, _ = operands
+    x, out, peak, scale, logarithm, _, _ = operands
     at, stop, step, width = line
     while at < stop:
         count = min(stop - at, width)
@@ -116,18 +118,19 @@ def _softmax_of_rows(
 ) -> None:
     """Each stage takes a tile of rows, whose latencies then overlap. A row's statistics are in one lane."""
     zero, tile = splat(x, 0), max(1, min(LANES, _TILE_ELEMENTS // length))
+    ahead = min(tile * length, FARTHEST_PREFETCH)
     for first in range(lo, hi, tile):
         rows, peaks, totals = min(tile, hi - first), zero, zero
         for row in range(rows):
             peak = lane(fold(_larger, _peaks(x, row_line(first + row, length))), 0)
             peaks = where(first_lanes(row), peaks, splat(x, peak))
         for row in range(rows):
-            operands = x, out, splat(x, lane(peaks, row)), scale, logarithm, weigh
+            operands = x, out, splat(x, lane(peaks, row)), scale, logarithm, weigh, ahead
             total = lane(fold(add, line_sum(_kept_weights, operands, row_line(first + row, length), zero)), 0)
             totals = where(first_lanes(row), totals, splat(x, total))
         totals = _finished(totals, scale, logarithm, weigh)
         for row in range(rows):
-            operands = x, out, splat(x, lane(peaks, row)), scale, logarithm, weigh
+            operands = x, out, splat(x, lane(peaks, row)), scale, logarithm, weigh, ahead
             _normalise(operands, row_line(first + row, length), splat(x, lane(totals, row)))
 
 
@@ -167,7 +170,7 @@ def _softmax_of_columns(
 ) -> None:
     for task in range(lo, hi):
         line = line_of(task, length, inner)
-        operands = x, out, _peaks(x, line), scale, logarithm, weigh
+        operands = x, out, _peaks(x, line), scale, logarithm, weigh, LANES
         totals = line_sum(_kept_weights, operands, line, splat(x, 0))
         _normalise(operands, line, _finished(totals, scale, logarithm, weigh))
 
@@ -200,12 +203,15 @@ def _softmax_gradient(
     weigh: Formula,
 ) -> None:  # fmt: skip
     zero, half = splat(y, 0), like(scale, 0.5)
-    unit = 1 / weigh(zero, half)
+    unit, ahead = 1 / weigh(zero, half), min(length, FARTHEST_PREFETCH) if inner == 1 else LANES
     for task in range(lo, hi):
         at, stop, step, width = line = line_of(task, length, inner)
         total = across_row(line_sum(_shares, (grad, y, logarithm), line, zero), inner)
+        end = hi * length if inner == 1 else stop  # the next row overwrites what spills into it
         while at < stop:
-            count = min(stop - at, width)
+            count = min(end - at, width)
+            prefetch(grad, at + ahead)
+            prefetch(y, at + ahead)
             heads, results = load(grad, at, count), load(y, at, count)
             slopes = fma(weigh(results, half) * unit, -total, heads) if logarithm else results * (heads - total)
             store(out, at, count, slopes * scale)

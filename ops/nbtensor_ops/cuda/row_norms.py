@@ -3,7 +3,7 @@
 from nbtensor_ops import maths
 from nbtensor_ops.cuda.kernel import kernel, team_for
 from nbtensor_ops.cuda.language import Flat, FlatOut, Real, element, fold, lane_in, split, strided, team_tasks
-from nbtensor_ops.cuda.memory import empty
+from nbtensor_ops.cuda.memory import cast, empty
 from nbtensor_ops.cuda.reductions import reduce
 from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.formulas import add
@@ -40,6 +40,9 @@ def _standardise(
 
 def standardise_rows(x: Buffer, gamma: Buffer, beta: Buffer, eps: float, by_row: bool) -> tuple[Buffer, Buffer, Buffer]:
     """`(x - mean) / spread * gamma + beta`, then each row's `mean` and `spread`, which is `sqrt(variance + eps)`."""
+    if x.dtype != gamma.dtype:
+        out, means, spreads = standardise_rows(cast(x, gamma.dtype), gamma, beta, eps, by_row)
+        return cast(out, x.dtype), means, spreads
     rows, width = x.shape
     results = empty(x.shape, x.dtype), empty((rows,), x.dtype), empty((rows,), x.dtype)
     _standardise[x.dtype](rows, team_for(width), x, gamma, beta, width, len(gamma) * by_row, eps, *results)
@@ -72,6 +75,10 @@ def standardise_rows_gradient(
     grad: Buffer, x: Buffer, gamma: Buffer, means: Buffer, spreads: Buffer, by_row: bool
 ) -> tuple[Buffer, Buffer, Buffer]:
     """The gradients of `x`, `gamma` and `beta`, given that of the first result of `standardise_rows`."""
+    if x.dtype != gamma.dtype:
+        wide = cast(grad, gamma.dtype), cast(x, gamma.dtype)
+        out, of_gamma, of_beta = standardise_rows_gradient(*wide, gamma, means, spreads, by_row)
+        return cast(out, x.dtype), of_gamma, of_beta
     (rows, width), count, out, terms = x.shape, len(gamma), empty(x.shape, x.dtype), empty(x.shape, x.dtype)
     launch = _standardise_gradient[x.dtype]
     launch(rows, team_for(width), grad, x, gamma, means, spreads, width, count * by_row, out, terms)

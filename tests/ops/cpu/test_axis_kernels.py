@@ -105,12 +105,13 @@ def test_softmax_keeps_nan_and_infinities_in_their_rows(length, logarithm):
     assert_allclose(cpu.softmax(x.T.copy(), 0, logarithm), want.T, 1e-5, 1e-6)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@every_dtype
 @pytest.mark.parametrize("by_row", [False, True])
 def test_standardised_rows_and_their_gradients(dtype, by_row):
     for rng, x in arrays(dtype, 40, ranks=(3,)):
         shape, shared = ((x.shape[1], 1), (0, 2)) if by_row else (x.shape[2:], (0, 1))
-        gamma, beta, grad = (rng.normal(size=size).astype(dtype) for size in (shape, shape, x.shape))
+        computed = np.promote_types(dtype, "f").name
+        (gamma, beta), grad = rng.normal(size=(2, *shape)).astype(computed), rng.normal(size=x.shape).astype(dtype)
         wide, matrix = x.astype("f8"), (-1, x.shape[2])
         mean, spread = wide.mean(2, keepdims=True), np.sqrt(wide.var(2, keepdims=True) + 0.1)
         standard, heads = (wide - mean) / spread, grad * gamma.astype("f8")
@@ -121,7 +122,7 @@ def test_standardised_rows_and_their_gradients(dtype, by_row):
         of_x = (heads - heads.mean(2, keepdims=True) - standard * (heads * standard).mean(2, keepdims=True)) / spread
         expected = standard * gamma + beta, mean, spread, of_x, (grad * standard).sum(shared), grad.sum(shared, "f8")
         for got, want in zip(results, expected, strict=True):
-            close(got, want.reshape(got.shape), dtype)
+            close(got, want.reshape(got.shape), dtype if got.ndim == 2 else computed)
 
 
 @pytest.mark.parametrize("shape", [(3001, 10), (700, 130), (9, 20_000)])
@@ -141,3 +142,19 @@ def test_the_thread_count_changes_no_bit(shape):
             assert_array_equal(got, want)
     finally:
         launcher.set_num_threads(before)
+
+
+@pytest.mark.parametrize("length", [7, 200])
+def test_small_float32_probabilities_keep_their_digits(length):
+    x = np.zeros((500, length), "f")
+    x[:, 1:] = np.linspace(-110, 0, 500)[:, None]
+    assert_allclose(cpu.softmax(x, 1, False), special.softmax(x.astype("f8"), 1), 3e-6, 2e-45)
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (2, 0, 3), (2, 3, 0), (0, 40)])
+def test_empty_arrays(shape):
+    x = np.zeros(shape, "f")
+    assert_array_equal(cpu.reduce_product(x, x, (1,)), x.sum(1, keepdims=True), strict=True)
+    assert_array_equal(cpu.square_sums(x, (1,)), x.sum(1, "f8", keepdims=True), strict=True)
+    for out in (cpu.softmax(x, 1, True), cpu.softmax_gradient(x, x, 1, True, 1), cpu.running_totals(x, 1, False)):
+        assert out.shape == shape
