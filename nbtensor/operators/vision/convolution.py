@@ -11,11 +11,12 @@ from nbtensor.core.arguments import Shape, ShapeLike, as_bool, as_ints
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import Keywords, apply, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, expect_shape
 from nbtensor.core.step import Step
 from nbtensor.operators.elementwise.pointwise import densely, unify
+from nbtensor.operators.reductions.shortcuts import Shortened, apply_shortened
 from nbtensor.operators.vision.sliding import Sliding, as_count, as_kernel, as_layout, per_axis, widened, within_reach
 from nbtensor_ops.backend import Buffer
 from nbtensor_ops.windows import Window
@@ -82,13 +83,13 @@ class _WeightGradient(Op):
         ]
 
 
-class Convolution(Sliding):
+class Convolution(Sliding, Shortened):
     """See `convolution`."""
 
     name = "Convolution"
     input_names = ("data", "weight", "bias")
     float_only = True
-    primitive: ClassVar[type[Op]] = Convolve
+    kind: ClassVar[type[Op]] = Convolve
     kernel: Shape
     stride: Shape
     dilate: Shape
@@ -138,16 +139,22 @@ class Convolution(Sliding):
             size = self.data_size(data[2:], self.standard_shape(outputs[0] or ())[2:])
             inputs[0] = self.stored_shape((*data[:2], *size))
 
-    def expand(self, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+    def _on_standard_layout(self, x: Spec, weight: Spec, *bias: Spec) -> Op:
         shape = self._checked(x.shape)
         expected = self.stored_shape(self.weight_shape(shape[1]))
-        expect_shape(weight._spec, expected, f"for data of shape {x.shape}, the weight")
+        expect_shape(weight, expected, f"for data of shape {x.shape}, the weight")
         if bias:
-            expect_shape(bias[0]._spec, (self.num_filter,), "the bias")
+            expect_shape(bias[0], (self.num_filter,), "the bias")
         if not all(shape[2:]):
             raise InvalidArgument(f"the data of shape {x.shape} has an empty spatial axis")
         window, size = self.geometry(shape[2:])
-        op = self.primitive(window=window, groups=self.num_group, size=size)
+        return self.kind(window=window, groups=self.num_group, size=size)
+
+    def primitive(self, *inputs: Spec) -> Op | None:
+        return None if self.channels_last else self._on_standard_layout(*inputs)
+
+    def expand(self, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+        op = self._on_standard_layout(*[array._spec for array in (x, weight, *bias)])
         return self.stored(apply(op, (self.standard(x), self.standard(weight), *map(widened, bias))), x)
 
 
@@ -155,7 +162,7 @@ class Deconvolution(Convolution):
     """See `deconvolution`."""
 
     name = "Deconvolution"
-    primitive = _ConvolveTransposed
+    kind = _ConvolveTransposed
     adj: Shape
     target_shape: Shape
 
@@ -200,10 +207,10 @@ def _settings(
     }
 
 
-def _apply(op: Convolution, inputs: Sequence[Any], common: Keywords) -> Any:
+def _apply(op: Any, inputs: Sequence[Any], common: Keywords) -> Any:
     if op.no_bias and inputs[2] is not None:
         raise InvalidArgument(f"{op.name}: got a bias although no_bias is set")
-    return apply(op, inputs[:2] if op.no_bias else inputs, common)
+    return apply_shortened(op, inputs[:2] if op.no_bias else inputs, common)
 
 
 @builds("Convolution", "Convolution_v1")
@@ -230,7 +237,7 @@ def convolution(
     moves axis 1 of the data, weight and output to the end. `workspace` and `cudnn_*` are tuning hints, and unused.
     """
     settings = _settings("Convolution", kernel, stride, dilate, pad, num_filter, num_group, no_bias, layout)
-    return _apply(Convolution(**settings), (data, weight, bias), common)
+    return _apply(cached_op(Convolution, **settings), (data, weight, bias), common)
 
 
 @builds("Deconvolution")
@@ -260,7 +267,8 @@ def deconvolution(
     """
     settings = _settings("Deconvolution", kernel, stride, dilate, pad, num_filter, num_group, no_bias, layout)
     rank, target = len(settings["kernel"]), as_ints(target_shape, "Deconvolution: target_shape")
-    op = Deconvolution(
+    op: Any = cached_op(
+        Deconvolution,
         adj=per_axis(adj, "Deconvolution: adj", rank, 0),
         target_shape=per_axis(target, "Deconvolution: target_shape", rank, 1) if any(target) else (),
         **settings,

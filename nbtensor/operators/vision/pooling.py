@@ -10,12 +10,14 @@ from nbtensor.core.arguments import FLOAT64, INT64, DType, Shape, ShapeLike, as_
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel, on_cpu
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, cached_op, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec
 from nbtensor.core.step import Step
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.lookup.indexing import where
+from nbtensor.operators.reductions.reduce import Mean
+from nbtensor.operators.reductions.shortcuts import Shortened, apply_shortened
 from nbtensor.operators.shape.creation import Source, full
 from nbtensor.operators.vision.convolution import Convolve
 from nbtensor.operators.vision.sliding import LAYOUTS, Sliding, as_count, as_kernel, as_layout, per_axis, within_reach
@@ -150,7 +152,7 @@ def _padded(size: Shape, pad: Shape) -> Shape:
     return tuple([length + 2 * extra for length, extra in zip(size, pad, strict=True)])
 
 
-class Pooling(Sliding):
+class Pooling(Sliding, Shortened):
     """See `pooling`."""
 
     name = "Pooling"
@@ -190,22 +192,34 @@ class Pooling(Sliding):
             data = self._checked(inputs[0])
             inputs[0] = self.stored_shape(self.complete_output(data, outputs, data[1], self._out_size))
 
-    def expand(self, x: Tensor) -> Tensor:
-        shape, dtype = self._checked(x.shape), x._spec.dtype
+    def _windows(self, x: Spec) -> tuple[Window, Shape]:
+        """The window, and the output's spatial shape."""
+        shape = self._checked(x.shape)
         if not all(shape[1:]):
             raise InvalidArgument(f"the data of shape {x.shape} has no channels, or an empty spatial axis")
         ones, size = (1,) * len(shape[2:]), self._out_size(shape[2:])
         if self.global_pool:
-            window = Window(shape[2:], ones, ones, (0,) * len(ones))
-        else:
-            window = Window(self.kernel, self.stride, ones, self.pad)
-        data = self.standard(x)
+            return Window(shape[2:], ones, ones, (0,) * len(ones)), size
+        return Window(self.kernel, self.stride, ones, self.pad), size
+
+    def primitive(self, x: Spec) -> Op | None:
+        window, size = self._windows(x)
+        if self.channels_last:
+            return None
+        if self.pool_type == "max" and (self.global_pool or math.prod(window.kernel) <= _MOST_TAPS_AT_ONCE):
+            return _MaxPool(window=window, size=size, lowest=float(np.finfo(x.dtype).min))
+        if self.pool_type == "avg" and window.is_plane(x.shape[2:], size):
+            return Mean(axis=(0, 1), keepdims=True, exclude=True)
+        return None
+
+    def expand(self, x: Tensor) -> Tensor:
+        (window, size), dtype, data = self._windows(x._spec), x._spec.dtype, self.standard(x)
         if self.pool_type == "max":
             out = self._maxima(data, window, size, float(np.finfo(dtype).min))
         elif self.pool_type == "avg":
             out = (
                 data.mean((0, 1), True, True)
-                if window.is_plane(shape[2:], size)
+                if window.is_plane(data.shape[2:], size)
                 else self._averages(data, window, size)
             )
         elif self.pool_type == "sum" or self.p_value == 1:
@@ -305,14 +319,15 @@ def pooling(
         raise InvalidArgument("Pooling: pool_type 'lp' needs a p_value")
     # Global pooling has no kernel to give the number of axes.
     rank = len(geometry["kernel"]) or next((axes for axes, names in LAYOUTS.items() if layout in names), 2)
-    op = Pooling(
+    op = cached_op(
+        Pooling,
         pool_type=pool_type,
         p_value=None if p_value is None else as_count(p_value, "Pooling: p_value"),
         count_include_pad=None if count_include_pad is None else as_bool(count_include_pad, "count_include_pad"),
         layout=as_layout(layout, "Pooling: layout", rank),
         **geometry,
     )
-    return apply1(op, data, common)
+    return apply_shortened(op, (data,), common)
 
 
 @builds("Pooling_v1")

@@ -82,7 +82,8 @@ class Phases(NamedTuple):
         pairs = [count for pair in zip(self.window.kernel, self.stride, strict=True) for count in pair]
         split = weight.reshape(groups, filters // groups, channels, *pairs)
         moved = split.transpose(0, 2, *range(4, 3 + 2 * rank, 2), 1, *range(3, 3 + 2 * rank, 2))
-        return copy(moved[..., *[slice(None, None, -1)] * rank]).reshape(-1, filters // groups, *self.window.kernel)
+        backwards: tuple[Any, ...] = (..., *[slice(None, None, -1)] * rank)
+        return copy(moved[backwards]).reshape(-1, filters // groups, *self.window.kernel)
 
     def interleave(self, result: Buffer, out: Buffer) -> None:
         """Write `out` from the plain convolution's result."""
