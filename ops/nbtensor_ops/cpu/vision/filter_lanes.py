@@ -43,7 +43,10 @@ _IN_ORDER = np.zeros((0, 2), INT64)
 
 
 class Product:
-    """The tables for reading `planes` planes of `size` for each group, from `-front` on over an `extent`."""
+    """The tables for reading `planes` planes of `size` for each group, from `-front` on over an `extent`.
+
+    `multiply_panels` and `pack_panels` describe them. `band` is the number of outputs in a band.
+    """
 
     rows: Buffer
     bands: Buffer
@@ -85,9 +88,8 @@ class Product:
         # Tiles have 4 or 6 rows. Those that fill them up go to the spare row of the totals.
         lengths = np.maximum(counts + counts % 2, 4) * (counts > 0)
         ends = np.concatenate([[0], lengths.cumsum()])
-        places = (
-            slice(count) if phases is None else np.arange(count) + (ends[:-1] + counts - counts.cumsum()).repeat(counts)
-        )
+        fillers_before = ends[:-1] + counts - counts.cumsum()
+        places = slice(count) if phases is None else np.arange(count) + fillers_before.repeat(counts)
         self.rows = np.empty((ends[-1] + _ROWS_AHEAD, 2), INT64)
         self.rows[:, 0], self.rows[:, 1] = sources[-1] + self.corner, band
         self.rows[places, 0], self.rows[places, 1] = sources + self.corner, numbers % band
@@ -173,10 +175,8 @@ def transposed_product(size: Shape, window: Window, out_size: Shape, filters: in
     extent = tuple([(n - 1 + pad) // step + 1 + ahead for (n, _, step, pad), ahead in zip(axes, front, strict=True)])
     if not is_modest(math.prod(extent), size, window, out_size):
         return None
-    product, count = (
-        Product(size, front, extent, filters, -(-window.kernel[-1] // window.periods()[-1])),
-        window.phase_count(),
-    )
+    product = Product(size, front, extent, filters, -(-window.kernel[-1] // window.periods()[-1]))
+    count = window.phase_count()
     sources, shifts, output_phases, tap_phases, between = [], [], [], [], count
     for length, ahead, step, period, taps, stride, dilate, pad in zip(
         out_size, front, product.steps[-len(size) :], window.periods(), *window, strict=True

@@ -161,8 +161,8 @@ def _write_planes(
 @kernel()
 def multiply_panels(
     lo: int, hi: int, x: Flat, group_step: int, rows: Ids, bands: IdRows, terms: Ids, runs: IdRows,
-    per_block: int, rows_ahead: int,
-    panels: Cube, groups: int, bias: Flat, low: Real, high: Real, totals: CubeOut, out: CubeOut,
+    per_block: int, rows_ahead: int, panels: Cube, groups: int, bias: Flat, low: Real, high: Real, totals: CubeOut,
+    out: CubeOut,
 ) -> None:  # fmt: skip
     """A task is one panel for one band of an image's outputs.
 

@@ -1,12 +1,13 @@
 """Max pooling and its gradient for the commonest window, two columns wide with no overlap, straight on the planes.
 
-Choices are tap numbers, as in `pooling`. Since no window has padding, none needs to be -1.
+They serve float32, for which speed matters most. Choices are tap numbers, as in `pooling`.
+Since no window has padding, none needs to be -1.
 """
 
 import math
 
 from nbtensor_ops.cpu.vision.grids import evens, fill_run, odds, zipped
-from nbtensor_ops.kernel import kernel
+from nbtensor_ops.kernel import FLOAT32, kernel
 from nbtensor_ops.language import Cube, CubeOut, Number, inline
 from nbtensor_ops.layout import Shape
 from nbtensor_ops.maths import where
@@ -33,7 +34,7 @@ def contest(value: Number, number: Number, best: Number, choice: Number) -> tupl
     return where(wins, value, best), where(wins, number, choice)
 
 
-@kernel()
+@kernel([FLOAT32])
 def max_of_pairs(lo: int, hi: int, x: Cube, height: int, out: CubeOut, choices: CubeOut) -> None:
     """Windows are `height` rows high."""
     (_, rows, columns), width, zero = out.shape, x.shape[2], splat(x, 0)
@@ -59,7 +60,7 @@ def _store_gated(gate: Cube, out: CubeOut, at: int, count: int, value: Number) -
     store(out, at, count, where(load(gate, at, count) > 0, value, splat(out, 0)) if len(gate) else value)
 
 
-@kernel()
+@kernel([FLOAT32])
 def scatter_to_pairs(lo: int, hi: int, y: Cube, choices: Cube, gate: Cube, height: int, out: CubeOut) -> None:
     """The gradient of `max_of_pairs`. An empty `gate` lets everything through."""
     (_, rows, columns), width, size, zero = y.shape, out.shape[2], out.shape[1] * out.shape[2], splat(y, 0)

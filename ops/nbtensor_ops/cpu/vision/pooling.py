@@ -17,7 +17,7 @@ from nbtensor_ops.cpu.vision.halving import contest, halves_rows, max_of_pairs, 
 from nbtensor_ops.cpu.vision.sliding import sweep_of
 from nbtensor_ops.cpu.vision.tables import remembered
 from nbtensor_ops.formulas import maximum, minimum
-from nbtensor_ops.kernel import FLOATS, INT64, grain_for, kernel
+from nbtensor_ops.kernel import FLOAT32, FLOATS, INT64, grain_for, kernel
 from nbtensor_ops.language import Constant, FlatOut, IdRows, Ids, Rows, RowsOut, inline
 from nbtensor_ops.launcher import empty, zeros
 from nbtensor_ops.layout import Shape
@@ -93,7 +93,7 @@ def max_pool(x: Buffer, window: Window, out_size: Shape, lowest: float) -> tuple
     planes, out, choices = _planes(x), empty(shape, x.dtype), empty(shape, x.dtype)
     if window.is_plane(size, out_size):
         _max_of_planes[x.dtype](len(planes), grain_for(planes.shape[1] + 4 * LANES), planes, out, choices)
-    elif _halves_rows(size, window, out_size):
+    elif x.dtype == FLOAT32 and _halves_rows(size, window, out_size):
         x, grain = _layers(x), grain_for(math.prod(size[-2:]))
         max_of_pairs[x.dtype](len(x), grain, x, three_axes(window.kernel)[1], _layers(out), _layers(choices))
     elif out.size:
@@ -191,7 +191,7 @@ def scatter_chosen(y: Buffer, choices: Buffer, window: Window, size: Shape, gate
 
     With a `gate` of that shape, the result stays zero wherever the gate is not positive.
     """
-    if choices.dtype == INT64 or not _halves_rows(size, window, y.shape[2:]):
+    if choices.dtype != FLOAT32 or not _halves_rows(size, window, y.shape[2:]):
         return _follow(y, choices, gate, window, size, True)
     out, layers, height = empty((*y.shape[:2], *size), y.dtype), _layers(y), three_axes(window.kernel)[1]
     gate, grain = layers[:0] if gate is None else _layers(gate), grain_for(math.prod(size[-2:]))

@@ -12,7 +12,7 @@ from nbtensor_ops.cpu.vision.grids import clear_grids, copy_plane, shares_of, ta
 from nbtensor_ops.cpu.vision.sliding import Sweep
 from nbtensor_ops.direct_windows import clamped
 from nbtensor_ops.formulas import add
-from nbtensor_ops.kernel import grain_for, kernel
+from nbtensor_ops.kernel import FLOAT32, grain_for, kernel
 from nbtensor_ops.language import Cube, CubeOut, Flat, IdRows, Ids, Number, Real, Rows, RowsOut, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.maths import fma
@@ -61,7 +61,7 @@ def _store_filters(target: Any, vectors: IdRows, vector: int, end: int, sums: Fo
         store(out, at + 3 * size, count, clamped(sums[3], low, high))
 
 
-@kernel()
+@kernel([FLOAT32])
 def _convolve_tiles(
     lo: int, hi: int, x: Flat, group_step: int, weight: Rows, bias: Flat, offsets: Ids, vectors: IdRows, groups: int,
     low: Real, high: Real, out: CubeOut,
@@ -150,7 +150,7 @@ def sum_taps(sweep: Sweep, x: Buffer, weight: Buffer, bias: Buffer, groups: int,
     """Write a convolution to `out`."""
     grids, channels, filters = sweep.grids, weight.shape[1], len(weight) // groups
     tables, taps, vectors = (sweep.offsets, sweep.vectors, groups, *bounds), len(sweep.offsets), len(sweep.vectors)
-    if filters > MOST_SINGLE_FILTERS:
+    if filters > MOST_SINGLE_FILTERS and x.dtype == FLOAT32:  # a tile of float64 would not fit AVX2's registers
         work = len(x) * groups * vectors, grain_for((taps + 4) * filters // 2)
         _convolve_tiles[x.dtype](*work, grids.of(x), channels * grids.pitch, weight, bias, *tables, out)
     else:
