@@ -95,11 +95,20 @@ class Csr:
         values, indices = backend.gather_rows(self.values, entries), backend.gather_rows(self.indices, entries)
         return Csr(values, indices, backend.search(entries, self.indptr, False), self.shape)
 
-    def take_rows(self, backend: Backend, rows: Buffer) -> Csr:
-        """The matrix made of the rows at the positions `rows`."""
-        indptr, entries = backend.entries_of_rows(self.indptr, rows)
-        values, indices = backend.gather_rows(self.values, entries), backend.gather_rows(self.indices, entries)
-        return Csr(values, indices, indptr, (len(rows), self.shape[1]))
+    def take_rows(self, backend: Backend, rows: Buffer, columns: range | None = None) -> Csr:
+        """The matrix made of the rows at the positions `rows`, or of their part in some consecutive `columns`."""
+        width = self.shape[1] if columns is None else len(columns)
+        bounds = None if columns is None or width == self.shape[1] else (columns.start, columns.start + width)
+        indptr, indices, values = backend.csr_rows(self.indptr, self.indices, self.values, rows, bounds)
+        return Csr(values, indices, indptr, (len(rows), width))
+
+    def times(self, backend: Backend, other: Csr) -> Csr:
+        """The matrix product, without the entries that come out as zero."""
+        indptr, indices, values = backend.csr_times_csr(
+            self.indptr, self.indices, self.values, other.indptr, other.indices, other.values, other.shape[1]
+        )
+        product, kept = Csr(values, indices, indptr, (self.shape[0], other.shape[1])), backend.nonzero_rows(values)
+        return product if len(kept) == len(values) else product.keep(backend, kept)
 
     def transposed(self, backend: Backend) -> Csr:
         """The transpose."""
@@ -206,11 +215,10 @@ def to_dense(backend: Backend, data: Storage) -> Buffer:
     if not isinstance(data, Sparse):
         return data
     data = data.snapshot()
-    out = backend.zeros(data.shape, data.values.dtype)
     if isinstance(data, Csr):
-        backend.put_rows(out.reshape(out.size), data.flat_positions(backend), data.values)
-    else:
-        backend.put_rows(out, data.indices, data.values)
+        return backend.csr_to_dense(data.indptr, data.indices, data.values, data.shape[1])
+    out = backend.zeros(data.shape, data.values.dtype)
+    backend.put_rows(out, data.indices, data.values)
     return out
 
 

@@ -225,9 +225,9 @@ def test_patterns(call, rng, lengths):
         x.tolist() for x in (flipped.indptr, flipped.indices, flipped.data)
     ]
     rows = np.arange(a.shape[0])[::-1].repeat(2)
-    indptr, entries = call("entries_of_rows", first[0], rows)
-    same(indptr, a[rows].indptr.astype(I64))
-    same(a.data[entries], a[rows].data)
+    for columns, want in ((None, a[rows]), ((2, 9), a[rows][:, 2:9])):
+        found = call("csr_rows", *first, a.data, rows, columns)
+        assert [part.tolist() for part in found] == [x.tolist() for x in (want.indptr, want.indices, want.data)]
     for got, want in zip(call("group", first[1], 12), np.unique(first[1], return_inverse=True), strict=True):
         same(got, want)
 
@@ -297,7 +297,8 @@ def test_every_nan_sorts_last_and_ties_keep_their_order(call, dtype, shape):
     x = np.resize(np.array([np.nan, 0.0, np.copysign(np.nan, -1), -0.0, np.inf, np.nan, -np.inf, -2], dtype), shape)
     x.reshape(-1).view(f"u{x.itemsize}")[0] += 1  # a NaN with a payload
     for ascending in (True, False):
-        same(call("argsort", x, x.ndim - 1, ascending), cpu.argsort(x, x.ndim - 1, ascending))
+        for count in (3, shape[-1]):
+            same(call("argsort", x, x.ndim - 1, ascending, count), cpu.argsort(x, x.ndim - 1, ascending, count))
 
 
 @pytest.mark.parametrize(

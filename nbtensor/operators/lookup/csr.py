@@ -5,7 +5,7 @@ import numpy as np
 from nbtensor.core.arguments import Shape
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import Backend
-from nbtensor.core.op import Op, kernel, on_cpu
+from nbtensor.core.op import Op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, Spec
 from nbtensor.core.step import Step
@@ -25,6 +25,14 @@ def elements_at(backend: Backend, x: Csr, rows: HostArray, columns: HostArray) -
     return backend.from_host(x.as_scipy(backend)[rows.ravel(), columns.ravel()].reshape(rows.shape), x.values.dtype)
 
 
+def columns_at(plan: Plan, x: Csr, positions: Buffer) -> Csr:
+    """The matrix made of the columns at checked `positions`."""
+    backend = plan.backend
+    if plan.spec.ctx.device_type == "gpu":
+        return x.transposed(backend).take_rows(backend, positions).transposed(backend)
+    return Csr.from_scipy(backend, x.as_scipy(backend)[:, backend.to_host(positions)], plan.dtype)
+
+
 class GatherColumns(Op):
     """`x[:, ids]` for a CSR matrix and a vector of ids. `mode` and `caller` are those of `GatherRows`."""
 
@@ -37,18 +45,9 @@ class GatherColumns(Op):
     def infer_shape(self, x: Spec, ids: Spec) -> Shape:
         return x.shape[0], ids.size
 
-    def _positions(self, plan: Plan, ids: Buffer) -> Buffer:
-        return positions_of(plan, ids, plan.inputs[0].shape[1], self.mode, self.caller)
-
-    @kernel(CSR, DENSE, gives=CSR, when=on_cpu)
-    def with_scipy(self, plan: Plan, x: Csr, ids: Buffer) -> Csr:
-        backend = plan.backend
-        return Csr.from_scipy(backend, x.as_scipy(backend)[:, backend.to_host(self._positions(plan, ids))], plan.dtype)
-
     @kernel(CSR, DENSE, gives=CSR)
-    def rows_of_transpose(self, plan: Plan, x: Csr, ids: Buffer) -> Csr:
-        backend = plan.backend
-        return x.transposed(backend).take_rows(backend, self._positions(plan, ids)).transposed(backend)
+    def csr_columns(self, plan: Plan, x: Csr, ids: Buffer) -> Csr:
+        return columns_at(plan, x, positions_of(plan, ids, x.shape[1], self.mode, self.caller))
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor | None]:
         return [scatter_rows(densely(grad).T, ids, x.shape[::-1], self.mode, DENSE).T, None]

@@ -1,6 +1,7 @@
 """Choosing single elements: by position along an axis, by coordinates, or by condition."""
 
 import math
+from collections.abc import Callable
 from typing import Unpack
 
 import numpy as np
@@ -14,36 +15,69 @@ from nbtensor.core.arguments import (
     as_bool,
     as_choice,
     as_dtype,
-    as_int,
     as_number,
     as_optional_int,
     as_shape,
+    fit_number,
     resolve_axis,
 )
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, kernel
+from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, Spec, common_shape, expect_shape
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, Storage, as_dense
 from nbtensor.operators.elementwise.pointwise import densely, unify
-from nbtensor.operators.lookup.csr import GatherColumns, GatherElements, elements_at, has_flat_positions
+from nbtensor.operators.lookup.csr import GatherElements, elements_at, has_flat_positions
 from nbtensor.operators.lookup.ids import positions_of
 from nbtensor.operators.lookup.rows import GatherRows
+from nbtensor.operators.lookup.take import Take
 from nbtensor.operators.shape.creation import arange, full, zeros_of
-from nbtensor.operators.shape.reshaping import move_axis, transpose, view_as
+from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
 
 
-class GatherAlong(Op):
+class _Choosing(Op):
+    """An operator that chooses elements along an axis, by indices that have the data's sizes on the other axes."""
+
+    rearranges = True
+    free_inputs = (1,)
+
+    def lookup(self, x: Spec, ids: Spec) -> tuple[int, Shape, str, str]:
+        """The axis, the shape of the indices with the data's rank, their mode, and the name to give in errors."""
+        raise NotImplementedError
+
+    @kernel(DENSE, DENSE, prepares=True)
+    def dense(self, plan: Plan, x: Spec, ids: Spec) -> Callable[[Buffer, Buffer], Buffer]:
+        axis, shape, mode, caller = self.lookup(x, ids)
+        gather, size = plan.backend.gather_along, x.shape[axis]
+
+        def run(x: Buffer, ids: Buffer) -> Buffer:
+            return gather(x, positions_of(plan, ids, size, mode, caller).reshape(shape), axis).reshape(plan.shape)
+
+        return run
+
+    @kernel(CSR, DENSE)
+    def with_scipy_on_host(self, plan: Plan, x: Csr, ids: Buffer) -> Buffer:
+        axis, shape, mode, caller = self.lookup(*plan.inputs)
+        chosen = plan.backend.to_host(positions_of(plan, ids, x.shape[axis], mode, caller)).reshape(shape)
+        rows, columns = np.indices(shape, sparse=True)
+        return elements_at(plan.backend, x, *((rows, chosen) if axis else (chosen, columns))).reshape(plan.shape)
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor | None]:
+        axis, shape, mode, caller = self.lookup(x._spec, ids._spec)
+        mode = "clip" if mode == "padded" else mode  # the same for checked ids, and a GPU need not wait
+        scatter = cached_op(ScatterAlong, axis=axis, mode=mode, caller=caller, size=x.shape[axis])
+        return [apply2(scatter, view_as(densely(grad), shape), view_as(ids, shape)), None]
+
+
+class GatherAlong(_Choosing):
     """Elements chosen along `axis`. The indices have the data's shape on the other axes."""
 
     name = "_gather_along"
-    rearranges = True
-    free_inputs = (1,)
     axis: int
     mode: str
     caller: str
@@ -54,22 +88,8 @@ class GatherAlong(Op):
         )
         return ids.shape
 
-    @kernel()
-    def dense(self, plan: Plan, x: Buffer, ids: Buffer) -> Buffer:
-        return plan.backend.gather_along(
-            x, positions_of(plan, ids, x.shape[self.axis], self.mode, self.caller), self.axis
-        )
-
-    @kernel(CSR, DENSE)
-    def with_scipy_on_host(self, plan: Plan, x: Csr, ids: Buffer) -> Buffer:
-        chosen = plan.backend.to_host(positions_of(plan, ids, x.shape[self.axis], self.mode, self.caller))
-        rows, columns = np.indices(plan.shape, sparse=True)
-        return elements_at(plan.backend, x, *((rows, chosen) if self.axis else (chosen, columns)))
-
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor | None]:
-        mode = "clip" if self.mode == "padded" else self.mode  # the same for checked ids, and a GPU need not wait
-        scatter = ScatterAlong(axis=self.axis, mode=mode, caller=self.caller, size=x.shape[self.axis])
-        return [apply2(scatter, grad, ids), None]
+    def lookup(self, x: Spec, ids: Spec) -> tuple[int, Shape, str, str]:
+        return self.axis, ids.shape, self.mode, self.caller
 
 
 class ScatterAlong(Op):
@@ -95,38 +115,9 @@ class ScatterAlong(Op):
         return [apply2(GatherAlong(axis=self.axis, mode=self.mode, caller=self.caller), grad, ids), None]
 
 
-class _Take(Op):
-    name = "take"
-    input_names = ("a", "indices")
-    expands_sparse = True
-    free_inputs = (1,)
-    axis: int
-    mode: str | None
-
-    def expand(self, x: Tensor, ids: Tensor) -> Tensor:
-        axis, rank, mode = resolve_axis(self.axis, x.ndim), ids.ndim, self.mode or "padded"
-        if (x.stype, axis, rank) == (CSR, 1, 1):
-            return apply2(GatherColumns(mode=mode, caller=self.name), x, densely(ids))
-        rows = apply2(GatherRows(mode=mode, caller=self.name), move_axis(x, axis, 0), ids)
-        order = [*range(rank, rank + axis), *range(rank), *range(rank + axis, rows.ndim)]
-        return transpose(rows, order) if axis else rows
-
-
-@builds()
-def take(a: T = OMITTED, indices: T = OMITTED, axis: int = 0, mode: str | None = None, **common: Unpack[Common]) -> T:
-    """The slices of `a` at `indices` along `axis`. One out of range is an error, unless `mode` is `clip` or `wrap`.
-
-    Without a `mode`, the padding -1 takes the first slice; `raise` refuses that too.
-    Rows of a CSR matrix stay CSR. If `a` has a row-sparse gradient buffer, its gradient never becomes dense.
-    """
-    op = _Take(axis=as_int(axis, "axis"), mode=as_choice(mode, "mode", (None, "clip", "wrap", "raise")))
-    return apply2(op, a, indices, common)
-
-
-class _Pick(Op):
+class _Pick(_Choosing):
     name = "pick"
     input_names = ("data", "index")
-    free_inputs = (1,)
     axis: int | None
     keepdims: bool
     mode: str | None
@@ -139,17 +130,16 @@ class _Pick(Op):
             if not index or (0 in index and len(index) == len(others)):
                 inputs[1] = unify(index, others)
 
-    def takes_sparse(self, x: Spec, ids: Spec) -> bool:
-        return (x.stype, ids.stype) == (CSR, DENSE)
-
-    def expand(self, x: Tensor, ids: Tensor) -> Tensor:
+    def lookup(self, x: Spec, ids: Spec) -> tuple[int, Shape, str, str]:
         axis = resolve_axis(-1 if self.axis is None else self.axis, x.ndim)
-        before, after = x.shape[:axis], x.shape[axis + 1 :]
-        if [size for size in ids.shape if size != 1] != [size for size in before + after if size != 1]:
-            raise InvalidArgument(f"the index must have shape {before + after}, not {ids.shape}")
-        gather = GatherAlong(axis=axis, mode=self.mode or "padded", caller=self.name)
-        picked = apply2(gather, x, view_as(ids, (*before, 1, *after)))
-        return picked if self.keepdims else view_as(picked, before + after or (1,))
+        return axis, (*x.shape[:axis], 1, *x.shape[axis + 1 :]), self.mode or "padded", self.name
+
+    def infer_shape(self, x: Spec, ids: Spec) -> Shape:
+        axis, kept, _, _ = self.lookup(x, ids)
+        others = kept[:axis] + kept[axis + 1 :]
+        if [size for size in ids.shape if size != 1] != [size for size in others if size != 1]:
+            raise InvalidArgument(f"the index must have shape {others}, not {ids.shape}")
+        return kept if self.keepdims else others or (1,)
 
 
 @builds("pick", "choose_element_0index")
@@ -167,30 +157,27 @@ def pick(
     first element.
     """
     mode = as_choice(mode, "mode", (None, "clip", "wrap"))
-    op = _Pick(axis=as_optional_int(axis, "axis"), keepdims=as_bool(keepdims, "keepdims"), mode=mode)
+    op = cached_op(_Pick, axis=as_optional_int(axis, "axis"), keepdims=as_bool(keepdims, "keepdims"), mode=mode)
     return apply2(op, data, index, common)
 
 
-class _BatchTake(Op):
+class _BatchTake(_Choosing):
     name = "batch_take"
     input_names = ("a", "indices")
-    free_inputs = (1,)
 
-    def takes_sparse(self, x: Spec, ids: Spec) -> bool:
-        return (x.stype, ids.stype) == (CSR, DENSE)
+    def lookup(self, x: Spec, ids: Spec) -> tuple[int, Shape, str, str]:
+        return x.ndim - 1, (*x.shape[:-1], 1), "padded", self.name
 
-    def expand(self, x: Tensor, ids: Tensor) -> Tensor:
+    def infer_shape(self, x: Spec, ids: Spec) -> Shape:
         if x.ndim < 2 or ids.size != math.prod(x.shape[:-1]):
             raise InvalidArgument(f"needs an index for each row of the shape {x.shape}, but got the shape {ids.shape}")
-        rows = view_as(x, (ids.size, x.shape[-1]))
-        picked = apply2(GatherAlong(axis=1, mode="padded", caller=self.name), rows, view_as(ids, (ids.size, 1)))
-        return view_as(picked, ids.shape)
+        return ids.shape
 
 
 @builds()
 def batch_take(a: T = OMITTED, indices: T = OMITTED, **common: Unpack[Common]) -> T:
     """`a[i, indices[i]]` for each row `i`. The padding -1 takes column 0, and other bad indices are errors."""
-    return apply2(_BatchTake(), a, indices, common)
+    return apply2(cached_op(_BatchTake), a, indices, common)
 
 
 class _OneHot(Op):
@@ -204,14 +191,20 @@ class _OneHot(Op):
     def infer_dtype(self, *inputs: DType) -> DType:
         return self.dtype
 
-    def expand(self, ids: Tensor) -> Tensor:
-        ids = view_as(ids, (*ids.shape, 1))
-        op = ScatterAlong(axis=ids.ndim - 1, mode="optional", caller=self.name, size=self.depth)
-        flags = apply2(op, full(ids.shape, 1, ids.ctx, self.dtype), ids)
-        if (self.on_value, self.off_value) == (1, 0):
-            return flags
-        return where(
-            flags, *[full(flags.shape, value, ids.ctx, self.dtype) for value in (self.on_value, self.off_value)]
+    def __post_init__(self) -> None:
+        # The values are told apart by their text, since 0.0 equals -0.0 and a NaN equals nothing.
+        self.key = _OneHot, self.depth, self.dtype, repr(self.off_value), repr(self.on_value)
+
+    def infer_shape(self, ids: Spec) -> Shape:
+        return (*ids.shape, self.depth)
+
+    @kernel(DENSE, prepares=True)
+    def dense(self, plan: Plan, ids: Spec) -> Callable[[Buffer], Buffer]:
+        backend, dtype = plan.backend, self.dtype
+        off_and_on = [backend.full((1,), dtype, fit_number(value, dtype)) for value in (self.off_value, self.on_value)]
+        values = backend.concatenate(off_and_on, 0)
+        return lambda ids: backend.one_hot(
+            positions_of(plan, ids, self.depth, "optional", self.name), self.depth, values
         )
 
 
@@ -292,14 +285,14 @@ class FlatPositions(Op):
 
     @kernel()
     def dense(self, plan: Plan, coordinates: Buffer) -> Buffer:
-        backend, total = plan.backend, plan.backend.zeros(plan.shape, INT64)
-        for axis, size in enumerate(self.shape):
-            along_axis = positions_of(
-                plan, coordinates[axis : axis + 1].reshape(plan.shape), size, "python", self.caller
-            )
-            total = backend.binary(
-                formulas.add, backend.binary(formulas.multiply, total, backend.scalar(size, INT64)), along_axis
-            )
+        backend = plan.backend
+        total, *others = (
+            positions_of(plan, coordinates[axis : axis + 1].reshape(plan.shape), size, "python", self.caller)
+            for axis, size in enumerate(self.shape)
+        )
+        for size, along_axis in zip(self.shape[1:], others, strict=True):
+            starts = backend.binary(formulas.multiply, total, backend.scalar(size, INT64))
+            total = backend.binary(formulas.add, starts, along_axis)
         return total
 
 
@@ -324,7 +317,7 @@ class _GatherNd(Op):
         rows, merged = _rows_at(coordinates, x.shape, self.name)
         if x.stype == CSR:
             return apply2(GatherElements(), x, rows)
-        return apply2(GatherRows(mode="raise", caller=self.name), view_as(x, merged), rows)
+        return apply2(cached_op(Take, axis=0, mode="raise"), view_as(x, merged), rows)
 
 
 @builds()

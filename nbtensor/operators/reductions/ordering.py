@@ -1,5 +1,7 @@
 """Sorting, and finding the largest or smallest elements."""
 
+import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Unpack
 
 import numpy as np
@@ -22,13 +24,13 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply1, apply2
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import OMITTED, Common, Op, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, Spec
+from nbtensor.core.spec import CSR, DENSE, Spec
+from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr
-from nbtensor.operators.lookup.indexing import GatherAlong, ScatterAlong
+from nbtensor.operators.lookup.indexing import ScatterAlong
 from nbtensor.operators.reductions.reduce import row_extremes
-from nbtensor.operators.shape.creation import full
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops.backend import Buffer, HostArray
 
@@ -56,34 +58,6 @@ def _asked_position_dtype(dtype: DType, count: int) -> DType:
 
 def _axis_size(x: Spec, axis: int | None) -> int:
     return x.size if axis is None else x.shape[resolve_axis(axis, x.ndim)]
-
-
-class _Ranking(Op):
-    """The int64 positions of the first `count` elements in order along `axis`."""
-
-    name = "_ranking"
-    axis: int
-    count: int
-    ascending: bool
-
-    def infer_shape(self, x: Spec) -> Shape:
-        if self.count > x.shape[self.axis]:
-            raise InvalidArgument(f"cannot take {self.count} elements from axis {self.axis} of the shape {x.shape}")
-        return (*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :])
-
-    def infer_dtype(self, *inputs: DType) -> DType:
-        return INT64
-
-    @kernel()
-    def dense(self, plan: Plan, x: Buffer) -> Buffer:
-        if self.count == 1 and not self.ascending:
-            return plan.backend.arg_extreme(x, self.axis, True)
-        order = plan.backend.argsort(x, self.axis, self.ascending)
-        return order if order.shape == plan.shape else plan.backend.take_region(order, tuple(map(range, plan.shape)))
-
-
-def _on_axis(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
-    return (view_as(x, (x.size,)), 0) if axis is None else (x, resolve_axis(axis, x.ndim))
 
 
 def _extreme_columns(backend: Backend, x: Csr, finds_largest: bool) -> HostArray:
@@ -160,39 +134,110 @@ def argmax_channel(data: T = OMITTED, **common: Unpack[Common]) -> T:
     return argmax(data, 1, **common)
 
 
-class _TopK(Op):
-    name = "topk"
+class _Ordering(Op):
+    """The first elements in order along `axis`, in the forms that `results` lists."""
+
     axis: int | None
+    is_ascend: bool
+
+    def results(self) -> tuple[str, ...]:
+        """For each output, `value`, `indices`, `mask`, or the int64 `order` that the gradient of the values needs."""
+        raise NotImplementedError
+
+    def count(self, size: int) -> int:
+        """How many elements to take from an axis of this size."""
+        return size
+
+    def position_dtype(self) -> DType:
+        """The dtype that was asked for the indices."""
+        raise NotImplementedError
+
+    def _lines(self, shape: Shape) -> tuple[Shape, int]:
+        return ((math.prod(shape),), 0) if self.axis is None else (shape, resolve_axis(self.axis, len(shape)))
+
+    def infer_shape(self, x: Spec) -> Shape | list[Shape]:
+        shape, axis = self._lines(x.shape)
+        count = self.count(shape[axis])
+        if count > shape[axis]:
+            raise InvalidArgument(f"cannot take {count} elements from axis {axis} of the shape {shape}")
+        chosen, results = (*shape[:axis], count, *shape[axis + 1 :]), self.results()
+        return [chosen] * len(results) if "value" in results else x.shape if "mask" in results else chosen
+
+    def _dtypes(self, x: DType, indices: Callable[[], DType]) -> DType | list[DType]:
+        dtypes = [indices() if kind == "indices" else INT64 if kind == "order" else x for kind in self.results()]
+        return dtypes if len(dtypes) > 1 else dtypes[0]
+
+    def infer_dtype(self, x: DType) -> DType | list[DType]:
+        return self._dtypes(x, self.position_dtype)
+
+    def output_dtypes(self, x: Spec) -> DType | list[DType]:
+        return self._dtypes(x.dtype, lambda: _asked_position_dtype(self.position_dtype(), _axis_size(x, self.axis)))
+
+    def gives_mask(self, x: Spec) -> bool:
+        return "mask" in self.results() or (x.is_mask and "indices" not in self.results())
+
+    @kernel(DENSE, prepares=True)
+    def dense(self, plan: Plan, spec: Spec) -> Callable[[Buffer], Any]:
+        backend, results, (shape, axis) = plan.backend, self.results(), self._lines(spec.shape)
+        count, ascending = self.count(shape[axis]), self.is_ascend
+
+        def run(x: Buffer) -> Any:
+            x = x.reshape(shape)
+            if count == 1 and not ascending:
+                order = backend.arg_extreme(x, axis, True)
+            else:
+                order = backend.argsort(x, axis, ascending, count)
+            if results == ("indices",):
+                return order if plan.dtype == INT64 else backend.cast(order, plan.dtype)
+            if results == ("mask",):
+                ones = backend.full(order.shape, plan.dtype, 1)
+                return backend.scatter_along(ones, order, axis, shape).reshape(plan.shape)
+            indices = [backend.cast(order, out.dtype) for out in plan.outputs[1:-1]]
+            return [backend.gather_along(x, order, axis), *indices, order]
+
+        return run
+
+
+class _OrderedValues(_Ordering):
+    """An ordering whose first output is the values. The others are constant in their input."""
+
+    def gradient(self, step: Step, grads: list[Tensor | None], x: Tensor) -> list[Tensor | None]:
+        if grads[0] is None:
+            return [None]
+        shape, axis = self._lines(x.shape)
+        scatter = cached_op(ScatterAlong, axis=axis, mode="clip", caller=self.name, size=shape[axis])
+        return [view_as(apply2(scatter, grads[0], step.result(len(grads) - 1)), x.shape)]
+
+
+_RESULTS = {
+    "indices": ("indices",),
+    "value": ("value", "order"),
+    "both": ("value", "indices", "order"),
+    "mask": ("mask",),
+}
+
+
+class _TopK(_Ordering):
+    name = "topk"
     k: int
     ret_typ: str
-    is_ascend: bool
     dtype: DType
 
     def output_names(self) -> tuple[str, ...]:
         return ("output0", "output1") if self.ret_typ == "both" else ("output",)
 
-    def infer_dtype(self, x: DType) -> list[DType]:
-        return {"indices": [self.dtype], "both": [x, self.dtype]}.get(self.ret_typ, [x])
+    def results(self) -> tuple[str, ...]:
+        return _RESULTS[self.ret_typ]
 
-    def output_dtypes(self, x: Spec) -> list[DType]:
-        dtypes = self.infer_dtype(x.dtype)
-        if self.ret_typ in ("indices", "both"):
-            dtypes[-1] = _asked_position_dtype(dtypes[-1], _axis_size(x, self.axis))
-        return dtypes
+    def count(self, size: int) -> int:
+        return self.k if self.k > 0 else size
 
-    def expand(self, data: Tensor) -> Any:
-        x, axis = _on_axis(data, self.axis)
-        size = x.shape[axis]
-        order = apply1(_Ranking(axis=axis, count=self.k if self.k > 0 else size, ascending=self.is_ascend), x)
-        if self.ret_typ == "mask":
-            scatter = ScatterAlong(axis=axis, mode="raise", caller=self.name, size=size)
-            return view_as(apply2(scatter, full(order.shape, 1, x.ctx, x.dtype), order), data.shape) != 0
-        results = []
-        if self.ret_typ != "indices":
-            results.append(apply2(GatherAlong(axis=axis, mode="raise", caller=self.name), x, order))
-        if self.ret_typ != "value":
-            results.append(order.astype(self.output_dtypes(data._spec)[-1]))
-        return results
+    def position_dtype(self) -> DType:
+        return self.dtype
+
+
+class _TopValues(_TopK, _OrderedValues):
+    pass
 
 
 @builds()
@@ -209,43 +254,40 @@ def topk(
 
     A `k` below 1 takes all. Indices have `dtype`: by default float32, or float64 where that would round them.
     """
-    op = _TopK(
+    op = cached_op(
+        _TopValues if ret_typ in ("value", "both") else _TopK,
         axis=as_optional_int(axis, "axis"),
         k=as_int(k, "k"),
         is_ascend=as_bool(is_ascend, "is_ascend"),
-        ret_typ=as_choice(ret_typ, "ret_typ", ("indices", "value", "both", "mask")),
+        ret_typ=as_choice(ret_typ, "ret_typ", tuple(_RESULTS)),
         dtype=as_dtype(dtype),
     )
     return apply1(op, data, common)
 
 
-class _Sort(Op):
+class _Sort(_OrderedValues):
     name = "sort"
-    axis: int | None
-    is_ascend: bool
 
-    def expand(self, x: Tensor) -> Tensor:
-        return _TopK(axis=self.axis, k=0, ret_typ="value", is_ascend=self.is_ascend, dtype=FLOAT32).expand(x)
+    def results(self) -> tuple[str, ...]:
+        return _RESULTS["value"]
 
 
 @builds()
 def sort(data: T = OMITTED, axis: int | None = -1, is_ascend: bool = True, **common: Unpack[Common]) -> T:
     """The elements in order along `axis`; with None, those of the flattened array."""
-    return apply1(_Sort(axis=as_optional_int(axis, "axis"), is_ascend=as_bool(is_ascend, "is_ascend")), data, common)
+    op = cached_op(_Sort, axis=as_optional_int(axis, "axis"), is_ascend=as_bool(is_ascend, "is_ascend"))
+    return apply1(op, data, common)
 
 
-class _ArgSort(_Sort):
+class _ArgSort(_Ordering):
     name = "argsort"
     dtype: DType
 
-    def infer_dtype(self, *inputs: DType) -> DType:
+    def results(self) -> tuple[str, ...]:
+        return _RESULTS["indices"]
+
+    def position_dtype(self) -> DType:
         return self.dtype
-
-    def output_dtypes(self, x: Spec) -> DType:
-        return _asked_position_dtype(self.infer_dtype(x.dtype), _axis_size(x, self.axis))
-
-    def expand(self, x: Tensor) -> Tensor:
-        return _TopK(axis=self.axis, k=0, ret_typ="indices", is_ascend=self.is_ascend, dtype=self.dtype).expand(x)
 
 
 @builds()
@@ -253,5 +295,7 @@ def argsort(
     data: T = OMITTED, axis: int | None = -1, is_ascend: bool = True, dtype: DTypeLike = None, **common: Unpack[Common]
 ) -> T:
     """The positions that `sort` takes its elements from. Ties keep their order. For `dtype`, see `topk`."""
-    op = _ArgSort(axis=as_optional_int(axis, "axis"), is_ascend=as_bool(is_ascend, "is_ascend"), dtype=as_dtype(dtype))
+    op = cached_op(
+        _ArgSort, axis=as_optional_int(axis, "axis"), is_ascend=as_bool(is_ascend, "is_ascend"), dtype=as_dtype(dtype)
+    )
     return apply1(op, data, common)

@@ -15,7 +15,8 @@ from nbtensor.core.spec import Spec, computing_dtype, expect_shape
 from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.elementwise.casting import stop_gradient
 from nbtensor.operators.lookup.ids import refuse_rounded_on_host
-from nbtensor.operators.lookup.indexing import take, where
+from nbtensor.operators.lookup.indexing import where
+from nbtensor.operators.lookup.take import take
 from nbtensor.operators.nn.layers import log_softmax
 from nbtensor.operators.shape.creation import full
 from nbtensor.operators.shape.joining import split

@@ -160,11 +160,3 @@ def softmax(x: Buffer, axis: int, logarithm: bool) -> Buffer:
 def arg_extreme(x: Buffer, axis: int, largest: bool) -> Buffer:
     """The int64 position of the first largest or smallest element along `axis`, which stays as size 1."""
     return np.ascontiguousarray((x.argmax if largest else x.argmin)(axis, keepdims=True))
-
-
-def argsort(x: Buffer, axis: int, ascending: bool) -> Buffer:
-    """The int64 positions that sort `x` along `axis`. Ties keep their order; NaN counts as largest."""
-    if ascending:
-        return np.ascontiguousarray(np.argsort(x, axis, kind="stable"))
-    mirrored = np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
-    return np.ascontiguousarray(x.shape[axis] - 1 - mirrored)

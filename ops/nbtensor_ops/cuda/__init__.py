@@ -7,17 +7,24 @@ this package loads neither Numba nor CuPy.
 from nbtensor_ops.cuda.channels import channel_affine, channel_moments, channel_sums
 from nbtensor_ops.cuda.elementwise import add_all, binary, prepare_binary, prepare_unary, scalar, select, unary
 from nbtensor_ops.cuda.library import matmul
+from nbtensor_ops.cuda.lookup.along import (
+    add_along,
+    gather_along,
+    gather_slices,
+    one_hot,
+    scatter_along,
+    scatter_slices,
+)
 from nbtensor_ops.cuda.lookup.grouping import group, order_by_slot
 from nbtensor_ops.cuda.lookup.indexing import (
-    gather_along,
     gather_rows,
     nonzero_rows,
     put_rows,
     resolve_ids,
     resolve_known_ids,
-    scatter_along,
     search,
 )
+from nbtensor_ops.cuda.lookup.ordering import argsort
 from nbtensor_ops.cuda.memory import (
     arange,
     assign,
@@ -38,10 +45,11 @@ from nbtensor_ops.cuda.memory import (
     zeros,
 )
 from nbtensor_ops.cuda.recurrent import recurrent_backward, recurrent_forward
-from nbtensor_ops.cuda.reductions import arg_extreme, argsort, prepare_reduce, reduce, softmax
+from nbtensor_ops.cuda.reductions import arg_extreme, prepare_reduce, reduce, softmax
 from nbtensor_ops.cuda.sampling import dropout_mask, sample
-from nbtensor_ops.cuda.sparse.patterns import entries_of_rows, entry_rows, locate_entries, pattern_union
+from nbtensor_ops.cuda.sparse.patterns import entry_rows, locate_entries, pattern_union
 from nbtensor_ops.cuda.sparse.products import csr_dot, csr_transposed_dot, sampled_dot, sum_by_position
+from nbtensor_ops.cuda.sparse.rows import csr_rows, csr_times_csr, csr_to_dense, repeat_by_row
 from nbtensor_ops.cuda.updates import update, update_by_row
 from nbtensor_ops.cuda.vision.convolution import convolve, convolve_transposed, convolve_weight_gradient
 from nbtensor_ops.cuda.vision.pooling import gather_chosen, max_pool, scatter_chosen

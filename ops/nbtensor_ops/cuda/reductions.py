@@ -7,14 +7,13 @@ import numpy as np
 
 from nbtensor_ops import maths
 from nbtensor_ops.backend import DType
-from nbtensor_ops.cuda.elementwise import binary, is_narrow, scalar
+from nbtensor_ops.cuda.elementwise import is_narrow
 from nbtensor_ops.cuda.kernel import DTYPES, FLOATS, kernel, team_for
 from nbtensor_ops.cuda.language import Flat, FlatOut, IdsOut, Real, element, fold, lane_in, split, strided, team_tasks
-from nbtensor_ops.cuda.library import stable_order
-from nbtensor_ops.cuda.memory import cast, copy, empty, take_region
+from nbtensor_ops.cuda.memory import cast, copy, empty
 from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.cuda.runtime.device import current
-from nbtensor_ops.formulas import add, maximum, minimum, multiply, subtract
+from nbtensor_ops.formulas import add, maximum, minimum, multiply
 from nbtensor_ops.kernel import FLOAT32, INT64
 from nbtensor_ops.language import Constant, Formula
 from nbtensor_ops.layout import Shape, around, runs_of_axes
@@ -119,12 +118,3 @@ def arg_extreme(x: Buffer, axis: int, largest: bool) -> Buffer:
         outer * inner, team_for(length, inner), x, out, length, inner
     )
     return out
-
-
-def argsort(x: Buffer, axis: int, ascending: bool) -> Buffer:
-    """The int64 positions that sort `x` along `axis`. Ties keep their order; NaN counts as largest."""
-    if ascending:
-        return stable_order(x, axis)
-    last = x.shape[axis] - 1
-    mirror = (*map(range, x.shape[:axis]), range(last, -1, -1))
-    return binary(subtract, scalar(last, INT64), take_region(stable_order(take_region(x, mirror), axis), mirror))

@@ -1,4 +1,4 @@
-"""Checking ids, and moving rows and elements by position.
+"""Checking ids, and moving rows by position.
 
 A position is an int64 that `resolve_ids` or another kernel has put in range.
 """
@@ -8,9 +8,8 @@ import numpy as np
 from nbtensor_ops import maths
 from nbtensor_ops.cpu.memory import Buffer, cast, row_width
 from nbtensor_ops.kernel import FLOAT32, FLOATS, INT64, grain_for, index_kernel, kernel
-from nbtensor_ops.language import Constant, Cube, CubeOut, Flat, Ids, IdsOut, Rows, RowsOut, inline
-from nbtensor_ops.launcher import empty, zeros
-from nbtensor_ops.layout import Shape, around
+from nbtensor_ops.language import Constant, Flat, Ids, IdsOut, Rows, RowsOut, inline
+from nbtensor_ops.launcher import empty
 from nbtensor_ops.simd import LANES, load, prefetch, splat, store
 
 # What `resolve_ids` does with an id that is out of range.
@@ -120,43 +119,6 @@ def _put_rows(lo: int, hi: int, table: RowsOut, positions: Ids, rows: Rows, accu
 def put_rows(table: Buffer, positions: Buffer, rows: Buffer, accumulate: bool = False) -> None:
     """Write or add `rows` to `table` at the distinct, one-dimensional `positions`."""
     _put_rows[table.dtype](positions.size, grain_for(row_width(table) + 4), table, positions, rows, accumulate)
-
-
-@kernel(_MOVED)
-def _gather_along(lo: int, hi: int, x: Cube, positions: Ids, out: CubeOut) -> None:
-    at = lo * out.shape[1] * out.shape[2]
-    for outer in range(lo, hi):
-        for _ in range(out.shape[1]):
-            for inner in range(out.shape[2]):
-                out[at] = x[outer, positions[at], inner]
-                at += 1
-
-
-def gather_along(x: Buffer, positions: Buffer, axis: int) -> Buffer:
-    """Elements of `x` chosen along `axis`. `positions` has the shape of `x` on the other axes."""
-    cube = around(positions.shape, axis)
-    out = empty(cube, x.dtype)
-    _gather_along[x.dtype](cube[0], grain_for(cube[1] * cube[2]), x.reshape(around(x.shape, axis)), positions, out)
-    return out.reshape(positions.shape)
-
-
-@kernel()
-def _scatter_along(lo: int, hi: int, values: Cube, positions: Ids, out: CubeOut) -> None:
-    at = lo * values.shape[1] * values.shape[2]
-    for outer in range(lo, hi):
-        for _ in range(values.shape[1]):
-            for inner in range(values.shape[2]):
-                if positions[at] >= 0:
-                    out[outer, positions[at], inner] += values[at]
-                at += 1
-
-
-def scatter_along(values: Buffer, positions: Buffer, axis: int, shape: Shape) -> Buffer:
-    """Zeros of `shape` with `values` added at `positions` along `axis`; -1 adds nothing."""
-    cube = around(positions.shape, axis)
-    out = zeros(around(shape, axis), values.dtype)
-    _scatter_along[values.dtype](cube[0], grain_for(cube[1] * cube[2]), values.reshape(cube), positions, out)
-    return out.reshape(shape)
 
 
 @inline

@@ -1,45 +1,19 @@
 """The structure of canonical CSR matrices: these kernels see indices, never values."""
 
-import numpy as np
-
 from nbtensor_ops.cpu.lookup.indexing import lower_bound
-from nbtensor_ops.cpu.memory import Buffer
+from nbtensor_ops.cpu.memory import Buffer, arange
 from nbtensor_ops.cpu.sparse.products import row_at
+from nbtensor_ops.cpu.sparse.rows import lengths_to_indptr, repeat_by_row
 from nbtensor_ops.kernel import INT64, grain_for, index_kernel
 from nbtensor_ops.language import Ids, IdsOut
-from nbtensor_ops.launcher import empty, zeros
+from nbtensor_ops.launcher import empty
 
 _GRAIN = 16384
 
 
-@index_kernel
-def _entry_rows(lo: int, hi: int, indptr: Ids, out: IdsOut) -> None:
-    for row in range(row_at(indptr, lo), row_at(indptr, hi)):
-        for entry in range(indptr[row], indptr[row + 1]):
-            out[entry] = row
-
-
 def entry_rows(indptr: Buffer, entries: int) -> Buffer:
     """The row of each entry."""
-    out = empty((entries,), INT64)
-    _entry_rows(len(indptr) - 1 + entries, _GRAIN, indptr, out)
-    return out
-
-
-@index_kernel
-def _list_entries(lo: int, hi: int, indptr: Ids, rows: Ids, new_indptr: Ids, entries: IdsOut) -> None:
-    for i in range(row_at(new_indptr, lo), row_at(new_indptr, hi)):
-        for at in range(new_indptr[i], new_indptr[i + 1]):
-            entries[at] = indptr[rows[i]] + at - new_indptr[i]
-
-
-def entries_of_rows(indptr: Buffer, rows: Buffer) -> tuple[Buffer, Buffer]:
-    """The indptr of the matrix made of `rows`, and the position of each of its entries."""
-    new_indptr = zeros((len(rows) + 1,), INT64)
-    np.cumsum(indptr[rows + 1] - indptr[rows], out=new_indptr[1:])
-    entries = empty((int(new_indptr[-1]),), INT64)
-    _list_entries(len(rows) + len(entries), _GRAIN, indptr, rows, new_indptr, entries)
-    return new_indptr, entries
+    return repeat_by_row(indptr, arange(len(indptr) - 1), entries)
 
 
 @index_kernel
@@ -69,10 +43,10 @@ def _merge(
 
 def pattern_union(a_indptr: Buffer, a: Buffer, b_indptr: Buffer, b: Buffer) -> tuple[Buffer, Buffer, Buffer, Buffer]:
     """The indptr and indices of the entries that either pattern has, and the position of each in both, or -1."""
-    rows, indptr = len(a_indptr) - 1, zeros(a_indptr.shape, INT64)
+    rows, indptr = len(a_indptr) - 1, empty(a_indptr.shape, INT64)
     _count_union(rows, grain_for((len(a) + len(b)) // max(rows, 1)), a_indptr, a, b_indptr, b, indptr[1:])
-    np.cumsum(indptr, out=indptr)
-    indices, in_a, in_b = (empty((int(indptr[-1]),), INT64) for _ in range(3))
+    count = lengths_to_indptr(indptr)
+    indices, in_a, in_b = (empty((count,), INT64) for _ in range(3))
     _merge(rows + len(indices), _GRAIN, a_indptr, a, b_indptr, b, indptr, indices, in_a, in_b)
     return indptr, indices, in_a, in_b
 

@@ -1,4 +1,4 @@
-"""Checking ids, and moving rows and elements by position."""
+"""Checking ids, and moving rows by position."""
 
 import numpy as np
 
@@ -7,7 +7,6 @@ from nbtensor_ops.cpu.lookup.indexing import ID_MODES, lower_bound
 from nbtensor_ops.cuda.kernel import DTYPES, index_kernel, kernel, pack_for, packed, team_for
 from nbtensor_ops.cuda.language import (
     Flat,
-    FlatOut,
     Ids,
     IdsOut,
     Packs,
@@ -18,17 +17,15 @@ from nbtensor_ops.cuda.language import (
     own_tasks,
     replaced,
     split,
-    strided,
     team_tasks,
 )
 from nbtensor_ops.cuda.library import last_of, sums_before
-from nbtensor_ops.cuda.memory import WORDS, as_words, cast, empty, reported_by, row_width, zeros
+from nbtensor_ops.cuda.memory import WORDS, as_words, cast, empty, reported_by, row_width
 from nbtensor_ops.cuda.reductions import arg_extreme
 from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.formulas import maximum
 from nbtensor_ops.kernel import FLOAT32, FLOAT64, INT64
 from nbtensor_ops.language import Constant
-from nbtensor_ops.layout import Shape, around
 
 _CLIP, _WRAP, _PYTHON, _ABSENT = map(ID_MODES.index, ("clip", "wrap", "python", "absent"))
 _PADDED, _OPTIONAL = map(ID_MODES.index, ("padded", "optional"))
@@ -131,40 +128,6 @@ def put_rows(table: Buffer, positions: Buffer, rows: Buffer, accumulate: bool = 
     else:
         key, width, (target, source) = as_words(row_width(table), table, rows)
         _put_rows[key](positions.size * width, target, positions, source, width)
-
-
-@kernel([key for key in WORDS if key[1] == 1])
-def _gather_along(tasks: int, x: Packs, positions: Ids, out: PacksOut, length: int, chosen: int, inner: int) -> None:
-    for i in own_tasks(tasks):
-        line, column = split(i, inner)
-        out[i] = x[(split(line, chosen)[0] * length + positions[i]) * inner + column]
-
-
-def gather_along(x: Buffer, positions: Buffer, axis: int) -> Buffer:
-    """Elements of `x` chosen along `axis`. `positions` has the shape of `x` on the other axes."""
-    out = empty(positions.shape, x.dtype)
-    key, _, (source, target) = as_words(1, x, out)
-    _gather_along[key](out.size, source, positions, target, x.shape[axis], *around(positions.shape, axis)[1:])
-    return out
-
-
-@kernel(DTYPES)
-def _scatter_along(
-    tasks: int, values: Flat, positions: Ids, out: FlatOut, length: int, chosen: int, inner: int
-) -> None:
-    """One thread owns each line along the axis, so repeated positions add up in order."""
-    for task in own_tasks(tasks):
-        outer, column = split(task, inner)
-        for at in strided(outer * chosen * inner + column, (outer + 1) * chosen * inner, inner):
-            if positions[at] >= 0:
-                out[(outer * length + positions[at]) * inner + column] += values[at]
-
-
-def scatter_along(values: Buffer, positions: Buffer, axis: int, shape: Shape) -> Buffer:
-    """Zeros of `shape` with `values` added at `positions` along `axis`; -1 adds nothing."""
-    (outer, chosen, inner), out = around(positions.shape, axis), zeros(shape, values.dtype)
-    _scatter_along[values.dtype](outer * inner, values, positions, out, shape[axis], chosen, inner)
-    return out
 
 
 @index_kernel

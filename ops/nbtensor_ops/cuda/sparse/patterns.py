@@ -29,29 +29,6 @@ def entry_rows(indptr: Buffer, entries: int) -> Buffer:
     return out
 
 
-@index_kernel
-def _row_lengths(tasks: int, indptr: Ids, rows: Ids, out: IdsOut) -> None:
-    for i in own_tasks(tasks):
-        out[i] = indptr[rows[i] + 1] - indptr[rows[i]]
-
-
-@index_kernel
-def _list_entries(tasks: int, indptr: Ids, rows: Ids, count: int, new_indptr: Ids, entries: IdsOut) -> None:
-    for at in own_tasks(tasks):
-        i = row_of(new_indptr, count, at)
-        entries[at] = indptr[rows[i]] + at - new_indptr[i]
-
-
-def entries_of_rows(indptr: Buffer, rows: Buffer) -> tuple[Buffer, Buffer]:
-    """The indptr of the matrix made of `rows`, and the position of each of its entries."""
-    lengths = empty(rows.shape, INT64)
-    _row_lengths(len(rows), indptr, rows, lengths)
-    new_indptr = sums_before(lengths)
-    entries = empty((last_of(new_indptr),), INT64)
-    _list_entries(len(entries), indptr, rows, len(rows), new_indptr, entries)
-    return new_indptr, entries
-
-
 @inline
 def _place_in(other_indptr: Ids, other: Ids, indptr: Ids, indices: Ids, rows: int, entry: int) -> tuple[int, bool]:
     """Where an entry of one pattern belongs in another, and whether it is there."""

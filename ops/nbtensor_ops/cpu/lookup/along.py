@@ -1,0 +1,235 @@
+"""Gathering and scattering along any axis, by checked positions.
+
+A position names one element (`*_along`), or the whole slice across the other axes (`*_slices`). Each element of a
+result belongs to one task, which adds its terms in the order of the positions.
+"""
+
+from typing import Annotated, Any
+
+from nbtensor_ops.backend import DType
+from nbtensor_ops.cpu.memory import Buffer, cast
+from nbtensor_ops.kernel import FLOAT32, FLOAT64, FLOATS, INT64, grain_for, index_kernel, kernel
+from nbtensor_ops.language import Argument, Flat, FlatOut, Ids, IdsOut, inline
+from nbtensor_ops.launcher import empty, zeros
+from nbtensor_ops.layout import Shape, around
+from nbtensor_ops.simd import LANES, load, prefetch, splat, store
+from nbtensor_ops.summation import TERMS_PER_BLOCK
+
+_MOVED = (*FLOATS, INT64)
+# The columns that one task of a scatter owns.
+_STRIP = 256
+_SLICES_AHEAD = 8
+# A larger result is not pooled. It comes as zeros, whose pages take no memory until they are written.
+_MOST_BYTES_CLEARED = 256 << 20
+_MOST_PARTIAL_SUMS = 16
+
+_WideRows = Annotated[Any, Argument("float64", 2, writes=True)]
+
+
+@inline
+def fill_span(out: FlatOut, start: int, stop: int, value: Any) -> None:
+    """Set the elements between two flat indices."""
+    for at in range(start, stop, LANES):
+        store(out, at, stop - at, splat(out, value))
+
+
+def blank(shape: Shape, size: int, dtype: DType) -> tuple[Buffer, bool]:
+    """A buffer of `size` elements to scatter into, and whether the kernel must clear it, each part just before use."""
+    must_clear = size * dtype.itemsize <= _MOST_BYTES_CLEARED
+    return (empty if must_clear else zeros)(shape, dtype), must_clear
+
+
+@kernel(_MOVED)
+def _gather_along(
+    lo: int, hi: int, x: Flat, positions: Ids, length: int, chosen: int, inner: int, out: FlatOut
+) -> None:
+    plane = chosen * inner
+    start, left, column = lo // plane * length * inner, plane - lo % plane, lo % inner
+    for at in range(lo, hi):
+        out[at] = x[start + positions[at] * inner + column]
+        left, column = left - 1, column + 1 if column + 1 < inner else 0
+        if left == 0:
+            start, left = start + length * inner, plane
+
+
+def gather_along(x: Buffer, positions: Buffer, axis: int) -> Buffer:
+    """Elements of `x` chosen along `axis`. `positions` has the shape of `x` on the other axes."""
+    (_, chosen, inner), out = around(positions.shape, axis), empty(positions.shape, x.dtype)
+    _gather_along[x.dtype](out.size, 8192, x, positions, x.shape[axis], chosen, inner, out)
+    return out
+
+
+@inline
+def _own_strip(task: int, length: int, inner: int, clears: int, out: FlatOut) -> tuple[int, int, int]:
+    """The outer index, the first column and the width of what a task owns."""
+    outer, column, width = task, 0, inner
+    if inner > _STRIP:
+        strips = (inner + _STRIP - 1) // _STRIP
+        outer, column = task // strips, task % strips * _STRIP
+        width = min(_STRIP, inner - column)
+    if clears:
+        rows, span = (1, length * inner) if width == inner else (length, width)
+        for row in range(outer * length, outer * length + rows):
+            fill_span(out, row * inner + column, row * inner + column + span, 0)
+    return outer, column, width
+
+
+def _scatter(
+    launch: Any, values: Buffer, positions: Buffer, cube: Shape, length: int, clears: bool, out: Buffer
+) -> None:
+    outer, chosen, inner = cube
+    grain = grain_for((4 * chosen + clears * length // 2) * min(inner, _STRIP))
+    launch(outer * -(-inner // _STRIP), grain, values, positions, length, chosen, inner, clears, out)
+
+
+@kernel()
+def _add_along(
+    lo: int, hi: int, values: Flat, positions: Ids, length: int, chosen: int, inner: int, clears: int, out: FlatOut
+) -> None:
+    for task in range(lo, hi):
+        outer, column, width = _own_strip(task, length, inner, clears, out)
+        start, at, within = outer * length * inner + column, outer * chosen * inner + column, 0
+        for _ in range(chosen * width):
+            if positions[at + within] >= 0:
+                out[start + positions[at + within] * inner + within] += values[at + within]
+            at, within = (at, within + 1) if within + 1 < width else (at + inner, 0)
+
+
+def add_along(target: Buffer, values: Buffer, positions: Buffer, axis: int) -> None:
+    """Add `values` to `target` at `positions` along `axis`; -1 adds nothing. The other sizes of all three agree."""
+    _scatter(
+        _add_along[target.dtype], values, positions, around(positions.shape, axis), target.shape[axis], False, target
+    )
+
+
+def scatter_along(values: Buffer, positions: Buffer, axis: int, shape: Shape) -> Buffer:
+    """`add_along` on zeros of `shape`."""
+    cube = around(positions.shape, axis)
+    out, clears = blank(shape, cube[0] * shape[axis] * cube[2], values.dtype)
+    _scatter(_add_along[out.dtype], values, positions, cube, shape[axis], clears, out)
+    return out
+
+
+@kernel(_MOVED)
+def _one_hot(lo: int, hi: int, positions: Ids, off_and_on: Flat, depth: int, clears: int, out: FlatOut) -> None:
+    if clears:
+        fill_span(out, lo * depth, hi * depth, off_and_on[0])
+    for row in range(lo, hi):
+        if positions[row] >= 0:
+            out[row * depth + positions[row]] = off_and_on[1]
+
+
+def one_hot(positions: Buffer, depth: int, off_and_on: Buffer) -> Buffer:
+    """A new last axis that has the second of two numbers at each position, and the first elsewhere; -1 is nowhere."""
+    out, clears = blank((*positions.shape, depth), positions.size * depth, off_and_on.dtype)
+    clears = clears or any(off_and_on[:1].tobytes())
+    _one_hot[out.dtype](positions.size, grain_for(depth // 2 + 2), positions, off_and_on, depth, clears, out)
+    return out
+
+
+@kernel(_MOVED)
+def _gather_slices(lo: int, hi: int, x: Flat, positions: Ids, length: int, inner: int, out: FlatOut) -> None:
+    chosen = len(positions)
+    for outer in range(lo // chosen, (hi + chosen - 1) // chosen):
+        at, start = outer * chosen, outer * length
+        first, stop = max(lo - at, 0), min(hi - at, chosen)
+        if inner == 1:
+            if length < (stop - first) * LANES:  # the processor does not see the next line coming
+                for ahead in range(start + length, start + 2 * length, LANES):
+                    prefetch(x, ahead)
+            for i in range(first, stop):
+                out[at + i] = x[start + positions[i]]
+            continue
+        for i in range(first, stop):
+            prefetch(x, (start + positions[min(i + _SLICES_AHEAD, chosen - 1)]) * inner)
+            source, target = (start + positions[i]) * inner, (at + i) * inner
+            for j in range(0, inner, LANES):
+                # A whole vector is quicker than part of one, and the next slices overwrite what is too much.
+                count = LANES if source + j + LANES <= len(x) and target + j + LANES <= hi * inner else inner - j
+                store(out, target + j, count, load(x, source + j, count))
+
+
+def gather_slices(x: Buffer, positions: Buffer, axis: int) -> Buffer:
+    """The slices of `x` at the one-dimensional `positions` along `axis`."""
+    outer, length, inner = around(x.shape, axis)
+    out = empty((*x.shape[:axis], len(positions), *x.shape[axis + 1 :]), x.dtype)
+    _gather_slices[x.dtype](outer * len(positions), grain_for(inner), x, positions, length, inner, out)
+    return out
+
+
+@kernel()
+def _add_slices(
+    lo: int, hi: int, values: Flat, positions: Ids, length: int, chosen: int, inner: int, clears: int, out: FlatOut
+) -> None:
+    for task in range(lo, hi):
+        outer, column, width = _own_strip(task, length, inner, clears, out)
+        start, at = outer * length * inner + column, outer * chosen * inner + column
+        if inner == 1:
+            for i in range(chosen):
+                out[start + positions[i]] += values[at + i]
+            continue
+        for i in range(chosen):
+            source, target = at + i * inner, start + positions[i] * inner
+            for j in range(0, width, LANES):
+                store(
+                    out, target + j, width - j, load(out, target + j, width - j) + load(values, source + j, width - j)
+                )
+
+
+@index_kernel
+def _overflows_a_bucket(lo: int, hi: int, positions: Ids, counts: IdsOut) -> int:
+    for i in range(lo, hi):
+        bucket = positions[i] & (len(counts) - 1)
+        counts[bucket] += 1
+        if counts[bucket] > TERMS_PER_BLOCK:
+            return 1
+    return 0
+
+
+def _may_sum_long(positions: Buffer) -> bool:
+    """Whether a position may occur more often than a block has terms. Many share a counter, so that all stay cached."""
+    count = len(positions)
+    if count <= TERMS_PER_BLOCK:
+        return False
+    return bool(_overflows_a_bucket(count, 0, positions, zeros((1 << (count // 64).bit_length(),), INT64)))
+
+
+@kernel()
+def _sum_parts(lo: int, hi: int, values: Flat, positions: Ids, sums: _WideRows) -> None:
+    for part in range(lo, hi):
+        start = part * sums.shape[1]
+        fill_span(sums, start, start + sums.shape[1], 0)
+        for i in range(len(values) * part // len(sums), len(values) * (part + 1) // len(sums)):
+            sums[start + positions[i]] += values[i]
+
+
+@kernel()
+def _join_parts(lo: int, hi: int, sums: _WideRows, out: FlatOut) -> None:
+    for part in range(1, len(sums)):
+        for i in range(lo, hi, LANES):
+            store(sums, i, hi - i, load(sums, i, hi - i) + load(sums, (part, i), hi - i))
+    for i in range(lo, hi):
+        out[i] = sums[i]
+
+
+def _sum_one_line(values: Buffer, positions: Buffer, shape: Shape, length: int) -> Buffer:
+    """Many terms for few sums. The sizes alone cut them into parts, which threads add up in float64."""
+    parts = min(1 << (len(positions) // max(4 * length, 65536)).bit_length(), _MOST_PARTIAL_SUMS)
+    sums, out = empty((parts, length), FLOAT64), empty(shape, values.dtype)
+    _sum_parts[values.dtype](parts, parts > 1, values, positions, sums)
+    _join_parts[values.dtype](length, 8192, sums, out)
+    return out
+
+
+def scatter_slices(values: Buffer, positions: Buffer, axis: int, length: int) -> Buffer:
+    """Zeros with `length` on `axis`, and each slice of `values` added at its one of the one-dimensional `positions`."""
+    shape, dtype = (*values.shape[:axis], length, *values.shape[axis + 1 :]), values.dtype
+    outer, chosen, inner = cube = around(values.shape, axis)
+    if dtype.kind == "f" and outer == inner == 1 and chosen > max(length, TERMS_PER_BLOCK):
+        return _sum_one_line(values, positions, shape, length)
+    if dtype.kind == "f" and dtype != FLOAT64:  # terms arrive scattered, so wider sums stand in for blocks
+        wide = FLOAT64 if _may_sum_long(positions) else FLOAT32
+        values = values if dtype == wide else cast(values, wide)
+    out, clears = blank(shape, outer * length * inner, values.dtype)
+    _scatter(_add_slices[out.dtype], values, positions, cube, length, clears, out)
+    return out if out.dtype == dtype else cast(out, dtype)
