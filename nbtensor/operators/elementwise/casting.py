@@ -77,7 +77,9 @@ class _Cast(SameShape):
     @kernel(DENSE, when=_may_not_fit)
     @kernel(SPARSE, gives=SPARSE, when=_may_not_fit)
     def checked_entries(self, plan: Plan, x: Storage) -> Storage:
-        values = narrowed(plan.backend, values_of(x), self.dtype, "cast: the array holds", "clip it first")
+        values = plan.backend.cast_in_range(values_of(x), self.dtype)
+        if values is None:
+            values = narrowed(plan.backend, values_of(x), self.dtype, "cast: the array holds", "clip it first")
         return with_values(x, values)
 
     @kernel(DENSE)

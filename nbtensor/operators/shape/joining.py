@@ -1,6 +1,7 @@
 """Operators that join arrays along an axis, or split one."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -20,6 +21,9 @@ from nbtensor.operators.shape.creation import filled_gradients
 from nbtensor.operators.shape.reshaping import view_as, without_axis
 from nbtensor.operators.shape.slicing import Region, along, csr_region, scipy_region, shifted, take_region
 from nbtensor_ops.backend import Buffer
+
+# Slicing out a view takes about as long as copying this many elements.
+_WORTH_A_VIEW = 65536
 
 
 def _spans(sizes: Sequence[int]) -> list[range]:
@@ -58,6 +62,18 @@ def _every_element(backend: Backend, x: Buffer) -> Csr:
     return Csr.from_flat_positions(backend, x.reshape(x.size), backend.arange(x.size), x.shape)
 
 
+def _prepare_join(plan: Plan, axis: int) -> Any:
+    shapes = [part.shape for part in plan.inputs]
+    return plan.backend.prepare_join(plan.shape, axis % len(plan.shape), shapes, plan.dtype)
+
+
+def _is_worth_splitting(step: Step, grad: Tensor, axis: int, sizes: Sequence[int]) -> bool:
+    """Whether to copy all parts of a gradient in one pass, rather than slice out those that are needed."""
+    if grad.stype != DENSE or len(sizes) < 2 or 2 * sum(itertools.compress(sizes, step.needs)) < sum(sizes):
+        return False
+    return math.prod(grad.shape[:axis]) > 1 or grad.size < _WORTH_A_VIEW * len(sizes)
+
+
 class Concat(Op):
     """See `concat`."""
 
@@ -79,9 +95,9 @@ class Concat(Op):
     def gives_mask(self, *parts: Spec) -> bool:
         return all(part.is_mask for part in parts)
 
-    @kernel()
-    def dense(self, plan: Plan, *parts: Buffer) -> Buffer:
-        return plan.backend.concatenate(parts, self.dim % len(plan.shape))
+    @kernel(prepares=True)
+    def dense(self, plan: Plan, *parts: Spec) -> Any:
+        return _prepare_join(plan, self.dim)
 
     @kernel(CSR, ..., gives=CSR, when=_joins_rows)
     def stacked_entries(self, plan: Plan, *parts: Csr) -> Csr:
@@ -111,7 +127,11 @@ class Concat(Op):
 
     def gradient(self, step: Step, grad: Tensor, *parts: Tensor) -> list[Tensor | None]:
         axis = self.dim % grad.ndim
-        spans = zip(_spans([part.shape[axis] for part in parts]), step.needs, strict=True)
+        sizes = [part.shape[axis] for part in parts]
+        if _is_worth_splitting(step, grad, axis, sizes):
+            starts = (0, *itertools.accumulate(sizes[:-1]))
+            return list(apply1(_SplitAt(indices=starts, sections=0, axis=axis, squeeze_axis=False), grad))
+        spans = zip(_spans(sizes), step.needs, strict=True)
         grads = [take_region(grad, along(grad.shape, axis, span)) if needed else None for span, needed in spans]
         if grad.stype != CSR:
             return grads
@@ -138,10 +158,26 @@ class _Stack(Op):
         part = without_axis(out, resolve_axis(self.axis, len(out))) if out else ()
         inputs[:] = [unify(*inputs, part or None)] * len(inputs)
 
-    def expand(self, *parts: Tensor) -> Tensor:
-        shape = common_shape([part._spec for part in parts])
+    def infer_shape(self, *parts: Spec) -> Shape:
+        shape = common_shape(parts)
         axis = resolve_axis(self.axis, len(shape) + 1)
-        return concat(*[view_as(part, (*shape[:axis], 1, *shape[axis:])) for part in parts], dim=axis)
+        return (*shape[:axis], len(parts), *shape[axis:])
+
+    def gives_mask(self, *parts: Spec) -> bool:
+        return all(part.is_mask for part in parts)
+
+    @kernel(prepares=True)
+    def dense(self, plan: Plan, *parts: Spec) -> Any:
+        return _prepare_join(plan, self.axis)
+
+    def gradient(self, step: Step, grad: Tensor, *parts: Tensor) -> list[Tensor | None]:
+        axis, shape = self.axis % grad.ndim, parts[0].shape
+        if shape and _is_worth_splitting(step, grad, axis, [1] * len(parts)):
+            return list(apply1(Split(num_outputs=len(parts), axis=axis, squeeze_axis=True), grad))
+        return [
+            view_as(take_region(grad, along(grad.shape, axis, range(at, at + 1))), shape) if needed else None
+            for at, needed in enumerate(step.needs)
+        ]
 
 
 @builds()
@@ -189,10 +225,9 @@ class Splitting(Op):
             parts = [unify(*outputs)] * len(outputs)
         inputs[0] = unify(data, _complete_parts(parts, data, self.axis)[1])
 
-    @kernel()
-    def dense(self, plan: Plan, x: Buffer) -> list[Buffer]:
-        parts = zip(self.regions(x.shape), plan.outputs, strict=True)
-        return [plan.backend.take_region(x, region).reshape(out.shape) for region, out in parts]
+    @kernel(prepares=True)
+    def dense(self, plan: Plan, x: Spec) -> Any:
+        return plan.backend.prepare_split(x.shape, self.axis % x.ndim, [out.shape for out in plan.outputs], x.dtype)
 
     def regions(self, shape: Shape) -> list[Region]:
         """Where each part lies in an array of this shape."""
@@ -208,8 +243,8 @@ class Splitting(Op):
         return [csr_region(plan.backend, x, region) for region in self.regions(x.shape)]
 
     def gradient(self, step: Step, grads: list[Tensor | None], x: Tensor) -> list[Tensor]:
-        parts = zip(filled_gradients(step, grads), self.regions(x.shape), strict=True)
-        return [concat(*[view_as(densely(grad), tuple(map(len, region))) for grad, region in parts], dim=self.axis)]
+        parts = [densely(grad) for grad in filled_gradients(step, grads)]
+        return [stack(*parts, axis=self.axis) if parts[0].ndim < x.ndim else concat(*parts, dim=self.axis)]
 
 
 def _numbered_outputs(count: int) -> tuple[str, ...]:

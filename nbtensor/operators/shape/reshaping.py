@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 from nbtensor.core.arguments import (
     Axes,
@@ -264,13 +264,13 @@ class _Permuting(Op):
             order = self.order(len(out))
             inputs[0] = unify(inputs[0], tuple(out[order.index(axis)] for axis in range(len(out))))
 
-    @kernel(DENSE)
-    def dense(self, plan: Plan, x: Buffer) -> Buffer:
-        return plan.backend.transpose(x, self.order(x.ndim))
+    @kernel(DENSE, prepares=True)
+    def dense(self, plan: Plan, x: Spec) -> Any:
+        return plan.backend.prepare_transpose(x.shape, self.order(x.ndim), x.dtype)
 
     @kernel(ROW_SPARSE, gives=ROW_SPARSE, when=lambda op, x: op.order(x.ndim)[0] == 0)
     def within_rows(self, plan: Plan, x: RowSparse) -> RowSparse:
-        return x.with_values(self.dense(plan, x.values))
+        return x.with_values(plan.backend.transpose(x.values, self.order(len(x.shape))))
 
     @kernel(CSR, gives=CSR)
     @kernel(ROW_SPARSE, gives=CSR, when=lambda op, x: x.ndim == 2)
@@ -280,7 +280,7 @@ class _Permuting(Op):
         return to_csr(plan.backend, x).transposed(plan.backend)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        return [transpose(grad, [self.order(x.ndim).index(axis) for axis in range(x.ndim)])]
+        return [apply1(cached_op(_Transpose, axes=tuple(map(self.order(x.ndim).index, range(x.ndim)))), grad)]
 
 
 class _Transpose(_Permuting):

@@ -1,18 +1,22 @@
 """Adding and removing the borders of images: Pad and Crop."""
 
-from typing import Unpack
+import itertools
+from typing import Any, Unpack
 
 from nbtensor.core.arguments import Shape, ShapeLike, as_bool, as_choice, as_float, as_ints, fit_number
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import OMITTED, Common, Op, builds
+from nbtensor.core.op import OMITTED, Common, Op, builds, kernel
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import Spec
+from nbtensor.core.step import Step
 from nbtensor.operators.elementwise.binary import count_inputs
-from nbtensor.operators.shape.broadcasting import stretch
-from nbtensor.operators.shape.creation import full
-from nbtensor.operators.shape.joining import concat
-from nbtensor.operators.shape.slicing import along, take_region
+from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.shape.slicing import Region, take_region
 from nbtensor.operators.vision.sliding import per_axis
+from nbtensor_ops import formulas
+from nbtensor_ops.backend import Buffer
 
 
 def check_images(*arrays: Tensor) -> None:
@@ -22,33 +26,80 @@ def check_images(*arrays: Tensor) -> None:
             raise InvalidArgument(f"needs data with the axes NCHW, not of shape {x.shape}")
 
 
-class _Pad(Op):
-    name = "Pad"
+class _Bordering(Op):
     mode: str
     pad_width: Shape
+
+    def widths(self) -> list[tuple[int, int]]:
+        return list(zip(self.pad_width[::2], self.pad_width[1::2], strict=True))
+
+    def inside(self, padded: Shape) -> Region:
+        return tuple([range(before, size - after) for size, (before, after) in zip(padded, self.widths(), strict=True)])
+
+
+class _Pad(_Bordering):
+    name = "Pad"
     constant_value: float
 
-    def _border(self, x: Tensor, axis: int, width: int, is_leading: bool) -> Tensor:
-        length, shape = x.shape[axis], (*x.shape[:axis], width, *x.shape[axis + 1 :])
-        if self.mode == "constant":
-            return full(shape, fit_number(self.constant_value, x._spec.dtype), x.ctx, x.dtype)
-        if length <= (width if self.mode == "reflect" else 0):
-            raise InvalidArgument(f"axis {axis} has size {length}, too small for {self.mode} padding of {width}")
-        if self.mode == "edge":
-            edge = range(1) if is_leading else range(length - 1, length)
-            return stretch(take_region(x, along(x.shape, axis, edge)), shape)
-        mirrored = range(width, 0, -1) if is_leading else range(length - 2, length - 2 - width, -1)
-        return take_region(x, along(x.shape, axis, mirrored))
-
-    def expand(self, x: Tensor) -> Tensor:
+    def infer_shape(self, x: Spec) -> Shape:
         if len(self.pad_width) != 2 * x.ndim:
             raise InvalidArgument(f"pad_width needs two numbers for each axis of {x.shape}, not {self.pad_width}")
-        for axis in reversed(range(x.ndim)):
-            before, after = self.pad_width[2 * axis : 2 * axis + 2]
-            leading = [self._border(x, axis, before, True)] if before else []
-            trailing = [self._border(x, axis, after, False)] if after else []
-            x = concat(*leading, x, *trailing, dim=axis) if before or after else x
-        return x
+        for axis, (length, width) in enumerate(zip(x.shape, map(max, self.widths()), strict=True)):
+            if width and self.mode != "constant" and length <= (width if self.mode == "reflect" else 0):
+                raise InvalidArgument(f"axis {axis} has size {length}, too small for {self.mode} padding of {width}")
+        return tuple([size + sum(widths) for size, widths in zip(x.shape, self.widths(), strict=True)])
+
+    def _adds_constants(self) -> bool:
+        return self.mode == "constant" and any(self.pad_width)
+
+    def gives_mask(self, x: Spec) -> bool:
+        return x.is_mask and not self._adds_constants()
+
+    def __post_init__(self) -> None:
+        self.key = _Pad, self.mode, self.pad_width, self.constant_value.hex()  # 0.0 equals -0.0, and NaN nothing
+
+    @kernel(prepares=True)
+    def dense(self, plan: Plan, x: Spec) -> Any:
+        value = fit_number(self.constant_value, x.dtype) if self._adds_constants() else 0
+        return plan.backend.prepare_pad(x.shape, self.widths(), self.mode, value, x.dtype)
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+        if self.mode == "constant":
+            return [take_region(grad, self.inside(grad.shape))]
+        return [apply1(_FoldBorders(mode=self.mode, pad_width=self.pad_width), densely(grad))]
+
+
+class _FoldBorders(_Bordering):
+    """The gradient of `edge` and `reflect` padding: each border is added to the elements that it repeats."""
+
+    name = "_fold_borders"
+
+    def infer_shape(self, x: Spec) -> Shape:
+        return tuple(map(len, self.inside(x.shape)))
+
+    def _pieces(self, length: int, before: int, after: int) -> list[tuple[range, range]]:
+        """The inside and the borders of one axis, each with the positions that it is added to."""
+        if self.mode == "edge":
+            leading, trailing = range(1), range(length - 1, length)
+        else:
+            leading, trailing = range(before, 0, -1), range(length - 2, length - 2 - after, -1)
+        borders = (range(before), leading), (range(before + length, before + length + after), trailing)
+        return [(range(before, before + length), range(length)), *[pair for pair in borders if pair[0]]]
+
+    @kernel()
+    def dense(self, plan: Plan, x: Buffer) -> Buffer:
+        backend, out = plan.backend, plan.backend.take_region(x, self.inside(x.shape))
+        axes = [self._pieces(length, *widths) for length, widths in zip(plan.shape, self.widths(), strict=True)]
+        for piece in itertools.islice(itertools.product(*axes), 1, None) if out.size else ():
+            border, region = zip(*piece, strict=True)
+            terms = backend.take_region(x, border)
+            if repeated := tuple([axis for axis, span in enumerate(region) if len(span) < terms.shape[axis]]):
+                terms = backend.reduce(formulas.add, terms, repeated)
+            backend.put_region(out, region, terms, True)
+        return out
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
+        return [pad(densely(grad), self.mode, self.pad_width)]
 
 
 @builds("Pad", "pad")

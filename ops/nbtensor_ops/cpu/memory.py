@@ -19,8 +19,10 @@ from nbtensor_ops.layout import Shape
 Buffer = HostArray
 
 # From these many elements on, threads speed up a plain copy or fill, and tiles repay the making of their table.
-_WORTH_THREADS = 32768
+_WORTH_THREADS = 65536
 _WORTH_TILES = 8192
+# NumPy copies rows of this length at full speed.
+_LONG_ROW = 64
 # An entry has a few numbers for each axis, whatever the size of the arrays.
 _recent = functools.lru_cache(256)
 
@@ -147,7 +149,7 @@ def transpose(x: Buffer, axes: Shape) -> Buffer:
 def broadcast(x: Buffer, shape: Shape) -> Buffer:
     """A copy of `x` repeated to fill `shape`."""
     out = launcher.empty(shape, x.dtype)
-    if out.size < _WORTH_TILES:
+    if out.size < (4 * _WORTH_TILES if shape and shape[-1] >= _LONG_ROW else _WORTH_TILES):
         out[...] = x
     else:
         _recent_put(shape, (), x.shape, x.dtype, False)(x, out)
@@ -219,7 +221,7 @@ def concatenate(parts: Sequence[Buffer], axis: int) -> Buffer:
     sizes = list(parts[0].shape)
     sizes[axis] = sum([part.shape[axis] for part in parts])
     shape, dtype = tuple(sizes), parts[0].dtype
-    if math.prod(shape) < 2 * _WORTH_THREADS:
+    if math.prod(shape) < 4 * _WORTH_THREADS:
         return np.concatenate(parts, axis, out=launcher.empty(shape, dtype))
     return prepare_join(shape, axis, [part.shape for part in parts], dtype)(*parts)
 

@@ -5,7 +5,7 @@ import pytest
 
 from nbtensor_ops import cpu
 from nbtensor_ops.cpu import memory
-from nbtensor_ops.cpu.movement import padding, parts, runs, strided
+from nbtensor_ops.cpu.movement import padding, parts, runs
 
 DTYPES = ["float32", "float64", "float16", "uint8", "int64"]
 SIZES = [1, 2, 3, 4, 5, 8, 15, 16, 17, 33, 70, 150]
@@ -17,7 +17,6 @@ def kernels_at_every_size(monkeypatch):
     monkeypatch.setattr(memory, "_WORTH_TILES", 1)
     for module in (padding, parts, runs):
         monkeypatch.setattr(module, "GRAIN", 203)
-    monkeypatch.setattr(strided, "TILE", 512)
 
 
 def numbers(rng, shape, dtype):
@@ -148,3 +147,14 @@ def test_recycled_memory_is_cleared():
     for size in (100, 40_000, 700_001):
         cpu.full((size,), np.dtype("float32"), 1)
         assert not cpu.zeros((size,), np.dtype("float32")).any()
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect"])
+def test_rows_longer_than_a_tile(monkeypatch, mode):
+    for module in (padding, parts):
+        monkeypatch.setattr(module, "GRAIN", 0)
+    x, widths = np.arange(60_003, dtype="float32").reshape(3, -1), [(1, 2), (5000, 4500)]
+    assert_same(cpu.prepare_pad(x.shape, widths, mode, 0, x.dtype)(x), np.pad(x, widths, mode))
+    assert_same(cpu.concatenate([x, x[:, :1].copy(), x], 1), np.hstack([x, x[:, :1], x]))
+    assert_same(cpu.take_region(x, (range(3), range(20_000, 3, -1))), x[:, :3:-1])
+    assert_same(cpu.transpose(x, (1, 0)), x.T)

@@ -9,11 +9,11 @@ from nbtensor_ops.backend import DType, HostArray
 from nbtensor_ops.cpu.movement.runs import GRAIN
 from nbtensor_ops.kernel import FLOAT32, FLOAT64, Kernel
 from nbtensor_ops.language import Argument, Formula, Number, inline
-from nbtensor_ops.maths import fabs, where
-from nbtensor_ops.simd import LANES, convert, lane_bits, load, reinterpret, store
+from nbtensor_ops.simd import LANES, convert, first_lanes, lane_bits, load, reinterpret, store
 
 _FLOAT16 = np.dtype("float16")
 _ALL_LANES = 2**LANES - 1
+_LOST_BITS = 2**29 - 1  # those of a float64 that a float32 lacks
 _USUAL_PAIRS = [
     *[("float32", other) for other in ("float16", "float64", "int64", "int32", "uint8")],
     *[("float64", "float16"), ("float64", "int64"), ("int32", "int64")],
@@ -38,10 +38,9 @@ def _through_int32(out: Any, numbers: Number) -> Number:
 @inline
 def _rounded_to_odd(out: Any, numbers: Number) -> Number:
     """float64 as a float32 whose last bit says whether any were lost, so that float16 is in effect rounded once."""
-    nearest = convert(out, numbers)
-    bits, back = reinterpret(np.int32(0), nearest), convert(numbers, nearest)
-    bits = where(fabs(back) > fabs(numbers), bits - 1, bits)
-    return reinterpret(nearest, where(back != numbers, bits | 1, bits))
+    bits = reinterpret(np.int64(0), numbers)
+    sticky = (bits | ((bits & _LOST_BITS) + _LOST_BITS)) & ~_LOST_BITS
+    return convert(out, reinterpret(numbers, sticky))
 
 
 def _route(source: DType, target: DType) -> Formula:
@@ -70,13 +69,14 @@ def _converter(source: DType, target: DType) -> tuple[Kernel, tuple[DType, Formu
     is_checked, (low, high) = bounds is not None, bounds or (0, 0)
 
     def function(lo: int, hi: int, x: Any, out: Any, route: Formula) -> int:
-        fitting = _ALL_LANES
-        for i in range(lo, hi, LANES):
-            numbers = load(x, i, hi - i)
-            if is_checked:
-                fitting &= lane_bits((numbers >= low) & (numbers <= high))
-            store(out, i, hi - i, route(out, numbers))
-        return int(fitting != _ALL_LANES)
+        fitting, whole = first_lanes(LANES), hi - (hi - lo) % LANES
+        for i in range(lo, whole, LANES):
+            numbers = load(x, i, LANES)
+            fitting &= (numbers >= low) & (numbers <= high)
+            store(out, i, LANES, route(out, numbers))
+        numbers = load(x, whole, hi - whole)
+        store(out, whole, hi - whole, route(out, numbers))
+        return int(is_checked and lane_bits(fitting & (numbers >= low) & (numbers <= high)) != _ALL_LANES)
 
     function.__name__ = function.__qualname__ = f"_{source.name}_to_{target.name}"
     function.__annotations__["x"] = Annotated[Any, Argument(source.name, 1)]

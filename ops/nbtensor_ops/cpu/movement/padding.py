@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 
 from nbtensor_ops.backend import DType, HostArray
-from nbtensor_ops.cpu.movement.runs import GRAIN, WORDS, as_word, copy_runs, fill_run, word_producer
+from nbtensor_ops.cpu.movement.runs import (
+    GRAIN,
+    TILE,
+    WORDS,
+    as_word,
+    copy_column,
+    copy_runs,
+    divided,
+    fill_run,
+    word_producer,
+)
 from nbtensor_ops.kernel import INT64, kernel
 from nbtensor_ops.language import Flat, FlatOut, IdRows, inline
 from nbtensor_ops.layout import Shape
@@ -28,45 +38,54 @@ def _origin(at: int, length: int, mode: int) -> int:
     return -at if at < 0 else 2 * (length - 1) - at
 
 
+@inline
+def _plane(number: int, axes: Any, mode: int) -> int:
+    """Where in the source the plane with this number starts; -1 if it is all the constant."""
+    start, stride = 0, axes[0, 2] * axes[1, 2]
+    for axis in range(2, len(axes)):
+        number, position = divided(number, axes[axis, 0])
+        at = _origin(position - axes[axis, 1], axes[axis, 2], mode)
+        if at < 0:
+            return -1
+        start, stride = start + at * stride, stride * axes[axis, 2]
+    return start
+
+
 @kernel(WORDS)
 def _pad(lo: int, hi: int, x: Flat, axes: IdRows, mode: int, constant: Flat, out: FlatOut) -> None:
     """Each of `axes`, innermost first, has its padded size, the border before it and its size in `x`."""
     width, left, length, height, top, depth = axes[0, 0], axes[0, 1], axes[0, 2], axes[1, 0], axes[1, 1], axes[1, 2]
-    value = constant[0]
+    rest, first = divided(lo, width)
+    number, row = divided(rest, height)
+    most_rows = max(1, TILE // width)
     while lo < hi:
-        # Whole rows of one plane, or else the columns from `first` to `last` of one row.
-        first, rest = lo % width, lo // width
-        last, first_row, rest = min(width, first + hi - lo), rest % height, rest // height
-        rows = max(1, min(height - first_row, (hi - lo) // width)) if first == 0 else 1
-        plane, stride, is_inside = 0, length * depth, True
-        for axis in range(2, len(axes)):
-            at = _origin(rest % axes[axis, 0] - axes[axis, 1], axes[axis, 2], mode)
-            plane, is_inside = plane + at * stride, is_inside and at >= 0
-            rest, stride = rest // axes[axis, 0], stride * axes[axis, 2]
+        # A block is a few whole rows of one plane, or else the columns from `first` to `last` of one row.
+        last, rows, plane = min(width, first + min(hi - lo, TILE)), 1, _plane(number, axes, mode)
+        if last - first == width:
+            rows = min(height - row, most_rows)
+            rows = rows if rows * width <= hi - lo else (hi - lo) // width
         start, stop = min(max(left, first), last), min(max(left + length, first), last)
-        for row in range(first_row, first_row + rows):
-            at = _origin(row - top, depth, mode)
-            source, target = plane + at * length, lo - first
-            if at < 0 or not is_inside:
-                fill_run(out, lo, last - first, value)
-            else:
-                _border(x, source, length, mode, value, out, target + left, first - left, start - left)
-                copy_runs(x, source + start - left, 0, out, target + start, 0, 1, stop - start)
-                _border(x, source, length, mode, value, out, target + left, stop - left, last - left)
-            lo += last - first
-
-
-@inline
-def _border(x: Any, source: int, length: int, mode: int, value: Any, out: Any, target: int, lo: int, hi: int) -> None:
-    """Write the positions from `lo` to `hi` of one border, counted from where the row of `x` lands."""
-    if hi - lo == 1:
-        out[target + lo] = value if mode == _CONSTANT else x[source + _origin(lo, length, mode)]
-    elif mode == _REFLECT:
-        while lo < hi:
-            out[target + lo] = x[source + _origin(lo, length, _REFLECT)]
-            lo += 1
-    elif lo < hi:
-        fill_run(out, target + lo, hi - lo, value if mode == _CONSTANT else x[source + _origin(lo, length, _EDGE)])
+        if mode == _CONSTANT:  # the block stays in the first cache, where that is quicker than a fill of each gap
+            fill_run(out, lo, rows * (last - first), constant[0])
+        at, end = row, row + rows
+        while at < end and plane >= 0:
+            is_inside = top <= at < top + depth
+            count = min(end, top if at < top else top + depth if is_inside else end) - at
+            if is_inside or mode != _CONSTANT:
+                source, target = plane + _origin(at - top, depth, mode) * length, lo - first + (at - row) * width
+                down = length if is_inside else -length if mode == _REFLECT else 0
+                copy_runs(x, source + start - left, down, out, target + start, width, count, stop - start)
+                column = first if first < start else stop
+                while column < last and mode != _CONSTANT:
+                    repeated = source + _origin(column - left, length, mode)
+                    copy_column(x, repeated, down, out, target + column, width, count)
+                    column = stop if column + 1 == start else column + 1
+            at += count
+        lo, first = lo + rows * (last - first), last
+        if last == width:
+            first, row = 0, end
+            if row == height:
+                number, row = number + 1, 0
 
 
 def prepare_pad(

@@ -42,6 +42,23 @@ def word_producer(
 
 
 @inline
+def divided(number: int, by: int) -> tuple[int, int]:
+    """`divmod` for positive numbers, without the corrections that negative ones would need."""
+    quotient: Any = np.int64(np.uint64(number) // np.uint64(by))
+    return quotient, number - quotient * by
+
+
+@inline
+def copy_column(x: Any, source: int, x_step: int, out: Any, target: int, out_step: int, count: int) -> None:
+    """Copy `count` single elements. In pairs, so that LLVM adds no vector loop for steps of 1 to every use."""
+    for _ in range(count >> 1):
+        out[target], out[target + out_step] = x[source], x[source + x_step]
+        source, target = source + 2 * x_step, target + 2 * out_step
+    if count & 1:
+        out[target] = x[source]
+
+
+@inline
 def copy_runs(x: Any, source: int, x_down: int, out: Any, target: int, out_down: int, rows: int, count: int) -> None:
     """Copy `rows` runs of `count` elements, which start `x_down` and `out_down` apart."""
     if count >= LANES:
@@ -58,8 +75,7 @@ def copy_runs(x: Any, source: int, x_down: int, out: Any, target: int, out_down:
             source, target = source + x_down, target + out_down
     else:
         for i in range(count):
-            for row in range(rows):
-                out[target + row * out_down + i] = x[source + row * x_down + i]
+            copy_column(x, source + i, x_down, out, target + i, out_down, rows)
 
 
 @inline

@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 
 from nbtensor_ops.backend import DType, HostArray
-from nbtensor_ops.cpu.movement.runs import GRAIN, TILE, WORD_OF_SIZE, WORDS, copy_runs, fill_run, word_producer
+from nbtensor_ops.cpu.movement.runs import (
+    GRAIN,
+    TILE,
+    WORD_OF_SIZE,
+    WORDS,
+    copy_column,
+    copy_runs,
+    divided,
+    fill_run,
+    word_producer,
+)
 from nbtensor_ops.kernel import INT64, kernel
 from nbtensor_ops.language import Flat, FlatOut, IdRows, Ids, inline
 from nbtensor_ops.layout import Shape
@@ -18,8 +28,9 @@ from nbtensor_ops.simd import LANES, load, load_columns, permute, store
 from nbtensor_ops.walks import Axis, Walk, merged_axes, strides_of
 
 _BACKWARDS = tuple(reversed(range(LANES)))
-# A tile's extent along an axis on which every element has a cache line to itself.
-_FAR_EXTENT = 64
+# A tile's extent along an axis on which every element has a cache line to itself. Lines that lie a multiple of
+# `_ALIASING_STEP` apart compete for a few sets of the cache, so a tile that comes back to them takes fewer.
+_FAR_EXTENT, _ALIASED_EXTENT, _ALIASING_STEP = 128, 16, 256
 # Finding a tile costs about as much as copying this many elements.
 _SMALL_TILE = 256
 
@@ -29,8 +40,7 @@ def _locate(task: int, places: Any, tile: Any) -> tuple[int, int, int, int]:
     """Where a tile starts in the source and the target, and its numbers of rows and columns."""
     source, target, rows, columns = places[0, 1], places[0, 2], places[0, 3], places[0, 4]
     for axis in range(1, len(places)):
-        rest = np.int64(np.uint64(task) // np.uint64(places[axis, 0]))
-        task, at = rest, task - rest * places[axis, 0]
+        task, at = divided(task, places[axis, 0])
         source, target = source + at * places[axis, 1], target + at * places[axis, 2]
         rows, columns = rows - at * places[axis, 3], columns - at * places[axis, 4]
     return source, target, min(rows, tile[0]), min(columns, tile[3])
@@ -70,10 +80,8 @@ def _copy_tiles(lo: int, hi: int, x: Flat, places: IdRows, tile: Ids, out: FlatO
         elif out_across == 1 and x_down == 1 and columns >= LANES and rows >= 4:
             _turn(x, source, x_across, out, target, out_down, rows, columns)
         else:
-            for _ in range(rows):
-                for column in range(columns):
-                    out[target + column * out_across] = x[source + column * x_across]
-                source, target = source + x_down, target + out_down
+            for row in range(rows):
+                copy_column(x, source + row * x_down, x_across, out, target + row * out_down, out_across, columns)
 
 
 @kernel()
@@ -105,9 +113,10 @@ def _tile_axes(axes: list[Axis]) -> tuple[Axis, Axis]:
     return (across, down) if size < min(LANES, down[0]) and not has_vectors else (down, across)
 
 
-def _extent(axis: Axis) -> int:
-    size, x_step, out_step = axis
-    return min(size, max(_FAR_EXTENT, TILE // max(1, abs(x_step), abs(out_step)) // LANES * LANES))
+def _extent(axis: Axis, is_turned: bool) -> int:
+    step = max(1, abs(axis[1]), abs(axis[2]))
+    least = _FAR_EXTENT if is_turned or step % _ALIASING_STEP else _ALIASED_EXTENT
+    return min(axis[0], max(least, TILE // step // LANES * LANES))
 
 
 def _distance(place: tuple[int, ...]) -> int:
@@ -120,8 +129,9 @@ def _tiling(shape: Shape, reading: Walk, writing: Walk) -> tuple[int, int, tuple
     axes = merged_axes(shape, reading, writing)
     axes += [(1, 0, 0)] * (2 - len(axes))
     down, across = _tile_axes(axes)
-    width = _extent(across)
-    height = min(_extent(down), 2 * TILE // width)
+    is_turned = down[1] == across[2] == 1 and abs(across[1]) > 1 and down[0] >= 4
+    width = _extent(across, is_turned)
+    height = min(_extent(down, is_turned), GRAIN // width)
     # A count of tiles; then how far each moves in the source, in the target, down and across.
     places = [(*axis, 0, 0) for axis in axes]
     if width < across[0]:
