@@ -22,18 +22,20 @@ from nbtensor.core.arguments import (
     resolve_axis,
 )
 from nbtensor.core.array import T, Tensor
+from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, Spec, common_shape, expect_shape
-from nbtensor.core.step import Step
+from nbtensor.core.step import Patch, Step
 from nbtensor.core.storage import Csr, Storage, as_dense
 from nbtensor.operators.elementwise.pointwise import densely, unify
 from nbtensor.operators.lookup.csr import GatherElements, elements_at, has_flat_positions
-from nbtensor.operators.lookup.ids import positions_of
+from nbtensor.operators.lookup.ids import positions_of, positions_on
 from nbtensor.operators.lookup.rows import GatherRows
 from nbtensor.operators.lookup.take import Take
+from nbtensor.operators.patches import Placing, patch
 from nbtensor.operators.shape.creation import arange, full, zeros_of
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas
@@ -67,11 +69,41 @@ class _Choosing(Op):
         rows, columns = np.indices(shape, sparse=True)
         return elements_at(plan.backend, x, *((rows, chosen) if axis else (chosen, columns))).reshape(plan.shape)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor | None]:
-        axis, shape, mode, caller = self.lookup(x._spec, ids._spec)
-        mode = "clip" if mode == "padded" else mode  # the same for checked ids, and a GPU need not wait
-        scatter = cached_op(ScatterAlong, axis=axis, mode=mode, caller=caller, size=x.shape[axis])
-        return [apply2(scatter, view_as(densely(grad), shape), view_as(ids, shape)), None]
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor | Patch | None]:
+        axis, shape, mode, _ = self.lookup(x._spec, ids._spec)
+        place = cached_op(PlaceAlong, shape=x.shape, axis=axis, chosen=shape[axis], mode=mode)
+        return [patch(place, densely(grad), ids), None]
+
+
+class PlaceAlong(Placing):
+    """The gradient of choosing `chosen` elements from each line along `axis`. Its inputs may have any shape."""
+
+    name = "_place_along"
+    free_inputs = (1,)
+    axis: int
+    chosen: int
+    mode: str
+
+    def _lines(self) -> Shape:
+        return (*self.shape[: self.axis], self.chosen, *self.shape[self.axis + 1 :])
+
+    def infer_shape(self, values: Spec, ids: Spec) -> Shape:
+        return self.shape
+
+    def add_to(self, backend: Backend, target: Buffer, *inputs: Buffer) -> None:
+        values, ids = (part.reshape(self._lines()) for part in inputs)
+        positions = positions_on(backend, ids, self.shape[self.axis], self.mode, self.name, known=True)
+        backend.add_along(target, values, positions, self.axis)
+
+    @kernel()
+    def dense(self, plan: Plan, values: Buffer, ids: Buffer) -> Buffer:
+        out = plan.backend.zeros(self.shape, plan.dtype)
+        self.add_to(plan.backend, out, values, ids)
+        return out
+
+    def gradient(self, step: Step, grad: Tensor, values: Tensor, ids: Tensor) -> list[Tensor | None]:
+        gather = GatherAlong(axis=self.axis, mode=self.mode, caller=self.name)
+        return [view_as(apply2(gather, grad, view_as(ids, self._lines())), values.shape), None]
 
 
 class GatherAlong(_Choosing):

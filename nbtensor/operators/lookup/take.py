@@ -9,13 +9,16 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
-from nbtensor.core.step import Step
+from nbtensor.core.step import Patch, Step
 from nbtensor.core.storage import Csr, RowSparse, Storage, as_dense, read_rows
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.lookup.csr import columns_at
 from nbtensor.operators.lookup.ids import positions_of
-from nbtensor.operators.lookup.rows import scatter_rows
+from nbtensor.operators.lookup.rows import _table_gradient
 from nbtensor_ops.backend import Buffer
+
+# From this width on, rows go through the kernel of embeddings, which fetches them far ahead.
+_WIDE_ROW = 8
 
 
 class Take(Op):
@@ -43,7 +46,7 @@ class Take(Op):
     def csr_columns(self, plan: Plan, x: Csr, ids: Storage) -> Csr:
         return columns_at(plan, x, self._positions(plan, as_dense(plan.backend, ids)))
 
-    @kernel(DENSE, DENSE, when=lambda op, x, ids: op.axis % x.ndim == 0 and x.ndim > 1)
+    @kernel(DENSE, DENSE, when=lambda op, x, ids: op.axis % x.ndim == 0 and x.size >= _WIDE_ROW * x.shape[0])
     @kernel(ROW_SPARSE, DENSE, when=lambda op, x, ids: op.axis % x.ndim == 0)
     def rows(self, plan: Plan, x: Buffer | RowSparse, ids: Buffer) -> Buffer:
         return read_rows(plan.backend, x, self._positions(plan, ids))
@@ -53,10 +56,11 @@ class Take(Op):
         positions = self._positions(plan, ids).reshape(ids.size)
         return plan.backend.gather_slices(x, positions, self.axis % x.ndim).reshape(plan.shape)
 
-    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor | None]:
-        axis, stype = self.axis % x.ndim, ROW_SPARSE if step.wants(0) == ROW_SPARSE else DENSE
-        if axis == 0 and (x.ndim > 1 or stype == ROW_SPARSE):
-            return [scatter_rows(grad, ids, x.shape, self.mode or "padded", stype), None]
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor | Patch | None]:
+        axis, is_sparse = self.axis % x.ndim, step.wants(0) == ROW_SPARSE
+        # Grouping the ids pays unless they name single elements, and a good share of them.
+        if axis == 0 and (is_sparse or x.ndim > 1 or 16 * ids.size < x.size):
+            return [_table_gradient(grad, ids, x.shape, self.mode or "padded", is_sparse), None]
         scatter = cached_op(_ScatterSlices, shape=x.shape, axis=axis, mode=self.mode)
         return [apply2(scatter, densely(grad), densely(ids)), None]
 

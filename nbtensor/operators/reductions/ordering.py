@@ -27,9 +27,11 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, Common, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, Spec
-from nbtensor.core.step import Step
+from nbtensor.core.step import Patch, Step
 from nbtensor.core.storage import Csr
-from nbtensor.operators.lookup.indexing import ScatterAlong
+from nbtensor.operators.elementwise.pointwise import densely
+from nbtensor.operators.lookup.indexing import PlaceAlong
+from nbtensor.operators.patches import patch
 from nbtensor.operators.reductions.reduce import row_extremes
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops.backend import Buffer, HostArray
@@ -201,12 +203,13 @@ class _Ordering(Op):
 class _OrderedValues(_Ordering):
     """An ordering whose first output is the values. The others are constant in their input."""
 
-    def gradient(self, step: Step, grads: list[Tensor | None], x: Tensor) -> list[Tensor | None]:
+    def gradient(self, step: Step, grads: list[Tensor | None], x: Tensor) -> list[Tensor | Patch | None]:
         if grads[0] is None:
             return [None]
         shape, axis = self._lines(x.shape)
-        scatter = cached_op(ScatterAlong, axis=axis, mode="clip", caller=self.name, size=shape[axis])
-        return [view_as(apply2(scatter, grads[0], step.result(len(grads) - 1)), x.shape)]
+        place = cached_op(PlaceAlong, shape=shape, axis=axis, chosen=self.count(shape[axis]), mode="clip")
+        inputs = densely(grads[0]), step.result(len(grads) - 1)
+        return [patch(place, *inputs) if shape == x.shape else view_as(apply2(place, *inputs), x.shape)]
 
 
 _RESULTS = {

@@ -57,7 +57,7 @@ def check(x, axis, k, ascending):
 def test_any_count_along_any_axis(dtype):
     rng = np.random.default_rng(0)
     for _ in range(200):
-        shape = list(rng.integers(1, 4, rng.integers(1, 4)))
+        shape = list(rng.integers(1, 7, rng.integers(1, 4)))
         axis = rng.integers(len(shape))
         shape[axis] = length = int(2 ** rng.uniform(0, 12.5))
         k = length if rng.random() < 0.3 else int(length ** rng.random())
@@ -70,7 +70,13 @@ def test_threads_share_a_long_line(dtype, threads):
     rng, before = np.random.default_rng(threads), mx.get_num_threads()
     mx.set_num_threads(threads)
     try:
-        for shape, k in [((40_001,), 40_001), ((2, 30_011), 9_000), ((300_007,), 50), ((50_000,), 5_000)]:
+        for shape, k in [
+            ((40_001,), 40_001),
+            ((2, 30_011), 9_000),
+            ((300_007,), 50),
+            ((50_000,), 5_000),
+            ((3001, 9), 4),
+        ]:
             check(numbers(rng, shape, dtype), len(shape) - 1, k, bool(rng.integers(2)))
     finally:
         mx.set_num_threads(before)

@@ -6,9 +6,8 @@ result belongs to one task, which adds its terms in the order of the positions.
 
 from typing import Annotated, Any
 
-from nbtensor_ops.backend import DType
-from nbtensor_ops.cpu.memory import Buffer, cast
-from nbtensor_ops.kernel import FLOAT32, FLOAT64, FLOATS, INT64, grain_for, index_kernel, kernel
+from nbtensor_ops.cpu.memory import Buffer, cast, full
+from nbtensor_ops.kernel import FLOAT32, FLOAT64, FLOATS, INT64, Kernel, grain_for, index_kernel, kernel
 from nbtensor_ops.language import Argument, Flat, FlatOut, Ids, IdsOut, inline
 from nbtensor_ops.launcher import empty, zeros
 from nbtensor_ops.layout import Shape, around
@@ -19,8 +18,7 @@ _MOVED = (*FLOATS, INT64)
 # The columns that one task of a scatter owns.
 _STRIP = 256
 _SLICES_AHEAD = 8
-# A larger result is not pooled. It comes as zeros, whose pages take no memory until they are written.
-_MOST_BYTES_CLEARED = 256 << 20
+_LONGEST_PREFETCHED = 32768
 _MOST_PARTIAL_SUMS = 16
 
 _WideRows = Annotated[Any, Argument("float64", 2, writes=True)]
@@ -31,12 +29,6 @@ def fill_span(out: FlatOut, start: int, stop: int, value: Any) -> None:
     """Set the elements between two flat indices."""
     for at in range(start, stop, LANES):
         store(out, at, stop - at, splat(out, value))
-
-
-def blank(shape: Shape, size: int, dtype: DType) -> tuple[Buffer, bool]:
-    """A buffer of `size` elements to scatter into, and whether the kernel must clear it, each part just before use."""
-    must_clear = size * dtype.itemsize <= _MOST_BYTES_CLEARED
-    return (empty if must_clear else zeros)(shape, dtype), must_clear
 
 
 @kernel(_MOVED)
@@ -60,34 +52,32 @@ def gather_along(x: Buffer, positions: Buffer, axis: int) -> Buffer:
 
 
 @inline
-def _own_strip(task: int, length: int, inner: int, clears: int, out: FlatOut) -> tuple[int, int, int]:
+def _own_strip(task: int, inner: int) -> tuple[int, int, int]:
     """The outer index, the first column and the width of what a task owns."""
-    outer, column, width = task, 0, inner
-    if inner > _STRIP:
-        strips = (inner + _STRIP - 1) // _STRIP
-        outer, column = task // strips, task % strips * _STRIP
-        width = min(_STRIP, inner - column)
-    if clears:
-        rows, span = (1, length * inner) if width == inner else (length, width)
-        for row in range(outer * length, outer * length + rows):
-            fill_span(out, row * inner + column, row * inner + column + span, 0)
-    return outer, column, width
+    if inner <= _STRIP:
+        return task, 0, inner
+    strips = (inner + _STRIP - 1) // _STRIP
+    column = task % strips * _STRIP
+    return task // strips, column, min(_STRIP, inner - column)
 
 
-def _scatter(
-    launch: Any, values: Buffer, positions: Buffer, cube: Shape, length: int, clears: bool, out: Buffer
-) -> None:
-    outer, chosen, inner = cube
-    grain = grain_for((4 * chosen + clears * length // 2) * min(inner, _STRIP))
-    launch(outer * -(-inner // _STRIP), grain, values, positions, length, chosen, inner, clears, out)
+def _scatter(adding: Kernel, target: Buffer, values: Buffer, positions: Buffer, axis: int) -> None:
+    outer, chosen, inner = around(values.shape, axis)
+    tasks, grain = outer * -(-inner // _STRIP), grain_for(4 * chosen * min(inner, _STRIP))
+    adding[target.dtype](tasks, grain, values, positions, target.shape[axis], chosen, inner, target)
 
 
 @kernel()
 def _add_along(
-    lo: int, hi: int, values: Flat, positions: Ids, length: int, chosen: int, inner: int, clears: int, out: FlatOut
+    lo: int, hi: int, values: Flat, positions: Ids, length: int, chosen: int, inner: int, out: FlatOut
 ) -> None:
+    if chosen == inner == 1:
+        for at in range(lo, hi):
+            if positions[at] >= 0:
+                out[at * length + positions[at]] += values[at]
+        return
     for task in range(lo, hi):
-        outer, column, width = _own_strip(task, length, inner, clears, out)
+        outer, column, width = _own_strip(task, inner)
         start, at, within = outer * length * inner + column, outer * chosen * inner + column, 0
         for _ in range(chosen * width):
             if positions[at + within] >= 0:
@@ -97,23 +87,18 @@ def _add_along(
 
 def add_along(target: Buffer, values: Buffer, positions: Buffer, axis: int) -> None:
     """Add `values` to `target` at `positions` along `axis`; -1 adds nothing. The other sizes of all three agree."""
-    _scatter(
-        _add_along[target.dtype], values, positions, around(positions.shape, axis), target.shape[axis], False, target
-    )
+    _scatter(_add_along, target, values, positions, axis)
 
 
 def scatter_along(values: Buffer, positions: Buffer, axis: int, shape: Shape) -> Buffer:
     """`add_along` on zeros of `shape`."""
-    cube = around(positions.shape, axis)
-    out, clears = blank(shape, cube[0] * shape[axis] * cube[2], values.dtype)
-    _scatter(_add_along[out.dtype], values, positions, cube, shape[axis], clears, out)
+    out = zeros(shape, values.dtype)
+    add_along(out, values, positions, axis)
     return out
 
 
 @kernel(_MOVED)
-def _one_hot(lo: int, hi: int, positions: Ids, off_and_on: Flat, depth: int, clears: int, out: FlatOut) -> None:
-    if clears:
-        fill_span(out, lo * depth, hi * depth, off_and_on[0])
+def _turn_on(lo: int, hi: int, positions: Ids, off_and_on: Flat, depth: int, out: FlatOut) -> None:
     for row in range(lo, hi):
         if positions[row] >= 0:
             out[row * depth + positions[row]] = off_and_on[1]
@@ -121,22 +106,34 @@ def _one_hot(lo: int, hi: int, positions: Ids, off_and_on: Flat, depth: int, cle
 
 def one_hot(positions: Buffer, depth: int, off_and_on: Buffer) -> Buffer:
     """A new last axis that has the second of two numbers at each position, and the first elsewhere; -1 is nowhere."""
-    out, clears = blank((*positions.shape, depth), positions.size * depth, off_and_on.dtype)
-    clears = clears or any(off_and_on[:1].tobytes())
-    _one_hot[out.dtype](positions.size, grain_for(depth // 2 + 2), positions, off_and_on, depth, clears, out)
+    shape, dtype = (*positions.shape, depth), off_and_on.dtype
+    out = full(shape, dtype, off_and_on[0]) if any(off_and_on[:1].tobytes()) else zeros(shape, dtype)
+    _turn_on[dtype](positions.size, 1024 if depth > LANES else 8192, positions, off_and_on, depth, out)
     return out
+
+
+@inline
+def _prefetch_line(x: Flat, line: int, length: int, visits: int) -> None:
+    """Start loading a short line that will be visited all over, in an order that the processor cannot foresee."""
+    if 4 * LANES < length < min(visits * LANES, _LONGEST_PREFETCHED):
+        for at in range(line * length, (line + 1) * length, LANES):
+            prefetch(x, at)
 
 
 @kernel(_MOVED)
 def _gather_slices(lo: int, hi: int, x: Flat, positions: Ids, length: int, inner: int, out: FlatOut) -> None:
     chosen = len(positions)
+    if inner == 1 and chosen < LANES:  # a loop for each line would cost more than its work
+        start, i = lo // chosen * length, lo % chosen
+        for at in range(lo, hi):
+            out[at] = x[start + positions[i]]
+            start, i = (start, i + 1) if i + 1 < chosen else (start + length, 0)
+        return
     for outer in range(lo // chosen, (hi + chosen - 1) // chosen):
         at, start = outer * chosen, outer * length
         first, stop = max(lo - at, 0), min(hi - at, chosen)
         if inner == 1:
-            if length < (stop - first) * LANES:  # the processor does not see the next line coming
-                for ahead in range(start + length, start + 2 * length, LANES):
-                    prefetch(x, ahead)
+            _prefetch_line(x, outer + 1, length, stop - first)
             for i in range(first, stop):
                 out[at + i] = x[start + positions[i]]
             continue
@@ -159,15 +156,17 @@ def gather_slices(x: Buffer, positions: Buffer, axis: int) -> Buffer:
 
 @kernel()
 def _add_slices(
-    lo: int, hi: int, values: Flat, positions: Ids, length: int, chosen: int, inner: int, clears: int, out: FlatOut
+    lo: int, hi: int, values: Flat, positions: Ids, length: int, chosen: int, inner: int, out: FlatOut
 ) -> None:
-    for task in range(lo, hi):
-        outer, column, width = _own_strip(task, length, inner, clears, out)
-        start, at = outer * length * inner + column, outer * chosen * inner + column
-        if inner == 1:
+    if inner == 1:
+        for outer in range(lo, hi):
+            _prefetch_line(out, outer + 1, length, chosen)
             for i in range(chosen):
-                out[start + positions[i]] += values[at + i]
-            continue
+                out[outer * length + positions[i]] += values[outer * chosen + i]
+        return
+    for task in range(lo, hi):
+        outer, column, width = _own_strip(task, inner)
+        start, at = outer * length * inner + column, outer * chosen * inner + column
         for i in range(chosen):
             source, target = at + i * inner, start + positions[i] * inner
             for j in range(0, width, LANES):
@@ -224,12 +223,12 @@ def _sum_one_line(values: Buffer, positions: Buffer, shape: Shape, length: int) 
 def scatter_slices(values: Buffer, positions: Buffer, axis: int, length: int) -> Buffer:
     """Zeros with `length` on `axis`, and each slice of `values` added at its one of the one-dimensional `positions`."""
     shape, dtype = (*values.shape[:axis], length, *values.shape[axis + 1 :]), values.dtype
-    outer, chosen, inner = cube = around(values.shape, axis)
+    outer, chosen, inner = around(values.shape, axis)
     if dtype.kind == "f" and outer == inner == 1 and chosen > max(length, TERMS_PER_BLOCK):
         return _sum_one_line(values, positions, shape, length)
     if dtype.kind == "f" and dtype != FLOAT64:  # terms arrive scattered, so wider sums stand in for blocks
         wide = FLOAT64 if _may_sum_long(positions) else FLOAT32
         values = values if dtype == wide else cast(values, wide)
-    out, clears = blank(shape, outer * length * inner, values.dtype)
-    _scatter(_add_slices[out.dtype], values, positions, cube, length, clears, out)
+    out = zeros(shape, values.dtype)
+    _scatter(_add_slices, out, values, positions, axis)
     return out if out.dtype == dtype else cast(out, dtype)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor_ops.backend import DType
-from nbtensor_ops.cpu.lookup.sorting import DIGITS, sort_pairs
+from nbtensor_ops.cpu.lookup.sorting import DIGITS, lane_numbers, sort_pairs
 from nbtensor_ops.cpu.memory import Buffer, cast, take_region, transpose
 from nbtensor_ops.cpu.reductions import fold
 from nbtensor_ops.formulas import add, maximum
@@ -25,6 +25,7 @@ from nbtensor_ops.simd import LANES, first_lanes, lane, lane_bits, load, lowest_
 
 _INT32 = np.dtype("int32")
 _NO_KEYS = np.empty(0, INT64)
+_LONGEST_IN_A_LANE = 64
 # A shorter line is sorted whole, however few of its elements are wanted.
 _SHORTEST_SIFTED = 48
 # Sorting an element costs about as much as scanning this many.
@@ -111,26 +112,61 @@ def _order_pieces(
     block: int, capacity: int, room: RowsOut, out_keys: IdsOut, out: IdRowsOut,
 ) -> None:  # fmt: skip
     """The first `count` places of each piece of each line, and their keys if wanted. A `block` of 0 sifts nothing."""
-    rule, pieces, steps = (largest, infinity, flip), (length + piece - 1) // piece, splat(x, LANES - 1)
-    for j in range(1, LANES):
-        steps -= like(steps, first_lanes(j))
+    rule, pieces, steps = (largest, infinity, flip), (length + piece - 1) // piece, lane_numbers(room)
     for part in range(lo, hi):
         keys, tasks = part * room.shape[1], len(out) * pieces
-        places, counts = keys + capacity, keys + 4 * capacity
+        places, minima = keys + capacity, keys + 5 * capacity + DIGITS
         for task in range(tasks * part // len(room), tasks * (part + 1) // len(room)):
             line, number = (task, 0) if pieces == 1 else (task // pieces, task % pieces)
             start, size = line * length + number * piece, min(piece, length - number * piece)
             if block:
-                size = _sift(x, start, size, rule, count, block, room, (keys, places, counts + DIGITS))
+                size = _sift(x, start, size, rule, count, block, room, (keys, places, minima))
             else:
                 for i in range(0, size, LANES):
                     store(room, keys + i, LANES, _keys(x, start + i, size - i, rule))
                     store(room, places + i, LANES, steps + i)
-            pairs, at = sort_pairs(room, keys, capacity, size, counts), line * out.shape[1] + number * count
+            pairs, at = sort_pairs(room, keys, capacity, size), line * out.shape[1] + number * count
             for i in range(min(count, size)):
                 out[at + i] = room[pairs + 2 * i + 1] + number * piece
                 if len(out_keys):
                     out_keys[at + i] = room[pairs + 2 * i]
+
+
+@kernel((_INT32, INT64))
+def _order_short_lines(
+    lo: int, hi: int, x: Flat, largest: int, infinity: int, flip: int, length: int, inner: int, count: int,
+    offsets: IdRowsOut, room: RowsOut, out: IdsOut,
+) -> None:  # fmt: skip
+    """Each lane takes a line, and counts the keys that belong before each of its own."""
+    lines, size = len(x) // length, length * LANES
+    for part in range(lo, hi):
+        keys, ranks, order = 3 * part * size, (3 * part + 1) * size, (3 * part + 2) * size
+        first, stop = lines * part // len(room), lines * (part + 1) // len(room)
+        outer, column = first // inner, first % inner
+        for line in range(first, stop, LANES):
+            for k in range(LANES):  # lanes past the end repeat the last line
+                offsets[part, k] = outer * length * inner + column
+                offsets[part, LANES + k] = outer * count * inner + column
+                if line + k + 1 < stop:
+                    outer, column = (outer, column + 1) if column + 1 < inner else (outer + 1, 0)
+            for j in range(length):
+                for k in range(LANES):
+                    room[keys + j * LANES + k] = x[offsets[part, k] + j * inner]
+            for j in range(keys, ranks, LANES):
+                store(room, j, LANES, _keys(room, j, LANES, (largest, infinity, flip)))
+            for j in range(0, size, LANES):
+                own, rank = load(room, keys + j, LANES), splat(room, j // LANES)
+                for i in range(keys, keys + j, LANES):
+                    rank -= like(own, load(room, i, LANES) > own)
+                for i in range(keys + j + LANES, ranks, LANES):
+                    rank += like(own, load(room, i, LANES) < own)
+                store(room, ranks + j, LANES, rank * LANES + lane_numbers(room))
+            for j in range(length):
+                for k in range(LANES):
+                    room[order + room[ranks + j * LANES + k]] = j
+            for j in range(count):
+                for k in range(LANES):
+                    out[offsets[part, LANES + k] + j * inner] = room[order + j * LANES + k]
 
 
 @index_kernel
@@ -153,6 +189,7 @@ def _merge_runs(lo: int, hi: int, keys: IdRows, places: IdRows, run: int, new_ke
         lo = stop
 
 
+@functools.cache
 def _key_rule(dtype: DType, ascending: bool) -> tuple[DType, tuple[int, int, int]]:
     """The integers that `dtype` is read as, and what `_keys` needs to know."""
     word = np.dtype(f"i{dtype.itemsize}")
@@ -180,7 +217,7 @@ def _prepare(
         minima = -(-piece // block) * LANES
     capacity += -capacity % LANES
     parts = max(1, min(lines * pieces, 4 * threads, max(pieces, lines * cost // _COST_PER_THREAD)))
-    room_shape, width = (parts, 4 * capacity + DIGITS + minima), (pieces - 1) * count + min(count, last_piece)
+    room_shape, width = (parts, 5 * capacity + DIGITS + minima), (pieces - 1) * count + min(count, last_piece)
     launch, sizes = _order_pieces[word], (*rule, length, piece, count, block, capacity)
 
     def order(x: Buffer) -> Buffer:
@@ -208,6 +245,12 @@ def argsort(x: Buffer, axis: int, ascending: bool, count: int) -> Buffer:
     if x.itemsize < 4:
         x = cast(x, FLOAT32 if x.dtype.kind == "f" else _INT32)
     outer, length, inner = around(x.shape, axis)
+    if length <= _LONGEST_IN_A_LANE and outer * inner >= LANES // 2:
+        word, rule = _key_rule(x.dtype, ascending)
+        parts, out = min(8 * x.size // _COST_PER_THREAD + 1, 4 * get_num_threads()), empty(shape, INT64)
+        room = empty((parts, 2 * LANES), INT64), empty((parts, 3 * length * LANES), word)
+        _order_short_lines[word](parts, 1, x.view(word), *rule, length, inner, count, *room, out)
+        return out
     order = _prepare(outer * inner, length, x.dtype, ascending, count, get_num_threads())
     if inner == 1:
         return order(x).reshape(shape)

@@ -1,8 +1,10 @@
 """The product of two CSR matrices, row by row, with its columns in order."""
 
+import math
+
 from nbtensor_ops.cpu.lookup.along import fill_span
 from nbtensor_ops.cpu.lookup.grouping import group
-from nbtensor_ops.cpu.lookup.indexing import gather_rows
+from nbtensor_ops.cpu.lookup.indexing import gather_rows, lower_bound
 from nbtensor_ops.cpu.memory import Buffer, cast
 from nbtensor_ops.cpu.sparse.products import row_at
 from nbtensor_ops.cpu.sparse.rows import lengths_to_indptr
@@ -59,10 +61,21 @@ def _list_marked(marks: IdsOut, words: int, summary: int, summary_stop: int, out
                 at = after
 
 
+@inline
+def _insert(out: IdsOut, start: int, stop: int, column: int) -> int:
+    """Put `column` into the sorted `out[start:stop]` unless it is there, and return the new stop."""
+    at = lower_bound(out, start, stop, column)
+    if at < stop and out[at] == column:
+        return stop
+    for i in range(at, stop + 1):
+        out[i], column = column, out[i]
+    return stop + 1
+
+
 @kernel([FLOAT64])
 def _multiply_rows(
     lo: int, hi: int, a_ptr: Ids, a: Ids, a_values: Flat, b_ptr: Ids, b: Ids, b_values: Flat, summary_size: int,
-    marks: IdRowsOut, sums: RowsOut, indptr: Ids, indices: IdsOut, values: FlatOut,
+    few: int, marks: IdRowsOut, sums: RowsOut, indptr: Ids, indices: IdsOut, values: FlatOut,
 ) -> None:  # fmt: skip
     """Marking the columns in a bitmap of two levels puts them in order without a sort."""
     for part in range(lo, hi):
@@ -72,16 +85,20 @@ def _multiply_rows(
         fill_span(marks, summary, summary + marks.shape[1], 0)
         for row in _rows_of_part(a_ptr, part, len(sums)):
             start, stop = indptr[row], indptr[row + 1]
-            if start == stop:
-                continue
+            # A few columns of very many are put in order sooner than the bitmap is searched.
+            is_marked, listed = stop - start > few, start
             for i in range(a_ptr[row], a_ptr[row + 1]):
                 factor = a_values[i]
                 for j in range(b_ptr[a[i]], b_ptr[a[i] + 1]):
                     column = b[j]
                     sums[own + column] += factor * b_values[j]
-                    marks[words + (column >> 6)] |= 1 << (column & 63)
-                    marks[summary + (column >> 12)] |= 1 << (column >> 6 & 63)
-            _list_marked(marks, words, summary, words, indices, start, stop)
+                    if is_marked:
+                        marks[words + (column >> 6)] |= 1 << (column & 63)
+                        marks[summary + (column >> 12)] |= 1 << (column >> 6 & 63)
+                    else:
+                        listed = _insert(indices, start, listed, column)
+            if is_marked:
+                _list_marked(marks, words, summary, words, indices, start, stop)
             for at in range(start, stop):
                 values[at], sums[own + indices[at]] = sums[own + indices[at]], 0
 
@@ -107,5 +124,7 @@ def csr_times_csr(
     marks = empty((parts, summary_size + columns // 64 + LANES), INT64)
     indices, values = empty((count,), INT64), empty((count,), wide)
     factors = a_indptr, a, a_values, b_indptr, b, b_values
-    _multiply_rows[wide](parts, parts > 1, *factors, summary_size, marks, sums, indptr, indices, values)
+    _multiply_rows[wide](
+        parts, parts > 1, *factors, summary_size, math.isqrt(columns // 8192), marks, sums, indptr, indices, values
+    )
     return indptr, indices, values if dtype == wide else cast(values, dtype)

@@ -4,13 +4,13 @@ Most rows are shorter than a vector or two, and a loop that ends at each one's o
 kernels write whole vectors where their chunk has room, and let the next rows overwrite what is too much.
 """
 
-from nbtensor_ops.cpu.lookup.along import blank, fill_span
+from nbtensor_ops.cpu.lookup.along import fill_span
 from nbtensor_ops.cpu.lookup.indexing import lower_bound
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.cpu.sparse.products import row_at
-from nbtensor_ops.kernel import FLOATS, INT64, grain_for, index_kernel, kernel
+from nbtensor_ops.kernel import FLOATS, INT64, index_kernel, kernel
 from nbtensor_ops.language import Flat, FlatOut, Ids, IdsOut, RowsOut, inline
-from nbtensor_ops.launcher import empty
+from nbtensor_ops.launcher import empty, zeros
 from nbtensor_ops.simd import LANES, count_bits, lane_bits, load, prefetch, splat, store
 
 _GRAIN = 16384
@@ -109,18 +109,14 @@ def repeat_by_row(indptr: Buffer, numbers: Buffer, entries: int) -> Buffer:
 
 
 @kernel((*FLOATS, INT64))
-def _expand_rows(lo: int, hi: int, indptr: Ids, indices: Ids, values: Flat, clears: int, out: RowsOut) -> None:
-    width = out.shape[1]
-    for row in range(lo, hi):
-        if clears:
-            fill_span(out, row * width, (row + 1) * width, 0)
+def _place_entries(lo: int, hi: int, indptr: Ids, indices: Ids, values: Flat, out: RowsOut) -> None:
+    for row in range(row_at(indptr, lo), row_at(indptr, hi)):
         for entry in range(indptr[row], indptr[row + 1]):
             out[row, indices[entry]] = values[entry]
 
 
 def csr_to_dense(indptr: Buffer, indices: Buffer, values: Buffer, columns: int) -> Buffer:
     """The dense form of a CSR matrix."""
-    rows = len(indptr) - 1
-    out, clears = blank((rows, columns), rows * columns, values.dtype)
-    _expand_rows[out.dtype](rows, grain_for(columns // 2 + 8), indptr, indices, values, clears, out)
+    out = zeros((len(indptr) - 1, columns), values.dtype)
+    _place_entries[out.dtype](len(out) + len(indices), _GRAIN // 2, indptr, indices, values, out)
     return out
