@@ -291,6 +291,33 @@ def test_long_products_do_not_drift(call, dtype, stack, rows, columns, extra):
     close(call("matmul", a.mT, b.mT, True, True), want)
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4", "i8"])
+@pytest.mark.parametrize("shape,axis", [((5,), 0), ((3, 5), 1), ((2, 5, 4), 1), ((0, 5), 1)])
+def test_lookups_along_an_axis(call, rng, dtype, shape, axis):
+    x, ids = rng.integers(0, 9, shape).astype(dtype), np.array([4, 0, 4])
+    slices, want = x.take(ids, axis), np.zeros_like(x)
+    np.add.at(want, (*[slice(None)] * axis, ids), slices)
+    same(call("gather_slices", x, ids, axis), slices)
+    same(call("scatter_slices", slices, ids, axis, 5), want)
+    positions = np.indices(shape)[axis].take(ids, axis)
+    same(call("add_along", x, slices, positions, axis, written=True)[0], x + want)
+    same(
+        call("one_hot", ids - 1, 4, np.array([2, 7], dtype)), np.where(ids[:, None] == range(1, 5), 7, 2).astype(dtype)
+    )
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "i8"])
+@pytest.mark.parametrize("density", [0, 0.4])
+def test_the_product_of_two_csr_matrices(call, rng, dtype, density):
+    a, b = (sparse.csr_array(rng.integers(1, 4, shape) * (rng.random(shape) < density)) for shape in ((5, 6), (6, 7)))
+    left, right, want = (
+        (x.indptr.astype(I64), x.indices.astype(I64), x.data.astype(dtype)) for x in (a, b, (a @ b).sorted_indices())
+    )
+    for found, expected in zip(call("csr_times_csr", *left, *right, 7), want, strict=True):
+        same(found, expected)
+    same(call("csr_to_dense", *want, 7), (a @ b).toarray().astype(dtype))
+
+
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
 @pytest.mark.parametrize("shape", [(8,), (64,), (2, 8)])
 def test_every_nan_sorts_last_and_ties_keep_their_order(call, dtype, shape):

@@ -4,6 +4,7 @@ A position names one element (`*_along`), or the whole slice across the other ax
 result belongs to one task, which adds its terms in the order of the positions.
 """
 
+import math
 from typing import Annotated, Any
 
 from nbtensor_ops.cpu.memory import Buffer, cast, full
@@ -11,13 +12,14 @@ from nbtensor_ops.kernel import FLOAT32, FLOAT64, FLOATS, INT64, Kernel, grain_f
 from nbtensor_ops.language import Argument, Flat, FlatOut, Ids, IdsOut, inline
 from nbtensor_ops.launcher import empty, zeros
 from nbtensor_ops.layout import Shape, around
-from nbtensor_ops.simd import LANES, load, prefetch, splat, store
+from nbtensor_ops.simd import LANES, convert, load, prefetch, splat, store
 from nbtensor_ops.summation import TERMS_PER_BLOCK
 
 _MOVED = (*FLOATS, INT64)
 # The columns that one task of a scatter owns.
 _STRIP = 256
 _SLICES_AHEAD = 8
+_TERMS_AHEAD = 48
 _LONGEST_PREFETCHED = 32768
 _MOST_PARTIAL_SUMS = 16
 
@@ -46,8 +48,8 @@ def _gather_along(
 
 def gather_along(x: Buffer, positions: Buffer, axis: int) -> Buffer:
     """Elements of `x` chosen along `axis`. `positions` has the shape of `x` on the other axes."""
-    (_, chosen, inner), out = around(positions.shape, axis), empty(positions.shape, x.dtype)
-    _gather_along[x.dtype](out.size, 8192, x, positions, x.shape[axis], chosen, inner, out)
+    shape, out = positions.shape, empty(positions.shape, x.dtype)
+    _gather_along[x.dtype](out.size, 8192, x, positions, x.shape[axis], shape[axis], math.prod(shape[axis + 1 :]), out)
     return out
 
 
@@ -199,21 +201,22 @@ def _sum_parts(lo: int, hi: int, values: Flat, positions: Ids, sums: _WideRows) 
         start = part * sums.shape[1]
         fill_span(sums, start, start + sums.shape[1], 0)
         for i in range(len(values) * part // len(sums), len(values) * (part + 1) // len(sums)):
+            prefetch(sums, start + positions[min(i + _TERMS_AHEAD, len(values) - 1)])
             sums[start + positions[i]] += values[i]
 
 
 @kernel()
 def _join_parts(lo: int, hi: int, sums: _WideRows, out: FlatOut) -> None:
-    for part in range(1, len(sums)):
-        for i in range(lo, hi, LANES):
-            store(sums, i, hi - i, load(sums, i, hi - i) + load(sums, (part, i), hi - i))
-    for i in range(lo, hi):
-        out[i] = sums[i]
+    for i in range(lo, hi, LANES):
+        total = load(sums, i, hi - i)
+        for part in range(1, len(sums)):
+            total += load(sums, (part, i), hi - i)
+        store(out, i, hi - i, convert(out, total))
 
 
 def _sum_one_line(values: Buffer, positions: Buffer, shape: Shape, length: int) -> Buffer:
     """Many terms for few sums. The sizes alone cut them into parts, which threads add up in float64."""
-    parts = min(1 << (len(positions) // max(4 * length, 65536)).bit_length(), _MOST_PARTIAL_SUMS)
+    parts = min(1 << (len(positions) // max(5 * length, 65536)).bit_length(), _MOST_PARTIAL_SUMS)
     sums, out = empty((parts, length), FLOAT64), empty(shape, values.dtype)
     _sum_parts[values.dtype](parts, parts > 1, values, positions, sums)
     _join_parts[values.dtype](length, 8192, sums, out)

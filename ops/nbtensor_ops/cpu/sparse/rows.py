@@ -111,6 +111,8 @@ def repeat_by_row(indptr: Buffer, numbers: Buffer, entries: int) -> Buffer:
 @kernel((*FLOATS, INT64))
 def _place_entries(lo: int, hi: int, indptr: Ids, indices: Ids, values: Flat, out: RowsOut) -> None:
     for row in range(row_at(indptr, lo), row_at(indptr, hi)):
+        for entry in range(indptr[row + 1], indptr[min(row + 2, len(out))]):  # stores would miss the cache one by one
+            prefetch(out, (row + 1, indices[entry]))
         for entry in range(indptr[row], indptr[row + 1]):
             out[row, indices[entry]] = values[entry]
 
