@@ -21,23 +21,6 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture
-def call(gpu):
-    """Call a function of the backend on NumPy arrays, and give the result and the arguments as it left them."""
-
-    def convert(value, kind, change):
-        if isinstance(value, list) or type(value) is tuple:
-            return type(value)(convert(item, kind, change) for item in value)
-        return change(value) if isinstance(value, kind) else value
-
-    def call(name, *arguments, written=False):
-        arguments = convert(arguments, np.ndarray, lambda x: gpu.from_host(x, x.dtype))
-        result = getattr(gpu, name)(*arguments)
-        return convert(arguments if written else result, type(gpu.empty((0,), I64)), gpu.to_host)
-
-    return call
-
-
 def same(got, want):
     np.testing.assert_array_equal(got, want, strict=True)
 

@@ -9,6 +9,7 @@ import nbtensor as mx
 from nbtensor import autograd, nd
 from nbtensor.core import dispatch, plan
 from nbtensor.core.op import OPERATORS
+from nbtensor.operators.reductions import shortcuts
 from operator_table import D, all_cases, as_list, sparse_variants
 
 TOLERANCE = {"float16": 3e-2, "float32": 2e-4, "float64": 1e-9}
@@ -141,6 +142,7 @@ def test_every_operator_has_a_case(monkeypatch):
 
     watch(plan, "_make_plan")
     watch(dispatch, "expand")
+    watch(shortcuts, "_primitive")
     plan.forget_plans()
     for case, stypes in [(case, None) for case in all_cases()] + [variant[:2] for variant in sparse_variants()]:
         case.run(case.arrays("float64", stypes))
