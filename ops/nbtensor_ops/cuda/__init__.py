@@ -5,7 +5,17 @@ this package loads neither Numba nor CuPy.
 """
 
 from nbtensor_ops.cuda.channels import channel_affine, channel_moments, channel_sums
-from nbtensor_ops.cuda.elementwise import add_all, binary, prepare_binary, prepare_unary, scalar, select, unary
+from nbtensor_ops.cuda.elementwise import (
+    add_all,
+    binary,
+    prepare_binary,
+    prepare_parametric,
+    prepare_unary,
+    prepare_with_number,
+    scalar,
+    select,
+    unary,
+)
 from nbtensor_ops.cuda.library import matmul
 from nbtensor_ops.cuda.lookup.along import (
     add_along,
@@ -50,8 +60,11 @@ from nbtensor_ops.cuda.memory import (
 )
 from nbtensor_ops.cuda.parts import prepare_join, prepare_pad, prepare_split
 from nbtensor_ops.cuda.recurrent import recurrent_backward, recurrent_forward
-from nbtensor_ops.cuda.reductions import arg_extreme, prepare_reduce, reduce, softmax
+from nbtensor_ops.cuda.reductions import arg_extreme, prepare_reduce, reduce, reduce_product, square_sums
+from nbtensor_ops.cuda.row_norms import standardise_rows, standardise_rows_gradient
 from nbtensor_ops.cuda.sampling import dropout_mask, sample
+from nbtensor_ops.cuda.scans import running_totals
+from nbtensor_ops.cuda.softmaxes import softmax, softmax_gradient
 from nbtensor_ops.cuda.sparse.patterns import entry_rows, locate_entries, pattern_union
 from nbtensor_ops.cuda.sparse.products import csr_dot, csr_transposed_dot, sampled_dot, sum_by_position
 from nbtensor_ops.cuda.sparse.rows import csr_rows, csr_times_csr, csr_to_dense, repeat_by_row
