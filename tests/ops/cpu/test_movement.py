@@ -8,6 +8,9 @@ from nbtensor_ops.cpu import memory
 from nbtensor_ops.cpu.movement import padding, parts, runs
 
 DTYPES = ["float32", "float64", "float16", "uint8", "int64"]
+WITH_SLOW_NARROW_DTYPES = [
+    pytest.param(name, marks=pytest.mark.slow if np.dtype(name).itemsize < 4 else ()) for name in DTYPES
+]
 SIZES = [1, 2, 3, 4, 5, 8, 15, 16, 17, 33, 70, 150]
 
 
@@ -66,7 +69,7 @@ def test_broadcast_copy_and_fill(dtype):
         assert_same(cpu.full(x.shape, x.dtype, 7), np.full_like(x, 7))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", WITH_SLOW_NARROW_DTYPES)
 def test_take_and_place_a_region(dtype):
     for rng, x in arrays(dtype, 100):
         key, region = some_region(rng, x.shape, (1,) if rng.random() < 0.4 else (1, 1, -1, -1, 2, -3))
@@ -117,7 +120,7 @@ def test_join_and_split(dtype):
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect"])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", WITH_SLOW_NARROW_DTYPES)
 def test_pad(dtype, mode):
     for rng, x in arrays(dtype, 40):
         widths = [

@@ -51,7 +51,7 @@ def _plane(number: int, axes: Any, mode: int) -> int:
     return start
 
 
-@kernel(WORDS)
+@kernel([word for word in WORDS if word.itemsize >= 4])
 def _pad(lo: int, hi: int, x: Flat, axes: IdRows, mode: int, constant: Flat, out: FlatOut) -> None:
     """Each of `axes`, innermost first, has its padded size, the border before it and its size in `x`."""
     width, left, length, height, top, depth = axes[0, 0], axes[0, 1], axes[0, 2], axes[1, 0], axes[1, 1], axes[1, 2]
