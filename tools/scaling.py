@@ -20,7 +20,8 @@ import numpy as np
 
 import nbtensor as mx
 from nbtensor import autograd, gluon, nd
-from nbtensor_bench.suite.problems import BENCHMARKS, Data
+from nbtensor_bench.suite.data import Data
+from nbtensor_bench.suite.problems import BENCHMARKS
 from nbtensor_bench.suite.with_mxnet_api import Steps
 
 FIRST_GRADIENT = {

@@ -1,31 +1,64 @@
 """The chart of `nbtensor-bench run --plot`."""
 
 from pathlib import Path
+from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
+from nbtensor_bench.peers import PEERS
+from nbtensor_bench.report import verdict
 
-def draw(times: dict[str, dict[str, float]], setting: str, path: Path) -> None:
-    """Draw each library's time on each benchmark as a multiple of nbtensor's."""
-    figure = Figure(figsize=(8, 1.6 + 0.35 * len(times)), layout="constrained")
-    axes = figure.subplots()
-    libraries = dict.fromkeys(library for row in times.values() for library in row)
-    for library, marker in zip(libraries, "|osD^", strict=False):
-        names = [name for name in times if library in times[name]]
-        axes.plot(
-            [times[name][library] / times[name]["nbtensor"] for name in names],
-            names,
-            marker,
-            label=library,
-            markersize=8,
-        )
-    axes.axvline(1, color="C0", linewidth=1)
-    axes.set(xscale="log", xlabel="time as a multiple of nbtensor's (further right is slower)", title=setting)
-    ticks = [tick for tick in (0.2, 0.5, 1, 2, 5, 10, 20, 50, 100) if axes.get_xlim()[0] <= tick <= axes.get_xlim()[1]]
-    axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
-    axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.invert_yaxis()
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=len(libraries), frameon=False)
+_LOSS = "firebrick"
+
+
+def _draw_benchmarks(axes: Axes, rows: dict[str, Any]) -> None:
+    for number, (peer, marker) in enumerate(zip(PEERS, "osD^vPX", strict=True)):
+        times = {place: row["ms"] for place, row in enumerate(rows.values()) if peer in row["ms"]}
+        if times:
+            ratios = [ms[peer] / ms["nbtensor"] for ms in times.values()]
+            axes.plot(ratios, list(times), marker, color=f"C{number}", label=peer, alpha=0.85)
+    for place, row in enumerate(rows.values()):
+        text = f"{row['lead']:.2f}x, {verdict(row)}" if row["lead"] else verdict(row)
+        color = _LOSS if row["is_loss"] else "black"
+        axes.text(1.02, place, text, color=color, va="center", transform=axes.get_yaxis_transform())
+    axes.set_yticks(range(len(rows)), list(rows))
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+
+
+def _draw_sweep(axes: Axes, lines: dict[str, Any]) -> None:
+    leads = [1 / line["ratio"] for line in lines.values() if line["ratio"]]
+    axes.scatter(leads, range(len(leads)), 6, [_LOSS if lead < 1 else "black" for lead in leads])
+    text = f"loses {sum(lead < 1 for lead in leads)} of {len(leads)}"
+    axes.text(1.02, 0.5, text, va="center", transform=axes.transAxes)
+    axes.set_yticks([len(leads) / 2], ["single operators"])
+
+
+def draw(report: dict[str, Any], setting: str, path: Path) -> None:
+    """Draw each peer's time as a multiple of nbtensor's, over a red ground where nbtensor loses."""
+    panels: list[Any] = []
+    if report["benchmarks"]:
+        panels.append((_draw_benchmarks, report["benchmarks"], 0.2 + 0.3 * len(report["benchmarks"])))
+    if report["operators"]:
+        panels.append((_draw_sweep, report["operators"]["lines"], 1.2))
+    heights = [height for *_, height in panels]
+    figure = Figure(figsize=(9, 1.4 + sum(heights)), layout="constrained")
+    column = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (draw_panel, rows, _) in zip(column, panels, strict=True):
+        axes.set_xscale("log")
+        axes.plot([0.5, 2], [0, 0], linestyle="none")  # both sides of 1 are always in view
+        draw_panel(axes, rows)
+    low, high = column[0].get_xlim()
+    ticks = [tick for tick in (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100) if low <= tick <= high]
+    for axes in column:
+        axes.axvspan(low, 1, color=_LOSS, alpha=0.08)
+        axes.axvline(1, color="black", linewidth=1)
+        axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.grid(alpha=0.3)
+    column[0].set(title=setting, xlim=(low, high))
+    column[-1].set_xlabel("a peer's time as a multiple of nbtensor's (left of 1x, the peer is faster)")
+    if column[0].get_legend_handles_labels()[0]:
+        figure.legend(loc="outside lower center", ncols=len(PEERS), frameon=False)
     figure.savefig(path, dpi=110)

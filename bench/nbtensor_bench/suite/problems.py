@@ -5,51 +5,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# Steps take batches in turn, so that none finds its rows still in the cache.
-BATCHES = 12
+from nbtensor_bench.suite import convnets
+from nbtensor_bench.suite.data import Data, Problem, bytes_in
+
+# Steps take batches in turn, so that none finds its rows still in the cache. A long step flushes the cache by itself.
+BATCHES, BATCHES_OF_LONG_STEPS = 12, 4
 WIDTH = 64
 LEARNING_RATE = 0.01
 ADAGRAD_EPSILON = 1e-6
-
-
-class Problem(NamedTuple):
-    """Dense `weights`, and `batches` of inputs. `traffic` is the least number of bytes that a step must move."""
-
-    weights: list[Any]
-    batches: list[list[Any]]
-    traffic: int
-
-
-class Data:
-    """Draws the same inputs in every process. `size` scales every count but the widths."""
-
-    def __init__(self, size: float, dtype: str) -> None:
-        self.size, self.dtype, self.rng = size, np.dtype(dtype), np.random.RandomState(0)
-
-    def count(self, at_size_one: int) -> int:
-        """A count, scaled."""
-        return max(2, round(at_size_one * self.size))
-
-    def dense(self, rows: int, width: int, scale: float = 0.1) -> Any:
-        """Normal numbers. Large tables repeat a block, which is quicker to make."""
-        block = self.rng.normal(0, scale, (min(rows, 5003), width)).astype(self.dtype)
-        return np.resize(block, (rows, width))
-
-    def ids(self, count: int, rows: int) -> Any:
-        """Ids whose frequency falls as 1 / rank, with the popular ones anywhere in the table."""
-        ranks = (rows ** self.rng.random_sample(count)).astype(np.int64)
-        return ranks * 1_000_003 % rows
-
-    def matrix(self, rows: int, columns: int, per_row: int) -> Any:
-        """A CSR matrix whose columns are skewed like `ids`."""
-        from scipy import sparse  # slow to import, and the command line needs only the names
-
-        where = np.arange(rows * per_row) // per_row, self.ids(rows * per_row, columns)
-        return sparse.csr_matrix((self.rng.uniform(0.2, 1, rows * per_row).astype(self.dtype), where), (rows, columns))
-
-    def labels(self, count: int) -> Any:
-        """A column of zeros and ones."""
-        return self.rng.randint(0, 2, (count, 1)).astype(self.dtype)
+# At the usual rate, deep models turn a difference in rounding into a different loss within a few steps.
+DLRM_RATE, TRANSFORMER_RATE = 1e-3, 1e-4
+# Where dlrm's sums of squared gradients start. MXNet's API has the same effect from an epsilon under the root.
+DLRM_ACCUMULATOR = 0.1
+TOKENS, HEADS, HEAD_WIDTH = 96, 6, 32
+BEST = 20
 
 
 def _touched(table: Any, source: Any) -> int:
@@ -107,8 +76,82 @@ def _bags(data: Data) -> Problem:
 
 def _vectors(data: Data) -> Problem:
     batch, weights = data.count(256), [data.dense(*shape, 0.03) for shape in ((512, 784), (256, 512), (10, 256))]
-    batches = [[data.dense(batch, 784, 1), data.rng.randint(0, 10, batch).astype(np.int64)] for _ in range(BATCHES)]
+    batches = [[data.dense(batch, 784, 1), data.classes(batch, 10)] for _ in range(BATCHES)]
     return Problem(weights, batches, 2 * sum(weight.nbytes for weight in weights) + batches[0][0].nbytes)
+
+
+def _impressions(data: Data) -> Problem:
+    """Tables and two stacks of layers. `pairs` picks each pair of different vectors from all their products."""
+    tables = [data.dense(data.count(round(20 * 1.54**field)), 16) for field in range(26)]
+    batch, pairs = data.count(1024), np.ravel_multi_index(np.triu_indices(27, 1), (27, 27))
+    layers = [data.layers(13, 512, 256, 64, 16), data.layers(16 + len(pairs), 512, 256, 1)]
+    batches = [
+        [[data.ids(batch, len(table)) for table in tables], data.normal(batch, 13), pairs, data.labels(batch)]
+        for _ in range(BATCHES_OF_LONG_STEPS)
+    ]
+    return Problem([tables, *layers], batches, 4 * (sum(map(_touched, tables, batches[0][0])) + bytes_in(layers)))
+
+
+def _word_pairs(data: Data) -> Problem:
+    """Each word comes with six others. The first is its neighbour, and has the label 1."""
+    words, batch = data.count(300_000), data.count(2048)
+    tables, labels = [data.dense(words, 100) for _ in range(2)], np.eye(1, 6, dtype=data.dtype).repeat(batch, axis=0)
+    batches = [[data.ids(batch, words), data.ids(6 * batch, words).reshape(batch, 6), labels] for _ in range(BATCHES)]
+    return Problem(tables, batches, 2 * sum(map(_touched, tables, batches[0])))
+
+
+def _labelled_graph(data: Data) -> Problem:
+    """Each layer comes before its product with the graph, and the first has none, so no product can be made ahead."""
+    nodes = data.count(30_000)
+    graph, layers = data.matrix(nodes, nodes, 24), data.layers(48, WIDTH, WIDTH, 12)
+    graph.data /= 16  # so that a row adds up to about 1
+    batch = [graph, data.normal(nodes, 48), data.classes(nodes, 12)]
+    return Problem(layers, [batch], bytes_in(graph.data, graph.indices, batch) + 6 * bytes_in(layers))
+
+
+def _sentences(data: Data) -> Problem:
+    """Tables of words and of positions, two encoders that normalise before each half, and a dense layer."""
+    batch, width = data.count(16), HEADS * HEAD_WIDTH
+
+    def half(*layers: Any) -> list[Any]:
+        return [[1 + data.normal(width, scale=0.1), data.normal(width, scale=0.1)], *layers]
+
+    encoders = [
+        [half(*data.layers(width, 3 * width), *data.layers(width, width)), half(*data.layers(width, 4 * width, width))]
+        for _ in range(2)
+    ]
+    weights = [data.dense(data.count(5000), width), data.dense(TOKENS, width), encoders, *data.layers(width, 10)]
+    batches = [
+        [data.ids(batch * TOKENS, len(weights[0])).reshape(batch, TOKENS), data.classes(batch, 10)]
+        for _ in range(BATCHES_OF_LONG_STEPS)
+    ]
+    return Problem(weights, batches, 6 * bytes_in(weights))
+
+
+def _images(data: Data, network: Callable[[Data], list[Any]]) -> Problem:
+    side = 32 * max(1, round(7 * min(1, 2 * data.size) ** 0.5))  # once the batch can shrink no further, its images do
+    weights, images = network(data), data.normal(data.count(4), 3, side, side)
+    return Problem(weights, [[images]], bytes_in(weights, images))
+
+
+def _catalogue(data: Data) -> Problem:
+    items = data.rng.normal(size=(max(BEST, data.count(60_000)), 48)).astype(data.dtype)
+    users = data.normal(data.count(384), 48)
+
+    def total_score(chosen: Any) -> float:
+        """Rounding may swap two items that nearly tie, which changes the ids but not this."""
+        return float((items[chosen] * users[:, None]).sum(dtype=np.float64))
+
+    return Problem([items], [[users]], bytes_in(items, users), total_score)
+
+
+def _requests(data: Data) -> Problem:
+    """The one batch is all the requests. They stay in NumPy until they are served."""
+    table, layers = data.dense(data.count(500_000), 16), data.layers(10 + 12 * 16, 128, 32, 1)
+    sizes = 1 + data.rng.permutation(data.count(300))
+    requests = [[data.normal(size, 10), data.ids(12 * size, len(table)).reshape(size, 12)] for size in sizes]
+    rows = _touched(table, np.concatenate([ids for _, ids in requests]))
+    return Problem([table, layers], [requests], rows + bytes_in(layers, requests))
 
 
 class Benchmark(NamedTuple):
@@ -128,17 +171,22 @@ BENCHMARKS = {
         "step: 2,048 examples with 40 of a million features, SGD", lambda data: _clicks(data, (1,), 2)
     ),
     "factorization_machine": Benchmark(
-        "step: the same with 16 factors, lazy Adam", lambda data: _clicks(data, (1, 16), 6)
+        "step: the same, plus each pair of different features by 16 factors, lazy Adam",
+        lambda data: _clicks(data, (1, 16), 6),
     ),
     "matrix_factorization": Benchmark("step: 4,096 ratings, a million users, 64 factors, lazy Adam", _ratings),
     "embedding_bags": Benchmark("step: four tables of 500,000 rows, 2,048 bags of 20, AdaGrad", _bags),
     "mlp": Benchmark("step: a dense 784-512-256-10 network on 256 examples, SGD", _vectors),
+    "dlrm": Benchmark("step: 1,024 examples, 26 tables of up to a million rows, 7 layers, AdaGrad", _impressions),
+    "skipgram": Benchmark("step: 2,048 of 300,000 words, each with 5 negative samples, width 100, SGD", _word_pairs),
+    "graph_network": Benchmark("step: two graph convolutions on 30,000 nodes with 24 edges, Adam", _labelled_graph),
+    "transformer": Benchmark("step: two encoders of width 192 on 16 sentences of 96 tokens, Adam", _sentences),
+    "resnet_inference": Benchmark(
+        "prediction: ResNet-18 on 4 images of 224 by 224", lambda data: _images(data, convnets.resnet)
+    ),
+    "mobilenet_inference": Benchmark(
+        "prediction: MobileNetV2 on the same", lambda data: _images(data, convnets.mobilenet)
+    ),
+    "top_k": Benchmark("prediction: the best 20 of 60,000 items for each of 384 users", _catalogue),
+    "serving": Benchmark("prediction: a click model on 300 requests of 1 to 300 rows, NumPy in and out", _requests),
 }
-
-# Does one unit of work on the batch with this number. Its result gives a number that all libraries must agree on.
-Step = Callable[[int], Callable[[], float]]
-
-
-def fingerprint(values: Any) -> float:
-    """One number for a NumPy array, which rounding barely moves."""
-    return float(np.abs(values).sum(dtype=np.float64))

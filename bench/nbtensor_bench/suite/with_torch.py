@@ -1,4 +1,4 @@
-"""The benchmarks for PyTorch, and for FBGEMM, which builds on it."""
+"""The benchmarks for PyTorch, eager or through `torch.compile`."""
 
 import functools
 from collections.abc import Callable
@@ -9,50 +9,72 @@ import torch
 from scipy import sparse
 from torch.nn import functional
 
-from nbtensor_bench.suite.problems import ADAGRAD_EPSILON, LEARNING_RATE, Problem, Step, fingerprint
+from nbtensor_bench.suite import problems
+from nbtensor_bench.suite.convnets import NORM_EPSILON, Convolution, assemble
+from nbtensor_bench.suite.data import Problem, Step, converted, in_turn, joined, leaves, padded
+from nbtensor_bench.suite.problems import HEADS, LEARNING_RATE
+
+DLRM_ADAGRAD = {"lr": problems.DLRM_RATE, "initial_accumulator_value": problems.DLRM_ACCUMULATOR}
 
 
-class _OnDevice:
+class _Builder:
     def __init__(self, problem: Problem, device: str) -> None:
         self._problem, self._device = problem, "cuda" if device == "gpu" else "cpu"
+
+    def _compiled(self, function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
+        """Marks the part of a step that `torch.compile` can take, which is all that needs no sparse tensor."""
+        return function
 
     def _tensor(self, values: Any) -> Any:
         """A CSR matrix becomes the ids, offsets and weights of bags, which train faster than a sparse tensor."""
         if sparse.issparse(values):
-            return [
-                self._tensor(part)
-                for part in (values.indices.astype(np.int64), values.indptr.astype(np.int64), values.data)
-            ]
+            return converted(
+                self._tensor, [values.indices.astype(np.int64), values.indptr.astype(np.int64), values.data]
+            )
         return torch.tensor(values, device=self._device)
 
-    def _each_batch(self, work: Callable[..., Any], batches: list[list[Any]] | None = None) -> Step:
-        ready = batches or [[self._tensor(part) for part in batch] for batch in self._problem.batches]
+    def _matrix(self, matrix: Any) -> Any:
+        return torch.sparse_csr_tensor(*map(self._tensor, (matrix.indptr, matrix.indices, matrix.data)), matrix.shape)
 
-        def step(number: int) -> Callable[[], float]:
-            result = work(*ready[number % len(ready)])
-            return lambda: fingerprint(result.detach().cpu().numpy())
-
-        return step
-
-
-class Steps(_OnDevice):
-    """Each public method sets up the benchmark of its name."""
+    def _parameters(self, nest: Any) -> Any:
+        return converted(lambda values: torch.nn.Parameter(self._tensor(values)), nest)
 
     @functools.cached_property
     def _weights(self) -> list[Any]:
-        return [self._tensor(values).requires_grad_() for values in self._problem.weights]
+        return self._parameters(self._problem.weights)
 
-    def _training(self, loss: Callable[..., Any], optimizer: Any, **options: Any) -> Step:
-        updater = optimizer(self._weights, lr=LEARNING_RATE, **options)
+    def _each_batch(self, work: Callable[..., Any], batches: list[list[Any]] | None = None) -> Step:
+        ready = converted(self._tensor, batches or self._problem.batches)
+        return in_turn(work, ready, lambda result: result.detach().cpu().numpy())
 
+    def _training(self, loss: Callable[..., Any], *optimizers: Any, batches: list[list[Any]] | None = None) -> Step:
         def work(*batch: Any) -> Any:
-            updater.zero_grad(set_to_none=True)
-            result = loss(*self._weights, *batch)
+            result = loss(*batch)
             result.backward()
-            updater.step()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=True)
             return result
 
-        return self._each_batch(work)
+        return self._each_batch(work, batches)
+
+    def _sgd_on_rows(self, loss: Callable[..., Any], tables: list[Any], batches: list[list[Any]]) -> Step:
+        """Plain SGD adds each row's gradient straight to its table. A batch starts with the ids for each table."""
+        loss, tables = self._compiled(loss), converted(self._tensor, tables)
+        rate = torch.tensor(-LEARNING_RATE, dtype=tables[0].dtype, device=self._device)
+
+        def work(lookups: list[Any], *rest: Any) -> Any:
+            rows = [table.index_select(0, ids).requires_grad_() for table, ids in zip(tables, lookups, strict=True)]
+            result = loss(*rows, *rest)
+            for table, ids, change in zip(tables, lookups, torch.autograd.grad(result, rows, rate), strict=True):
+                table.index_add_(0, ids, change)
+            return result
+
+        return self._each_batch(work, batches)
+
+
+class Steps(_Builder):
+    """Each public method sets up the benchmark of its name."""
 
     def gather(self) -> Step:
         table = self._weights[0].detach()
@@ -60,8 +82,7 @@ class Steps(_OnDevice):
 
     def embedding_gradient(self) -> Step:
         def work(ids: Any, head: Any) -> Any:
-            rows = functional.embedding(ids, self._weights[0], sparse=True)
-            return torch.autograd.grad(rows, self._weights, head)[0].coalesce().values()
+            return torch.autograd.grad(_look_up(self._weights[0], ids), self._weights, head)[0].coalesce().values()
 
         return self._each_batch(work)
 
@@ -77,45 +98,175 @@ class Steps(_OnDevice):
         return self._each_batch(work)
 
     def csr_dot(self, transposed: bool = False) -> Step:
-        features, ((graph,),) = self._weights[0].detach(), self._problem.batches
-        matrix = torch.sparse_csr_tensor(*map(self._tensor, (graph.indptr, graph.indices, graph.data)), graph.shape)
+        features, matrix = self._weights[0].detach(), self._matrix(self._problem.batches[0][0])
         return self._each_batch(lambda: (matrix.t() if transposed else matrix) @ features, [[]])
 
     csr_t_dot = functools.partialmethod(csr_dot, True)
 
     def logistic_regression(self) -> Step:
-        return self._training(
-            lambda weight, x, y: functional.binary_cross_entropy_with_logits(_pool(weight, x), y), torch.optim.SGD
-        )
+        def loss(weights: Any, values: Any, y: Any) -> Any:
+            return functional.binary_cross_entropy_with_logits((weights.view_as(values) * values).sum(1), y)
+
+        batches = [[[ids.ravel()], values, y[:, 0]] for x, y in self._problem.batches for ids, values in [padded(x)]]
+        return self._sgd_on_rows(loss, [self._problem.weights[0][:, 0]], batches)
 
     def factorization_machine(self) -> Step:
-        def loss(weight: Any, factors: Any, x: Any, y: Any) -> Any:
-            score = _pool(weight, x) + _pool(factors, x).square().sum(1, keepdim=True) / 2
-            return functional.binary_cross_entropy_with_logits(score, y)
+        table = self._parameters(np.hstack(self._problem.weights))
 
-        return self._training(loss, torch.optim.SparseAdam)
+        def loss(ids: Any, values: Any, y: Any) -> Any:
+            terms = _look_up(table, ids) * values[..., None]
+            sums = terms.sum(1)
+            pairs = (sums.square() - terms.square().sum(1))[:, 1:].sum(1, keepdim=True)
+            return functional.binary_cross_entropy_with_logits(sums[:, :1] + pairs / 2, y)
+
+        batches = [[*padded(x), y] for x, y in self._problem.batches]
+        return self._training(loss, torch.optim.SparseAdam([table], LEARNING_RATE), batches=batches)
 
     def matrix_factorization(self) -> Step:
-        def loss(users: Any, items: Any, user: Any, item: Any, rating: Any) -> Any:
-            left, right = functional.embedding(user, users, sparse=True), functional.embedding(item, items, sparse=True)
-            return functional.mse_loss(torch.linalg.vecdot(left, right), rating)
+        users, items = self._weights
 
-        return self._training(loss, torch.optim.SparseAdam)
+        def loss(user: Any, item: Any, rating: Any) -> Any:
+            return functional.mse_loss(torch.linalg.vecdot(_look_up(users, user), _look_up(items, item)), rating)
+
+        return self._training(loss, torch.optim.SparseAdam(self._weights, LEARNING_RATE))
 
     def embedding_bags(self) -> Step:
-        def loss(*inputs: Any) -> Any:
-            return functional.mse_loss(sum(map(_pool, inputs[:4], inputs[4:8])), inputs[8], reduction="sum")
+        def loss(*batch: Any) -> Any:
+            return functional.mse_loss(sum(map(_pool, self._weights, batch[:4])), batch[4], reduction="sum")
 
-        return self._training(loss, torch.optim.Adagrad, eps=ADAGRAD_EPSILON)
+        return self._training(loss, torch.optim.Adagrad(self._weights, LEARNING_RATE, eps=problems.ADAGRAD_EPSILON))
 
     def mlp(self) -> Step:
-        def loss(*inputs: Any) -> Any:
-            *weights, x, y = inputs
-            for depth, weight in enumerate(weights):
-                x = functional.linear(x.relu_() if depth else x, weight)
-            return functional.cross_entropy(x, y)
+        layers = [[weight] for weight in self._weights]
+        loss = self._compiled(lambda x, y: functional.cross_entropy(_perceptron(layers, x), y))
+        return self._training(loss, torch.optim.SGD(self._weights, LEARNING_RATE, fused=True))
 
-        return self._training(loss, torch.optim.SGD, fused=True)
+    def _dlrm_layers(self) -> tuple[Callable[..., Any], Any]:
+        """The loss as a function of the rows that were looked up, and the optimizer of all but the tables."""
+        bottom, top = layers = self._parameters(self._problem.weights[1:])
+
+        def loss(rows: Any, numbers: Any, pairs: Any, clicked: Any) -> Any:
+            summary = _perceptron(bottom, numbers).relu_()
+            vectors = torch.cat([summary.unsqueeze(1), rows], 1)
+            products = vectors.bmm(vectors.mT).flatten(1).gather(1, pairs.expand(len(rows), -1))
+            score = _perceptron(top, torch.cat([summary, products], 1))
+            return functional.binary_cross_entropy_with_logits(score, clicked, reduction="sum")
+
+        return self._compiled(loss), torch.optim.Adagrad(leaves(layers), fused=self._device == "cpu", **DLRM_ADAGRAD)
+
+    def dlrm(self) -> Step:
+        values, starts = joined(self._problem.weights[0])
+        table, (loss, optimizer) = self._parameters(values), self._dlrm_layers()
+        return self._training(
+            lambda ids, *rest: loss(_look_up(table, ids), *rest),
+            optimizer,
+            torch.optim.Adagrad([table], **DLRM_ADAGRAD),
+            batches=[[np.stack(fields, 1) + starts, *rest] for fields, *rest in self._problem.batches],
+        )
+
+    def skipgram(self) -> Step:
+        def loss(words: Any, others: Any, labels: Any) -> Any:
+            scores = (others.unflatten(0, labels.shape) * words.unsqueeze(1)).sum(2)
+            return functional.binary_cross_entropy_with_logits(scores, labels, reduction="sum")
+
+        batches = [[[word, others.ravel()], labels] for word, others, labels in self._problem.batches]
+        return self._sgd_on_rows(loss, self._problem.weights, batches)
+
+    def graph_network(self) -> Step:
+        ((graph, *batch),), (first, second, third) = self._problem.batches, self._weights
+        matrices = self._matrix(graph), self._matrix(graph.T.tocsr())
+
+        def loss(features: Any, labels: Any) -> Any:
+            hidden = _FixedProduct.apply(*matrices, _perceptron([first, second], features)).relu_()
+            return functional.cross_entropy(_FixedProduct.apply(*matrices, functional.linear(hidden, *third)), labels)
+
+        return self._training(loss, torch.optim.Adam(leaves(self._weights), LEARNING_RATE, fused=True), batches=[batch])
+
+    def transformer(self) -> Step:
+        words, positions, encoders, classify = self._weights
+
+        def loss(tokens: Any, labels: Any) -> Any:
+            x = functional.embedding(tokens, words) + positions
+            for (first_norm, spread, merge), (second_norm, expand, contract) in encoders:
+                parts = functional.linear(_normalise(x, first_norm), *spread).unflatten(2, (3, HEADS, -1)).unbind(2)
+                heads = functional.scaled_dot_product_attention(*[part.transpose(1, 2) for part in parts])
+                x = x + functional.linear(heads.transpose(1, 2).flatten(2), *merge)
+                hidden = functional.gelu(functional.linear(_normalise(x, second_norm), *expand))
+                x = x + functional.linear(hidden, *contract)
+            return functional.cross_entropy(functional.linear(x.mean(1), *classify), labels)
+
+        adam = torch.optim.Adam(leaves(self._weights), problems.TRANSFORMER_RATE, fused=True)
+        return self._training(self._compiled(loss), adam)
+
+    def _convolution(self, layer: Convolution) -> Callable[[Any], Any]:
+        weight, bias = self._parameters(layer.folded())
+        weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+        options = layer.stride, layer.padding, 1, layer.groups
+        return lambda x: functional.conv2d(x, weight, bias, *options)
+
+    def resnet_inference(self) -> Step:
+        (layers, last), ((images,),) = self._problem.weights, self._problem.batches
+        named = {
+            "relu": lambda x: x.relu_(),
+            "relu6": lambda x: functional.relu6(x, inplace=True),
+            "pool": lambda x: functional.max_pool2d(x, 3, 2, 1),
+        }
+        features, classify = assemble(layers, self._convolution, named, lambda x, y: x.add_(y)), self._parameters(last)
+        model = self._compiled(lambda x: functional.linear(features(x).mean((2, 3)), *classify))
+        images = self._tensor(images).contiguous(memory_format=torch.channels_last)
+        return self._each_batch(torch.inference_mode()(lambda: model(images)), [[]])
+
+    mobilenet_inference = resnet_inference
+
+    def top_k(self) -> Step:
+        (items,) = self._weights
+        model = self._compiled(lambda users: functional.linear(users, items).topk(problems.BEST).indices)
+        return self._each_batch(torch.inference_mode()(model))
+
+    def serving(self) -> Step:
+        table, layers = self._weights
+
+        def predict(numbers: Any, ids: Any) -> Any:
+            return _perceptron(layers, torch.cat([numbers, functional.embedding(ids, table).flatten(1)], 1)).sigmoid_()
+
+        model, device = self._compiled(predict, dynamic=True), self._device
+
+        def serve_on_cpu(*requests: Any) -> list[Any]:
+            return [model(torch.from_numpy(x), torch.from_numpy(ids)).numpy() for x, ids in requests]
+
+        def serve_on_gpu(*requests: Any) -> list[Any]:
+            return [model(*map(self._tensor, request)).cpu().numpy() for request in requests]
+
+        serve = serve_on_cpu if device == "cpu" else serve_on_gpu
+        return in_turn(torch.inference_mode()(serve), self._problem.batches, np.concatenate)
+
+
+class CompiledSteps(Steps):
+    """The same through `torch.compile`, which may treat the weights as constants where there is no gradient."""
+
+    def _compiled(self, function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
+        from torch._inductor import config
+
+        config.freezing = True
+        torch.compiler.reset()  # lets go of the last benchmark's weights
+        return torch.compile(function, fullgraph=True, dynamic=dynamic)
+
+
+class _FixedProduct(torch.autograd.Function):
+    """The product with a sparse matrix whose transpose was made ahead."""
+
+    @staticmethod
+    def forward(context: Any, matrix: Any, transpose: Any, x: Any) -> Any:
+        context.transpose = transpose
+        return matrix @ x
+
+    @staticmethod
+    def backward(context: Any, head: Any) -> tuple[Any, ...]:
+        return None, None, context.transpose @ head
+
+
+def _look_up(table: Any, ids: Any) -> Any:
+    return functional.embedding(ids, table, sparse=True)
 
 
 def _pool(table: Any, bags: list[Any]) -> Any:
@@ -125,28 +276,11 @@ def _pool(table: Any, bags: list[Any]) -> Any:
     )
 
 
-class FbgemmSteps(_OnDevice):
-    """FBGEMM's batched tables, whose backward pass also updates them."""
+def _perceptron(layers: list[Any], x: Any) -> Any:
+    for depth, layer in enumerate(layers):
+        x = functional.linear(x.relu_() if depth else x, *layer)
+    return x
 
-    def embedding_bags(self) -> Step:
-        from fbgemm_gpu import split_table_batched_embeddings_ops_training as tables
 
-        where = (tables.EmbeddingLocation.HOST, tables.ComputeDevice.CPU)
-        if self._device == "cuda":
-            where = (tables.EmbeddingLocation.DEVICE, tables.ComputeDevice.CUDA)
-        model = tables.SplitTableBatchedEmbeddingBagsCodegen(
-            [(*values.shape, *where) for values in self._problem.weights],
-            optimizer=tables.OptimType.EXACT_ADAGRAD,
-            learning_rate=LEARNING_RATE,
-            eps=ADAGRAD_EPSILON,
-        )
-        for table, values in zip(model.split_embedding_weights(), self._problem.weights, strict=True):
-            table[:] = self._tensor(values)
-
-        def work(bags: list[Any], target: Any) -> Any:
-            result = (model(*bags).unflatten(1, (4, -1)).sum(1) - target).square().sum()
-            result.backward()
-            return result
-
-        joined = [[sparse.vstack(batch[:4], "csr"), batch[4]] for batch in self._problem.batches]
-        return self._each_batch(work, [list(map(self._tensor, batch)) for batch in joined])
+def _normalise(x: Any, norm: list[Any]) -> Any:
+    return functional.layer_norm(x, x.shape[-1:], *norm, NORM_EPSILON)

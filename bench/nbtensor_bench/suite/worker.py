@@ -1,7 +1,9 @@
-"""Times one benchmark in one library, in a process of its own."""
+"""Times benchmarks in one library, in a process of its own."""
 
+import gc
 import importlib
 import json
+import os
 import statistics
 import sys
 import time
@@ -11,29 +13,37 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor_bench.suite import with_mxnet_api
-from nbtensor_bench.suite.problems import BATCHES, BENCHMARKS, Data, Problem, Step, fingerprint
+from nbtensor_bench.suite import operator_steps, with_mxnet_api
+from nbtensor_bench.suite.data import Data, Problem, Step, in_turn
+from nbtensor_bench.suite.problems import BENCHMARKS
 
 _FEWEST_STEPS = 5
 
 
-def _scipy_step(problem: Problem, transposed: bool) -> Step:
-    (features,), ((graph,),) = problem.weights, problem.batches
-
-    def step(number: int) -> Callable[[], float]:
-        product = (graph.T if transposed else graph) @ features
-        return lambda: fingerprint(product)
-
-    return step
-
-
-def _build(library: str, name: str, problem: Problem, device: str) -> Step:
+def build(problem: Problem, request: dict[str, Any]) -> Step:
+    """The step of the benchmark and library that `request` names."""
+    library, name, device = request["library"], request["name"], request["device"]
     if library == "scipy":
-        return _scipy_step(problem, name == "csr_t_dot")
-    if library in ("torch", "fbgemm"):
+        (features,) = problem.weights
+        return in_turn(
+            lambda graph: (graph.T if name == "csr_t_dot" else graph) @ features, problem.batches, np.asarray
+        )
+    if library in ("torch", "inductor"):
         from nbtensor_bench.suite import with_torch
 
-        steps: Any = (with_torch.Steps if library == "torch" else with_torch.FbgemmSteps)(problem, device)
+        steps: Any = (with_torch.Steps if library == "torch" else with_torch.CompiledSteps)(problem, device)
+    elif library == "fbgemm":
+        from nbtensor_bench.suite import with_fbgemm
+
+        steps = with_fbgemm.Steps(problem, device)
+    elif library == "jax":
+        from nbtensor_bench.suite import with_jax
+
+        steps = with_jax.Steps(problem, request["dtype"])
+    elif library == "onnxruntime":
+        from nbtensor_bench.suite import with_onnxruntime
+
+        steps = with_onnxruntime.Steps(problem, request["threads"])
     else:
         steps = with_mxnet_api.Steps(importlib.import_module(library), problem, device)
     return getattr(steps, name)()
@@ -56,7 +66,7 @@ def _stopwatch(library: str, device: str) -> Callable[[Callable[[], Any]], float
         return float(start.elapsed_time(stop) if is_torch else cuda.get_elapsed_time(start, stop))
 
     # MXNet's steps wait for the device, and the simulator's kernels have finished when they return.
-    is_torch = library in ("torch", "fbgemm")
+    is_torch = library in ("torch", "inductor", "fbgemm")
     if device == "cpu" or not (is_torch or "cupy" in sys.modules):
         return by_clock
     cuda = sys.modules["torch" if is_torch else "cupy"].cuda
@@ -78,21 +88,37 @@ def _bandwidth(request: dict[str, Any]) -> dict[str, float]:
     return {"bytes_per_second": 16e3 * elements / best}
 
 
-def measure(request: dict[str, Any]) -> dict[str, float]:
-    """The result after a fixed number of steps, and then the median time of a step."""
-    if request["name"] == "bandwidth":
-        return _bandwidth(request)
-    problem = BENCHMARKS[request["name"]].problem(Data(request["size"], request["dtype"]))
-    step = _build(request["library"], request["name"], problem, request["device"])
-    for number in range(2 * min(BATCHES, len(problem.batches))):
-        result = step(number)
-    outcome, stopwatch = result(), _stopwatch(request["library"], request["device"])
+def _median_ms(step: Callable[[int], Any], seconds: float, request: dict[str, Any]) -> float:
+    stopwatch, total = _stopwatch(request["library"], request["device"]), 0.0
     times: list[float] = []
-    while len(times) < _FEWEST_STEPS or sum(times) < 1e3 * request["seconds"]:
+    while len(times) < _FEWEST_STEPS or total < 1e3 * seconds:
         times.append(stopwatch(lambda: step(len(times))))
-    return {"ms": statistics.median(times), "result": outcome, "traffic": problem.traffic}
+        total += times[-1]
+    return statistics.median(times)
 
 
-def main(request: str) -> None:
-    """Answer a JSON request with a last line of JSON."""
-    print("\n" + json.dumps(measure(json.loads(request))))
+def measure(request: dict[str, Any]) -> dict[str, Any]:
+    """The result and the median time of a benchmark, or of a line of the operator sweep."""
+    name, data = request["name"], Data(request["size"], request["dtype"])
+    if name == "bandwidth":
+        return _bandwidth(request)
+    if name not in BENCHMARKS:
+        call, signatures = operator_steps.prepare(name, request["library"], data, request["device"])
+        return {"ms": _median_ms(lambda _: call(), request["seconds"] / 10, request), "result": signatures}
+    problem = BENCHMARKS[name].problem(data)
+    step = build(problem, request)
+    # The loss on a batch that the model has seen before shows whether the updates were right.
+    for number in range(len(problem.batches) + 2):
+        result = step(number)
+    outcome = problem.judge(result())
+    return {"ms": _median_ms(step, request["seconds"], request), "result": outcome, "traffic": problem.traffic}
+
+
+def main() -> None:
+    """Answer each line of JSON on the standard input with one on the standard output."""
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w") as answers:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print too
+        for request in sys.stdin:
+            answer = measure(json.loads(request))
+            gc.collect()  # before answering, so that the next library has the memory and the cores
+            print(json.dumps(answer), file=answers, flush=True)
