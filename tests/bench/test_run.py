@@ -1,40 +1,144 @@
 import json
+import sys
 
 import pytest
 
+from nbtensor_bench import peers
 from nbtensor_bench.cli import main
-from nbtensor_bench.suite import worker
 from nbtensor_bench.suite.problems import BENCHMARKS
 
 QUICK = ["--size", "0.01", "--rounds", "1", "--seconds", "0.001"]
 
 
-@pytest.mark.parametrize("name", BENCHMARKS)
-def test_each_benchmark_computes_the_same_in_both_dtypes(name):
-    request = {"name": name, "library": "nbtensor", "size": 0.005, "device": "cpu", "seconds": 0}
-    single, double = (worker.measure({**request, "dtype": dtype})["result"] for dtype in ("float32", "float64"))
-    assert single > 0 and single == pytest.approx(double, rel=2e-3)
+@pytest.fixture
+def run_with(monkeypatch, tmp_path, capsys):
+    """Runs the command with every peer installed, and with `outcome(library, name)` in place of the workers."""
+
+    def run(outcome, *arguments):
+        def work(workers, library, name, options):
+            return {"bytes_per_second": 1} if name == "bandwidth" else {"traffic": 1, **outcome(library, name)}
+
+        monkeypatch.setattr("nbtensor_bench.run._work", work)
+        monkeypatch.setattr(peers, "is_installed", lambda *_: True)
+        status = main(["run", "--json", str(tmp_path / "out.json"), *arguments])
+        return status, "".join(capsys.readouterr()), json.loads((tmp_path / "out.json").read_text())
+
+    return run
+
+
+def taking(times, others=100):
+    return lambda library, name: {"ms": times.get(library, others), "result": 1 if name in BENCHMARKS else [[1, 1]]}
 
 
 def test_run_compares_with_a_peer_and_writes_json(tmp_path, capsys):
-    assert main(["run", "csr_t_dot", "--peer", "scipy", "--json", str(tmp_path / "out.json"), *QUICK]) == 0
-    row = json.loads((tmp_path / "out.json").read_text())["benchmarks"]["csr_t_dot"]
+    arguments = ["csr_t_dot", "--operators", "csr transpose", "--peer", "scipy", "--json", str(tmp_path / "out.json")]
+    assert main(["run", *arguments, *QUICK]) == 0
+    report, text = json.loads((tmp_path / "out.json").read_text()), capsys.readouterr().out
+    row, line = report["benchmarks"]["csr_t_dot"], report["operators"]["lines"]["csr transpose"]
     assert row["agree"] and row["lead"] == row["ms"]["scipy"] / row["ms"]["nbtensor"]
-    assert f"{row['lead']:.1f}x" in capsys.readouterr().out
+    assert line["agree"] and line["ratio"] == line["ms"]["nbtensor"] / line["ms"]["scipy"]
+    assert f"{row['lead']:.2f}x" in text and f"{line['ratio']:.2f}x" in text
 
 
-def test_run_fails_if_results_differ(monkeypatch, capsys):
-    def work(python, library, name, options):
-        return {"ms": 1, "result": len(library), "traffic": 1, "bytes_per_second": 1}
+@pytest.mark.parametrize(("ours", "words"), [(2, "1.50x  beats jax"), (3.1, "0.97x  loses to jax")])
+def test_the_lead_is_over_the_fastest_peer_which_is_named(run_with, ours, words):
+    status, text, report = run_with(taking({"nbtensor": ours, "torch": 9, "jax": 3}), "dlrm")
+    row = report["benchmarks"]["dlrm"]
+    assert status == 0 and words in text and ("It loses in dlrm." in text) == (ours > 3)
+    assert (row["lead"], row["fastest_peer"], row["is_loss"]) == (3 / ours, "jax", ours > 3)
 
-    monkeypatch.setattr("nbtensor_bench.run._work", work)
-    assert main(["run", "csr_dot", "--peer", "scipy"]) == 1
-    assert "differ" in capsys.readouterr().err
+
+def test_the_best_round_counts_and_only_contenders_are_timed_again(run_with):
+    times = {"nbtensor": [2, 1, 3], "torch": [5, 3, 4], "jax": [4, 4, 4], "mxnet": [7]}
+    arguments = ["gather", "--rounds", "3"]
+    _, _, report = run_with(lambda library, name: {"ms": times[library].pop(0), "result": 1}, *arguments)
+    assert report["benchmarks"]["gather"]["ms"] == {"nbtensor": 1, "torch": 3, "jax": 4, "mxnet": 7}
+    assert not any(times.values())
 
 
-def test_plot(tmp_path):
+def test_the_sweep_counts_slow_lines_and_gives_their_geometric_mean(run_with):
+    ours = {"erf": 8, "erf +backward": 1.5, "sqrt": 1 / 3, "sqrt +backward": 4}
+
+    def outcome(library, name):
+        return {"ms": ours[name] if library == "nbtensor" else 1, "result": [[0.1, 5]]}
+
+    status, text, report = run_with(outcome, "--operators", "ERF", "sqrt")
+    assert status == 0 and report["benchmarks"] == {}
+    assert list(report["operators"]["lines"]) == ["erf", "sqrt +backward", "erf +backward", "sqrt"]
+    assert "2 of 4 lines take over 1.5x" in text and "geometric mean is 2.00x" in text
+
+
+def test_a_plain_run_has_every_benchmark_and_the_sweep(run_with):
+    _, _, report = run_with(taking({}))
+    assert list(report["benchmarks"]) == list(BENCHMARKS) and report["operators"]["compared"] > 130
+    assert run_with(taking({}), "mlp")[2]["operators"] is None
+
+
+def test_a_word_that_matches_nothing_and_a_missing_folder_are_refused(tmp_path, capsys):
+    assert main(["run", "--operators", "erf", "nonsense"]) == 1
+    assert "'nonsense'" in capsys.readouterr().err
+    assert main(["run", "--json", str(tmp_path / "absent" / "out.json")]) == 1
+    assert "no folder" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [("--dtype float64", {"onnxruntime", "fbgemm"}), ("--device gpu", {"jax", "onnxruntime", "scipy"})],
+)
+def test_peers_that_cannot_honour_a_setting_are_named_and_left_out(run_with, setting, expected):
+    _, text, report = run_with(taking({}), "serving", "dlrm", "csr_dot", *setting.split())
+    ran = {library for row in report["benchmarks"].values() for library in row["ms"]}
+    assert set(report["left_out"]) == expected == peers.PEERS.keys() - ran
+    assert all(f"{peer} (not run with {setting})" in text for peer in expected)
+
+
+def test_a_missing_peer_is_left_out_unless_it_was_asked_for(monkeypatch, capsys):
+    monkeypatch.setattr(peers, "PEERS", {"jax": peers.Peer(("json", "not_a_module"), ())})
+    assert peers.choose(None, "cpu", "float32") == ({"nbtensor": sys.executable}, {"jax": "not installed"})
+    assert main(["run", "--peer", "jax"]) == 1
+    assert "jax is not installed" in capsys.readouterr().err
+
+
+def test_a_peer_that_fails_is_named_and_the_rest_go_on(run_with):
+    def outcome(library, name):
+        if library == "inductor":
+            raise peers.WorkerError("no compiler")
+        return {"ms": 1, "result": 1}
+
+    status, text, report = run_with(outcome, "mlp")
+    assert status == 0 and "inductor did not run mlp: no compiler" in text
+    assert set(report["benchmarks"]["mlp"]["ms"]) == {"nbtensor", "torch", "jax", "mxnet"}
+
+
+@pytest.mark.slow
+def test_a_worker_that_fails_says_why_and_is_replaced():
+    request = {"library": "scipy", "size": 0.01, "dtype": "float32", "device": "cpu", "seconds": 0}
+    with peers.Workers({"scipy": sys.executable}, 1) as workers:
+        with pytest.raises(peers.WorkerError, match="KeyError: 'nonsense'"):
+            workers.ask({**request, "name": "nonsense"})
+        assert workers.ask({**request, "name": "csr_dot"})["result"] > 0
+
+
+@pytest.mark.parametrize("arguments", [["csr_dot"], ["--operators", "erf"]])
+def test_run_fails_if_results_differ(run_with, arguments):
+    def outcome(library, name):
+        return {"ms": 1, "result": len(library) if name in BENCHMARKS else [[0.5, len(library)]]}
+
+    status, text, _ = run_with(outcome, *arguments)
+    assert status == 1 and f"differ: {arguments[-1]}" in text
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["dlrm", "serving", "--operators", "erf"],
+        pytest.param(["gather", "--peer", "none", "--operators", "erf"], marks=pytest.mark.slow),
+        pytest.param(["--operators"], marks=pytest.mark.slow),
+    ],
+)
+def test_plot(run_with, tmp_path, arguments):
     pytest.importorskip("matplotlib")
-    assert main(["run", "gather", "--peer", "none", "--plot", str(tmp_path / "out.png"), *QUICK]) == 0
+    assert run_with(taking({"nbtensor": 2, "jax": 1}), "--plot", str(tmp_path / "out.png"), *arguments)[0] == 0
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -43,8 +147,6 @@ def test_list_names_every_benchmark(capsys):
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(BENCHMARKS)
 
 
-def test_the_json_of_a_run_that_diverged_has_no_nan(monkeypatch, tmp_path):
-    outcome = {"ms": 1, "result": float("nan"), "traffic": 1, "bytes_per_second": 1}
-    monkeypatch.setattr("nbtensor_bench.run._work", lambda *_: outcome)
-    main(["run", "csr_dot", "--peer", "none", "--json", str(tmp_path / "out.json")])
-    assert json.loads((tmp_path / "out.json").read_text())["benchmarks"]["csr_dot"]["results"] == {"nbtensor": None}
+def test_the_json_of_a_run_that_diverged_has_no_nan(run_with):
+    status, _, report = run_with(lambda *_: {"ms": 1, "result": float("nan")}, "csr_dot", "--peer", "none")
+    assert status == 1 and report["benchmarks"]["csr_dot"]["results"] == {"nbtensor": None}
