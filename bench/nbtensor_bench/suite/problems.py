@@ -85,9 +85,9 @@ def _impressions(data: Data) -> Problem:
     tables = [data.dense(data.count(round(20 * 1.54**field)), 16) for field in range(26)]
     batch, pairs = data.count(1024), np.ravel_multi_index(np.triu_indices(27, 1), (27, 27))
     layers = [data.layers(13, 512, 256, 64, 16), data.layers(16 + len(pairs), 512, 256, 1)]
-    batches = [
-        [[data.ids(batch, len(table)) for table in tables], data.normal(batch, 13), pairs, data.labels(batch)]
-        for _ in range(BATCHES_OF_LONG_STEPS)
+    batches = [  # the clicks can be learnt, so that a wrong update shows in the loss
+        [[data.ids(batch, len(table)) for table in tables], numbers, pairs, (numbers[:, :1] > 0.5).astype(data.dtype)]
+        for numbers in data.normal(BATCHES_OF_LONG_STEPS, batch, 13)
     ]
     return Problem([tables, *layers], batches, 4 * (sum(map(_touched, tables, batches[0][0])) + bytes_in(layers)))
 
@@ -105,7 +105,8 @@ def _labelled_graph(data: Data) -> Problem:
     nodes = data.count(30_000)
     graph, layers = data.matrix(nodes, nodes, 24), data.layers(48, WIDTH, WIDTH, 12)
     graph.data /= 16  # so that a row adds up to about 1
-    batch = [graph, data.normal(nodes, 48), data.classes(nodes, 12)]
+    features = data.normal(nodes, 48)
+    batch = [graph, features, (graph @ features[:, :12]).argmax(1)]
     return Problem(layers, [batch], bytes_in(graph.data, graph.indices, batch) + 6 * bytes_in(layers))
 
 

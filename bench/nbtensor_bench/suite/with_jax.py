@@ -185,8 +185,11 @@ class Steps:
         return _training(loss, _adagrad(LEARNING_RATE, problems.ADAGRAD_EPSILON**2), self._weights, [], batches)
 
     def mlp(self) -> Step:
-        layers, batches = _transposed([[weight] for weight in self._weights]), [[[], *batch] for batch in self._batches]
-        return _training(lambda _, layers, x, y: _cross_entropy(_perceptron(layers, x), y), _SGD, [], layers, batches)
+        def loss(_: Any, layers: list[Any], x: Any, y: Any) -> Any:
+            return _cross_entropy(_perceptron(layers, x), y)
+
+        layers = _transposed([[weight] for weight in self._weights])
+        return _training(loss, _SGD, [], layers, [[[], *batch] for batch in self._batches])
 
     def dlrm(self) -> Step:
         (table, starts), pairs = joined(self._weights[0]), self._batches[0][2]

@@ -21,7 +21,7 @@ class _Builder:
         self._problem, self._weights = problem, problem.weights
         self._is_mxnet = mx.__name__ == "mxnet"
 
-        class Model(mx.gluon.HybridBlock):  # type: ignore[name-defined]
+        class Model(mx.gluon.HybridBlock):
             def hybrid_forward(self, F: Any, *batch: Any, **weights: Any) -> Any:
                 return self.function(F, *[weights[name] for name in sorted(weights)], *batch)
 
