@@ -334,11 +334,3 @@ def square_sums(x: Buffer, axes: tuple[int, ...]) -> Buffer:
     run = _recent_products(_square, x.shape, (), (x.dtype, FLOAT64), axes)
     assert run is not None
     return run(x)
-
-
-def argsort(x: Buffer, axis: int, ascending: bool) -> Buffer:
-    """The int64 positions that sort `x` along `axis`. Ties keep their order; NaN counts as largest."""
-    if ascending:
-        return np.ascontiguousarray(np.argsort(x, axis, kind="stable"))
-    mirrored = np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
-    return np.ascontiguousarray(x.shape[axis] - 1 - mirrored)
