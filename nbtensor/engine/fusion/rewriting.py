@@ -3,11 +3,12 @@
 from collections.abc import Callable, Collection, Sequence
 
 from nbtensor.core.graph import Entry, Node
-from nbtensor.engine.fusion.chains import FUSIONS
+from nbtensor.engine.fusion import chains, channels_last, folding
 from nbtensor.engine.fusion.graph import Graph
 
 # Each rewrites a whole graph, before the rules that look at one node.
-PASSES: tuple[Callable[[Graph], None], ...] = ()
+PASSES: tuple[Callable[[Graph], None], ...] = (channels_last.keep_channels_last,)
+FUSIONS = (*channels_last.FUSIONS, *folding.FUSIONS, *chains.FUSIONS)
 
 
 def fuse(nodes: Sequence[Node], needed: Collection[Entry], parameters: Collection[Node]) -> Graph:

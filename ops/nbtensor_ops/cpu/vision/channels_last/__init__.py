@@ -1,0 +1,1 @@
+"""Kernels for prediction, on float32 images of shape (batch, *spatial, channels) with one or two spatial axes."""
