@@ -7,6 +7,7 @@ import pytest
 
 import nbtensor as mx
 from nbtensor import autograd, gluon, nd, sym
+from nbtensor.engine.fusion.channels_last import choice
 from nbtensor.engine.program import Program
 from nbtensor.gluon import nn
 
@@ -52,6 +53,14 @@ def check(net, x, tolerance=2e-5):
     expected = randomize(net, x)(x)
     net.hybridize()
     assert_close(net(x), expected, tolerance)
+
+
+@pytest.fixture(autouse=True)
+def small_layers_change_layout(request, monkeypatch):
+    """Layers of the sizes that tests use would often not repay their transposes."""
+    saving = choice._convolution_saving
+    if "as_chosen" not in request.node.name:
+        monkeypatch.setattr(choice, "_convolution_saving", lambda run: None if saving(run) is None else 1e30)
 
 
 @pytest.fixture
@@ -147,6 +156,14 @@ def test_data_that_has_its_channels_last_is_never_transposed(operators):
     layers = nn.Conv2D(16, 3, layout="NHWC"), nn.BatchNorm(axis=3), nn.Activation("relu"), nn.MaxPool2D(layout="NHWC")
     check(chain(*layers, nn.Conv2D(20, 2, layout="NHWC")), normal(2, 12, 11, 5))
     assert "transpose" not in operators
+
+
+def test_layouts_as_chosen_leave_a_lone_cheap_layer_alone(operators):
+    x = normal(2, 32, 20, 20)
+    check(nn.Conv2D(32, 3, groups=32), x)
+    assert operators == ["_convolve"]
+    check(chain(*[residual_block() for _ in range(3)]), x)
+    assert "_convolve" not in operators and operators.count("transpose") == 2
 
 
 def test_one_spatial_axis(operators):

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Collection, Sequence
 
 from nbtensor.core.graph import Entry, Node
-from nbtensor.engine.fusion import chains, channels_last, convolutions, folding
+from nbtensor.engine.fusion import chains, convolutions, folding
+from nbtensor.engine.fusion.channels_last import conversion, separable
 from nbtensor.engine.fusion.graph import Graph
 
 # Each rewrites a whole graph, before the rules that look at one node.
-PASSES: tuple[Callable[[Graph], None], ...] = (channels_last.keep_channels_last,)
-FUSIONS = (*channels_last.FUSIONS, *folding.FUSIONS, *convolutions.FUSIONS, *chains.FUSIONS)
+PASSES: tuple[Callable[[Graph], None], ...] = (conversion.keep_channels_last,)
+FUSIONS = (*separable.FUSIONS, *folding.FUSIONS, *convolutions.FUSIONS, *chains.FUSIONS)
 
 
 def fuse(nodes: Sequence[Node], needed: Collection[Entry], parameters: Collection[Node]) -> Graph:

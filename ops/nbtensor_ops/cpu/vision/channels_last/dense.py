@@ -15,12 +15,14 @@ import numpy as np
 
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.cpu.vision.channels_last.tiles import (
+    HALF,
     PIXELS,
     Finish,
     finish_tile,
     in_two_axes,
     prefetch_tile,
     repeated,
+    spaced,
     start_tile,
     taps_on_input,
     with_defaults,
@@ -29,8 +31,8 @@ from nbtensor_ops.kernel import FLOAT32, INT64, kernel
 from nbtensor_ops.language import Cube, Flat, FlatOut, IdRows, Ids, Number, Real, Rows, inline
 from nbtensor_ops.launcher import producer
 from nbtensor_ops.layout import Shape
-from nbtensor_ops.maths import fma
-from nbtensor_ops.simd import LANES, load, prefetch, register_count, splat
+from nbtensor_ops.maths import fma, like, where
+from nbtensor_ops.simd import LANES, first_lanes, load, prefetch, register_count, splat
 from nbtensor_ops.summation import TERMS_PER_BLOCK
 from nbtensor_ops.windows import Window
 
@@ -53,17 +55,26 @@ def _add_products(x: Flat, sources: Any, at: int, weights: Number, sums: Any, he
 
 
 @inline
+def _lower_halves(sums: Any) -> Any:
+    """Where a vector takes two registers, this lets the compiler drop the work on the second."""
+    kept, zero = first_lanes(HALF), like(sums[0], 0)
+    s0, s1, s2 = where(kept, sums[0], zero), where(kept, sums[1], zero), where(kept, sums[2], zero)
+    return s0, s1, s2, where(kept, sums[3], zero), where(kept, sums[4], zero), where(kept, sums[5], zero)
+
+
+@inline
 def _added(a: Any, b: Any) -> Any:
     return a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3], a[4] + b[4], a[5] + b[5]
 
 
 @inline
-def sum_taps(data: Any, filters: Any, taps: Any, sums: Any, height: int, is_pair: bool, is_long: bool) -> Any:
-    """The sums of a tile for a panel, and for the next if `is_pair`. A run is a series of adjacent terms."""
+def sum_taps(data: Any, filters: Any, taps: Any, sums: Any, height: int, width: int, is_long: bool) -> Any:
+    """The sums of a tile for `width` filters: half a panel, one or two. A run is a series of adjacent terms."""
     (x, sources, x_at), (w, w_at), (first, second) = data, filters, sums
     rows, runs, length, stretch, x_row, x_run, w_row = taps
     zeros = repeated(splat(x, -0.0))  # adding this changes no number, not even a zero's sign
     first_total, second_total, pending = zeros, zeros, 0
+    veil = len(x) >> 62  # 0, but unknown to the compiler, which would otherwise advance a pointer for each pixel
     for row in range(rows):
         for run in range(runs):
             done = 0
@@ -75,10 +86,13 @@ def sum_taps(data: Any, filters: Any, taps: Any, sums: Any, height: int, is_pair
                 source, term = x_at + row * x_row + run * x_run + done, w_at + row * w_row + run * length + done
                 for k in range(count):
                     prefetch(x, 2 * sources[5] - sources[4] + source + PIXELS * k)  # about what the next tile reads
-                    first = _add_products(x, sources, source + k, load(w, (term + k) * LANES, LANES), first, height)
-                    if is_pair:
+                    at = (source + k) ^ veil
+                    first = _add_products(x, sources, at, load(w, (term + k) * LANES, LANES), first, height)
+                    if width == HALF:
+                        first = _lower_halves(first)
+                    if width > LANES:
                         weights = load(w, (term + k + w.shape[1]) * LANES, LANES)
-                        second = _add_products(x, sources, source + k, weights, second, height)
+                        second = _add_products(x, sources, at, weights, second, height)
                 done, pending = done + count, pending + count
                 if done == length:
                     break
@@ -86,21 +100,8 @@ def sum_taps(data: Any, filters: Any, taps: Any, sums: Any, height: int, is_pair
 
 
 @inline
-def _sum_tile(data: Any, filters: Any, taps: Any, sums: Any, count: int, is_pair: bool) -> Any:
-    """`sum_taps`, compiled for each case. Fewer than four pixels would be no quicker, as each sum waits for itself."""
-    is_long = filters[0].shape[1] > TERMS_PER_BLOCK
-    if count == PIXELS and not is_long:
-        return sum_taps(data, filters, taps, sums, PIXELS, is_pair, False)
-    if count == PIXELS:
-        return sum_taps(data, filters, taps, sums, PIXELS, is_pair, True)
-    if count == 5:
-        return sum_taps(data, filters, taps, sums, 5, is_pair, True)
-    return sum_taps(data, filters, taps, sums, 4, is_pair, True)
-
-
-@inline
-def _apply_band(x: Flat, w: Cube, panels: IdRows, band: Any, tile: Any, taps: Any, finish: Any) -> None:
-    (panel, stop, w_at), (sources, targets, count) = band, tile
+def _apply_panels(layer: Any, band: Any, tile: Any, taps: Any, height: int, is_long: bool) -> None:
+    (x, w, panels, finish), (panel, stop, w_at), (sources, targets, count) = layer, band, tile
     while panel < stop:
         column, lanes, channel = panels[panel, 0], panels[panel, 1], panels[panel, 2]
         data, filters = (x, sources, channel), (w, panel * w.shape[1] + w_at)
@@ -108,13 +109,29 @@ def _apply_band(x: Flat, w: Cube, panels: IdRows, band: Any, tile: Any, taps: An
         prefetch_tile(targets, column, finish)
         if register_count(x) >= 16 and panel + 1 < stop and panels[panel + 1, 2] == channel:
             more = panels[panel + 1, 1]
-            sums = _sum_tile(data, filters, taps, (start, start_tile(finish[0], column + LANES, more)), count, True)
+            starts = start, start_tile(finish[0], column + LANES, more)
+            sums = sum_taps(data, filters, taps, starts, height, 2 * LANES, is_long)
             finish_tile(sums[1], targets, count, column + LANES, more, finish)
-            panel += 2
-        else:
-            sums = _sum_tile(data, filters, taps, (start, start), count, False)
             panel += 1
+        elif lanes <= HALF:
+            sums = sum_taps(data, filters, taps, (start, start), height, HALF, is_long)
+        else:
+            sums = sum_taps(data, filters, taps, (start, start), height, LANES, is_long)
         finish_tile(sums[0], targets, count, column, lanes, finish)
+        panel += 1
+
+
+@inline
+def _apply_band(layer: Any, band: Any, sources: Any, targets: Any, count: int, taps: Any) -> None:
+    """`_apply_panels`, compiled for each case. Under four pixels would be no quicker, as each sum waits for itself."""
+    if count == PIXELS and layer[1].shape[1] <= TERMS_PER_BLOCK:
+        _apply_panels(layer, band, (sources, targets, PIXELS), taps, PIXELS, False)
+    elif count == PIXELS:
+        _apply_panels(layer, band, (sources, targets, PIXELS), taps, PIXELS, True)
+    elif count == 5:
+        _apply_panels(layer, band, (sources, targets, 5), taps, 5, True)
+    else:
+        _apply_panels(layer, band, (sources, targets, 4), taps, 4, True)
 
 
 @inline
@@ -129,6 +146,21 @@ def _next_pixel(place: Any, extent: Any, steps: Ids, moves: bool) -> Any:
     if row + 1 < height:
         return source + steps[1], target + steps[4], row + 1, 0
     return source - row * steps[1] + steps[0], target - row * steps[4] + steps[3], 0, 0
+
+
+@inline
+def _take_tile(p0: Any, extent: Any, steps: Ids, count: int) -> Any:
+    """The sources and targets of `count` pixels from a place on, and the next place. A short tile repeats its last."""
+    if count == PIXELS and p0[3] + PIXELS < extent[1]:
+        after = p0[0] + PIXELS * steps[2], p0[1] + PIXELS * steps[5], p0[2], p0[3] + PIXELS
+        return spaced(p0[0], steps[2], PIXELS), spaced(p0[1], steps[5], PIXELS), after
+    p1 = _next_pixel(p0, extent, steps, count > 1)
+    p2 = _next_pixel(p1, extent, steps, count > 2)
+    p3 = _next_pixel(p2, extent, steps, count > 3)
+    p4 = _next_pixel(p3, extent, steps, count > 4)
+    p5 = _next_pixel(p4, extent, steps, count > 5)
+    sources, targets = (p0[0], p1[0], p2[0], p3[0], p4[0], p5[0]), (p0[1], p1[1], p2[1], p3[1], p4[1], p5[1])
+    return sources, targets, _next_pixel(p5, extent, steps, True)
 
 
 @kernel([FLOAT32])
@@ -149,17 +181,11 @@ def _convolve(
         pixel = index * least + min(index, taller)
         image, row, column = pixel // extent[1] // extent[0], pixel // extent[1] % extent[0], pixel % extent[1]
         source = regions[r, 6] + image * steps[0] + row * steps[1] + column * steps[2]
-        p0 = source, regions[r, 7] + image * steps[3] + row * steps[4] + column * steps[5], row, column
+        place = source, regions[r, 7] + image * steps[3] + row * steps[4] + column * steps[5], row, column
         for i in range(index, index + stop - tile):
-            count = least + (i < taller)  # a shorter tile repeats its last pixel
-            p1 = _next_pixel(p0, extent, steps, count > 1)
-            p2 = _next_pixel(p1, extent, steps, count > 2)
-            p3 = _next_pixel(p2, extent, steps, count > 3)
-            p4 = _next_pixel(p3, extent, steps, count > 4)
-            p5 = _next_pixel(p4, extent, steps, count > 5)
-            sources, targets = (p0[0], p1[0], p2[0], p3[0], p4[0], p5[0]), (p0[1], p1[1], p2[1], p3[1], p4[1], p5[1])
-            _apply_band(x, w, panels, band, (sources, targets, count), taps, finish)
-            p0 = _next_pixel(p5, extent, steps, True)
+            count = least + (i < taller)
+            sources, targets, place = _take_tile(place, extent, steps, count)
+            _apply_band((x, w, panels, finish), band, sources, targets, count, taps)
         lo += stop - tile
 
 

@@ -16,6 +16,7 @@ from nbtensor_ops.cpu.vision.channels_last.tiles import (
     Finish,
     finish_tile,
     in_two_axes,
+    spaced,
     start_tile,
     taps_on_input,
     with_defaults,
@@ -38,20 +39,6 @@ def taps_at(axes: IdRows, axis: int, position: int) -> tuple[int, int, int]:
     start, gap = position * axes[STRIDE, axis] - axes[PAD, axis], axes[DILATE, axis]
     first, count = taps_on_input(start, axes[SIZE, axis], axes[KERNEL, axis], gap)
     return start + first * gap, first, count
-
-
-@inline
-def spaced(first: int, step: int, count: int) -> Any:
-    """The offsets of a tile's pixels. A short tile repeats its last."""
-    last = first + (count - 1) * step
-    return (
-        first,
-        min(first + step, last),
-        min(first + 2 * step, last),
-        min(first + 3 * step, last),
-        min(first + 4 * step, last),
-        last,
-    )
 
 
 @inline

@@ -19,14 +19,15 @@ from nbtensor_ops.cpu.vision.channels_last.depthwise import (
     SIZE,
     axes_table,
     convolve_row,
-    spaced,
     taps_at,
 )
 from nbtensor_ops.cpu.vision.channels_last.tiles import (
+    HALF,
     PIXELS,
     Finish,
     finish_tile,
     prefetch_tile,
+    spaced,
     start_tile,
     with_defaults,
 )
@@ -40,6 +41,8 @@ from nbtensor_ops.windows import Window
 
 # The weights and the ring must fit in the second-level cache together.
 _CACHED_ELEMENTS = 96 << 10
+# A shorter row cannot fill its tiles.
+_LEAST_COLUMNS = 8
 _LEAST_ROWS, _AMPLE_ROWS = 4, 28
 _NO_LAYER = (np.zeros(0, FLOAT32),) * 4
 
@@ -50,19 +53,21 @@ def _multiply_row(x: Flat, source: int, pixels: int, w: Cube, target: int, finis
     depth, filters = w.shape[1], finish[0].shape[1]
     taps = 1, 1, depth, depth, 0, 0, 0
     while pixels:
-        count = min(pixels, PIXELS) if pixels <= PIXELS or pixels > 15 else 5 if pixels > 12 else (pixels + 1) // 2
+        count = (pixels - 1) // ((pixels - 1) // PIXELS + 1) + 1 if pixels < 3 * PIXELS else PIXELS  # even at the end
         data, targets = (x, spaced(source, depth, count), 0), spaced(target, filters, count)
         for panel in range(len(w)):
             column, weights = panel * LANES, (w, panel * depth)
             start = start_tile(finish[0], column, filters - column)
             if is_far:
                 prefetch_tile(targets, column, finish)
-            if count == PIXELS:
-                sums = sum_taps(data, weights, taps, (start, start), PIXELS, False, False)[0]
+            if filters - column <= HALF:
+                sums = sum_taps(data, weights, taps, (start, start), PIXELS, HALF, False)[0]
+            elif count == PIXELS:
+                sums = sum_taps(data, weights, taps, (start, start), PIXELS, LANES, False)[0]
             elif count == 5:
-                sums = sum_taps(data, weights, taps, (start, start), 5, False, False)[0]
+                sums = sum_taps(data, weights, taps, (start, start), 5, LANES, False)[0]
             else:
-                sums = sum_taps(data, weights, taps, (start, start), 4, False, False)[0]
+                sums = sum_taps(data, weights, taps, (start, start), 4, LANES, False)[0]
             finish_tile(sums, targets, count, column, filters - column, finish)
         source, target, pixels = source + count * depth, target + count * filters, pixels - count
 
@@ -102,22 +107,24 @@ def _convolve(
 
 
 def _scratch_size(wide: Shape, window: Window, out_shape: Shape) -> int:
-    span = window.spans()[0] if len(wide) == 4 else 1
-    return -(-(span * wide[-2] + out_shape[-2]) * wide[-1] // LANES) * LANES
+    return -(-(window.spans()[0] * wide[-2] + out_shape[-2]) * wide[-1] // LANES) * LANES
 
 
 def pays_to_join(depth: int, wide: Shape, window: Window, out_shape: Shape) -> bool:
     """Whether to use this kernel. `wide` is the depthwise layer's input, made from `depth` channels, or 0 if given."""
-    if len(wide) != 4 or max(depth, wide[-1]) > TERMS_PER_BLOCK or window.dilate[0] > 1:
+    if max(depth, wide[-1]) > TERMS_PER_BLOCK or window.dilate[0] > 1 or out_shape[2] < _LEAST_COLUMNS:
         return False
     held = (depth + out_shape[-1]) * wide[-1] + _scratch_size(wide, window, out_shape)
-    return held <= _CACHED_ELEMENTS < math.prod(wide) * 2 and out_shape[2] >= 2 * 4
+    return held <= _CACHED_ELEMENTS < 2 * math.prod(wide)
 
 
 def prepare_separable(
     shape: Shape, window: Window, channels: int, out_shape: Shape, finishes: Sequence[Finish]
 ) -> Callable[..., Buffer]:
-    """A function of data of `shape` and the other inputs of two or three layers. Only the last may have a residual."""
+    """A function of data of `shape` and the other inputs of two or three layers.
+
+    There are two spatial axes, the rows have no dilation, and only the last layer may have a residual.
+    """
     wide, rows, launch = (*shape[:-1], channels), math.prod(out_shape[:-2]), _convolve[FLOAT32]
     axes, size = axes_table(wide, window, out_shape), _scratch_size(wide, window, out_shape)
     bounds = np.array([(finish.low, finish.high) for finish in (Finish(), *finishes)[-3:]], FLOAT32)

@@ -17,6 +17,7 @@ from nbtensor_ops.simd import LANES, load, prefetch, splat, store
 from nbtensor_ops.windows import Window
 
 PIXELS = 6
+HALF = LANES // 2
 
 _NOTHING = np.zeros(0, FLOAT32)
 _NEUTRAL_TERMS = np.array([[0], [1], [0]], FLOAT32)
@@ -85,6 +86,14 @@ def taps_on_input(start: int, length: int, taps: int, gap: int) -> tuple[int, in
     first = 0 if start >= 0 else (gap - 1 - start) // gap
     stop = taps if start + (taps - 1) * gap < length else (length - start + gap - 1) // gap
     return first, max(stop - first, 0)
+
+
+@inline
+def spaced(first: int, step: int, count: int) -> Any:
+    """The offsets of a tile's pixels. A short tile repeats its last."""
+    last = count - 1
+    second, third, fourth = first + min(1, last) * step, first + min(2, last) * step, first + min(3, last) * step
+    return first, second, third, fourth, first + min(4, last) * step, first + last * step
 
 
 @inline
@@ -158,7 +167,7 @@ def finish_tile(sums: Any, targets: Any, count: int, column: int, lanes: int, fi
         _finish_pixels(sums, targets, count, column, LANES, finish, (False, False))
     elif lanes >= LANES:
         _finish_pixels(sums, targets, count, column, LANES, finish, (has_residual, has_slopes))
-    elif lanes == LANES // 2:
-        _finish_pixels(sums, targets, count, column, LANES // 2, finish, (has_residual, has_slopes))
+    elif lanes == HALF:
+        _finish_pixels(sums, targets, count, column, HALF, finish, (has_residual, has_slopes))
     else:
         _finish_pixels(sums, targets, count, column, lanes, finish, (has_residual, has_slopes))

@@ -1,8 +1,6 @@
-"""The operators that `channels_last` puts in a Program. They exist on the CPU alone, and compute in float32."""
+"""The operators on images with their channels last. They exist on the CPU alone, and compute in float32."""
 
 from collections.abc import Callable
-
-import numpy as np
 
 from nbtensor.core.arguments import FLOAT32, DType, Shape
 from nbtensor.core.op import Op, kernel, on_cpu
@@ -17,23 +15,22 @@ from nbtensor_ops.windows import Window
 
 
 class PackFilters(Op):
-    """A weight as `ConvolveLast` reads it. `axes` puts its channels last, and `shape` is what that is broadcast to."""
+    """A weight as `ConvolveLast` reads it. `axes` puts its channels last."""
 
     name = "_pack_filters"
     remembers = True
     axes: Shape
-    shape: Shape
     groups: int
 
     def infer_shape(self, weight: Spec) -> Shape:
-        return packed_shape(self.shape, self.groups)
+        return packed_shape(tuple([weight.shape[axis] for axis in self.axes]), self.groups)
 
     def infer_dtype(self, *inputs: DType) -> DType:
         return FLOAT32
 
     @kernel(when=on_cpu)
     def panels(self, plan: Plan, weight: Buffer) -> Buffer:
-        return pack_filters(np.broadcast_to(plan.backend.to_host(weight).transpose(self.axes), self.shape), self.groups)
+        return pack_filters(plan.backend.to_host(weight).transpose(self.axes), self.groups)
 
 
 class ConvolveLast(Op):

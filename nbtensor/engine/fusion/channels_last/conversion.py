@@ -4,20 +4,27 @@ Each node that can work in that layout gets a twin that does, and is itself repl
 Later twins read earlier ones, so the only transposes that remain are those that some other operator needs.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from nbtensor.core.arguments import FLOAT32, Shape, resolve_axis
+from nbtensor.core.arguments import Shape, resolve_axis
 from nbtensor.core.graph import Entry, Node
-from nbtensor.core.op import Op
-from nbtensor.core.spec import DENSE, Spec
-from nbtensor.engine.fusion.channels_last_ops import ConvolveLast, MaxPoolLast, PackFilters, SeparableLast
-from nbtensor.engine.fusion.folding import ChannelTerms, before_widening, is_by_channel, parameters_by_role
+from nbtensor.core.spec import DENSE
+from nbtensor.engine.fusion.channels_last.choice import (
+    chosen_convolutions,
+    ignores_layout,
+    is_average,
+    is_depthwise,
+    stored_weight,
+    suits_kernels,
+    to_last,
+)
+from nbtensor.engine.fusion.channels_last.operators import ConvolveLast, MaxPoolLast, PackFilters
+from nbtensor.engine.fusion.folding import ChannelTerms, is_by_channel, parameters_by_role
 from nbtensor.engine.fusion.graph import Call, Graph, spec_at
 from nbtensor.operators.elementwise.binary import AddN, Binary
 from nbtensor.operators.elementwise.casting import Identity
-from nbtensor.operators.elementwise.scalar import Clip, WithScalar
+from nbtensor.operators.elementwise.scalar import Clip
 from nbtensor.operators.elementwise.unary import Unary
 from nbtensor.operators.nn.channels import Rescale
 from nbtensor.operators.reductions.reduce import Mean, Sum
@@ -25,18 +32,7 @@ from nbtensor.operators.shape.joining import Concat
 from nbtensor.operators.shape.reshaping import _Transpose
 from nbtensor.operators.vision.convolution import Convolve
 from nbtensor_ops import activation_formulas, formulas
-from nbtensor_ops.cpu.vision.channels_last.dense import MAX_DEPTH
-from nbtensor_ops.cpu.vision.channels_last.separable import pays_to_join
-from nbtensor_ops.cpu.vision.channels_last.tiles import Finish
-from nbtensor_ops.simd import LANES
-from nbtensor_ops.windows import Window
-
-# The kernels' tables grow with the taps, and their offsets must not overflow.
-_MOST_TAPS, _LONGEST_STEP = 256, 1 << 16
-
-
-def _to_last(rank: int) -> Shape:
-    return 0, *range(2, rank), 1
+from nbtensor_ops.cpu.vision.channels_last.tiles import Finish, packed_shape
 
 
 def _to_first(rank: int) -> Shape:
@@ -45,26 +41,6 @@ def _to_first(rank: int) -> Shape:
 
 def _channels_last(shape: Shape) -> Shape:
     return shape[0], *shape[2:], shape[1]
-
-
-def _suits(x: Spec, window: Window) -> bool:
-    """Whether the kernels can slide `window` over `x`."""
-    is_on_cpu = x.ctx.device_type != "gpu"
-    return is_on_cpu and x.dtype == FLOAT32 and x.ndim <= 4 and x.size > 0 and max(map(max, window)) <= _LONGEST_STEP
-
-
-def _has_fixed_weight(node: Node, graph: Graph) -> bool:
-    return type(node.op) is Convolve and graph.is_parameter(_stored_weight(node.inputs[1], graph)[0])
-
-
-def _stored_weight(weight: Entry, graph: Graph) -> tuple[Entry, Shape]:
-    """A weight before any change of its dtype and layout, and the order of axes that puts its channels last."""
-    weight, axes = before_widening(weight, graph), _to_last(spec_at(weight).ndim)
-    call = graph.call(weight)
-    if call and type(call[0]) is _Transpose:
-        order = call[0].order(len(axes))
-        return call[1][0], tuple([order[axis] for axis in axes])
-    return weight, axes
 
 
 class _Layer(NamedTuple):
@@ -81,8 +57,8 @@ class _Layer(NamedTuple):
 class _Conversion:
     """The pass over one graph."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, chosen: Collection[Node]) -> None:
+        self.graph, self.chosen = graph, chosen
         self.twins: dict[Entry, Entry] = {}
         self.layers: dict[Entry, _Layer] = {}
         # The twins that are mere transposes, made for operators that needed them.
@@ -90,15 +66,15 @@ class _Conversion:
 
     def visit(self, node: Node) -> None:
         graph, run = self.graph, self.graph.runs[node]
-        is_transpose = type(run.op) is _Transpose
-        if not (is_transpose or any(entry in self.twins for entry in run.inputs) or _has_fixed_weight(run, graph)):
+        is_transpose, is_convolution = type(run.op) is _Transpose, type(run.op) is Convolve
+        if not (node in self.chosen if is_convolution else is_transpose or any(map(self.twins.get, run.inputs))):
             return
         if not node.plan.spec.size or any(spec.stype != DENSE for spec in run.plan.inputs):
             return
         if is_transpose:
             self._transpose(node, run.op.order(node.plan.spec.ndim), run.inputs[0])
             return
-        layer = self._convolution(run) if type(run.op) is Convolve else self._extended_layer(run)
+        layer = self._convolution(run) if is_convolution else self._extended_layer(run)
         call = layer[:2] if layer else self._twin_call(run)
         if call is not None:
             twin = graph.add(*call)
@@ -120,26 +96,19 @@ class _Conversion:
 
     def _twin(self, entry: Entry) -> Entry:
         if entry not in self.twins and entry not in self.transposed:
-            self.transposed[entry] = self.graph.add(_Transpose(axes=_to_last(spec_at(entry).ndim)), [entry])
+            self.transposed[entry] = self.graph.add(_Transpose(axes=to_last(spec_at(entry).ndim)), [entry])
         return self.twins.get(entry) or self.transposed[entry]
 
     # ---- convolutions, and what joins them
 
-    def _convolution(self, run: Node) -> _Layer | None:
-        graph, op, (x, weight, *bias) = self.graph, run.op, run.inputs
-        data, (filters, depth, *_) = spec_at(x), spec_at(weight).shape
-        taps, is_depthwise = math.prod(op.window.kernel), op.groups == filters == data.shape[1]
-        if not _suits(data, op.window) or taps > _MOST_TAPS or taps * depth > MAX_DEPTH:
-            return None
-        # A panel costs the same however few filters it has. Only a single tap is cheaper than a transpose even then.
-        lanes = filters if is_depthwise else filters // op.groups
-        if lanes < LANES // 2 and not (taps == 1 and x in self.twins):
-            return None
-        if not (is_depthwise or _has_fixed_weight(run, graph)):  # average pooling makes its weight in each run
-            return None
-        stored, axes = _stored_weight(weight, graph)
-        shape = filters, *op.window.kernel, depth
-        packed = graph.add(PackFilters(axes=axes, shape=shape, groups=1 if is_depthwise else op.groups), [stored])
+    def _convolution(self, run: Node) -> _Layer:
+        op, (x, weight, *bias) = run.op, run.inputs
+        if is_average(run, self.graph):  # its weight may have one tap that stands for all
+            shape = packed_shape((op.groups, *op.window.kernel), 1)
+            packed = self.graph.add(self.graph.runs[weight[0]].op.replace(shape=shape), [])
+        else:
+            stored, axes = stored_weight(weight, self.graph)
+            packed = self.graph.add(PackFilters(axes=axes, groups=1 if is_depthwise(run) else op.groups), [stored])
         terms = [self._terms(bias)] if bias else []
         shape = _channels_last(run.plan.shape)
         last = ConvolveLast(window=op.window, groups=op.groups, shape=shape, finish=Finish(terms=bool(bias)))
@@ -185,7 +154,7 @@ class _Conversion:
     def _twin_call(self, run: Node) -> Call | None:
         op, inputs, spec = run.op, run.inputs, run.plan.spec
         shape, first = spec.shape, run.plan.inputs[0]
-        if isinstance(op, Unary | WithScalar | Clip | Identity) or op.name == "Cast":
+        if ignores_layout(op):
             return op, [self._twin(inputs[0])]
         if isinstance(op, Binary | AddN | Concat):
             return self._combination(run)
@@ -196,7 +165,7 @@ class _Conversion:
             return op.replace(cube=(spec.size // shape[1], shape[1], 1)), [x, *inputs[1:]]
         if type(op) in (Sum, Mean) and op.keepdims and op.axes(first.ndim) == tuple(range(2, first.ndim)):
             return op.replace(axis=tuple(range(1, first.ndim - 1)), exclude=False), [x]
-        if op.name == "_max_pool" and _suits(spec, op.window) and not self.graph.uses((run, 1)):
+        if op.name == "_max_pool" and suits_kernels(spec, op.window) and not self.graph.uses((run, 1)):
             return MaxPoolLast(window=op.window, shape=_channels_last(shape), lowest=op.lowest), [x]
         return None
 
@@ -214,38 +183,7 @@ class _Conversion:
 
 def keep_channels_last(graph: Graph) -> None:
     """Run float32 convolutions whose weights need no gradient, and what lies between them, with the channels last."""
-    if any(_has_fixed_weight(run, graph) and _suits(run.plan.spec, run.op.window) for run in graph.runs.values()):
-        conversion = _Conversion(graph)
+    if chosen := chosen_convolutions(graph):
+        conversion = _Conversion(graph, chosen)
         for node in graph.walk():
             conversion.visit(node)
-
-
-def _is_pointwise(op: Op) -> bool:
-    return (
-        type(op) is ConvolveLast
-        and op.groups == 1
-        and max(*op.window.kernel, *op.window.stride) == 1
-        and not any(op.window.pad)
-    )
-
-
-def _join_separable(node: Node, graph: Graph) -> Call | None:
-    middle = graph(node.inputs[0]) if _is_pointwise(node.op) else None
-    if middle is None or type(middle[0]) is not ConvolveLast or middle[0].finish.residual:
-        return None
-    depthwise, wide = middle[0], spec_at(middle[1][0]).shape
-    if not depthwise.groups == wide[-1] == depthwise.shape[-1]:
-        return None
-    calls: list[Any] = [middle, (node.op, node.inputs)]
-    first: Any = graph(middle[1][0])
-    if first and _is_pointwise(first[0]) and not first[0].finish.residual:
-        calls.insert(0, first)
-    x = calls[0][1][0]
-    if not pays_to_join(spec_at(x).shape[-1] if len(calls) == 3 else 0, wide, depthwise.window, node.op.shape):
-        return None
-    finishes = tuple([op.finish for op, _ in calls])
-    op = SeparableLast(window=depthwise.window, channels=wide[-1], shape=node.op.shape, finishes=finishes)
-    return op, [x, *[entry for _, inputs in calls for entry in inputs[1:]]]
-
-
-FUSIONS = (_join_separable,)
