@@ -63,6 +63,14 @@ def _lower_halves(sums: Any) -> Any:
 
 
 @inline
+def _add_term(x: Flat, sources: Any, at: int, w: Cube, term: int, sums: Any, height: int, width: int) -> Any:
+    first, second = _add_products(x, sources, at, load(w, term * LANES, LANES), sums[0], height), sums[1]
+    if width > LANES:
+        second = _add_products(x, sources, at, load(w, (term + w.shape[1]) * LANES, LANES), second, height)
+    return _lower_halves(first) if width == HALF else first, second
+
+
+@inline
 def _added(a: Any, b: Any) -> Any:
     return a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3], a[4] + b[4], a[5] + b[5]
 
@@ -70,10 +78,10 @@ def _added(a: Any, b: Any) -> Any:
 @inline
 def sum_taps(data: Any, filters: Any, taps: Any, sums: Any, height: int, width: int, is_long: bool) -> Any:
     """The sums of a tile for `width` filters: half a panel, one or two. A run is a series of adjacent terms."""
-    (x, sources, x_at), (w, w_at), (first, second) = data, filters, sums
+    (x, sources, x_at), (w, w_at) = data, filters
     rows, runs, length, stretch, x_row, x_run, w_row = taps
     zeros = repeated(splat(x, -0.0))  # adding this changes no number, not even a zero's sign
-    first_total, second_total, pending = zeros, zeros, 0
+    totals, pending = (zeros, zeros), 0
     veil = len(x) >> 62  # 0, but unknown to the compiler, which would otherwise advance a pointer for each pixel
     for row in range(rows):
         for run in range(runs):
@@ -81,22 +89,20 @@ def sum_taps(data: Any, filters: Any, taps: Any, sums: Any, height: int, width: 
             while True:
                 count = min(stretch, length - done) if is_long else length
                 if is_long and pending + count > TERMS_PER_BLOCK:
-                    first_total, second_total = _added(first_total, first), _added(second_total, second)
-                    first, second, pending = zeros, zeros, 0
+                    totals = _added(totals[0], sums[0]), _added(totals[1], sums[1])
+                    sums, pending = (zeros, zeros), 0
                 source, term = x_at + row * x_row + run * x_run + done, w_at + row * w_row + run * length + done
-                for k in range(count):
+                for k in range(0, count - 1, 2):
                     prefetch(x, 2 * sources[5] - sources[4] + source + PIXELS * k)  # about what the next tile reads
                     at = (source + k) ^ veil
-                    first = _add_products(x, sources, at, load(w, (term + k) * LANES, LANES), first, height)
-                    if width == HALF:
-                        first = _lower_halves(first)
-                    if width > LANES:
-                        weights = load(w, (term + k + w.shape[1]) * LANES, LANES)
-                        second = _add_products(x, sources, at, weights, second, height)
+                    sums = _add_term(x, sources, at, w, term + k, sums, height, width)
+                    sums = _add_term(x, sources, at + 1, w, term + k + 1, sums, height, width)
+                if count & 1:
+                    sums = _add_term(x, sources, (source + count - 1) ^ veil, w, term + count - 1, sums, height, width)
                 done, pending = done + count, pending + count
                 if done == length:
                     break
-    return (_added(first_total, first), _added(second_total, second)) if is_long else (first, second)
+    return (_added(totals[0], sums[0]), _added(totals[1], sums[1])) if is_long else sums
 
 
 @inline
