@@ -108,7 +108,7 @@ def random_layer(rng, channels):
             lambda x, f: (y := f(x)).relu() + y,
             lambda x, f: x * f(x).mean((2, 3), keepdims=True).sigmoid(),
             lambda x, f: f(x) + x.max(1, keepdims=True),
-            lambda x, f: nd.add_n(f(x), x, x.softmax(1)),
+            lambda x, f: nd.add_n(f(x), x, x.softmax(axis=1)),
             lambda x, f: f(x).transpose((0, 1, 3, 2)),
             lambda x, f: f(x) + nd.Pooling(f(x), global_pool=True),
         ]
@@ -173,10 +173,10 @@ def test_one_spatial_axis(operators):
 
 @pytest.mark.parametrize(("dtype", "rank", "filters"), [("float64", 2, 16), ("float32", 3, 16), ("float32", 2, 2)])
 @pytest.mark.parametrize("scale", [False, True])
-def test_other_convolutions_have_batch_norm_folded_into_their_weights(dtype, rank, filters, scale, operators):
+def test_other_convolutions_as_chosen_have_batch_norm_folded_in(dtype, rank, filters, scale, operators):
     net = chain((nn.Conv2D if rank == 2 else nn.Conv3D)(filters, 3, use_bias=scale), nn.BatchNorm(scale=scale))
     net.cast(dtype)
-    check(net, normal(2, 3, *[5] * rank, dtype=dtype), 1e-12 if dtype == "float64" else 2e-5)
+    check(net, normal(2, 3, *[9] * rank, dtype=dtype), 1e-12 if dtype == "float64" else 2e-5)
     assert "_convolve" in operators and not {"_rescale", "_folded_weight"} & {*operators}
 
 
@@ -277,3 +277,23 @@ def test_an_executor_explains_monitors_and_follows_its_arguments():
         norm = [arrays[f"norm_{name}"].copy() for name in ("gamma", "beta", "moving_mean", "moving_var")]
         assert_close(executor.forward(), nd.BatchNorm(inner, *norm).relu())
     assert float(monitor.toc()[0][2]) == pytest.approx(inner.max().asscalar())
+
+
+def test_an_image_that_an_operator_writes_in_place_is_read_afresh():
+    weight, outputs = sym.var("weight"), []
+
+    def convolve(x):
+        return sym.Convolution(x, weight, kernel=(1, 1), num_filter=16, no_bias=True)
+
+    image, state = convolve(sym.var("data")), sym.var("state")
+    step = sym.sgd_mom_update(image, image, state, lr=0.5, momentum=0.9)
+    net = sym.Group([convolve(state), step, convolve(state)])
+    for dtype in ("float32", "float64"):
+        shapes = {"data": (1, 16, 4, 4), "state": (1, 16, 4, 4), "weight": (16, 16, 1, 1)}
+        arrays = {name: normal(*shape, dtype=dtype) for name, shape in shapes.items()}
+        arguments, states = [
+            {name: arrays[name] for name in names} for names in (net.list_arguments(), net.list_auxiliary_states())
+        ]
+        outputs.append([x.astype("float32") for x in net.bind(mx.cpu(), arguments, aux_states=states).forward()])
+    assert (outputs[1][0] != outputs[1][2]).asnumpy().any()
+    assert_close(*outputs)

@@ -7,8 +7,9 @@ import pytest
 
 from nbtensor_ops.cpu.vision.channels_last.dense import prepare_dense
 from nbtensor_ops.cpu.vision.channels_last.depthwise import prepare_depthwise, prepare_max_pool
+from nbtensor_ops.cpu.vision.channels_last.packing import pack_filters
 from nbtensor_ops.cpu.vision.channels_last.separable import prepare_separable
-from nbtensor_ops.cpu.vision.channels_last.tiles import Finish, pack_filters
+from nbtensor_ops.cpu.vision.channels_last.tiles import Finish
 from nbtensor_ops.launcher import get_num_threads, set_num_threads
 from nbtensor_ops.windows import Window
 

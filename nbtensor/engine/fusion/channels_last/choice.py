@@ -77,6 +77,12 @@ def _has_fixed_weight(run: Node, graph: Graph) -> bool:
     return graph.is_parameter(weight) and spec_at(weight).stype == DENSE
 
 
+def _may_write_images(graph: Graph) -> bool:
+    """Whether more than vectors like BatchNorm's are written in place. A copy in another layout would miss that."""
+    written = [entry for run in graph.runs.values() for at, entry in enumerate(run.inputs) if at in run.op.writes]
+    return any(entry[0].op is not None or spec_at(entry).ndim > 1 for entry in written)
+
+
 def _convolution_saving(run: Node) -> float | None:
     """What a convolution gains from the layout, or None if it is better off even between two transposes."""
     (x, weight, *_), out, op = run.plan.inputs, run.plan.spec, run.op
@@ -104,7 +110,7 @@ def _follower_saving(run: Node) -> float | None:
 
 def chosen_convolutions(graph: Graph) -> set[Node]:
     """The convolutions to run with their channels last. Their weights need no gradient."""
-    if not any(_has_fixed_weight(run, graph) for run in graph.runs.values()):
+    if not any(_has_fixed_weight(run, graph) for run in graph.runs.values()) or _may_write_images(graph):
         return set()
     parents: dict[Node, Node] = {}
     savings: dict[Node, float] = {}

@@ -4,10 +4,11 @@ Each node that can work in that layout gets a twin that does, and is itself repl
 Later twins read earlier ones, so the only transposes that remain are those that some other operator needs.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from nbtensor.core.arguments import Shape, resolve_axis
+from nbtensor.core.arguments import FLOAT16, FLOAT32, Shape, resolve_axis
 from nbtensor.core.graph import Entry, Node
 from nbtensor.core.spec import DENSE
 from nbtensor.engine.fusion.channels_last.choice import (
@@ -32,7 +33,8 @@ from nbtensor.operators.shape.joining import Concat
 from nbtensor.operators.shape.reshaping import _Transpose
 from nbtensor.operators.vision.convolution import Convolve
 from nbtensor_ops import activation_formulas, formulas
-from nbtensor_ops.cpu.vision.channels_last.tiles import Finish, packed_shape
+from nbtensor_ops.cpu.vision.channels_last.packing import packed_shape
+from nbtensor_ops.cpu.vision.channels_last.tiles import Finish
 
 
 def _to_first(rank: int) -> Shape:
@@ -118,12 +120,26 @@ class _Conversion:
         parameters = parameters_by_role(self.graph, bias, norm)
         return self.graph.add(ChannelTerms(roles=tuple(parameters), eps=eps), [*parameters.values()])
 
+    def _has_one_reader(self, entry: Entry) -> bool:
+        uses = self.graph.uses(entry)  # while there are any, the transpose that serves them reads the twin
+        return entry in self.twins and uses + self.graph.uses(self.twins[entry]) - (uses > 0) == 1
+
     def _open_layer(self, entry: Entry) -> _Layer | None:
-        """The layer behind `entry`, if nothing else reads its result in either layout, and it has no activation."""
+        """The layer behind `entry`, if nothing else reads its result and it has no activation yet."""
         layer = self.layers.get(entry)
-        if layer is None or self.graph.uses(entry) > 1 or self.graph.uses(self.twins[entry]) > 1:
+        if layer is None or not self._has_one_reader(entry):
             return None
-        return layer if layer.op.finish[2:] == Finish()[2:] else None
+        finish = layer.op.finish
+        return None if finish.slopes or (finish.low, finish.high) != (-math.inf, math.inf) else layer
+
+    def _before_rounding(self, entry: Entry) -> Entry:
+        """The float32 result that a float16 layer rounded and the next one widened to `entry`, or else `entry`."""
+        source = entry
+        for dtype in (FLOAT32, FLOAT16):
+            if not (self._has_one_reader(source) and source[0].op.name == "Cast" and spec_at(source).dtype == dtype):
+                return entry
+            source = source[0].inputs[0]
+        return source
 
     def _extended_layer(self, run: Node) -> _Layer | None:
         op, inputs, shape = run.op, run.inputs, run.plan.shape
@@ -132,7 +148,7 @@ class _Conversion:
             for own, other in (inputs, inputs[::-1]):
                 if (layer := self._open_layer(own)) and not layer.op.finish.residual:
                     return layer.joined(self._twin(other), residual=True)
-        layer = self._open_layer(inputs[0])
+        layer = self._open_layer(self._before_rounding(inputs[0]) if type(op) is Rescale else inputs[0])
         if layer is None or spec_at(inputs[0]).shape != shape:
             return None
         if type(op) is Rescale and layer.bias is not None and is_by_channel(op, shape):
@@ -141,7 +157,7 @@ class _Conversion:
             )
         if formula is formulas.relu:
             return layer.joined(low=0.0)
-        if type(op) is Clip:
+        if type(op) is Clip and "-0.0" not in (str(op.a_min), str(op.a_max)):  # it would share its plan with 0.0
             return layer.joined(low=float(op.a_min), high=float(op.a_max))
         if formula is activation_formulas.prelu:
             slopes = spec_at(inputs[1])

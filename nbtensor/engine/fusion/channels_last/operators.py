@@ -9,8 +9,9 @@ from nbtensor.core.spec import Spec
 from nbtensor_ops.backend import Buffer
 from nbtensor_ops.cpu.vision.channels_last.dense import prepare_dense
 from nbtensor_ops.cpu.vision.channels_last.depthwise import prepare_depthwise, prepare_max_pool
+from nbtensor_ops.cpu.vision.channels_last.packing import pack_filters, packed_shape
 from nbtensor_ops.cpu.vision.channels_last.separable import prepare_separable
-from nbtensor_ops.cpu.vision.channels_last.tiles import Finish, pack_filters, packed_shape
+from nbtensor_ops.cpu.vision.channels_last.tiles import Finish
 from nbtensor_ops.windows import Window
 
 
@@ -30,7 +31,9 @@ class PackFilters(Op):
 
     @kernel(when=on_cpu)
     def panels(self, plan: Plan, weight: Buffer) -> Buffer:
-        return pack_filters(plan.backend.to_host(weight).transpose(self.axes), self.groups)
+        filters = plan.backend.transpose(weight, self.axes)
+        filters = filters if filters.dtype == FLOAT32 else plan.backend.cast(filters, FLOAT32)
+        return pack_filters(plan.backend.to_host(filters), self.groups)
 
 
 class ConvolveLast(Op):

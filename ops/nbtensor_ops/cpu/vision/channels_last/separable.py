@@ -32,7 +32,7 @@ from nbtensor_ops.cpu.vision.channels_last.tiles import (
     with_defaults,
 )
 from nbtensor_ops.kernel import FLOAT32, kernel
-from nbtensor_ops.language import Cube, Flat, FlatOut, IdRows, Rows, inline
+from nbtensor_ops.language import Cube, Flat, FlatOut, IdRows, Real, Rows, inline
 from nbtensor_ops.launcher import empty, get_num_threads
 from nbtensor_ops.layout import Shape
 from nbtensor_ops.simd import LANES, load, store
@@ -78,15 +78,16 @@ def _convolve(
     w0: Cube, terms0: Rows, residual0: Flat, slopes0: Flat,
     w1: Cube, terms1: Rows, residual1: Flat, slopes1: Flat,
     w2: Cube, terms2: Rows, residual2: Flat, slopes2: Flat,
-    bounds: Flat, axes: IdRows, rows: int, parts: int, scratch: FlatOut, scratch_again: Flat, out: FlatOut,
+    low0: Real, high0: Real, low1: Real, high1: Real, low2: Real, high2: Real,
+    axes: IdRows, rows: int, parts: int, scratch: FlatOut, scratch_again: Flat, out: FlatOut,
 ) -> None:  # fmt: skip
     """Each of the `parts` of the output's `rows` has its own share of `scratch`: the ring, and then one more row.
 
     Reading that as `scratch_again` gives all three layers buffers of the same types, so their code is typed once.
     """
-    first = terms0, residual0, slopes0, bounds[0], bounds[1], scratch
-    middle = terms1, residual1, slopes1, bounds[2], bounds[3], scratch
-    last = terms2, residual2, slopes2, bounds[4], bounds[5], out
+    first = terms0, residual0, slopes0, low0, high0, scratch
+    middle = terms1, residual1, slopes1, low1, high1, scratch
+    last = terms2, residual2, slopes2, low2, high2, out
     (height, width), out_width = (axes[SIZE, 0], axes[SIZE, 1]), axes[OUT_SIZE, 1]
     line, span = width * terms1.shape[1], (axes[KERNEL, 0] - 1) * axes[DILATE, 0] + 1
     for part in range(lo, hi):
@@ -127,7 +128,7 @@ def prepare_separable(
     """
     wide, rows, launch = (*shape[:-1], channels), math.prod(out_shape[:-2]), _convolve[FLOAT32]
     axes, size = axes_table(wide, window, out_shape), _scratch_size(wide, window, out_shape)
-    bounds = np.array([(finish.low, finish.high) for finish in (Finish(), *finishes)[-3:]], FLOAT32)
+    bounds = [bound for finish in (Finish(), *finishes)[-3:] for bound in (finish.low, finish.high)]
     missing = _NO_LAYER if len(finishes) == 2 else ()
 
     def run(x: Buffer, *inputs: Buffer) -> Buffer:
@@ -135,7 +136,7 @@ def prepare_separable(
         threads = get_num_threads()
         parts = min(threads * min(rows // (threads * _AMPLE_ROWS) or 1, 4), rows // _LEAST_ROWS or 1)
         scratch, out = empty((parts * size,), FLOAT32), empty(out_shape, FLOAT32)
-        launch(parts, 1, x, *missing, *inputs, bounds, axes, rows, parts, scratch, scratch, out)
+        launch(parts, 1, x, *missing, *inputs, *bounds, axes, rows, parts, scratch, scratch, out)
         return out
 
     return with_defaults(run, list(zip(finishes, (channels, channels, out_shape[-1])[-len(finishes) :], strict=True)))

@@ -10,7 +10,6 @@ from nbtensor_ops.activation_formulas import prelu
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.kernel import FLOAT32
 from nbtensor_ops.language import Number, Rows, inline
-from nbtensor_ops.launcher import zeros
 from nbtensor_ops.layout import Shape
 from nbtensor_ops.maths import fma, where
 from nbtensor_ops.simd import LANES, load, prefetch, splat, store
@@ -55,22 +54,6 @@ def with_defaults(run: Callable[..., Buffer], layers: Sequence[tuple[Finish, int
         return run(*arguments)
 
     return complete_and_run
-
-
-def packed_shape(shape: Shape, groups: int) -> Shape:
-    """The shape of what `pack_filters` makes of a weight of `shape`."""
-    return groups * -(-shape[0] // groups // LANES), math.prod(shape[1:]), LANES
-
-
-def pack_filters(weight: Buffer, groups: int) -> Buffer:
-    """A (filters, *kernel, channels) weight, of any strides, in panels. Zeros fill up the last panel of each group."""
-    out = zeros(packed_shape(weight.shape, groups), FLOAT32)
-    panels = np.moveaxis(out.reshape(groups, -1, *weight.shape[1:], LANES), -1, 2)
-    filters = weight.reshape(groups, -1, *weight.shape[1:])
-    whole, rest = divmod(filters.shape[1], LANES)
-    panels[:, :whole] = filters[:, : whole * LANES].reshape(panels[:, :whole].shape)
-    panels[:, whole:, :rest] = filters[:, None, whole * LANES :]
-    return out
 
 
 def in_two_axes(shape: Shape, window: Window, out_size: Shape) -> tuple[Shape, Window, Shape]:
