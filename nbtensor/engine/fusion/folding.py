@@ -117,9 +117,9 @@ def _fold_batch_norm(node: Node, graph: Graph) -> Call | None:
     weight, parameters = before_widening(weight, graph), parameters_by_role(graph, bias, node.inputs[1:])
     if not all(graph.is_parameter(entry) and spec_at(entry).stype == DENSE for entry in (weight, *parameters.values())):
         return None
-    fields = {"roles": tuple(parameters), "eps": node.op.eps}
-    folded = graph.add(_FoldedWeight(**fields), [weight, *parameters.values()])
-    return op, [x, folded, graph.add(_FoldedBias(**fields), [*parameters.values()])]
+    roles, eps = tuple(parameters), node.op.eps
+    folded = graph.add(_FoldedWeight(roles=roles, eps=eps), [weight, *parameters.values()])
+    return op, [x, folded, graph.add(_FoldedBias(roles=roles, eps=eps), [*parameters.values()])]
 
 
 FUSIONS = (_fold_batch_norm,)

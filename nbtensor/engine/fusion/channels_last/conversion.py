@@ -90,9 +90,8 @@ class _Conversion:
         back = _to_first(len(order))
         if x in self.twins:
             axes = tuple([back[axis] for axis in order])
-            self.graph.replace(
-                node, Identity() if list(axes) == sorted(axes) else _Transpose(axes=axes), [self.twins[x]]
-            )
+            op = Identity() if list(axes) == sorted(axes) else _Transpose(axes=axes)
+            self.graph.replace(node, op, [self.twins[x]])
         elif order == back and len(order) in (3, 4):
             self.twins[node, 0] = x
 
@@ -152,9 +151,8 @@ class _Conversion:
         if layer is None or spec_at(inputs[0]).shape != shape:
             return None
         if type(op) is Rescale and layer.bias is not None and is_by_channel(op, shape):
-            return layer._replace(inputs=layer.inputs[:2]).joined(
-                self._terms(layer.bias, inputs[1:], op.eps), terms=True
-            )
+            terms = self._terms(layer.bias, inputs[1:], op.eps)
+            return layer._replace(inputs=layer.inputs[:2]).joined(terms, terms=True)
         if formula is formulas.relu:
             return layer.joined(low=0.0)
         if type(op) is Clip and "-0.0" not in (str(op.a_min), str(op.a_max)):  # it would share its plan with 0.0
@@ -170,7 +168,7 @@ class _Conversion:
     def _twin_call(self, run: Node) -> Call | None:
         op, inputs, spec = run.op, run.inputs, run.plan.spec
         shape, first = spec.shape, run.plan.inputs[0]
-        if ignores_layout(op):
+        if ignores_layout(op) and len(inputs) == 1:
             return op, [self._twin(inputs[0])]
         if isinstance(op, Binary | AddN | Concat):
             return self._combination(run)
