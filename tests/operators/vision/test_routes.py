@@ -12,6 +12,8 @@ from nbtensor_ops.windows import Window
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
 
+FAR = 2**58
+
 
 def meetings(size, out_size, window):
     """For each tap that meets the input, the outputs at which it does and the positions there."""
@@ -104,6 +106,20 @@ def test_convolutions_at_the_limits_of_their_blocks(batch, channels, filters, si
     check(np.random.default_rng(0), batch, 1, channels, filters, size, Window(kernel, stride, (1,) * len(size), pad))
 
 
+@pytest.mark.parametrize(
+    "window",
+    [
+        Window((2, 2), (FAR, FAR), (1, 1), (FAR, FAR)),
+        Window((2, 3), (FAR, 2), (1, 1), (0, 1)),
+        Window((1, 2), (2 * FAR + 9, 1), (FAR, 1), (FAR, 0)),
+        Window((3, 3), (1, 2), (FAR, 10**6), (FAR, 10**6)),
+        Window((3, 1), (FAR - 1, 1), (FAR, 1), (2 * FAR - 3, 0)),
+    ],
+)
+def test_many_filters_with_vast_steps(window):
+    check(np.random.default_rng(0), 2, 1, 16, 16, (4, 5), window)
+
+
 @pytest.mark.parametrize("channels,filters,groups", [(20, 24, 1), (1, 1, 40), (4, 4, 6)])
 def test_the_number_of_threads_changes_no_bit(channels, filters, groups):
     rng, window = np.random.default_rng(0), Window((3, 3), (2, 1), (1, 1), (1, 1))
@@ -133,8 +149,8 @@ def test_max_pooling_of_any_shape(seed):
     if seed % 4 == 0:
         window = Window(size, window.dilate, window.dilate, (0,) * len(size))
     elif seed % 4 == 1:
-        window = window._replace(kernel=(2,) * len(size), stride=(2,) * len(size), pad=(0,) * len(size))
-        size = tuple(length + 1 for length in size)
+        kernel = (1, int(rng.integers(1, 4)), 2)[-len(size) :]
+        window, size = Window(kernel, kernel, window.dilate, (0,) * len(size)), tuple(length + 2 for length in size)
     out_size, dtype = out_size_of(size, window), rng.choice(["float32", "float64"])
     x, y = rng.integers(-9, 9, (2, 3, *size)).astype(dtype), rng.integers(1, 9, (2, 3, *out_size)).astype(dtype)
     x[0, 0], x[0, 1].flat[rng.integers(x[0, 1].size, size=3)] = -np.inf, np.nan
