@@ -60,6 +60,7 @@ def _series(ratio: Callable[[int], tuple[int, int]]) -> Function:
 # What is left of each function without its first terms, which kernels add exactly. `z` is `x**2`.
 exp_rest = _series(lambda k: (1, math.factorial(k + 2)))  # (exp(x) - 1 - x) / z, of x
 log_rest = _series(lambda k: (2, 2 * k + 3))  # (log((1 + x) / (1 - x)) - 2 * x) / x**3, of z
+log_far_rest = _series(lambda k: (2, 2 * k + 5))  # (log_rest(z) - 2 / 3) / z, of z
 sinh_rest = _series(lambda k: (1, math.factorial(2 * k + 3)))  # (sinh(x) - x) / x**3, of z
 sin_rest = _series(lambda k: (-((-1) ** k), math.factorial(2 * k + 3)))  # (sin(x) - x) / x**3, of z
 cos_rest = _series(lambda k: ((-1) ** k, math.factorial(2 * k + 4)))  # (cos(x) - 1 + z / 2) / z**2, of z
@@ -69,7 +70,7 @@ _gauss_mean = _series(lambda k: ((-1) ** k, math.factorial(k) * (2 * k + 1)))  #
 
 with decimal.localcontext(_PRECISE):
     HALF_PI = 3 * (1 + asin_rest(Decimal(1) / 4) / 4) / 2
-    LN_2, LOG10_2 = Decimal(2).ln(), Decimal(2).log10()
+    LN_2, LOG10_2, TWO_THIRDS = Decimal(2).ln(), Decimal(2).log10(), Decimal(2) / 3
 
 
 def erf_rest(z: Decimal) -> Decimal:

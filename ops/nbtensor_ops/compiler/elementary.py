@@ -1,7 +1,7 @@
 """The functions of `maths` on floats, as LLVM instructions on a scalar or on every lane of a vector.
 
 They are branch-free series, good to a few units in the last place, and have the C library's values at zeros,
-infinities and NaN. That library still serves float64 `pow`, and lanes with rare arguments, such as a huge angle.
+infinities and NaN. That library still serves the lanes with rare arguments, such as a huge angle.
 """
 
 import math
@@ -13,13 +13,12 @@ from nbtensor_ops.compiler import coefficients, exponentials, trigonometry
 from nbtensor_ops.compiler.coefficients import fitted
 from nbtensor_ops.compiler.lanes import I32, Lanes, intrinsic, or_from_library
 
-_INSTRUCTIONS = ("fabs", "floor", "ceil", "trunc", "rint", "sqrt")
+_INSTRUCTIONS, _ROUNDINGS = ("fabs", "sqrt"), ("floor", "ceil", "trunc", "rint")
 
 
 def _nearer_root(root: Lanes, cube: Lanes, error: float, terms: int) -> Lanes:
     """Improves a cube root that is within `error`. It is first cut so short that its own cube is exact."""
-    dropped = root.fraction_bits + 1 - (root.fraction_bits + 1) // 3
-    root = root.from_bits((root.bits() >> dropped) << dropped)
+    root = root.cut((root.fraction_bits + 1) // 3)
     gap = (cube - root * root * root) / cube
     return (root * gap).fma(gap.polynomial(fitted(coefficients.cbrt_rest, -3 * error, 3 * error, terms)), root)
 
@@ -68,5 +67,9 @@ def elementary(builder: Any, name: str, *values: Any) -> Any:
     """The function `name` on floating-point scalars or vectors of one type."""
     if name in _INSTRUCTIONS:
         return intrinsic(builder, name, *values)
+    if name in _ROUNDINGS:
+        # Without the fence, LLVM rounds what was loaded from float16 in that type, lane by lane.
+        is_vector = isinstance(values[0].type, ir.VectorType)
+        return intrinsic(builder, name, intrinsic(builder, "arithmetic.fence", *values) if is_vector else values[0])
     function: Any = _OWN.get(name) or getattr(trigonometry, name, None) or getattr(exponentials, name)
     return function(*(Lanes(builder, value) for value in values)).value

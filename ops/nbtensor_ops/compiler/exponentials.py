@@ -4,8 +4,8 @@ import math
 from decimal import Decimal
 
 from nbtensor_ops.compiler import coefficients
-from nbtensor_ops.compiler.coefficients import LN_2, LOG10_2, MILLS_SHIFT, fitted, in_parts
-from nbtensor_ops.compiler.lanes import Lanes, from_library
+from nbtensor_ops.compiler.coefficients import LN_2, LOG10_2, MILLS_SHIFT, TWO_THIRDS, fitted, in_parts
+from nbtensor_ops.compiler.lanes import Lanes
 
 _HALF_LN_2 = 0.3467  # a little over, for rounding
 _LOG_RANGE = 0.02944  # of the square of (m - 1) / (m + 1), for m within a factor of the root of 2 from 1
@@ -22,12 +22,17 @@ def _reduced(x: Lanes, offset: int, terms: int = 0) -> tuple[Lanes, Lanes]:
     return shifted.bits(), (rest * rest).fma(series, rest)
 
 
-def _scaled_exp(x: Lanes, doublings: int = 0) -> Lanes:
-    """`exp(x) * 2**doublings`, for an `x` that does not vanish. Two factors reach subnormals and infinity."""
-    exponent, excess = _reduced(x.at_most(x.by_precision(90, 711)), 2 * x.bias + doublings)
+def _factors(x: Lanes, exponent: Lanes) -> tuple[Lanes, Lanes]:
+    """A power of two, from words with twice the bias, as two factors. They reach subnormals and infinity."""
     half = (exponent >> 1) << x.fraction_bits
-    first = x.from_bits(half)
-    return excess.fma(first, first) * x.from_bits((exponent << x.fraction_bits) - half)
+    return x.from_bits(half), x.from_bits((exponent << x.fraction_bits) - half)
+
+
+def _scaled_exp(x: Lanes, doublings: int = 0) -> Lanes:
+    """`exp(x) * 2**doublings`, for an `x` that does not vanish."""
+    exponent, excess = _reduced(x.at_most(x.by_precision(90, 711)), 2 * x.bias + doublings)
+    first, second = _factors(x, exponent)
+    return excess.fma(first, first) * second
 
 
 def exp(x: Lanes) -> Lanes:
@@ -137,19 +142,50 @@ def atanh(x: Lanes) -> Lanes:
     return (log1p((size + size) / (1 - size)) * 0.5).apply("copysign", x)
 
 
-def pow(base: Lanes, power: Lanes) -> Lanes:
-    """float32 goes through float64, so that a result which it can hold is exact. float64 has nothing wider."""
-    if not base.is_single:
-        return from_library("pow", base, power)
-    size = abs(base)
-    whole, excess = _split(size)
-    logarithm = _outside(whole, size).widened().fma(math.log(2), _log_near_one(excess.widened(), 4))
+def _single_power(whole: Lanes, excess: Lanes, power: Lanes) -> Lanes:
+    logarithm = whole.widened().fma(math.log(2), _log_near_one(excess.widened(), 4))
     product = (logarithm * power.widened()).at_least(-110).at_most(90)
     exponent, excess = _reduced(product, product.bias, 6)
     scale = product.from_bits(exponent << product.fraction_bits)
+    return excess.fma(scale, scale).narrowed(power)
+
+
+def _long_log(whole: Lanes, excess: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """A float64 logarithm roughly, and then to about 63 bits as its first 26 and the rest."""
+    inverse, divisor = 1 / (excess + 2), (excess + 2).cut(26)
+    head = (excess * inverse).cut(13)
+    tail = head.fma((divisor - 2) - excess, (-head).fma(divisor, excess)) * inverse
+    ratio, cube = head + tail, head * head * head
+    square = ratio * ratio
+    (ln_2, ln_2_rest), (two_thirds, two_thirds_rest) = in_parts(LN_2, 41, 2), in_parts(TWO_THIRDS, 13, 2)
+    small = ratio * square * square * square.polynomial(fitted(coefficients.log_far_rest, 0, _LOG_RANGE, 8))
+    small = tail.fma(head.fma(ratio + head, square).fma(2 / 3, 2), cube.fma(two_thirds_rest, small))
+    rough = whole.fma(math.log(2), head.fma(2, cube.fma(two_thirds, small)))
+    first = rough.cut(26)
+    return rough, first, cube.fma(two_thirds, head.fma(2, whole.fma(ln_2, -first))) + whole.fma(ln_2_rest, small)
+
+
+def _double_power(whole: Lanes, excess: Lanes, power: Lanes) -> Lanes:
+    rough, first, second = _long_log(whole, excess)
+    high, low = power.cut(26) * first, (power - power.cut(26)).fma(first, power * second)
+    rounder, (ln_2, ln_2_rest) = 1.5 * 2**52 + 2 * power.bias, in_parts(LN_2, 41, 2)
+    shifted = high.fma(1 / math.log(2), rounder)
+    high, low = (shifted - rounder).fma(-ln_2, high), (shifted - rounder).fma(-ln_2_rest, low)
+    rest = high + low
+    series = rest.polynomial(fitted(coefficients.exp_rest, -_HALF_LN_2, _HALF_LN_2, 11))
+    growth = (rest + 1) + ((1 - (rest + 1)) + rest + (rest * rest).fma(series, (high - rest) + low))
+    first, second = _factors(power, shifted.bits())
+    product = rough * power
+    return (product * math.inf).at_least(0).unless(abs(product) < 750, growth * first * second)
+
+
+def pow(base: Lanes, power: Lanes) -> Lanes:
+    """The logarithm has more digits than the dtype, so that a result which that can hold is exact."""
+    size = abs(base)
+    whole, excess = _split(size)
+    result = (_single_power if base.is_single else _double_power)(_outside(whole, size), excess, power)
     is_whole, half = power.apply("trunc").equals(power), power * 0.5
-    is_one = power.equals(0) | base.equals(1) | (size.equals(1) & is_whole)
-    result = excess.fma(scale, scale).narrowed(base).unless(is_one, 1)
+    result = result.unless(power.equals(0) | base.equals(1) | (size.equals(1) & is_whole), 1)
     result = result.unless(is_whole & ~half.apply("trunc").equals(half), result.apply("copysign", base))
     return result.unless((base < 0) & (base > -math.inf) & ~is_whole, math.nan)
 

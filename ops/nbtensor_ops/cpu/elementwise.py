@@ -19,6 +19,7 @@ from nbtensor_ops.simd import LANES, load, splat, store
 
 _GRAIN = 16384
 _MAX_AXES = 4
+_SHORT_ROW, _MANY_ROWS = 100, 2000
 _UNARY = (*formulas.UNARY, *activation_formulas.UNARY)
 _BINARY = (*formulas.BINARY, *activation_formulas.BINARY, *fused_formulas.BINARY)
 _ARITHMETIC = (formulas.add, formulas.subtract, formulas.multiply, formulas.divide)
@@ -52,8 +53,8 @@ def _next_plane(plane: int, at_a: int, at_b: int, layout: Ids) -> tuple[int, int
 
 
 @inline
-def _operand(x: Flat, start: int, column: int, moves: int) -> Any:
-    return load(x, start + column, len(x) - start - column) if moves else splat(x, x[start])
+def _operand(x: Flat, start: int, column: int, moves: int, count: int) -> Any:
+    return load(x, start + column, count) if moves else splat(x, x[start])
 
 
 @kernel([(dtype, formula) for dtype in FLOATS for formula in _BINARY] + [(INT64, formula) for formula in _ARITHMETIC])
@@ -64,13 +65,19 @@ def _binary(lo: int, hi: int, a: Flat, b: Flat, layout: Ids, out: FlatOut, formu
     """
     rows, width, a_step, a_moves, b_step, b_moves = layout[2], layout[3], layout[6], layout[7], layout[10], layout[11]
     column, row, plane, at_a, at_b = _place_of(lo, layout)
-    while lo < hi:
-        store(out, lo, hi - lo, formula(_operand(a, at_a, column, a_moves), _operand(b, at_b, column, b_moves)))
-        lo, column = lo + LANES, column + LANES
-        if column >= width:
-            lo, column, row, at_a, at_b = lo - column + width, 0, row + 1, at_a + a_step, at_b + b_step
-            if row == rows:
-                row, (plane, at_a, at_b) = 0, _next_plane(plane, at_a, at_b, layout)
+    start = lo - column
+    while start < hi:
+        last = min(width, hi - start) - LANES
+        while column < last:
+            left, right = _operand(a, at_a, column, a_moves, LANES), _operand(b, at_b, column, b_moves, LANES)
+            store(out, start + column, LANES, formula(left, right))
+            column += LANES
+        left = _operand(a, at_a, column, a_moves, len(a) - at_a - column)
+        right = _operand(b, at_b, column, b_moves, len(b) - at_b - column)
+        store(out, start + column, hi - start - column, formula(left, right))
+        start, column, row, at_a, at_b = start + width, 0, row + 1, at_a + a_step, at_b + b_step
+        if row == rows:
+            row, (plane, at_a, at_b) = 0, _next_plane(plane, at_a, at_b, layout)
 
 
 @kernel([(dtype, formula) for dtype in FLOATS for formula in _ARITHMETIC])
@@ -118,6 +125,19 @@ def prepare_unary(formula: Formula, shape: Shape, dtype: DType) -> Callable[[Buf
     return producer(_unary[dtype, formula], math.prod(shape), _GRAIN, (), shape, dtype)
 
 
+def _prepare_with_row(
+    formula: Formula, shape: Shape, width: int, is_first: bool, dtype: DType
+) -> Callable[[Buffer, Buffer], Buffer]:
+    """One operand is a short row. Repeated a few times, it makes a long one of whole vectors."""
+    tile = LANES * (32 // width + 1), width
+    strides = [[0, 1], [math.prod(tile), 1]]
+    layout = _pack_layout([math.prod(shape), math.prod(tile)], strides if is_first else strides[::-1])
+    run = producer(_binary[dtype, formula], math.prod(shape), _GRAIN, (layout,), shape, dtype)
+    if is_first:
+        return lambda a, b: run(broadcast(a.reshape(width), tile), b)
+    return lambda a, b: run(a, broadcast(b.reshape(width), tile))
+
+
 def prepare_binary(
     formula: Formula, a_shape: Shape, b_shape: Shape, dtype: DType
 ) -> Callable[[Buffer, Buffer], Buffer]:
@@ -131,6 +151,13 @@ def prepare_binary(
         if len(sizes) > _MAX_AXES:
             flat = prepare_binary(formula, shape, shape, dtype)
             return lambda a, b: flat(broadcast(a, shape), broadcast(b, shape))
+        if (
+            len(sizes) == 2
+            and sorted(strides) == [[0, 1], [sizes[1], 1]]
+            and sizes[1] < _SHORT_ROW
+            and sizes[0] > _MANY_ROWS
+        ):
+            return _prepare_with_row(formula, shape, sizes[1], strides[0][0] == 0, dtype)
         layout = _pack_layout(sizes, strides)
     return producer(_binary[dtype, formula], math.prod(shape), _GRAIN, (layout,), shape, dtype)
 

@@ -66,6 +66,9 @@ def test_functions_of_two_numbers(name, units, dtype):
     pairs = np.meshgrid(edges(dtype), edges(dtype))
     a, b = (np.concatenate([numbers(dtype, seed), pairs[seed].ravel()]) for seed in (0, 1))
     b[:50_000:2] = np.rint(b[:50_000:2])
+    b[50_000:80_000] = (
+        np.random.default_rng(2).uniform(-1, 1, 30_000) * np.finfo(dtype).maxexp / np.log2(abs(a[50_000:80_000]))
+    )
     got = cpu.binary(getattr(formulas, name), a, b)
     if name == "modulo":
         np.testing.assert_array_equal(got, np.where(b == 0, 0, np.mod(a, b)))
@@ -86,6 +89,10 @@ def test_whole_results_are_exact(dtype):
         cpu.binary(formulas.power, roots * roots, np.array(1.5, dtype)), roots * roots * roots
     )
     np.testing.assert_array_equal(cpu.binary(formulas.hypot, 3 * roots, 4 * roots), 5 * roots)
+    powers = [(base, n, base**n) for base in range(2, 300) for n in range(digits) if base**n < 2**digits]
+    np.testing.assert_array_equal(
+        cpu.binary(formulas.power, *np.array(powers, dtype).T[:2].copy()), np.array(powers)[:, 2]
+    )
     ones = [cpu.unary(formula, np.zeros(1, dtype))[0] for formula in (formulas.exp, formulas.cos, formulas.cosh)]
     assert ones == [1, 1, 1]
 
