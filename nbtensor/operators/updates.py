@@ -6,7 +6,7 @@ of 0 or less means no clipping. The states of a float16 weight should be float32
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NoReturn, TypeGuard, Unpack
 
 from nbtensor.core import storage
@@ -45,6 +45,9 @@ _SQUARES: dict[Any, tuple[int, ...]] = {
 # float16 rounds these, and whatever lies beyond them, to zero and to infinity.
 _HALF_UNDERFLOW, _HALF_OVERFLOW = 2.0**-25, 65520
 
+# The rows to step or else None, their gradient, and the weight followed by its states.
+Piece = tuple[Buffer | None, Buffer, list[Buffer]]
+
 
 def _is_partial(data: Storage) -> TypeGuard[RowSparse]:
     return type(data) is RowSparse and not data.is_full
@@ -82,6 +85,47 @@ def prepare_step(backend: Backend, grad: Storage, tables: Sequence[Storage], is_
     if type(grad) is Csr:
         return size * itemsize + grad.values.size * 24
     return min(_BLOCK // width + 1, weight.shape[0]) * (width * itemsize + 24) if _is_partial(grad) else 0
+
+
+def _lazy_pieces(backend: Backend, grad: RowSparse, tables: Sequence[Storage]) -> Iterator[Piece]:
+    if not len(grad.indices):
+        return
+    if not (any(map(_is_partial, tables)) or _has_half_state(tables)):
+        yield grad.indices, grad.values, list(map(values_of, tables))
+        return
+    places = [store_rows(backend, table, grad.indices) if _is_partial(table) else grad.indices for table in tables]
+    touched = [backend.gather_rows(values_of(table), at) for table, at in zip(tables, places, strict=True)]
+    yield None, grad.values, touched
+    for table, at, rows in zip(tables, places, touched, strict=True):
+        backend.put_rows(values_of(table), at, rows)
+
+
+def _pieces_of_all_rows(backend: Backend, grad: Storage, tables: Sequence[Storage]) -> Iterator[Piece]:
+    _store_all_rows(backend, tables)
+    buffers = list(map(values_of, tables))
+    if not _is_partial(grad) or _has_half_state(tables):
+        yield None, storage.as_dense(backend, grad), buffers
+        return
+    count = _BLOCK // (math.prod(grad.shape[1:]) or 1) + 1
+    for start in range(0, grad.shape[0], count):
+        blocks = [buffer[start : start + count] for buffer in buffers]
+        rows = shifted(backend, backend.arange(len(blocks[0])), start)
+        yield None, storage.read_rows(backend, grad, rows), blocks
+
+
+def dense_pieces(backend: Backend, grad: Storage, tables: Sequence[Storage], is_lazy: bool) -> Iterable[Piece]:
+    """A step of the weight and its states in any storage, as arguments for kernels that write in place.
+
+    Some are copies, which are put back as the iteration goes on, so it must run to its end.
+    """
+    weight = tables[0]
+    if type(weight) is Csr:  # it keeps its pattern
+        _align_states(backend, weight, tables[1:])
+        on_pattern = backend.broadcast(values_at(backend, grad, weight), weight.values.shape)
+        return [(None, on_pattern, list(map(values_of, tables)))]
+    if is_lazy and type(grad) is RowSparse:
+        return _lazy_pieces(backend, grad, tables)
+    return _pieces_of_all_rows(backend, grad, tables)
 
 
 class Update(Op):
@@ -155,49 +199,14 @@ class Update(Op):
         for table, new in zip(tables, (weight, *states), strict=True):
             backend.assign(table, new if new.dtype == table.dtype else backend.cast(new, table.dtype))
 
-    def _step_lazily(self, backend: Backend, grad: RowSparse, tables: Sequence[Storage], hyper: Any) -> None:
-        if not len(grad.indices):
-            return
-        if not (any(map(_is_partial, tables)) or _has_half_state(tables)):
-            self._launch(backend, grad.indices, grad.values, list(map(values_of, tables)), hyper)
-            return
-        places = [store_rows(backend, table, grad.indices) if _is_partial(table) else grad.indices for table in tables]
-        touched = [backend.gather_rows(values_of(table), at) for table, at in zip(tables, places, strict=True)]
-        self._launch(backend, None, grad.values, touched, hyper)
-        for table, at, rows in zip(tables, places, touched, strict=True):
-            backend.put_rows(values_of(table), at, rows)
-
-    def _step_all_rows(self, backend: Backend, grad: Storage, tables: Sequence[Storage], hyper: Any) -> None:
-        _store_all_rows(backend, tables)
-        buffers = list(map(values_of, tables))
-        if not _is_partial(grad) or _has_half_state(tables):
-            self._launch(backend, None, storage.as_dense(backend, grad), buffers, hyper)
-            return
-        count = _BLOCK // (math.prod(grad.shape[1:]) or 1) + 1
-        for start in range(0, grad.shape[0], count):
-            blocks = [buffer[start : start + count] for buffer in buffers]
-            rows = shifted(backend, backend.arange(len(blocks[0])), start)
-            self._launch(backend, None, storage.read_rows(backend, grad, rows), blocks, hyper)
-
-    def _step_entries(self, backend: Backend, grad: Storage, tables: Sequence[Csr], hyper: Any) -> None:
-        """A CSR weight keeps its pattern."""
-        weight = tables[0]
-        _align_states(backend, weight, tables[1:])
-        on_pattern = backend.broadcast(values_at(backend, grad, weight), weight.values.shape)
-        self._launch(backend, None, on_pattern, list(map(values_of, tables)), hyper)
-
     @kernel(DENSE, ANY, ...)
     @kernel(SPARSE, ANY, ..., gives=SPARSE)
     def step(self, plan: Plan, weight: Storage, grad: Storage, *rest: Any) -> Storage:
         backend = plan.backend
         weight = weight if plan.aliases else storage.copy(backend, weight)
         tables, hyper = (weight, *rest[:-1]), rest[-1]
-        if type(weight) is Csr:
-            self._step_entries(backend, grad, (weight, *rest[:-1]), hyper)
-        elif type(grad) is RowSparse and self._is_lazy(weight):
-            self._step_lazily(backend, grad, tables, hyper)
-        else:
-            self._step_all_rows(backend, grad, tables, hyper)
+        for rows, values, buffers in dense_pieces(backend, grad, tables, self._is_lazy(weight)):
+            self._launch(backend, rows, values, buffers, hyper)
         return weight
 
 

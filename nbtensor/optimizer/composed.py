@@ -1,22 +1,22 @@
-"""The optimizers whose step takes several passes, since it needs norms, noise or a sum of gradients."""
+"""The optimizers whose fused step needs more than the elements at hand: norms, noise or a sum of gradients."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Unpack
 
-from nbtensor import ndarray as nd
 from nbtensor.core import storage, writes
-from nbtensor.core.alignment import values_at
 from nbtensor.core.arguments import as_bool, as_choice, as_int
-from nbtensor.core.array import Tensor, adopt
-from nbtensor.core.context import backend_of
+from nbtensor.core.array import Tensor
+from nbtensor.core.context import Context, backend_of
+from nbtensor.core.derived import forget_derived
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import Scope
+from nbtensor.core.random_keys import next_key
 from nbtensor.core.spec import CSR, DENSE
-from nbtensor.core.storage import Csr, Sparse
-from nbtensor.operators.elementwise.pointwise import Rule
+from nbtensor.operators.updates import Piece, dense_pieces
 from nbtensor.optimizer.base import Index, LazyOptimizer, at_least_zero, check_pair, decay_rate, register, zero_state
 from nbtensor.optimizer.fused import SGD, Numbers
 from nbtensor.optimizer.room import Room
@@ -26,98 +26,55 @@ from nbtensor_ops import update_rules
 if TYPE_CHECKING:
     from nbtensor.optimizer.settings import LazySettingsButPrecision, LazySettingsButRate, Settings
 
-# A norm is taken of this many elements at a time, since it makes a few float64 copies.
-_NORM_BLOCK, _NORM_BYTES = 1 << 20, 24
+Pieces = Callable[[], Iterable[Piece]]
 
 
-def _read(array: Tensor, pattern: Sparse | None) -> Tensor:
-    """What `array` holds on `pattern`, or everywhere, as a dense array to compute with. It may share its memory."""
-    backend, data = backend_of(array.ctx), array._data
-    values = storage.as_dense(backend, data) if pattern is None else values_at(backend, data, pattern)
-    if pattern is not None and values.shape != pattern.values.shape:
-        values = backend.broadcast(values, pattern.values.shape)
-    return widened(adopt(values, array.ctx))
+def _norm(array: Tensor) -> float:
+    values, hyper = storage.values_of(array._data), (0.0,) * update_rules.HYPERPARAMETERS
+    return backend_of(array.ctx).step_lengths(update_rules.raw_gradient, None, values, values, (), hyper)[0]
 
 
-def _write(array: Tensor, pattern: Sparse | None, values: Tensor) -> None:
-    """The reverse of `_read`."""
-    new = values.astype(array.dtype, copy=False)._data
-    if new is storage.values_of(array._data):
-        writes.note_write(array, None if pattern is None or isinstance(pattern, Csr) else pattern.indices)
-    elif isinstance(pattern, Csr):
-        writes.overwrite(array, pattern.with_values(new), is_disposable=True)
-    elif pattern is None:
-        backend_of(array.ctx).assign(writes.buffer_to_refill(array), new)
-    else:
-        writes.put_rows(array, pattern.indices, new)
+class _InPieces(LazyOptimizer):
+    """Launches its own kernels on the `dense_pieces` of a step."""
 
+    _state_count: int
 
-def _norm(dense: Tensor) -> float:
-    flat = dense._data.reshape(dense.size)
-    blocks = (adopt(flat[start : start + _NORM_BLOCK], dense.ctx) for start in range(0, dense.size, _NORM_BLOCK))
-    return math.hypot(*[float(block.norm()) for block in blocks])
-
-
-def _norm_bytes(size: int) -> int:
-    return min(size, _NORM_BLOCK) * _NORM_BYTES
-
-
-def _apply(rule: Rule, weight: Tensor, grad: Tensor, states: Sequence[Tensor], *hyper: float) -> None:
-    """Run `rule` in place on dense arrays. Hyperparameters that are left out are 0."""
-    padded = (*hyper, *[0.0] * (update_rules.HYPERPARAMETERS - len(hyper)))
-    backend_of(weight.ctx).update(rule, None, grad._data, weight._data, [state._data for state in states], padded)
-
-
-def _descend(weight: Tensor, direction: Tensor, rate: float) -> None:
-    _apply(update_rules.sgd, weight, direction, (), rate, 0.0, 1.0)
-
-
-class _Composed(LazyOptimizer):
     def __init__(self, lazy_update: bool = False, **kwargs: Unpack[Settings]) -> None:
         super().__init__(lazy_update, **kwargs)
 
-    def _check_state(self, weight: Tensor, state: Any, count: int) -> None:
+    def _check(self, weight: Tensor, grad: Tensor, state: Any) -> None:
         if weight._spec.dtype.kind != "f":
             raise InvalidArgument(f"{type(self).__name__} needs a floating-point weight, not {weight._spec.dtype}")
-        if [(x.shape, x.dtype) for x in state_arrays(state)] != [(weight.shape, state_dtype(weight))] * count:
+        wanted = weight.shape, state_dtype(weight), weight.stype == CSR
+        if [(x.shape, x.dtype, x.stype == CSR) for x in state_arrays(state)] != [wanted] * self._state_count:
             raise InvalidArgument("the state must be what create_state returned for this weight")
 
-    def _pattern(self, weight: Tensor, grad: Tensor) -> Sparse | None:
-        """The entries that a step changes, unless it changes all."""
-        return weight._data if weight.stype == CSR else grad._data if self._is_lazy(weight, grad) else None
-
     def _may_allocate(self, weight: Tensor, grad: Tensor, state: Any) -> bool:
-        return True
+        is_direct = grad.stype == DENSE or self._is_lazy(weight, grad)
+        return not (is_direct and all(map(stores_every_row, (weight, *state_arrays(state)))))
 
     def _make_room(self, weight: Tensor, grad: Tensor, state: Any) -> Room:
-        states, pattern = state_arrays(state), self._pattern(weight, grad)
-        lookups = self._prepare_tables(weight, grad, states)
-        is_read_in_place = pattern is None and stores_every_row(grad) and weight.dtype == state_dtype(weight)
-        arrays = 1 if is_read_in_place else 4 + len(states)  # one is the direction or the noise
-        size = weight.size if pattern is None else pattern.values.size
-        norms = _norm_bytes(size) if self._mixes_rows else 0
-        return Room(weight.ctx, lookups + norms + arrays * size * state_dtype(weight).itemsize)
+        return Room(weight.ctx, self._prepare_tables(weight, grad, state_arrays(state)))
 
-    def _step(self, index: Index, weight: Tensor, grad: Tensor, *states: Tensor) -> None:
-        """Step dense arrays in place."""
+    def _step(self, index: Index, ctx: Context, pieces: Pieces) -> None:
         raise NotImplementedError
 
     def update(self, index: Index, weight: Tensor, grad: Tensor, state: Any) -> None:
         """Step `weight` and `state` in place. The step is never recorded."""
         check_pair(weight, grad)
         self._check(weight, grad, state)
-        pattern, arrays = self._pattern(weight, grad), (weight, *state_arrays(state))
-        with Scope(False, None):
-            writes.check_writable(weight)
-            dense_grad, *dense = [_read(array, pattern) for array in (grad, *arrays)]
-            self._update_count(index)
-            self._step(index, dense[0], dense_grad, *dense[1:])
-            for array, values in zip(arrays, dense, strict=True):
-                _write(array, pattern, values)
+        writes.check_writable(weight)
+        arrays, is_lazy = (weight, *state_arrays(state)), self._is_lazy(weight, grad)
+        self._update_count(index)
+        for array in arrays:
+            writes.note_write(array, grad._data.indices if is_lazy else None)
+        tables, backend = [array._data for array in arrays], backend_of(weight.ctx)
+        self._step(index, weight.ctx, functools.partial(dense_pieces, backend, grad._data, tables, is_lazy))
+        forget_derived(weight)
 
 
 @register
-class LAMB(_Composed):
+class LAMB(_InPieces):
     """Adam with each step scaled to the weight's norm, held between the bounds. Lazily, the norm of the step's rows.
 
     The default rate is 0.001.
@@ -125,6 +82,7 @@ class LAMB(_Composed):
 
     _default_rate = 0.001
     _mixes_rows = True
+    _state_count = 2
 
     def __init__(
         self,
@@ -147,36 +105,35 @@ class LAMB(_Composed):
     def create_state(self, index: Index, weight: Tensor) -> Any:
         return zero_state(weight), zero_state(weight)
 
-    def _check(self, weight: Tensor, grad: Tensor, state: Any) -> None:
-        self._check_state(weight, state, 2)
-
-    def _step(self, index: Index, weight: Tensor, grad: Tensor, *states: Tensor) -> None:
-        steps, rate = self._index_update_count[index], self._get_lr(index)
+    def _step(self, index: Index, ctx: Context, pieces: Pieces) -> None:
+        backend, steps = backend_of(ctx), self._index_update_count[index]
         first, second = (1 - self.beta1**steps, math.sqrt(1 - self.beta2**steps)) if self.bias_correction else (1, 1)
-        shared = rate, self._get_wd(index), self.rescale_grad, self.clip_gradient or 0.0
-        own = 1 - self.beta1, 1 - self.beta2, self.epsilon * second, second / first
-        direction = adopt(backend_of(weight.ctx).empty(weight.shape, weight._spec.dtype), weight.ctx)
-        _apply(update_rules.lamb_direction, weight, grad, (*states, direction), *shared, *own)
-        size = min(max(_norm(weight), self.lower_bound or 0), self.upper_bound or math.inf)
-        length = _norm(direction)
-        _descend(weight, direction, rate * (size / length if size and length else 1))
+        shared = self._get_wd(index), self.rescale_grad, self.clip_gradient or 0.0
+        hyper = *shared, 1 - self.beta1, 1 - self.beta2, self.epsilon * second, second / first
+        size = length = 0.0
+        for rows, grad, (weight, *states) in pieces():
+            found = backend.step_lengths(update_rules.lamb_direction, rows, grad, weight, states, (0.0, *hyper))
+            size, length = math.hypot(size, found[0]), math.hypot(length, found[1])
+        size = min(max(size, self.lower_bound or 0), self.upper_bound or math.inf)
+        rate = self._get_lr(index) * (size / length if size and length else 1)
+        for rows, grad, (weight, *states) in pieces():
+            backend.update(update_rules.lamb, rows, grad, weight, states, (rate, *hyper))
 
 
 @register
-class SGLD(_Composed):
+class SGLD(_InPieces):
     """Langevin dynamics: half a step of SGD, plus normal noise whose variance is the learning rate."""
 
     _is_random = True
+    _state_count = 0
 
-    def _check(self, weight: Tensor, grad: Tensor, state: Any) -> None:
-        self._check_state(weight, state, 0)
-
-    def _step(self, index: Index, weight: Tensor, grad: Tensor, *states: Tensor) -> None:
+    def _step(self, index: Index, ctx: Context, pieces: Pieces) -> None:
         rate = at_least_zero(self._get_lr(index), "the learning rate of SGLD")
-        noise = nd.random.normal(0, math.sqrt(rate), weight.shape, weight.dtype, weight.ctx)
-        shared = rate / 2, self._get_wd(index), self.rescale_grad, self.clip_gradient or 0.0
-        _apply(update_rules.sgd, weight, grad, (), *shared)
-        _descend(weight, noise, -1.0)
+        hyper = rate / 2, self._get_wd(index), self.rescale_grad, self.clip_gradient or 0.0, math.sqrt(rate)
+        key, drawn = next_key(ctx), 0
+        for rows, grad, (weight,) in pieces():
+            backend_of(ctx).langevin_step(rows, grad, weight, key, drawn, hyper)
+            drawn += grad.size
 
 
 @register
@@ -245,13 +202,11 @@ class LBSGD(SGD):
         size = self._prepare_tables(weight, grad, state_arrays(momentum))
         entry_bytes = itemsize if grad.stype == DENSE else itemsize + 8
         summed = sum(storage.values_of(term._data).size for term in (grad, *gathered)) * entry_bytes
-        if self.warmup_strategy == "lars":
-            size += 2 * weight.size * itemsize + _norm_bytes(weight.size)
         return Room(weight.ctx, size + 3 * summed, summed) if self.batch_scale > 1 else Room(weight.ctx, size)
 
     def _multiple(self, index: Index, weight: Tensor, mean: Tensor, seen: float) -> float:
         if self.warmup_strategy == "lars":
-            size, length = (_norm(_read(array, None)) ** 2 for array in (weight, mean))
+            size, length = _norm(weight) ** 2, _norm(mean) ** 2
             return min(max(math.sqrt(size / (length + self._get_wd(index) * size + 1e-18)), 0.01), 100)
         warmup = self.warmup_epochs * self.updates_per_epoch
         progress = 1 if seen >= warmup else (seen / warmup) ** self._POWERS[self.warmup_strategy]

@@ -133,6 +133,12 @@ class Backend(Protocol[B]):
 
     # ---- updates
 
+    def langevin_step(
+        self, rows: B | None, grad: B, weight: B, key: int, first_draw: int, hyper: Sequence[float]
+    ) -> None: ...
+    def step_lengths(
+        self, direction: Formula, rows: B | None, grad: B, weight: B, states: Sequence[B], hyper: Sequence[float]
+    ) -> tuple[float, float]: ...
     def update(
         self, rule: Formula, rows: B | None, grad: B, weight: B, states: Sequence[B], hyper: Sequence[float]
     ) -> None: ...

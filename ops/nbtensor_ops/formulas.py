@@ -44,7 +44,8 @@ def logical_not(x: Number) -> Number:
 @inline
 def round_half_away(x: Number) -> Number:
     whole = maths.trunc(x)
-    return where(maths.fabs(x - whole) >= like(x, 0.5), whole + sign(x), whole)
+    fraction = x - whole
+    return where(maths.fabs(fraction) >= like(x, 0.5), whole + maths.trunc(fraction + fraction), whole)
 
 
 @inline
@@ -126,6 +127,7 @@ def _formula_of(name: str) -> Number:
 
 floor, ceil, trunc, sqrt, cbrt, erf = map(_formula_of, ("floor", "ceil", "trunc", "sqrt", "cbrt", "erf"))
 exp, expm1, log, log1p, log2, log10 = map(_formula_of, ("exp", "expm1", "log", "log1p", "log2", "log10"))
+erfinv, lgamma = map(_formula_of, ("erfinv", "lgamma"))
 sin, cos, tan, asin, acos, atan = map(_formula_of, ("sin", "cos", "tan", "asin", "acos", "atan"))
 sinh, cosh, tanh, asinh, acosh, atanh = map(_formula_of, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
 
@@ -267,19 +269,60 @@ def softrelu_slope(grad: Number, x: Number) -> Number:
     return grad * sigmoid(x)
 
 
+@inline
+def exp_input_slope(grad: Number, x: Number) -> Number:
+    return grad * maths.exp(x)
+
+
+@inline
+def sqrt_input_slope(grad: Number, x: Number) -> Number:
+    return grad / (like(x, 2) * maths.sqrt(x))
+
+
+@inline
+def reciprocal_input_slope(grad: Number, x: Number) -> Number:
+    return -(grad / (x * x))
+
+
+@inline
+def base_derivative(a: Number, b: Number) -> Number:
+    """The derivative of `power` for `a`."""
+    return b * maths.pow(a, b - like(b, b != 0))
+
+
+@inline
+def exponent_derivative(a: Number, b: Number) -> Number:
+    """The derivative of `power` for `b`. An infinite logarithm gives way to a power of 0."""
+    whole = maths.pow(a, b)
+    return whole * where((a == 0) | ((whole == 0) & (a > 0)), like(a, 0), maths.log(a))
+
+
+@inline
+def hypot_derivative(a: Number, b: Number) -> Number:
+    """The derivative of `hypot` for `a`. It is 0 at the origin, like that of `norm`."""
+    longer = maximum(maths.fabs(a), maths.fabs(b))
+    first = where(maths.fabs(a) == longer, sign(a), a / longer)
+    second = where(maths.fabs(b) == longer, like(b, 1), b / longer)
+    return first / maths.sqrt(first * first + second * second)
+
+
 UNARY = (
     *(negative, absolute, sign, square, relu, logical_not, round_half_away, round_half_down, reciprocal, rsqrt, rcbrt),
     *(degrees, radians, sigmoid, softrelu, softsign, floor, ceil, trunc, sqrt, cbrt, erf, exp, expm1, log, log1p),
     *(log2, log10, sin, cos, tan, asin, acos, atan, sinh, cosh, tanh, asinh, acosh, atanh),
-    *(cube, inverse_square, half_power, inverse_half_power),
+    *(cube, inverse_square, half_power, inverse_half_power, erfinv, lgamma),
 )
 BINARY = (
     *(add, subtract, multiply, divide, modulo, power, hypot, maximum, minimum, equal, not_equal, greater),
     *(greater_equal, lesser, lesser_equal, logical_and, logical_or, logical_xor, masked),
     *(square_slope, relu_slope, sigmoid_slope, tanh_slope, sigmoid_input_slope, tanh_input_slope, softrelu_slope),
+    *(base_derivative, exponent_derivative, hypot_derivative),
 )
+# Wider dtypes take these slopes from the output.
+FOR_FLOAT16 = (exp_input_slope, sqrt_input_slope, reciprocal_input_slope)
 # The others need floating-point numbers.
 FOR_INTEGERS = frozenset(
     {negative, absolute, sign, square, relu, logical_not, *BINARY}
     - {power, hypot, sigmoid_input_slope, tanh_input_slope, softrelu_slope}
+    - {base_derivative, exponent_derivative, hypot_derivative}
 )

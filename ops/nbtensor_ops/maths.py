@@ -44,6 +44,20 @@ def normcdf(x: Number) -> Number:
     return type(x)(math.erfc(float(x) * -math.sqrt(0.5)) / 2)
 
 
+def erfinv(x: Number) -> Number:
+    """The inverse of `erf`."""
+    from scipy import special  # slow to import
+
+    return special.erfinv(x)
+
+
+def lgamma(x: Number) -> Number:
+    """The logarithm of the gamma function's magnitude."""
+    from scipy import special
+
+    return special.gammaln(x)
+
+
 def _from_numpy(name: str) -> Any:
     ufunc = getattr(np, "abs" if name == "fabs" else name)
 

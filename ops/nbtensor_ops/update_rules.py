@@ -155,12 +155,34 @@ def ftml(w: Number, grad: Number, old_scale: Number, variance: Number, leader: N
 
 
 @inline
-def lamb_direction(w: Number, grad: Number, mean: Number, variance: Number, direction: Number, h: Any) -> Updated:
-    """Leaves the weight alone, since the length of the step depends on all of `direction`."""
+def _lamb_parts(w: Number, grad: Number, mean: Number, variance: Number, h: Any) -> tuple[Number, Number, Number]:
     wd, rescale, clip, mean_rate, variance_rate, epsilon, correction = h[1], h[2], h[3], h[4], h[5], h[6], h[7]
     g = clipped(rescale * grad, clip)
     mean, variance = averaged(mean, g, mean_rate), averaged_square(variance, g, variance_rate)
-    return w, mean, variance, correction * over(mean, sqrt(variance) + epsilon) + wd * w
+    return correction * over(mean, sqrt(variance) + epsilon) + wd * w, mean, variance
+
+
+@inline
+def lamb(w: Number, grad: Number, mean: Number, variance: Number, s2: Number, h: Any) -> Updated:
+    """The rate has been scaled by the length of `lamb_direction`."""
+    direction, mean, variance = _lamb_parts(w, grad, mean, variance, h)
+    return w - h[0] * direction, mean, variance, s2
+
+
+@inline
+def lamb_direction(w: Number, grad: Number, mean: Number, variance: Number, h: Any) -> Number:
+    return _lamb_parts(w, grad, mean, variance, h)[0]
+
+
+@inline
+def raw_gradient(w: Number, grad: Number, s0: Number, s1: Number, h: Any) -> Number:
+    return grad
+
+
+@inline
+def langevin(w: Number, grad: Number, noise: Number, h: Any) -> Number:
+    """The new weight, given a standard normal number and its factor."""
+    return sgd(w, grad, w, w, w, h)[0] + h[4] * noise
 
 
 @inline
@@ -212,6 +234,8 @@ def row_adagrad(w: Number, grad: Number, row_history: Number, h: Any) -> Number:
     return w - lr * (over(clipped(rescale * grad, clip), like(w, sqrt(row_history + epsilon))) + wd * w)
 
 
+# What a step may measure before it is taken. Each has no states or two, and is 0 where all its elements are.
+DIRECTIONS = (lamb_direction, raw_gradient)
 STATE_COUNTS = {
     sgd: 0,
     sgd_momentum: 1,
@@ -225,7 +249,7 @@ STATE_COUNTS = {
     adamax: 2,
     nadam: 2,
     ftml: 3,
-    lamb_direction: 3,
+    lamb: 2,
     sign_sgd: 0,
     signum: 1,
     dcasgd: 1,

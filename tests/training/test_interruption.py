@@ -198,7 +198,7 @@ def test_a_step_without_enough_memory_changes_nothing():
 
 if __name__ == "__main__":
     for case in OPTIMIZERS:
-        is_in_place = case not in ("lamb", "sgld", "lbsgd sums")
+        is_in_place = case != "lbsgd sums"
         assert (step_with_ever_more_memory(case, "dense") == 0) == is_in_place, case
         for layout in ("rows", "growing", "master"):
             assert step_with_ever_more_memory(case, layout), (case, layout)

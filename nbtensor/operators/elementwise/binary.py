@@ -18,7 +18,8 @@ from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, RowSparse, Sparse, Storage, as_dense, read_rows, values_of, with_values
 from nbtensor.operators.elementwise.integers import fitted_result, must_not_wrap, needs_checks
 from nbtensor.operators.elementwise.pointwise import Pointwise, Rule, SameShape, check_dtype, densely, evaluate
-from nbtensor.operators.elementwise.slopes import HUGE, hypot_slope, widened
+from nbtensor.operators.elementwise.slopes import HUGE, widened
+from nbtensor.operators.reductions.factors import unbroadcast_product
 from nbtensor.operators.shape.broadcasting import broadcast_shape, unbroadcast
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
@@ -137,6 +138,11 @@ class Binary(Pointwise):
                 return grad, grad
             if self.formula is formulas.multiply:
                 return step.needs[0] and apply2(MUL, grad, b), step.needs[1] and apply2(MUL, grad, a)
+        if self.formula is formulas.multiply:
+            return (
+                step.needs[0] and unbroadcast_product(grad, b, a.shape),
+                step.needs[1] and unbroadcast_product(grad, a, b.shape),
+            )
         left, right = self.slopes
         for_a = left(step, grad, a, b) if left and step.needs[0] else None
         for_b = right(step, grad, a, b) if right and step.needs[1] else None
@@ -172,13 +178,7 @@ def _unchanged(step: Step, g: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 ADD = _binary("broadcast_add", formulas.add, _unchanged, _unchanged, "both")
 SUB = _binary("broadcast_sub", formulas.subtract, _unchanged, lambda s, g, a, b: -g, "both")
-MUL: Binary = _binary(
-    "broadcast_mul",
-    formulas.multiply,
-    lambda s, g, a, b: apply2(MUL, g, b),
-    lambda s, g, a, b: apply2(MUL, g, a),
-    "both left right",
-)
+MUL: Binary = _binary("broadcast_mul", formulas.multiply, zero_if="both left right")  # `gradient` has its slopes
 DIV = _binary(
     "broadcast_div",
     formulas.divide,
@@ -189,17 +189,48 @@ DIV = _binary(
 MOD = _binary(
     "broadcast_mod", formulas.modulo, _unchanged, widened(FLOAT64, lambda s, g, a, b: -masked(g * (a / b).floor(), b))
 )
+
+
+def _mixed_power_slope(step: Step, g: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return g * (a ** (b - 1) + b * apply2(_EXPONENT_DERIVATIVE, a, b - 1))
+
+
+_BASE_DERIVATIVE: Binary = _binary(
+    "_base_derivative",
+    formulas.base_derivative,
+    lambda s, g, a, b: g * b * apply2(_BASE_DERIVATIVE, a, b - (b != 0)),
+    _mixed_power_slope,
+)
+_EXPONENT_DERIVATIVE: Binary = _binary(
+    "_exponent_derivative",
+    formulas.exponent_derivative,
+    _mixed_power_slope,
+    lambda s, g, a, b: g * s.result() * (a + (a == 0)).clip(-HUGE, HUGE).log(),
+)
 POWER = _binary(
     "broadcast_power",
     formulas.power,
-    widened(FLOAT64, lambda s, g, a, b: g * b * a ** (b - (b != 0))),
-    widened(FLOAT64, lambda s, g, a, b: g * s.result() * (a + (a == 0)).clip(-HUGE, HUGE).log()),
+    widened(FLOAT64, lambda s, g, a, b: g * apply2(_BASE_DERIVATIVE, a, b)),
+    widened(FLOAT64, lambda s, g, a, b: g * apply2(_EXPONENT_DERIVATIVE, a, b)),
 )
-HYPOT = _binary(
+
+
+def _hypot_curvature(g: Tensor, a: Tensor, b: Tensor, factor: Tensor) -> Tensor:
+    length = apply2(HYPOT, a, b)
+    return g * factor * apply2(HYPOT_DERIVATIVE, b, a) / (length + (length == 0))
+
+
+HYPOT_DERIVATIVE: Binary = _binary(
+    "_hypot_derivative",
+    formulas.hypot_derivative,
+    lambda s, g, a, b: _hypot_curvature(g, a, b, apply2(HYPOT_DERIVATIVE, b, a)),
+    lambda s, g, a, b: _hypot_curvature(g, a, b, -s.result()),
+)
+HYPOT: Binary = _binary(
     "broadcast_hypot",
     formulas.hypot,
-    widened(FLOAT64, hypot_slope),
-    widened(FLOAT64, lambda s, g, a, b: hypot_slope(s, g, b, a)),
+    widened(FLOAT32, lambda s, g, a, b: g * apply2(HYPOT_DERIVATIVE, a, b)),
+    widened(FLOAT32, lambda s, g, a, b: g * apply2(HYPOT_DERIVATIVE, b, a)),
 )
 MAXIMUM = _binary(
     "broadcast_maximum",

@@ -35,7 +35,8 @@ from nbtensor.operators.elementwise.pointwise import (
     densely,
     evaluate,
 )
-from nbtensor.operators.elementwise.slopes import hypot_slope, widened
+from nbtensor.operators.elementwise.slopes import widened
+from nbtensor.operators.shape.creation import full
 from nbtensor_ops import formulas, parametric_formulas
 from nbtensor_ops.backend import Buffer
 
@@ -198,6 +199,10 @@ def _never(k: float) -> bool:
     return False
 
 
+def _hypot_slope(step: Step, g: Tensor, x: Tensor, k: float) -> Tensor:
+    return g * apply2(binary.HYPOT_DERIVATIVE, x, full((), k, x.ctx, x.dtype))
+
+
 def _power_slope(step: Step, g: Tensor, x: Tensor, k: float) -> Tensor:
     if k == 2:
         return binary.square_slope(g, x)
@@ -219,7 +224,7 @@ _define(
     widened(FLOAT32, lambda s, g, x, k: g * s.result() * (math.log(k or 1) if k >= 0 else math.nan)),
     _never,
 )
-_define(binary.HYPOT, "hypot", widened(FLOAT64, hypot_slope), _never)
+_define(binary.HYPOT, "hypot", widened(FLOAT64, _hypot_slope), _never)
 _define(binary.MAXIMUM, "maximum", lambda s, g, x, k: masked(g, densely(x) >= k), lambda k: k <= 0)
 _define(binary.MINIMUM, "minimum", lambda s, g, x, k: masked(g, densely(x) <= k), lambda k: k >= 0)
 _define(binary.EQUAL, "equal", None, lambda k: k != 0)

@@ -35,9 +35,3 @@ def widened(dtype: DType, rule: Rule) -> Rule:
         return rule(rerun, grad.astype(dtype), a, b).astype(own)
 
     return slope
-
-
-def hypot_slope(step: Step, grad: Tensor, x: Tensor, other: Any) -> Tensor:
-    """The gradient of `hypot` for its float64 operand `x`. It is 0 at the origin, like that of `norm`."""
-    length = step.result().clip(0, HUGE)
-    return grad * (x.clip(-HUGE, HUGE) / (length + (length == 0)))

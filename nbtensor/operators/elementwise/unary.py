@@ -25,12 +25,12 @@ from nbtensor.operators.elementwise.binary import (
 from nbtensor.operators.elementwise.integers import needs_checks
 from nbtensor.operators.elementwise.pointwise import Pointwise, Rule, check_dtype, densely, evaluate
 from nbtensor.operators.elementwise.scalar import combine
-from nbtensor_ops import formulas
+from nbtensor_ops import activation_formulas, formulas
 
 # The slopes of these take one step, so they round nothing to float16 on the way.
 _ONE_STEP_SLOPES = {
     *(formulas.negative, formulas.absolute, formulas.square, formulas.relu),
-    *(formulas.sigmoid, formulas.tanh, formulas.softrelu),
+    *(formulas.sigmoid, formulas.tanh, formulas.softrelu, formulas.log, activation_formulas.gelu),
 }
 # These slopes serve once the input has been overwritten. They lose what the output has rounded away.
 _FROM_OUTPUT_IF_NEED_BE: dict[Rule, Rule] = {formulas.sigmoid: sigmoid_slope, formulas.tanh: tanh_slope}
@@ -65,6 +65,8 @@ class Unary(Pointwise):
             return [_FROM_OUTPUT_IF_NEED_BE[self.formula](grad, step.result())]
         if self.formula in _ONE_STEP_SLOPES or x._spec.dtype != FLOAT16:
             return [slope(grad, step.result() if self.from_output else x)]
+        if self.formula in _FLOAT16_SLOPES and grad._spec.stype == x._spec.stype == DENSE:
+            return [_FLOAT16_SLOPES[self.formula](grad, x)]
         wide = x.astype(FLOAT32)
         return [slope(grad.astype(FLOAT32), apply1(self, wide) if self.from_output else wide).astype(FLOAT16)]
 
@@ -92,6 +94,15 @@ _sigmoid_slope: Rule = slope_operator(
     formulas.sigmoid_input_slope, lambda g, x: -(_sigmoid_slope(g, x) * (x * 0.5).tanh())
 )
 _tanh_slope: Rule = slope_operator(formulas.tanh_input_slope, lambda g, x: -2 * _tanh_slope(g, x) * x.tanh())
+_exp_slope: Rule = slope_operator(formulas.exp_input_slope, lambda g, x: _exp_slope(g, x))
+_sqrt_slope: Rule = slope_operator(formulas.sqrt_input_slope, lambda g, x: _sqrt_slope(g, x) / x * -0.5)
+_reciprocal_slope: Rule = slope_operator(formulas.reciprocal_input_slope, lambda g, x: _reciprocal_slope(g, x) / x * -2)
+# These functions are so cheap that the casts to float32 would be most of their gradients' time.
+_FLOAT16_SLOPES: dict[Rule, Rule] = {
+    formulas.exp: _exp_slope,
+    formulas.sqrt: _sqrt_slope,
+    formulas.reciprocal: _reciprocal_slope,
+}
 
 ABS = _unary("abs", formulas.absolute, lambda g, x: g * x.sign())
 SIGN = _unary("sign", formulas.sign, None)

@@ -16,6 +16,8 @@ _PRECISE = decimal.Context(prec=60, rounding=decimal.ROUND_HALF_EVEN, traps=[])
 _SERIES_TERMS = 90
 # The normal tail is fitted in `x / (x + MILLS_SHIFT)`, which draws its long range together.
 MILLS_SHIFT = 4
+# The inverse error function is fitted likewise, and around the middle of its range, lest the many terms cancel.
+ERFINV_SHIFT, ERFINV_CENTRE = 8, 0.2578125
 
 
 @functools.cache
@@ -91,3 +93,14 @@ def mills_rest(share: Decimal) -> Decimal:
     else:  # Laplace's continued fraction
         ratio = 1 / functools.reduce(lambda below, k: x + k / below, range(200, 0, -1), x)
     return ratio * (x + MILLS_SHIFT) / (4 * HALF_PI).sqrt()
+
+
+def erfinv_rest(offset: Decimal) -> Decimal:
+    """`erfinv(x) / x * u`, where `u` is `offset + ERFINV_CENTRE` and `1 / sqrt(ERFINV_SHIFT - log(1 - x**2))`."""
+    u = offset + Decimal(ERFINV_CENTRE)
+    depth = 1 / (u * u) - ERFINV_SHIFT
+    x, z = (1 - (-depth).exp()).sqrt(), (2 * depth).sqrt()
+    for _ in range(8):  # Newton's method on the logarithm of the tail, for the root times the root of 2
+        mills = mills_rest(z / (z + MILLS_SHIFT)) / (z + MILLS_SHIFT)
+        z += ((2 * mills / (1 - x)).ln() - z * z / 2) * mills * (4 * HALF_PI).sqrt()
+    return z / Decimal(2).sqrt() / x * u

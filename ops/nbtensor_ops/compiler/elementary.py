@@ -1,17 +1,18 @@
 """The functions of `maths` on floats, as LLVM instructions on a scalar or on every lane of a vector.
 
 They are branch-free series, good to a few units in the last place, and have the C library's values at zeros,
-infinities and NaN. That library still serves the lanes with rare arguments, such as a huge angle.
+infinities and NaN. That library still serves `lgamma`, and the lanes with rare arguments, such as a huge angle.
 """
 
 import math
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
 
 from nbtensor_ops.compiler import coefficients, exponentials, trigonometry
 from nbtensor_ops.compiler.coefficients import fitted
-from nbtensor_ops.compiler.lanes import I32, Lanes, intrinsic, or_from_library
+from nbtensor_ops.compiler.lanes import I32, Lanes, from_library, intrinsic, or_from_library
 
 _INSTRUCTIONS, _ROUNDINGS = ("fabs", "sqrt"), ("floor", "ceil", "trunc", "rint")
 
@@ -60,7 +61,12 @@ def _fmod(a: Lanes, b: Lanes) -> Lanes:
     return or_from_library(rest.narrowed(a).apply("copysign", a), ~is_plain, "fmod", a, b)
 
 
-_OWN = {"cbrt": _cbrt, "hypot": _hypot, "fmod": _fmod}
+def _lgamma(x: Lanes) -> Lanes:
+    """The plain function would have all threads write the sign to one global."""
+    return from_library("lgamma{}_r", x, shared=[cgutils.alloca_once(x.builder, I32)])
+
+
+_OWN = {"cbrt": _cbrt, "lgamma": _lgamma, "hypot": _hypot, "fmod": _fmod}
 
 
 def elementary(builder: Any, name: str, *values: Any) -> Any:

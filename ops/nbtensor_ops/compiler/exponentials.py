@@ -4,7 +4,16 @@ import math
 from decimal import Decimal
 
 from nbtensor_ops.compiler import coefficients
-from nbtensor_ops.compiler.coefficients import LN_2, LOG10_2, MILLS_SHIFT, TWO_THIRDS, fitted, in_parts
+from nbtensor_ops.compiler.coefficients import (
+    ERFINV_CENTRE,
+    ERFINV_SHIFT,
+    LN_2,
+    LOG10_2,
+    MILLS_SHIFT,
+    TWO_THIRDS,
+    fitted,
+    in_parts,
+)
 from nbtensor_ops.compiler.lanes import Lanes
 
 _HALF_LN_2 = 0.3467  # a little over, for rounding
@@ -212,3 +221,11 @@ def erf(x: Lanes) -> Lanes:
     far = (-excess.fma(scale, scale)).fma(_mills(size * math.sqrt(2)), 1)
     near = size.fma(square.polynomial(fitted(coefficients.erf_rest, 0, 1, x.by_precision(7, 13))), size)
     return far.unless(size < 1, near).apply("copysign", x)
+
+
+def erfinv(x: Lanes) -> Lanes:
+    size, (deepest, terms) = abs(x), x.by_precision((16, 15), (36.1, 40))
+    root = (ERFINV_SHIFT - log((1 - size) * (1 + size))).apply("sqrt")
+    ends = (1 / math.sqrt(ERFINV_SHIFT + depth) - ERFINV_CENTRE for depth in (deepest, 0))
+    series = (1 / root - ERFINV_CENTRE).polynomial(fitted(coefficients.erfinv_rest, *ends, terms))
+    return x * (series * root).unless(size.equals(1), math.inf)

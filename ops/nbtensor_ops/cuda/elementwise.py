@@ -18,7 +18,7 @@ from nbtensor_ops.language import Formula
 from nbtensor_ops.layout import Shape, broadcast_layout
 
 UNARY = (*formulas.UNARY, *activation_formulas.UNARY)
-BINARY = (*formulas.BINARY, *activation_formulas.BINARY, *fused_formulas.BINARY)
+BINARY = (*formulas.BINARY, *formulas.FOR_FLOAT16, *activation_formulas.BINARY, *fused_formulas.BINARY)
 # Arithmetic on the other integers, and on bool, goes through int64 copies.
 _INTEGERS = (np.dtype("int32"), INT64, np.dtype("uint64"))
 

@@ -59,7 +59,8 @@ def _update(
             s2[at] = v2
 
 
-def _chosen(rows: Buffer | None) -> tuple[bool, Buffer]:
+def chosen_rows(rows: Buffer | None) -> tuple[bool, Buffer]:
+    """Whether a step is lazy, and its rows, as a kernel takes them."""
     return (False, empty((0,), INT64)) if rows is None else (True, rows)
 
 
@@ -72,7 +73,7 @@ def update(
     spare = states[0] if states else weight if weight.dtype.itemsize > 2 else empty((0,), computed_as(weight.dtype))
     pack, padded = pack_for(width, grad, weight, *states), (*states, spare, spare, spare)[:3]
     launch = _update[weight.dtype, pack, rule, len(states)]
-    launch(grad.size // pack, *_chosen(rows), width // pack, grad, weight, *padded, hyper[:4], hyper[4:])
+    launch(grad.size // pack, *chosen_rows(rows), width // pack, grad, weight, *padded, hyper[:4], hyper[4:])
 
 
 @kernel(packed(FLOATS))
@@ -105,4 +106,4 @@ def update_by_row(rows: Buffer | None, grad: Buffer, weight: Buffer, history: Bu
     pack = pack_for(row_width(weight), grad, weight)
     width = row_width(weight) // pack
     launch = _update_by_row[weight.dtype, pack]
-    launch(len(grad), team_for(width), *_chosen(rows), width, grad, weight, history, *hyper[:5])
+    launch(len(grad), team_for(width), *chosen_rows(rows), width, grad, weight, history, *hyper[:5])

@@ -48,9 +48,23 @@ def test_functions_of_one_number(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_erf(dtype):
+@pytest.mark.parametrize(("name", "units"), [("erf", 4), ("erfinv", 10)])
+def test_the_error_function_and_its_inverse(name, units, dtype):
     x = numbers(dtype)
-    assert_within(4, cpu.unary(formulas.erf, x), special.erf(x.astype("float64")))
+    assert_within(
+        units, cpu.unary(getattr(formulas, name), x), np.copysign(getattr(special, name)(x.astype("float64")), x)
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_lgamma(dtype):
+    x = np.concatenate([np.random.default_rng(0).normal(0, 30, 1000), [0, -3, 1, 2, 1e30, np.inf, np.nan]]).astype(
+        dtype
+    )
+    tolerance = 20 * np.finfo(dtype).eps
+    np.testing.assert_allclose(
+        cpu.unary(formulas.lgamma, x), special.gammaln(x.astype("float64")), tolerance, tolerance
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
