@@ -1,25 +1,25 @@
 """The functions of `maths` on floats, as LLVM instructions on a scalar or on every lane of a vector.
 
 They are branch-free series, good to a few units in the last place, and have the C library's values at zeros,
-infinities and NaN. That library still serves float64 `pow`, and lanes with rare arguments, such as a huge angle.
+infinities and NaN. That library still serves `lgamma`, and the lanes with rare arguments, such as a huge angle.
 """
 
 import math
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
 
 from nbtensor_ops.compiler import coefficients, exponentials, trigonometry
 from nbtensor_ops.compiler.coefficients import fitted
-from nbtensor_ops.compiler.lanes import I32, Lanes, intrinsic, or_from_library
+from nbtensor_ops.compiler.lanes import I32, Lanes, from_library, intrinsic, or_from_library
 
-_INSTRUCTIONS = ("fabs", "floor", "ceil", "trunc", "rint", "sqrt")
+_INSTRUCTIONS, _ROUNDINGS = ("fabs", "sqrt"), ("floor", "ceil", "trunc", "rint")
 
 
 def _nearer_root(root: Lanes, cube: Lanes, error: float, terms: int) -> Lanes:
     """Improves a cube root that is within `error`. It is first cut so short that its own cube is exact."""
-    dropped = root.fraction_bits + 1 - (root.fraction_bits + 1) // 3
-    root = root.from_bits((root.bits() >> dropped) << dropped)
+    root = root.cut((root.fraction_bits + 1) // 3)
     gap = (cube - root * root * root) / cube
     return (root * gap).fma(gap.polynomial(fitted(coefficients.cbrt_rest, -3 * error, 3 * error, terms)), root)
 
@@ -61,12 +61,21 @@ def _fmod(a: Lanes, b: Lanes) -> Lanes:
     return or_from_library(rest.narrowed(a).apply("copysign", a), ~is_plain, "fmod", a, b)
 
 
-_OWN = {"cbrt": _cbrt, "hypot": _hypot, "fmod": _fmod}
+def _lgamma(x: Lanes) -> Lanes:
+    """The plain function would have all threads write the sign to one global."""
+    return from_library("lgamma{}_r", x, shared=[cgutils.alloca_once(x.builder, I32)])
+
+
+_OWN = {"cbrt": _cbrt, "lgamma": _lgamma, "hypot": _hypot, "fmod": _fmod}
 
 
 def elementary(builder: Any, name: str, *values: Any) -> Any:
     """The function `name` on floating-point scalars or vectors of one type."""
     if name in _INSTRUCTIONS:
         return intrinsic(builder, name, *values)
+    if name in _ROUNDINGS:
+        # Without the fence, LLVM rounds what was loaded from float16 in that type, lane by lane.
+        is_vector = isinstance(values[0].type, ir.VectorType)
+        return intrinsic(builder, name, intrinsic(builder, "arithmetic.fence", *values) if is_vector else values[0])
     function: Any = _OWN.get(name) or getattr(trigonometry, name, None) or getattr(exponentials, name)
     return function(*(Lanes(builder, value) for value in values)).value
