@@ -15,6 +15,7 @@ from nbtensor.engine.fusion.folding import before_widening
 from nbtensor.engine.fusion.graph import Graph, spec_at
 from nbtensor.operators.elementwise.binary import AddN, Binary
 from nbtensor.operators.elementwise.casting import Identity
+from nbtensor.operators.elementwise.parametric import Parametric
 from nbtensor.operators.elementwise.scalar import Clip, WithScalar
 from nbtensor.operators.elementwise.unary import Unary
 from nbtensor.operators.nn.channels import Rescale
@@ -67,7 +68,7 @@ def stored_weight(weight: Entry, graph: Graph) -> tuple[Entry, Shape]:
 
 def ignores_layout(op: Op) -> bool:
     """Whether `op` treats each element of a single array on its own."""
-    return isinstance(op, Unary | WithScalar | Clip | Identity) or op.name == "Cast"
+    return isinstance(op, Unary | WithScalar | Parametric | Clip | Identity) or op.name == "Cast"
 
 
 def _has_fixed_weight(run: Node, graph: Graph) -> bool:
@@ -102,7 +103,7 @@ def _convolution_saving(run: Node) -> float | None:
 def _follower_saving(run: Node) -> float | None:
     """What another operator gains from the layout, or None if it needs the standard one."""
     op = run.op
-    if isinstance(op, Binary) or op.name == "_max_pool":
+    if isinstance(op, Binary | Parametric) or op.name == "_max_pool":
         return _PASS * run.plan.inputs[0].size
     follows = ignores_layout(op) or isinstance(op, AddN | Concat | Rescale) or (type(op) in (Sum, Mean) and op.keepdims)
     return 0 if follows else None

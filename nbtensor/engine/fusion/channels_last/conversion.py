@@ -25,14 +25,16 @@ from nbtensor.engine.fusion.folding import ChannelTerms, is_by_channel, paramete
 from nbtensor.engine.fusion.graph import Call, Graph, spec_at
 from nbtensor.operators.elementwise.binary import AddN, Binary
 from nbtensor.operators.elementwise.casting import Identity
+from nbtensor.operators.elementwise.parametric import Parametric
 from nbtensor.operators.elementwise.scalar import Clip
 from nbtensor.operators.elementwise.unary import Unary
 from nbtensor.operators.nn.channels import Rescale
 from nbtensor.operators.reductions.reduce import Mean, Sum
+from nbtensor.operators.shape.creation import _Full
 from nbtensor.operators.shape.joining import Concat
 from nbtensor.operators.shape.reshaping import _Transpose
 from nbtensor.operators.vision.convolution import Convolve
-from nbtensor_ops import activation_formulas, formulas
+from nbtensor_ops import activation_formulas, formulas, parametric_formulas
 from nbtensor_ops.cpu.vision.channels_last.packing import packed_shape
 from nbtensor_ops.cpu.vision.channels_last.tiles import Finish
 
@@ -105,8 +107,8 @@ class _Conversion:
     def _convolution(self, run: Node) -> _Layer:
         op, (x, weight, *bias) = run.op, run.inputs
         if is_average(run, self.graph):  # its weight may have one tap that stands for all
-            shape = packed_shape((op.groups, *op.window.kernel), 1)
-            packed = self.graph.add(self.graph.runs[weight[0]].op.replace(shape=shape), [])
+            filler = self.graph.runs[weight[0]].op.replace(shape=packed_shape((op.groups, *op.window.kernel), 1))
+            packed = self.graph.add(filler, [])
         else:
             stored, axes = stored_weight(weight, self.graph)
             packed = self.graph.add(PackFilters(axes=axes, groups=1 if is_depthwise(run) else op.groups), [stored])
@@ -142,7 +144,7 @@ class _Conversion:
 
     def _extended_layer(self, run: Node) -> _Layer | None:
         op, inputs, shape = run.op, run.inputs, run.plan.shape
-        formula = op.formula if isinstance(op, Unary | Binary) else None
+        formula = op.formula if isinstance(op, Unary | Binary | Parametric) else None
         if formula is formulas.add and all(spec.shape == shape for spec in run.plan.inputs):
             for own, other in (inputs, inputs[::-1]):
                 if (layer := self._open_layer(own)) and not layer.op.finish.residual:
@@ -157,6 +159,9 @@ class _Conversion:
             return layer.joined(low=0.0)
         if type(op) is Clip and "-0.0" not in (str(op.a_min), str(op.a_max)):  # it would share its plan with 0.0
             return layer.joined(low=float(op.a_min), high=float(op.a_max))
+        if formula is parametric_formulas.leaky:
+            slope = _Full(shape=(1,), dtype=FLOAT32, ctx=run.plan.spec.ctx, value=op.numbers[0])
+            return layer.joined(self.graph.add(slope, []), slopes=True)
         if formula is activation_formulas.prelu:
             slopes = spec_at(inputs[1])
             if slopes.size == 1 or slopes.shape == (1, shape[1], *[1] * (len(shape) - 2)):
