@@ -21,23 +21,6 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture
-def call(gpu):
-    """Call a function of the backend on NumPy arrays, and give the result and the arguments as it left them."""
-
-    def convert(value, kind, change):
-        if isinstance(value, list) or type(value) is tuple:
-            return type(value)(convert(item, kind, change) for item in value)
-        return change(value) if isinstance(value, kind) else value
-
-    def call(name, *arguments, written=False):
-        arguments = convert(arguments, np.ndarray, lambda x: gpu.from_host(x, x.dtype))
-        result = getattr(gpu, name)(*arguments)
-        return convert(arguments if written else result, type(gpu.empty((0,), I64)), gpu.to_host)
-
-    return call
-
-
 def same(got, want):
     np.testing.assert_array_equal(got, want, strict=True)
 
@@ -225,9 +208,9 @@ def test_patterns(call, rng, lengths):
         x.tolist() for x in (flipped.indptr, flipped.indices, flipped.data)
     ]
     rows = np.arange(a.shape[0])[::-1].repeat(2)
-    indptr, entries = call("entries_of_rows", first[0], rows)
-    same(indptr, a[rows].indptr.astype(I64))
-    same(a.data[entries], a[rows].data)
+    for columns, want in ((None, a[rows]), ((2, 9), a[rows][:, 2:9])):
+        found = call("csr_rows", *first, a.data, rows, columns)
+        assert [part.tolist() for part in found] == [x.tolist() for x in (want.indptr, want.indices, want.data)]
     for got, want in zip(call("group", first[1], 12), np.unique(first[1], return_inverse=True), strict=True):
         same(got, want)
 
@@ -291,13 +274,41 @@ def test_long_products_do_not_drift(call, dtype, stack, rows, columns, extra):
     close(call("matmul", a.mT, b.mT, True, True), want)
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4", "i8"])
+@pytest.mark.parametrize("shape,axis", [((5,), 0), ((3, 5), 1), ((2, 5, 4), 1), ((0, 5), 1)])
+def test_lookups_along_an_axis(call, rng, dtype, shape, axis):
+    x, ids = rng.integers(0, 9, shape).astype(dtype), np.array([4, 0, 4])
+    slices, want = x.take(ids, axis), np.zeros_like(x)
+    np.add.at(want, (*[slice(None)] * axis, ids), slices)
+    same(call("gather_slices", x, ids, axis), slices)
+    same(call("scatter_slices", slices, ids, axis, 5), want)
+    positions = np.indices(shape)[axis].take(ids, axis)
+    same(call("add_along", x, slices, positions, axis, written=True)[0], x + want)
+    same(
+        call("one_hot", ids - 1, 4, np.array([2, 7], dtype)), np.where(ids[:, None] == range(1, 5), 7, 2).astype(dtype)
+    )
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "i8"])
+@pytest.mark.parametrize("density", [0, 0.4])
+def test_the_product_of_two_csr_matrices(call, rng, dtype, density):
+    a, b = (sparse.csr_array(rng.integers(1, 4, shape) * (rng.random(shape) < density)) for shape in ((5, 6), (6, 7)))
+    left, right, want = (
+        (x.indptr.astype(I64), x.indices.astype(I64), x.data.astype(dtype)) for x in (a, b, (a @ b).sorted_indices())
+    )
+    for found, expected in zip(call("csr_times_csr", *left, *right, 7), want, strict=True):
+        same(found, expected)
+    same(call("csr_to_dense", *want, 7), (a @ b).toarray().astype(dtype))
+
+
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
 @pytest.mark.parametrize("shape", [(8,), (64,), (2, 8)])
 def test_every_nan_sorts_last_and_ties_keep_their_order(call, dtype, shape):
     x = np.resize(np.array([np.nan, 0.0, np.copysign(np.nan, -1), -0.0, np.inf, np.nan, -np.inf, -2], dtype), shape)
     x.reshape(-1).view(f"u{x.itemsize}")[0] += 1  # a NaN with a payload
     for ascending in (True, False):
-        same(call("argsort", x, x.ndim - 1, ascending), cpu.argsort(x, x.ndim - 1, ascending))
+        for count in (3, shape[-1]):
+            same(call("argsort", x, x.ndim - 1, ascending, count), cpu.argsort(x, x.ndim - 1, ascending, count))
 
 
 @pytest.mark.parametrize(
