@@ -297,3 +297,10 @@ def test_an_image_that_an_operator_writes_in_place_is_read_afresh():
         outputs.append([x.astype("float32") for x in net.bind(mx.cpu(), arguments, aux_states=states).forward()])
     assert (outputs[1][0] != outputs[1][2]).asnumpy().any()
     assert_close(*outputs)
+
+
+@pytest.mark.parametrize(("dtype", "calls"), [("float32", 3), ("float64", 1)])
+def test_an_executor_spends_no_kernel_on_batch_norm(dtype, calls):
+    net = sym.BatchNorm(sym.Convolution(sym.var("data"), kernel=(3, 3), num_filter=16), fix_gamma=False)
+    executor = net.simple_bind(mx.cpu(), "null", {"data": dtype}, data=(2, 3, 6, 6))
+    assert f"kernel calls: {calls};" in executor.explain()

@@ -24,6 +24,12 @@ def before_widening(entry: Entry, graph: Graph) -> Entry:
     return source if (spec_at(source).dtype, spec_at(source).stype) == (FLOAT16, DENSE) else entry
 
 
+def _before_copying(entry: Entry, graph: Graph) -> Entry:
+    """A trace that may be differentiated, as an executor's, copies BatchNorm's statistics."""
+    call = graph.call(entry)
+    return call[1][0] if call and call[0].name == "_copy" else entry
+
+
 def is_by_channel(op: Rescale, shape: Shape) -> bool:
     """Whether `op` normalises axis 1 of data of `shape`."""
     return op.cube == around(shape, 1)
@@ -34,7 +40,7 @@ def parameters_by_role(graph: Graph, bias: Sequence[Entry], norm: Sequence[Entry
     roles = dict(zip(("bias",), bias, strict=False)) | dict(zip(("gamma", "beta", "mean", "var"), norm, strict=False))
     if norm and (call := graph.call(norm[0])) and call[0].name == "ones_like":  # as fix_gamma makes it
         del roles["gamma"]
-    return {role: before_widening(entry, graph) for role, entry in roles.items()}
+    return {role: before_widening(_before_copying(entry, graph), graph) for role, entry in roles.items()}
 
 
 class ChannelTerms(Op):
