@@ -16,6 +16,8 @@ _PRECISE = decimal.Context(prec=60, rounding=decimal.ROUND_HALF_EVEN, traps=[])
 _SERIES_TERMS = 90
 # The normal tail is fitted in `x / (x + MILLS_SHIFT)`, which draws its long range together.
 MILLS_SHIFT = 4
+# The inverse error function is fitted likewise, and around the middle of its range, lest the many terms cancel.
+ERFINV_SHIFT, ERFINV_CENTRE = 8, 0.2578125
 
 
 @functools.cache
@@ -60,6 +62,7 @@ def _series(ratio: Callable[[int], tuple[int, int]]) -> Function:
 # What is left of each function without its first terms, which kernels add exactly. `z` is `x**2`.
 exp_rest = _series(lambda k: (1, math.factorial(k + 2)))  # (exp(x) - 1 - x) / z, of x
 log_rest = _series(lambda k: (2, 2 * k + 3))  # (log((1 + x) / (1 - x)) - 2 * x) / x**3, of z
+log_far_rest = _series(lambda k: (2, 2 * k + 5))  # (log_rest(z) - 2 / 3) / z, of z
 sinh_rest = _series(lambda k: (1, math.factorial(2 * k + 3)))  # (sinh(x) - x) / x**3, of z
 sin_rest = _series(lambda k: (-((-1) ** k), math.factorial(2 * k + 3)))  # (sin(x) - x) / x**3, of z
 cos_rest = _series(lambda k: ((-1) ** k, math.factorial(2 * k + 4)))  # (cos(x) - 1 + z / 2) / z**2, of z
@@ -69,7 +72,7 @@ _gauss_mean = _series(lambda k: ((-1) ** k, math.factorial(k) * (2 * k + 1)))  #
 
 with decimal.localcontext(_PRECISE):
     HALF_PI = 3 * (1 + asin_rest(Decimal(1) / 4) / 4) / 2
-    LN_2, LOG10_2 = Decimal(2).ln(), Decimal(2).log10()
+    LN_2, LOG10_2, TWO_THIRDS = Decimal(2).ln(), Decimal(2).log10(), Decimal(2) / 3
 
 
 def erf_rest(z: Decimal) -> Decimal:
@@ -90,3 +93,14 @@ def mills_rest(share: Decimal) -> Decimal:
     else:  # Laplace's continued fraction
         ratio = 1 / functools.reduce(lambda below, k: x + k / below, range(200, 0, -1), x)
     return ratio * (x + MILLS_SHIFT) / (4 * HALF_PI).sqrt()
+
+
+def erfinv_rest(offset: Decimal) -> Decimal:
+    """`erfinv(x) / x * u`, where `u` is `offset + ERFINV_CENTRE` and `1 / sqrt(ERFINV_SHIFT - log(1 - x**2))`."""
+    u = offset + Decimal(ERFINV_CENTRE)
+    depth = 1 / (u * u) - ERFINV_SHIFT
+    x, z = (1 - (-depth).exp()).sqrt(), (2 * depth).sqrt()
+    for _ in range(8):  # Newton's method on the logarithm of the tail, for the root times the root of 2
+        mills = mills_rest(z / (z + MILLS_SHIFT)) / (z + MILLS_SHIFT)
+        z += ((2 * mills / (1 - x)).ln() - z * z / 2) * mills * (4 * HALF_PI).sqrt()
+    return z / Decimal(2).sqrt() / x * u

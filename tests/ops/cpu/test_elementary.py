@@ -48,9 +48,23 @@ def test_functions_of_one_number(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_erf(dtype):
+@pytest.mark.parametrize(("name", "units"), [("erf", 4), ("erfinv", 10)])
+def test_the_error_function_and_its_inverse(name, units, dtype):
     x = numbers(dtype)
-    assert_within(4, cpu.unary(formulas.erf, x), special.erf(x.astype("float64")))
+    assert_within(
+        units, cpu.unary(getattr(formulas, name), x), np.copysign(getattr(special, name)(x.astype("float64")), x)
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_lgamma(dtype):
+    x = np.concatenate([np.random.default_rng(0).normal(0, 30, 1000), [0, -3, 1, 2, 1e30, np.inf, np.nan]]).astype(
+        dtype
+    )
+    tolerance = 20 * np.finfo(dtype).eps
+    np.testing.assert_allclose(
+        cpu.unary(formulas.lgamma, x), special.gammaln(x.astype("float64")), tolerance, tolerance
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -66,6 +80,9 @@ def test_functions_of_two_numbers(name, units, dtype):
     pairs = np.meshgrid(edges(dtype), edges(dtype))
     a, b = (np.concatenate([numbers(dtype, seed), pairs[seed].ravel()]) for seed in (0, 1))
     b[:50_000:2] = np.rint(b[:50_000:2])
+    b[50_000:80_000] = (
+        np.random.default_rng(2).uniform(-1, 1, 30_000) * np.finfo(dtype).maxexp / np.log2(abs(a[50_000:80_000]))
+    )
     got = cpu.binary(getattr(formulas, name), a, b)
     if name == "modulo":
         np.testing.assert_array_equal(got, np.where(b == 0, 0, np.mod(a, b)))
@@ -86,6 +103,10 @@ def test_whole_results_are_exact(dtype):
         cpu.binary(formulas.power, roots * roots, np.array(1.5, dtype)), roots * roots * roots
     )
     np.testing.assert_array_equal(cpu.binary(formulas.hypot, 3 * roots, 4 * roots), 5 * roots)
+    powers = [(base, n, base**n) for base in range(2, 300) for n in range(digits) if base**n < 2**digits]
+    np.testing.assert_array_equal(
+        cpu.binary(formulas.power, *np.array(powers, dtype).T[:2].copy()), np.array(powers)[:, 2]
+    )
     ones = [cpu.unary(formula, np.zeros(1, dtype))[0] for formula in (formulas.exp, formulas.cos, formulas.cosh)]
     assert ones == [1, 1, 1]
 
