@@ -111,7 +111,7 @@ class _Blend(_Overwrite):
     kept: float
 
     @kernel(prepares=True)
-    def dense(self, plan: Plan, old: Spec, new: Spec) -> Any:
+    def blend(self, plan: Plan, old: Spec, new: Spec) -> Any:
         backend, dtype = plan.backend, new.dtype
         scale = backend.prepare_binary(formulas.multiply, new.shape, (), dtype)
         add = backend.prepare_binary(formulas.add, new.shape, new.shape, dtype)

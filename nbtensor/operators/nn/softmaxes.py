@@ -148,7 +148,7 @@ def _softmax(
     if temperature == 0:
         raise InvalidArgument(f"{kind.name}: temperature must not be 0")
     op = cached_op(
-        kind,
+        kind,  # type: ignore[arg-type]
         axis=as_int(axis, "axis"),
         temperature=None if temperature is None else as_float(temperature, "temperature"),
         dtype=None if dtype is None else as_dtype(dtype),

@@ -16,7 +16,7 @@ from nbtensor_ops.cpu.memory import Buffer, cast
 from nbtensor_ops.cpu.reductions import fold, padded
 from nbtensor_ops.cpu.short_rows import SHORT, over_columns, whole_tiles
 from nbtensor_ops.formulas import add
-from nbtensor_ops.kernel import FLOAT32, FLOAT64, FLOATS, grain_for, kernel
+from nbtensor_ops.kernel import FLOAT32, FLOAT64, grain_for, kernel
 from nbtensor_ops.language import Flat, FlatOut, Formula, Number, Real, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.layout import around
@@ -60,7 +60,7 @@ def _variant(dtype: DType) -> tuple[DType, Formula]:
     return dtype, _float64_weights if dtype == FLOAT64 else _float32_weights
 
 
-_VARIANTS = [*map(_variant, FLOATS)]
+_VARIANTS = [_variant(FLOAT32), _variant(FLOAT64)]
 
 
 @inline
