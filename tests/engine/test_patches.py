@@ -1,11 +1,13 @@
 """The gradient of a part of an array costs that part, and gradient buffers stay the arrays that users know."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import nbtensor as mx
 from nbtensor import autograd, nd
-from nbtensor_ops import launcher
+from nbtensor_ops import cpu, launcher
 
 SHAPE = (9, 5, 4)
 
@@ -51,15 +53,15 @@ def test_many_parts_of_one_array(how, dtype):
 def large_blocks_taken(action, size):
     """How many buffers of at least `size` bytes the CPU backend gives out during `action`."""
     sizes = []
+
+    def counting(original, *arguments):
+        out = original(*arguments)
+        sizes.append(out.nbytes)
+        return out
+
     with pytest.MonkeyPatch.context() as patched:
         for name in ("zeros", "copy", "place_region", "add_all"):
-
-            def counting(*arguments, original=getattr(mx.core.context.cpu_functions, name)):
-                out = original(*arguments)
-                sizes.append(out.nbytes)
-                return out
-
-            patched.setattr(mx.core.context.cpu_functions, name, counting)
+            patched.setattr(cpu, name, functools.partial(counting, getattr(cpu, name)))
         action()
     return sum(taken >= size for taken in sizes)
 

@@ -22,8 +22,8 @@ _BLOCK_BYTES = 8 << 20
 # Each block passes over the whole result, which pays only with this many entries for each row of it.
 # With as many for each column, the columns need no grouping either.
 _ENTRIES_PER_COLUMN = 8
-# A sum has at most one term from each row. With so few, float32 keeps four digits at the very worst.
-_ROWS_OF_SHORT_VECTOR = 4096
+# In a plain sum of so few terms, float32 keeps four digits at the very worst.
+_MOST_SCATTERED_TERMS = 4096
 _ENTRIES_AHEAD = 16
 
 _WideOut = Annotated[Any, Argument("float64", 1, writes=True)]
@@ -85,21 +85,28 @@ def _sum_blocks(
 
 
 def csr_transposed_dot(
-    indptr: Buffer, indices: Buffer, values: Buffer, columns: int, dense: Buffer, shared: dict[str, Any]
+    indptr: Buffer,
+    indices: Buffer,
+    values: Buffer,
+    columns: int,
+    dense: Buffer,
+    shared: dict[str, Any],
+    repeats: bool = False,
 ) -> tuple[Buffer, Buffer]:
     """`csr.T @ dense` as the columns that hold entries and a row for each.
 
-    `shared` passes the grouping on to other products with the same matrix.
+    `shared` passes the grouping on to other products with the same matrix. With `repeats`, a row may name a column
+    several times.
     """
+    is_short = (len(indices) if repeats else len(dense)) <= _MOST_SCATTERED_TERMS and dense.dtype in FLOATS
     if row_width(dense) == 1 and dense.dtype.kind == "f":
         distinct, slots = _groups(indices, columns, shared)
-        is_long = len(dense) > _ROWS_OF_SHORT_VECTOR or dense.dtype == np.float16
-        sums = zeros((len(distinct), *dense.shape[1:]), FLOAT64 if is_long else dense.dtype)
-        (_scatter_long_vector if is_long else _scatter_vector)[dense.dtype](
+        sums = zeros((len(distinct), *dense.shape[1:]), dense.dtype if is_short else FLOAT64)
+        (_scatter_vector if is_short else _scatter_long_vector)[dense.dtype](
             len(dense), 0, indptr, slots, values, dense, sums
         )
         return distinct, sums if sums.dtype == dense.dtype else cast(sums, dense.dtype)
-    if row_width(dense) <= LANES and len(dense) <= _ROWS_OF_SHORT_VECTOR and dense.dtype in FLOATS:
+    if row_width(dense) <= LANES and is_short:
         distinct, slots = _groups(indices, columns, shared)
         sums = zeros((len(distinct), *dense.shape[1:]), dense.dtype)
         _scatter_rows[dense.dtype](len(dense), 0, indptr, slots, values, dense, sums)

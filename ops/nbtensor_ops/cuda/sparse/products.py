@@ -142,11 +142,18 @@ def csr_dot(indptr: Buffer, indices: Buffer, values: Buffer, dense: Buffer) -> B
 
 
 def csr_transposed_dot(
-    indptr: Buffer, indices: Buffer, values: Buffer, columns: int, dense: Buffer, shared: dict[str, Any]
+    indptr: Buffer,
+    indices: Buffer,
+    values: Buffer,
+    columns: int,
+    dense: Buffer,
+    shared: dict[str, Any],
+    repeats: bool = False,
 ) -> tuple[Buffer, Buffer]:
     """`csr.T @ dense` as the columns that hold entries and a row for each.
 
-    `shared` passes the grouping on to other products with the same matrix.
+    `shared` passes the grouping on to other products with the same matrix. With `repeats`, a row may name a column
+    several times, which changes nothing here.
     """
     if "columns" not in shared:
         runs = runs_of(indices, columns)
