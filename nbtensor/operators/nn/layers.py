@@ -1,4 +1,4 @@
-"""The basic layers of a network: fully connected, activations, softmax and dropout."""
+"""The basic layers of a network: activations, softmax and dropout."""
 
 import math
 from typing import ClassVar, Unpack
@@ -25,78 +25,18 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, OMITTED, SPARSE, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.random_keys import next_key
-from nbtensor.core.spec import CSR, Spec, expect_shape, require_float
+from nbtensor.core.spec import Spec, expect_shape, require_float
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Sparse, Storage
 from nbtensor.operators.elementwise import unary
 from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.elementwise.pointwise import SameShape, densely, unify
-from nbtensor.operators.linalg.dot import dot
 from nbtensor.operators.lookup.indexing import where
-from nbtensor.operators.nn.csr_input import csr_times_weight
 from nbtensor.operators.sequence.sequences import checked_lengths
 from nbtensor.operators.shape.broadcasting import stretch
 from nbtensor.operators.shape.creation import arange, full
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops.backend import Buffer
-
-
-class FullyConnected(Op):
-    """See `fully_connected`."""
-
-    name = "FullyConnected"
-    input_names = ("data", "weight", "bias")
-    expands_sparse = True
-    num_hidden: int
-    no_bias: bool
-    flatten: bool
-
-    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
-        data, out = inputs[0], outputs[0]
-        width = 0 if not data else math.prod(data[1:]) if self.flatten else data[-1]
-        inputs[1] = unify(inputs[1], (self.num_hidden, width))
-        if not self.no_bias:
-            inputs[2] = inputs[2] or (self.num_hidden,)
-        if data:
-            leading = data[:1] if self.flatten else data[:-1]
-            out = outputs[0] = unify(out, (*leading, self.num_hidden))
-            inputs[0] = out and out[:-1] + data[len(leading) :]
-
-    def expand(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if not x.ndim:
-            raise InvalidArgument("the data needs at least one axis")
-        leading = x.shape[:1] if self.flatten else x.shape[:-1]
-        width = math.prod(x.shape[len(leading) :])
-        expect_shape(weight._spec, (self.num_hidden, width), f"for data of shape {x.shape}, the weight")
-        rows = view_as(x, (math.prod(leading), width))
-        out = densely(csr_times_weight(rows, weight) if rows.stype == CSR else dot(rows, weight, transpose_b=True))
-        if bias is not None:
-            if bias.shape != (self.num_hidden, 1):
-                expect_shape(bias._spec, (self.num_hidden,), "the bias")
-            out = out + view_as(densely(bias), (self.num_hidden,))
-        return view_as(out, (*leading, self.num_hidden))
-
-
-@builds("FullyConnected")
-def fully_connected(
-    data: T = OMITTED,
-    weight: T = OMITTED,
-    bias: T | None = None,
-    num_hidden: int = OMITTED,
-    no_bias: bool = False,
-    flatten: bool = True,
-    **common: Unpack[Common],
-) -> T:
-    """`data @ weight.T + bias`, over all axes of `data` but the first, or without `flatten` over its last."""
-    op = FullyConnected(
-        num_hidden=as_int(num_hidden, "num_hidden"),
-        no_bias=as_bool(no_bias, "no_bias"),
-        flatten=as_bool(flatten, "flatten"),
-    )
-    if op.no_bias and bias is not None:
-        raise InvalidArgument("FullyConnected: got a bias although no_bias is set")
-    return apply(op, (data, weight) if op.no_bias else (data, weight, bias), common)
-
 
 _ACTIVATIONS = {
     "relu": unary.RELU,

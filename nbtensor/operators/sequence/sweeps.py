@@ -15,7 +15,7 @@ from nbtensor.operators.elementwise.binary import relu_slope, tanh_slope
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.linalg.dot import dot
 from nbtensor.operators.lookup.indexing import where
-from nbtensor.operators.nn.layers import fully_connected
+from nbtensor.operators.nn.dense import fully_connected
 from nbtensor.operators.sequence import cells
 from nbtensor.operators.shape.creation import zeros_of
 from nbtensor.operators.shape.joining import concat, split, stack
