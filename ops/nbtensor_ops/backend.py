@@ -7,6 +7,7 @@ import numpy as np
 
 from nbtensor_ops.language import Formula
 from nbtensor_ops.layout import Shape
+from nbtensor_ops.products import Epilogue, Product
 from nbtensor_ops.windows import Window
 
 DType = np.dtype[Any]
@@ -85,6 +86,11 @@ class Backend(Protocol[B]):
     # ---- linalg
 
     def matmul(self, a: B, b: B, transpose_a: bool = False, transpose_b: bool = False) -> B: ...
+    def pack_factor(self, b: B, depth: int, columns: int, transposed: bool) -> B: ...
+    def packed_size(self, product: Product, dtype: DType) -> int: ...
+    def prepare_matmul(
+        self, product: Product, dtype: DType, shape: Shape, epilogue: Epilogue = ..., is_packed: bool = False
+    ) -> Callable[..., B]: ...
 
     # ---- sparse
 

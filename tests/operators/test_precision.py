@@ -15,6 +15,7 @@ from nbtensor.core import plan
 from nbtensor.core.op import Op
 from nbtensor.core.step import Step
 from nbtensor_ops import cpu, formulas
+from nbtensor_ops.products import Product
 from operator_table import Floats, all_cases, as_list, sparse_variants
 
 TOLERANCE = {"float16": 4e-3, "float32": 3e-5}
@@ -68,7 +69,7 @@ def test_long_axes(case, length):
 SUMMING_FUNCTIONS = (
     *("reduce", "prepare_reduce", "softmax", "matmul", "csr_dot", "sampled_dot", "csr_transposed_dot"),
     *("sum_by_position", "channel_moments", "channel_sums", "convolve", "convolve_transposed"),
-    *("convolve_weight_gradient", "recurrent_forward", "recurrent_backward"),
+    *("convolve_weight_gradient", "recurrent_forward", "recurrent_backward", "prepare_matmul"),
 )
 
 
@@ -84,7 +85,7 @@ def operators_that_sum(action):
                 names.update([op.name] if isinstance(op, Op) else [])
             frame = frame.f_back
         result = function(*arguments)
-        is_prepared_sum = callable(result) and arguments[0] is formulas.add
+        is_prepared_sum = callable(result) and (arguments[0] is formulas.add or isinstance(arguments[0], Product))
         return functools.partial(watched, result) if is_prepared_sum else result
 
     with pytest.MonkeyPatch.context() as patch:

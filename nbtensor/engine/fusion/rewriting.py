@@ -3,11 +3,12 @@
 from collections.abc import Callable, Collection, Sequence
 
 from nbtensor.core.graph import Entry, Node
-from nbtensor.engine.fusion.chains import FUSIONS
+from nbtensor.engine.fusion import chains, products
 from nbtensor.engine.fusion.graph import Graph
 
 # Each rewrites a whole graph, before the rules that look at one node.
 PASSES: tuple[Callable[[Graph], None], ...] = ()
+FUSIONS = (*products.FUSIONS, *chains.FUSIONS)
 
 
 def fuse(nodes: Sequence[Node], needed: Collection[Entry], parameters: Collection[Node]) -> Graph:

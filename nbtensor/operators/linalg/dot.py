@@ -35,6 +35,7 @@ from nbtensor.operators.reductions.overflow import Guarded
 from nbtensor.operators.shape.reshaping import move_axis, view_as
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
+from nbtensor_ops.products import Product, product_of
 from nbtensor_ops.summation import TERMS_PER_BLOCK
 
 
@@ -88,6 +89,11 @@ class Dot(Guarded):
 
     def infer_dtype(self, *inputs: DType) -> DType:
         return check_dtype(formulas.add, one_dtype(inputs))
+
+    def product(self, a: Spec, b: Spec) -> Product:
+        """The sizes of the product of the two as matrices."""
+        flip_a, flip_b = self.transpose_a, self.transpose_b
+        return product_of(_as_matrix(a.shape, flip_a), _as_matrix(b.shape, not flip_b), flip_a, flip_b)
 
     def _left(self, plan: Plan, a: Storage) -> Buffer:
         return as_dense(plan.backend, a).reshape(_as_matrix(a.shape, self.transpose_a))
@@ -148,10 +154,10 @@ class Dot(Guarded):
 
     @kernel(ANY, ANY, prepares=True)
     def gemm(self, plan: Plan, a: Spec, b: Spec) -> Callable[..., Buffer]:
-        matmul, flip_a, flip_b = plan.backend.matmul, self.transpose_a, self.transpose_b
-        if a.stype == b.stype == DENSE and a.ndim == b.ndim == 2:
-            return lambda a, b: matmul(a, b, flip_a, flip_b)
-        return lambda a, b: matmul(self._left(plan, a), self._right(plan, b), flip_a, flip_b).reshape(plan.shape)
+        multiply = plan.backend.prepare_matmul(self.product(a, b), plan.dtype, plan.shape)
+        if a.stype == b.stype == DENSE:
+            return multiply
+        return lambda a, b: multiply(as_dense(plan.backend, a), as_dense(plan.backend, b))
 
     def gradient(self, step: Step, grad: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
         flip_a, flip_b = self.transpose_a, self.transpose_b
@@ -161,11 +167,11 @@ class Dot(Guarded):
         if step.needs[0]:
             right = view_as(b, b_shape)
             factors = (right, grad, flip_b, True) if flip_a else (grad, right, False, not flip_b)
-            grads[0] = _operand_gradient(a, step.wants(0), *factors)
+            grads[0] = operand_gradient(a, step.wants(0), *factors)
         if step.needs[1]:
             left = view_as(a, a_shape)
             factors = (grad, left, True, flip_a) if flip_b else (left, grad, not flip_a, False)
-            grads[1] = _operand_gradient(b, step.wants(1), *factors)
+            grads[1] = operand_gradient(b, step.wants(1), *factors)
         return grads
 
 
@@ -180,9 +186,10 @@ class _DenseDot(Dot):
         return self.dense_times_csr(plan, a, b)
 
 
-def _operand_gradient(
+def operand_gradient(
     operand: Tensor, wanted: str, left: Tensor, right: Tensor, flip_left: bool, flip_right: bool
 ) -> Tensor:
+    """The product of `left` and `right` as the gradient of `operand`, which will be kept in the `wanted` storage."""
     if wanted == CSR == operand.stype:
         left, right = (
             densely(x) if x.stype == CSR or flips else x for x, flips in ((left, flip_left), (right, not flip_right))
@@ -272,7 +279,9 @@ def dot(
     return apply2(_StoredDot(transpose_a=flip_a, transpose_b=flip_b, forward_stype=stype), lhs, rhs, common)
 
 
-class _BatchDot(Guarded):
+class BatchDot(Guarded):
+    """See `batch_dot`."""
+
     name = "batch_dot"
     input_names = ("lhs", "rhs")
     transpose_a: bool
@@ -288,10 +297,13 @@ class _BatchDot(Guarded):
     def infer_dtype(self, *inputs: DType) -> DType:
         return check_dtype(formulas.add, one_dtype(inputs))
 
-    @kernel()
-    def gemm(self, plan: Plan, a: Buffer, b: Buffer) -> Buffer:
-        stacks = [x.reshape((math.prod(x.shape[:-2]), *x.shape[-2:])) for x in (a, b)]
-        return plan.backend.matmul(stacks[0], stacks[1], self.transpose_a, self.transpose_b).reshape(plan.shape)
+    def product(self, a: Spec, b: Spec) -> Product:
+        """The sizes of the stack of products."""
+        return product_of(a.shape, b.shape, self.transpose_a, self.transpose_b)
+
+    @kernel(prepares=True)
+    def gemm(self, plan: Plan, a: Spec, b: Spec) -> Callable[..., Buffer]:
+        return plan.backend.prepare_matmul(self.product(a, b), plan.dtype, plan.shape)
 
     def gradient(self, step: Step, grad: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
         flip_a, flip_b = self.transpose_a, self.transpose_b
@@ -300,6 +312,9 @@ class _BatchDot(Guarded):
         return [
             batch_dot(*factors) if needed else None for factors, needed in zip((for_a, for_b), step.needs, strict=True)
         ]
+
+
+_BATCH_DOTS = {(a, b): BatchDot(transpose_a=a, transpose_b=b) for a, b in _DOTS}
 
 
 @builds()
@@ -313,7 +328,7 @@ def batch_dot(
 ) -> T:
     """The matrix product over the last two axes, for each position on the others."""
     as_choice(forward_stype, "forward_stype", (None, DENSE))
-    op = _BatchDot(transpose_a=as_bool(transpose_a, "transpose_a"), transpose_b=as_bool(transpose_b, "transpose_b"))
+    op = _BATCH_DOTS[as_bool(transpose_a, "transpose_a"), as_bool(transpose_b, "transpose_b")]
     return apply2(op, lhs, rhs, common)
 
 

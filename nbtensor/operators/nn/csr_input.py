@@ -10,7 +10,7 @@ from nbtensor.core.spec import CSR, DENSE
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr
 from nbtensor.operators.elementwise.pointwise import densely
-from nbtensor.operators.linalg.dot import Dot, _operand_gradient
+from nbtensor.operators.linalg.dot import Dot, operand_gradient
 from nbtensor_ops.backend import Buffer
 
 _DENSE_GRADIENT = (
@@ -40,7 +40,7 @@ class _Product(Dot):
     def gradient(self, step: Step, grad: Tensor, data: Tensor, weight: Tensor) -> list[Tensor | None]:
         grad = densely(grad)
         return [
-            _operand_gradient(data, step.wants(0), grad, weight, False, False) if step.needs[0] else None,
+            operand_gradient(data, step.wants(0), grad, weight, False, False) if step.needs[0] else None,
             apply2(_WEIGHT_GRADIENT, grad, data) if step.needs[1] else None,
         ]
 

@@ -1,18 +1,67 @@
 """The fully connected layer."""
 
 import math
-from typing import Unpack
+from collections.abc import Callable, Sequence
+from typing import Unpack, cast
 
-from nbtensor.core.arguments import as_bool, as_int
+from nbtensor.core.arguments import Shape, as_bool, as_int
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds
-from nbtensor.core.spec import CSR, expect_shape
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
+from nbtensor.core.plan import Plan
+from nbtensor.core.spec import CSR, DENSE, Spec, expect_shape
+from nbtensor.core.step import Step
 from nbtensor.operators.elementwise.pointwise import densely, unify
-from nbtensor.operators.linalg.dot import dot
+from nbtensor.operators.linalg.dot import dot, operand_gradient
 from nbtensor.operators.nn.csr_input import csr_times_weight
 from nbtensor.operators.shape.reshaping import view_as
+from nbtensor_ops.backend import Buffer
+from nbtensor_ops.products import Epilogue, Product
+
+
+def _split(shape: Shape, flatten: bool) -> tuple[Shape, int]:
+    """The axes of the data that the output keeps, and the size of the rest."""
+    leading = shape[:1] if flatten else shape[:-1]
+    return leading, math.prod(shape[len(leading) :])
+
+
+class Affine(Op):
+    """`FullyConnected` on dense floats, whose shapes it has checked. The product's pass adds any bias."""
+
+    name = "_affine"
+    flatten: bool
+
+    def product(self, x: Spec, weight: Spec) -> Product:
+        """The sizes of the product of the two as matrices."""
+        leading, width = _split(x.shape, self.flatten)
+        return Product(1, math.prod(leading), width, weight.shape[0], False, True)
+
+    def infer_shape(self, x: Spec, weight: Spec, *bias: Spec) -> Shape:
+        return (*_split(x.shape, self.flatten)[0], weight.shape[0])
+
+    @kernel(prepares=True)
+    def gemm(self, plan: Plan, x: Spec, weight: Spec, *bias: Spec) -> Callable[..., Buffer]:
+        return plan.backend.prepare_matmul(self.product(x, weight), plan.dtype, plan.shape, Epilogue(bool(bias)))
+
+    def gradient(self, step: Step, grad: Tensor, x: Tensor, weight: Tensor, *bias: Tensor) -> list[Tensor | None]:
+        _, rows, width, units = self.product(x._spec, weight._spec)[:4]
+        grad = view_as(grad, (rows, units))
+        grads: list[Tensor | None] = [None] * len(step.needs)
+        if step.needs[0]:
+            grads[0] = operand_gradient(x, step.wants(0), grad, weight, False, False)
+        if step.needs[1]:
+            grads[1] = operand_gradient(weight, step.wants(1), grad, view_as(x, (rows, width)), True, False)
+        if bias and step.needs[2]:
+            grads[2] = view_as(densely(grad.sum(0)), bias[0].shape)
+        return grads
+
+
+_AFFINE = {flatten: Affine(flatten=flatten) for flatten in (False, True)}
+
+
+def _are_dense_floats(inputs: Sequence[Tensor]) -> bool:
+    return inputs[0]._spec.dtype.kind == "f" and all([x._spec.stype == DENSE for x in inputs])  # noqa: C419 (faster)
 
 
 class FullyConnected(Op):
@@ -39,14 +88,15 @@ class FullyConnected(Op):
     def expand(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not x.ndim:
             raise InvalidArgument("the data needs at least one axis")
-        leading = x.shape[:1] if self.flatten else x.shape[:-1]
-        width = math.prod(x.shape[len(leading) :])
+        leading, width = _split(x.shape, self.flatten)
         expect_shape(weight._spec, (self.num_hidden, width), f"for data of shape {x.shape}, the weight")
+        if bias is not None and bias.shape != (self.num_hidden, 1):
+            expect_shape(bias._spec, (self.num_hidden,), "the bias")
+        if _are_dense_floats(inputs := (x, weight) if bias is None else (x, weight, bias)):
+            return cast(Tensor, apply(_AFFINE[self.flatten], inputs))
         rows = view_as(x, (math.prod(leading), width))
         out = densely(csr_times_weight(rows, weight) if rows.stype == CSR else dot(rows, weight, transpose_b=True))
         if bias is not None:
-            if bias.shape != (self.num_hidden, 1):
-                expect_shape(bias._spec, (self.num_hidden,), "the bias")
             out = out + view_as(densely(bias), (self.num_hidden,))
         return view_as(out, (*leading, self.num_hidden))
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from nbtensor_ops import cell_formulas, maths
 from nbtensor_ops.cell_formulas import GRU, LSTM, MODES, RELU
-from nbtensor_ops.cpu.linalg.gemm import TILE_ROWS, multiply_tile
 from nbtensor_ops.cpu.linalg.packing import PANEL, pack_panels
+from nbtensor_ops.cpu.linalg.tiles import TILE_ROWS, multiply_tile
 from nbtensor_ops.cpu.memory import Buffer, copy
 from nbtensor_ops.formulas import relu, relu_slope, tanh_slope
 from nbtensor_ops.kernel import kernel

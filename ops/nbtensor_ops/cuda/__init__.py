@@ -5,6 +5,7 @@ this package loads neither Numba nor CuPy.
 """
 
 from nbtensor_ops.cuda.channels import channel_affine, channel_moments, channel_sums
+from nbtensor_ops.cuda.dense_products import pack_factor, packed_size, prepare_matmul
 from nbtensor_ops.cuda.elementwise import add_all, binary, prepare_binary, prepare_unary, scalar, select, unary
 from nbtensor_ops.cuda.library import matmul
 from nbtensor_ops.cuda.lookup.grouping import group, order_by_slot

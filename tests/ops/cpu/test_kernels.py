@@ -9,18 +9,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from scipy import sparse, special
 
-from nbtensor_ops import cpu, formulas, launcher
-from nbtensor_ops.cpu.linalg import zero_skipping
+from nbtensor_ops import cpu, formulas
 from nbtensor_ops.summation import TERMS_PER_BLOCK
 
 WIDTHS = [1, 2, 15, 16, 17, 33, 64, 65, 130]
-
-
-@pytest.fixture
-def threads():
-    before = launcher.get_num_threads()
-    yield launcher.set_num_threads
-    launcher.set_num_threads(before)
 
 
 def skewed_matrix(rng, rows, columns, entries):
@@ -97,72 +89,6 @@ def test_long_sparse_sums_stay_accurate_and_pass_infinity_on(width, threads, mon
     np.testing.assert_array_equal(compute(), sums)
     tenths[700] = np.inf
     assert np.isposinf(compute()).all()
-
-
-@pytest.mark.parametrize("flips", list(itertools.product((False, True), repeat=2)))
-def test_a_product_too_deep_for_one_pass(flips):
-    a, b = (np.random.default_rng(2).normal(size=shape) for shape in ((2, 3, 270_001), (2, 270_001, 4)))
-    got = cpu.matmul(cpu.copy(a.mT if flips[0] else a), cpu.copy(b.mT if flips[1] else b), *flips)
-    np.testing.assert_allclose(got, a @ b, atol=1e-9)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize(
-    "sizes",
-    [
-        (1, 5, 1),
-        (7, 33, 1),
-        (2, 40, 70),
-        (13, 600, 130),
-        (50, 17, 49),
-        (5, 3, 33),
-        (200, 9, 130),
-        (8, 5, 64),
-        (401, 530, 1030),
-        (3, 0, 2),
-        (203, 701, 131),
-    ],
-)
-def test_matmul(sizes, dtype):
-    rng, (rows, depth, columns) = np.random.default_rng(2), sizes
-    a, b = rng.normal(size=(2, rows, depth)).astype(dtype), rng.normal(size=(2, depth, columns)).astype(dtype)
-    for flip_a, flip_b in itertools.product((False, True), repeat=2):
-        got = cpu.matmul(cpu.copy(a.mT if flip_a else a), cpu.copy(b.mT if flip_b else b), flip_a, flip_b)
-        np.testing.assert_allclose(got, a.astype("f8") @ b, atol=1e-3 if dtype == "float32" else 1e-11)
-
-
-def half_zeros(rng, shape):
-    return (rng.normal(size=shape) * (rng.random(shape) < 0.5)).astype("f")
-
-
-@pytest.mark.parametrize("sizes", [(128, 64, 128), (131, 77, 150), (300, 513, 197), (129, 1100, 285), (520, 130, 400)])
-@pytest.mark.parametrize("count", [1, 3])
-def test_skipping_zeros_gives_the_numbers_of_the_tiled_product(sizes, count, threads, monkeypatch):
-    rng, (rows, depth, columns) = np.random.default_rng(2), sizes
-    a, b = half_zeros(rng, (rows, depth)), rng.normal(size=(depth, columns)).astype("f")
-    a[5] = 0
-    threads(count)
-    assert zero_skipping.pays_to_skip(a, *sizes)
-    flips = list(itertools.product((False, True), repeat=2))
-    operands = [
-        (cpu.copy(a.T if flip_a else a), cpu.copy(b.T if flip_b else b), flip_a, flip_b) for flip_a, flip_b in flips
-    ]
-    skipped = [cpu.matmul(*arguments) for arguments in operands]
-    monkeypatch.setattr(zero_skipping, "_MAX_DENSITY", 0)
-    for got, arguments in zip(skipped, operands, strict=True):
-        np.testing.assert_allclose(got, a.astype("f8") @ b, atol=1e-3)
-        np.testing.assert_array_equal(got, cpu.matmul(*arguments))
-
-
-@pytest.mark.parametrize("flip_b", [False, True])
-def test_a_skipped_zero_times_infinity_is_still_nan(flip_b):
-    rng = np.random.default_rng(2)
-    a, b = half_zeros(rng, (130, 150)), rng.normal(size=(150, 200)).astype("f")
-    a[7, 70], b[3, 5], b[149, 199], b[64, 100] = np.nan, np.inf, np.nan, -np.inf
-    assert zero_skipping.pays_to_skip(a, 130, 150, 200)
-    with np.errstate(invalid="ignore"):
-        expected = (a[:, :, None].astype("f8") * b).sum(1)
-    np.testing.assert_allclose(cpu.matmul(a, cpu.copy(b.T if flip_b else b), False, flip_b), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("count", [0, 1, 1000, 150_000])

@@ -1,12 +1,16 @@
 """Cutting the factors of a dense product into contiguous panels."""
 
+from typing import Any
+
+from nbtensor_ops.cpu.linalg.tiles import strip_width
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.kernel import grain_for, kernel
 from nbtensor_ops.language import Cube, CubeOut, Flat, FlatOut, inline
-from nbtensor_ops.launcher import empty
-from nbtensor_ops.simd import LANES, load, load_columns, prefetch, store
+from nbtensor_ops.launcher import empty, zeros
+from nbtensor_ops.simd import LANES, load, load_columns, prefetch, splat, store
 
 PANEL = 4 * LANES
+_ROWS_PER_RUN = 8
 
 
 @inline
@@ -62,23 +66,59 @@ def pack_panels(b: Buffer, transposed: bool) -> Buffer:
     return out
 
 
+@inline
+def _pack_flipped(b: Flat, at: int, stride: int, depth: int, count: int, out: FlatOut, to: int) -> None:
+    """Write `count` rows of `b`, at most LANES, as columns of a strip."""
+    step = strip_width(out)
+    if depth >= 4 and at + (LANES - 1) * stride + depth <= b.size:  # further rows fill lanes that no tile stores
+        for start in range(0, depth, 4):
+            k = min(start, depth - 4)
+            flipped = load_columns(b, at + k, stride)
+            for i in range(4):
+                prefetch(b, at + (LANES + start % LANES + i) * stride + start // LANES * LANES)
+                store(out, to + (k + i) * step, LANES, flipped[i])
+        return
+    for k in range(depth):
+        store(out, to + k * step, LANES, splat(out, 0))
+        for j in range(count):
+            out[to + k * step + j] = b[at + j * stride + k]
+
+
+@inline
+def pack_strips(source: Any, depth: int, width: int, out: FlatOut, to: int) -> None:
+    """Copy `depth` by `width` elements into strips of a tile's width, whose rows are padded to whole vectors.
+
+    `source` is `(b, start, stride, whether it is stored transposed)`.
+    """
+    (b, at, stride, transposed), step = source, strip_width(out)
+    if transposed:
+        for j in range(0, width, LANES):
+            target = to + j // step * step * depth + j % step
+            _pack_flipped(b, at + j * stride, stride, depth, min(width - j, LANES), out, target)
+        return
+    # A few rows at a time, so that both the reads and the writes come in runs.
+    for first in range(0, depth, _ROWS_PER_RUN):
+        for j in range(0, width, LANES):
+            target = to + j // step * step * depth + j % step
+            for k in range(first, min(first + _ROWS_PER_RUN, depth)):
+                prefetch(b, at + (k + _ROWS_PER_RUN) * stride + j)
+                store(out, target + k * step, LANES, load(b, at + k * stride + j, width - j))
+
+
 @kernel()
-def _transpose(lo: int, hi: int, x: Cube, out: CubeOut) -> None:
-    """A task is a band of LANES rows of `out`."""
-    rows, columns = x.shape[1], x.shape[2]
-    bands = (columns + LANES - 1) // LANES
-    for task in range(lo, hi):
-        start, j = task // bands * rows * columns, task % bands * LANES
-        for i in range(0, rows, LANES):
-            at = start + i * columns + j
-            for row in range(LANES, 2 * LANES):
-                prefetch(x, at + row * columns)
-            transpose_block(x, at, columns, rows - i, columns - j, out, start + j * rows + i, rows)
+def _pack_whole(lo: int, hi: int, b: Flat, depth: int, columns: int, transposed: int, out: FlatOut) -> None:
+    first = lo * PANEL
+    source = (b, first * depth, depth, True) if transposed else (b, first, columns, False)
+    pack_strips(source, depth, min(hi * PANEL, columns) - first, out, first * depth)
 
 
-def transpose_stack(x: Buffer) -> Buffer:
-    """The transpose of each matrix in a stack."""
-    stack, rows, columns = x.shape
-    out = empty((stack, columns, rows), x.dtype)
-    _transpose[x.dtype](stack * -(-columns // LANES), grain_for(rows * LANES), x, out)
+def size_when_packed(depth: int, columns: int) -> int:
+    """The number of elements that `pack_factor` gives."""
+    return depth * -(-columns // PANEL) * PANEL
+
+
+def pack_factor(b: Buffer, depth: int, columns: int, transposed: bool) -> Buffer:
+    """The right factor of a product, in the flat form that `prepare_matmul` takes with `is_packed`."""
+    out = zeros((size_when_packed(depth, columns),), b.dtype)
+    _pack_whole[b.dtype](-(-columns // PANEL), grain_for(depth * PANEL), b, depth, columns, transposed, out)
     return out

@@ -4,20 +4,26 @@ A block of the right factor stays in the first-level cache, and each row of the 
 its nonzeros pick. Every sum takes its terms in the order of the tiled product, so the two give the same numbers.
 """
 
+from collections.abc import Callable
 from typing import Any
 
+from nbtensor_ops.backend import DType
+from nbtensor_ops.cpu.linalg.epilogue import NOTHING, finish_block, in_kernel_order, kernel_arguments
 from nbtensor_ops.cpu.linalg.packing import PANEL, pack_panel, transpose_block
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.kernel import FLOAT32, INT64, kernel
-from nbtensor_ops.language import Cube, CubeOut, Flat, FlatOut, IdRows, IdRowsOut, Rows, RowsOut, inline
+from nbtensor_ops.language import Cube, CubeOut, Flat, FlatOut, IdRows, IdRowsOut, Real, Rows, RowsOut, inline
 from nbtensor_ops.launcher import empty, get_num_threads
+from nbtensor_ops.layout import Shape
 from nbtensor_ops.maths import fma
+from nbtensor_ops.products import Epilogue, Product, stacked_shapes
 from nbtensor_ops.simd import LANES, count_bits, lane_bits, load, lowest_bit, prefetch, splat, store
 
 # A block has PANEL rows, one for each bit of a word, and up to this many vectors in a row: 24 KB.
 _VECTORS = 6
 _ROWS_PER_TASK = 256
 _SAMPLES = 32
+_LEAST_WORK = 1 << 23
 # Bounds the extra memory, which is a copy of the left factor and up to one of the result.
 _MAX_ELEMENTS = 1 << 23
 # The tiled product is faster above this share of nonzeros.
@@ -32,12 +38,16 @@ def _count_in_sample(lo: int, hi: int, a: Flat) -> int:
     return count
 
 
-def pays_to_skip(a: Buffer, rows: int, depth: int, columns: int) -> bool:
-    """Whether a product is large enough, and its left factor `a` sparse enough. A wrong guess costs only time."""
-    if a.dtype != FLOAT32 or rows < 2 * PANEL or depth < PANEL or columns < 2 * PANEL:
+def is_worth_sampling(product: Product, dtype: DType) -> bool:
+    """Whether a product is large enough to gain from zeros in its left factor."""
+    stack, rows, depth, columns = product[:4]
+    if stack != 1 or rows < 2 * PANEL or depth < PANEL or columns < 2 * PANEL or dtype != FLOAT32:
         return False
-    if rows * (depth + columns) > _MAX_ELEMENTS:
-        return False
+    return rows * depth * columns >= _LEAST_WORK and rows * (depth + columns) <= _MAX_ELEMENTS
+
+
+def has_enough_zeros(a: Buffer) -> bool:
+    """Whether a sample of `a` is sparse enough. A wrong guess costs only time."""
     return _count_in_sample[FLOAT32](_SAMPLES, 0, a) < _MAX_DENSITY * _SAMPLES * LANES
 
 
@@ -132,7 +142,7 @@ def _add_block(left: Any, right: Any, target: Any, width: int) -> None:
 @kernel([FLOAT32])
 def _multiply(
     lo: int, hi: int, a: Cube, marks: IdRows, b: Rows, transposed: int, stretch: int, bands: int,
-    blocks: RowsOut, partial: RowsOut, out: RowsOut,
+    blocks: RowsOut, partial: RowsOut, bias: Flat, residual: Flat, low: Real, high: Real, steps: int, out: RowsOut,
 ) -> None:  # fmt: skip
     """A task is one of `bands` of rows, in a strip of columns. Stretches after the first are summed in `partial`."""
     rows, columns, depth = out.shape[0], out.shape[1], b.shape[1] if transposed else b.shape[0]
@@ -153,15 +163,14 @@ def _multiply(
                     for at in range(row * columns + column, row * columns + column + width, LANES):
                         rest = row * columns + column + width - at
                         store(out, at, rest, load(out, at, rest) + load(partial, at, rest))
+        if steps != NOTHING:
+            epilogue = bias, residual, low, high, steps
+            finish_block(epilogue, out, first * columns + column, last - first, width, column, columns)
 
 
-def multiply_nonzeros(a: Buffer, transpose_a: bool, b: Buffer, transpose_b: bool, stretch: int, out: Buffer) -> None:
-    """Write the product of two float32 matrices to `out`, summing `stretch` terms (whole panels) at a time."""
-    (rows, columns), depth, threads = out.shape, a.shape[0 if transpose_a else 1], get_num_threads()
-    panels = empty((-(-depth // PANEL), rows, PANEL), FLOAT32)
-    marks = empty(panels.shape[:2], INT64)
-    _pack_and_mark[FLOAT32](len(panels), 1, a[None], transpose_a, panels, marks)
-    bands, strips = -(-rows // _ROWS_PER_TASK), -(-columns // (_VECTORS * LANES))
+def _cut(rows: int, columns: int) -> tuple[int, int]:
+    """The numbers of bands and of strips."""
+    bands, strips, threads = -(-rows // _ROWS_PER_TASK), -(-columns // (_VECTORS * LANES)), get_num_threads()
     while bands * strips % threads and bands * strips < 4 * threads:  # a few tasks must divide evenly
         if columns >= (strips + 1) * 4 * LANES:
             strips += 1
@@ -169,6 +178,26 @@ def multiply_nonzeros(a: Buffer, transpose_a: bool, b: Buffer, transpose_b: bool
             bands += 1
         else:
             break
-    blocks = empty((bands * strips, PANEL * _VECTORS * LANES), FLOAT32)
-    partial = empty(out.shape, FLOAT32) if depth > stretch else out
-    _multiply[FLOAT32](len(blocks), 1, panels, marks, b, transpose_b, stretch, bands, blocks, partial, out)
+    return bands, strips
+
+
+def skipping_zeros(
+    tiled: Callable[..., Buffer], product: Product, stretch: int, shape: Shape, epilogue: Epilogue
+) -> Callable[..., Buffer]:
+    """`tiled`, except for a left factor with enough zeros. `stretch` is the whole depth, or else whole panels."""
+    _, rows, depth, columns, transpose_a, transpose_b = product
+    a_shape, b_shape = stacked_shapes(product)
+    fixed = kernel_arguments(epilogue, FLOAT32)
+
+    def multiply_nonzeros(a: Buffer, b: Buffer, *terms: Buffer) -> Buffer:
+        panels, out = empty((-(-depth // PANEL), rows, PANEL), FLOAT32), empty(shape, FLOAT32)
+        marks, (bands, strips) = empty(panels.shape[:2], INT64), _cut(rows, columns)
+        _pack_and_mark[FLOAT32](len(panels), 1, a.reshape(a_shape), transpose_a, panels, marks)
+        blocks, matrix = empty((bands * strips, PANEL * _VECTORS * LANES), FLOAT32), out.reshape(rows, columns)
+        partial = empty(matrix.shape, FLOAT32) if depth > stretch else matrix
+        factors = panels, marks, b.reshape(b_shape[1:]), transpose_b
+        _multiply[FLOAT32](len(blocks), 1, *factors, stretch, bands, blocks, partial, *terms, *fixed, matrix)
+        return out
+
+    skipping = in_kernel_order(multiply_nonzeros, epilogue, FLOAT32)
+    return lambda a, *others: (skipping if has_enough_zeros(a) else tiled)(a, *others)
