@@ -10,6 +10,7 @@ from nbtensor_ops import cpu, formulas, random_bits, update_rules
 from nbtensor_ops.cuda.elementwise import BINARY, UNARY
 from nbtensor_ops.cuda.kernel import DTYPES, FLOATS
 from nbtensor_ops.cuda.vision import convolution
+from nbtensor_ops.products import Epilogue, Product
 from nbtensor_ops.windows import Window
 
 F32, F64, I64 = map(np.dtype, ("f4", "f8", "i8"))
@@ -260,6 +261,21 @@ def test_matmul(call, rng, dtype, flips):
     for stack, terms in (((), 4), ((2,), 4), ((), 0)):
         a, b = whole(rng, (*stack, 3, terms), dtype), whole(rng, (*stack, terms, 2), dtype)
         same(call("matmul", a.mT if flips[0] else a, b.mT if flips[1] else b, *flips), a @ b)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(
+    "epilogue", [Epilogue(True), Epilogue(False, True, low=0.0), Epilogue(True, True, -2.0, 1.0, formulas.tanh)]
+)
+def test_matmul_with_an_epilogue(gpu, rng, dtype, epilogue):
+    a, b, bias, residual = (whole(rng, shape, dtype) for shape in ((3, 4), (5, 4), (5,), (3, 5)))
+    a[0, 0], product = np.nan, Product(1, 3, 4, 5, False, True)
+    want = np.clip(a @ b.T + bias * epilogue.has_bias + residual * epilogue.has_residual, epilogue.low, epilogue.high)
+    a, b, *terms = (gpu.from_host(x, dtype) for x in (a, b, *itertools.compress((bias, residual), epilogue)))
+    assert not gpu.packed_size(product, dtype)
+    for right, is_packed in ((b, False), (gpu.pack_factor(b, 4, 5, True), True)):
+        got = gpu.prepare_matmul(product, dtype, (3, 5), epilogue, is_packed)(a, right, *terms)
+        close(gpu.to_host(got), np.tanh(want) if epilogue.activation else want)
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
