@@ -37,7 +37,7 @@ _BAND = 8 * TILE_ROWS
 _MOVE = 8
 _STEPS_PER_RUN = 8
 # Multiplications that are worth waking a second thread for, and that are worth a further part for each thread.
-_SHARED_WORK = 1 << 18
+_SHARED_WORK = 1 << 19
 _PART_WORK = 1 << 23
 _CORES = available_cores()
 
@@ -49,7 +49,7 @@ def _pack_band(a: Flat, at: int, a_step: int, rows: int, depth: int, out: FlatOu
         row, count, source = 0, min(_STEPS_PER_RUN, depth - first), at + first * a_step
         is_whole = count == _STEPS_PER_RUN and source + (count - 1) * a_step + rows + _MOVE <= a.size
         while row < rows:
-            height = tile_height(out, rows - row)
+            height = tile_height(rows - row)
             target = to + row * (depth + _MOVE) + first * height
             if is_whole:
                 for k in range(_STEPS_PER_RUN):
@@ -67,7 +67,7 @@ def _multiply_band(left: Any, right: Any, depth: int, target: Any, size: Any, en
     (a, a_at, a_row, a_step), (b, b_at, b_step, b_column), (out, at, columns, column, accumulate) = left, right, target
     (rows, width), (epilogue, is_due), (near, far), strip, row = size, ending, upcoming, strip_width(out), 0
     while row < rows:
-        height = tile_height(out, rows - row)
+        height = tile_height(rows - row)
         # A packed band has no `a_step` of its own: each tile's is its height.
         tile = (a, a_at + row * a_row, a_row, a_step) if a_step else (a, a_at + row * (depth + _MOVE), 1, height)
         for j in range(0, width, strip):
@@ -153,12 +153,15 @@ def stretch_for(depth: int, transpose_a: bool, dtype: DType) -> int:
     return depth if depth <= longest else _even_share(depth, -(-depth // longest), PANEL)
 
 
-def _cut(pieces: int, rows: int, columns: int, across: int, wanted: int) -> tuple[int, int]:
-    """How many blocks to have down and across, so that the tasks divide evenly into about `wanted` parts."""
+def _cut(pieces: int, rows: int, columns: int, across: int, wanted: int, is_shared: bool) -> tuple[int, int]:
+    """How many blocks to have down and across, so that the tasks divide evenly into about `wanted` parts.
+
+    `is_shared` says that the right factor is packed already, and small enough to stay in every thread's cache.
+    """
     down = -(-rows // _MOST_ROWS)
     while pieces * down * across % wanted and pieces * down * across < 4 * wanted:
         # A cut across the rows packs the right factor once more, and one across the columns reads the left again.
-        if rows * across >= columns * down and rows >= (down + 1) * TILE_ROWS:
+        if (is_shared or rows * across >= columns * down) and rows >= (down + 1) * TILE_ROWS:
             down += 1
         elif columns >= (across + 1) * LANES:
             across += 1
@@ -198,7 +201,7 @@ def prepare_blocks(
     threads = min(max(_CORES, get_num_threads()), work // _SHARED_WORK) or 1
     room = (_FLIPPED_BLOCK_BYTES if a_form == _FLIPPED else _BLOCK_BYTES) // dtype.itemsize
     widest = max(room // (max(stretch, PANEL) * PANEL), 1) * PANEL
-    down, across = _cut(pieces, rows, columns, -(-columns // widest), threads)
+    down, across = _cut(pieces, rows, columns, -(-columns // widest), threads, is_packed and depth * columns <= room)
     block_rows, block_columns = _even_share(rows, down, TILE_ROWS), _even_share(columns, across, strip)
     tasks = pieces * -(-rows // block_rows) * -(-columns // block_columns)
     parts = threads * min(work // (threads * _PART_WORK) + 1, 8)

@@ -1,5 +1,6 @@
 """Bias, residual and activation, applied to a part of a product while it is still in the cache."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -50,6 +51,7 @@ def finish_block(epilogue: Any, out: FlatOut, at: int, rows: int, width: int, co
             store(out, start + j, width - j, formulas.sigmoid(x) if steps == _SIGMOID else formulas.tanh(x))
 
 
+@functools.lru_cache(64)
 def kernel_arguments(epilogue: Epilogue, dtype: DType) -> tuple[Any, ...]:
     """What follows the given buffers in a kernel's `bias, residual, low, high, steps`. See `in_kernel_order`."""
     given = 2 if epilogue.has_residual else epilogue.has_bias

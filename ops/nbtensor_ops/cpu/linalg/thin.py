@@ -64,7 +64,7 @@ def prepare_inner_products(
 ) -> Callable[..., Buffer]:
     """For factors that are both stored with the depth last."""
     stack, rows, depth, columns = sizes = product[:4]
-    tasks, grain = -(-depth // span) * stack * max(rows, columns), grain_for(min(rows, columns) * (span + LANES))
+    tasks, grain = -(-depth // span) * stack * max(rows, columns), grain_for(min(rows, columns) * (span + LANES) // 4)
     fixed = *kernel_arguments(epilogue, dtype), *sizes, span
     return in_kernel_order(producer(_inner_products[dtype], tasks, grain, fixed, shape, dtype), epilogue, dtype)
 

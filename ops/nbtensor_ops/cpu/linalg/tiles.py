@@ -3,10 +3,12 @@
 from typing import Any
 
 from nbtensor_ops.language import Flat, FlatOut, Number, inline
-from nbtensor_ops.maths import fma
-from nbtensor_ops.simd import LANES, load, prefetch, register_count, splat, store
+from nbtensor_ops.maths import fma, where
+from nbtensor_ops.simd import LANES, first_lanes, load, prefetch, register_count, splat, store
 
 TILE_ROWS = 6
+# A shorter tile would wait for its own sums, and take as long.
+_SHORT_ROWS = 4
 _STEPS_AHEAD = 8
 
 
@@ -39,6 +41,19 @@ def _store_row(out: FlatOut, at: int, last: int, vectors: int, sums: Any, accumu
 
 
 @inline
+def _lanes(buffer: Flat) -> int:
+    """How much of a vector a tile sums at once: half, if a tile of whole ones would not fit in the registers."""
+    return LANES if register_count(buffer) >= 8 else LANES // 2
+
+
+@inline
+def _add_step(a: Flat, at: int, row: Any, sums: Any) -> Any:
+    """`add_products`. Zeroing the idle lanes lets the compiler drop them."""
+    first, second, third, fourth = add_products(a[at], row, sums)
+    return where(first_lanes(_lanes(a)), first, splat(a, 0)), second, third, fourth
+
+
+@inline
 def _tile(left: Any, right: Any, depth: int, target: Any, size: Any, readable: int, vectors: int, height: int) -> None:
     """`size` is the rows and the lanes of the last vector to store. Of that vector, `b` has `readable` lanes."""
     (a, at, a_row, a_step), (out, out_at, out_row, accumulate) = left, target
@@ -52,68 +67,61 @@ def _tile(left: Any, right: Any, depth: int, target: Any, size: Any, readable: i
         prefetch(out, out_at + i * out_row + 3 * LANES - 1)
     for _ in range(depth):
         row = _load_row(b, b_at, readable, vectors)
-        s0, s1 = add_products(a[at], row, s0), add_products(a[at + o1], row, s1)
-        if height > 2:
-            s2 = add_products(a[at + o2], row, s2)
-        if height > 3:
-            s3 = add_products(a[at + o3], row, s3)
-        if height > 4:
-            s4, s5 = add_products(a[at + o4], row, s4), add_products(a[at + o5], row, s5)
+        s0, s1 = _add_step(a, at, row, s0), _add_step(a, at + o1, row, s1)
+        s2, s3 = _add_step(a, at + o2, row, s2), _add_step(a, at + o3, row, s3)
+        if height > _SHORT_ROWS:
+            s4, s5 = _add_step(a, at + o4, row, s4), _add_step(a, at + o5, row, s5)
         prefetch(wanted, wanted_at)
         at, b_at, wanted_at = at + a_step, b_at + b_step, wanted_at + wanted_step
-    if rows == height and last == LANES:
+    if rows == height and last == _lanes(out):
         for i in range(height):  # unrolled, so that no sum moves between registers
-            _store_row(out, out_at + i * out_row, LANES, vectors, s0, accumulate)
+            _store_row(out, out_at + i * out_row, _lanes(out), vectors, s0, accumulate)
             s0, s1, s2, s3, s4 = s1, s2, s3, s4, s5
     else:
         for i in range(rows):
-            _store_row(out, out_at + i * out_row, last, vectors, s0, accumulate)
+            _store_row(out, out_at + i * out_row, min(last, _lanes(out)), vectors, s0, accumulate)
             s0, s1, s2, s3, s4 = s1, s2, s3, s4, s5
 
 
 @inline
 def strip_width(buffer: Flat) -> int:
-    """The columns in a tile, which depend on the instruction set. A constant."""
+    """The columns in a strip of a packed factor, which depend on the instruction set. A constant."""
     return max(1, min(4, register_count(buffer) // 8)) * LANES
 
 
 @inline
-def _tallest(buffer: Flat) -> int:
-    return TILE_ROWS if register_count(buffer) >= 8 else TILE_ROWS // 2
-
-
-@inline
-def tile_height(buffer: Flat, rows: int) -> int:
+def tile_height(rows: int) -> int:
     """How many of `rows` remaining rows the next tile takes. Two short tiles beat a tall one and a sliver."""
-    tall = _tallest(buffer)
-    short = tall * 2 // 3
-    return short if tall < rows <= 2 * short else min(rows, tall)
+    return _SHORT_ROWS if TILE_ROWS < rows <= 2 * _SHORT_ROWS else min(rows, TILE_ROWS)
 
 
 @inline
 def multiply_strip(left: Any, right: Any, depth: int, target: Any, rows: int, columns: int, is_padded: bool) -> None:
-    """`multiply_tile` for at most `tile_height` rows and `strip_width` columns.
+    """`multiply_tile` for at most `strip_width` columns.
 
     `right` ends with `(buffer, start, step)`, of which each step of the depth prefetches one element.
     With `is_padded`, a constant, each row of `b` can be read in whole vectors.
     """
-    widest, tall = strip_width(target[0]) // LANES, _tallest(target[0])
+    (b, b_at, b_step, wanted), (out, out_at, out_row, accumulate) = right, target
+    widest, lanes = strip_width(out) // LANES, _lanes(out)
     vectors = (columns + LANES - 1) // LANES if widest > 1 else 1
-    last, short = columns - (vectors - 1) * LANES, tall * 2 // 3
-    size = rows, last
-    if vectors == widest and (is_padded or last == LANES):
-        if rows <= short:
-            _tile(left, right, depth, target, size, LANES, widest, short)
+    for j in range(0, columns if lanes < LANES else 1, lanes):
+        part, place = (b, b_at + j, b_step, wanted), (out, out_at + j, out_row, accumulate)
+        last = min(columns - j - (vectors - 1) * LANES, lanes)
+        size = rows, last
+        if vectors == widest and (is_padded or last == lanes):
+            if rows <= _SHORT_ROWS:
+                _tile(left, part, depth, place, size, lanes, widest, _SHORT_ROWS)
+            else:
+                _tile(left, part, depth, place, size, lanes, widest, TILE_ROWS)
+        elif widest > 2 and vectors == 4:
+            _tile(left, part, depth, place, size, last, 4, TILE_ROWS)
+        elif widest > 2 and vectors == 3:
+            _tile(left, part, depth, place, size, last, 3, TILE_ROWS)
+        elif widest > 1 and vectors == 2:
+            _tile(left, part, depth, place, size, last, 2, TILE_ROWS)
         else:
-            _tile(left, right, depth, target, size, LANES, widest, tall)
-    elif widest > 2 and vectors == 4:
-        _tile(left, right, depth, target, size, last, 4, tall)
-    elif widest > 2 and vectors == 3:
-        _tile(left, right, depth, target, size, last, 3, tall)
-    elif widest > 1 and vectors == 2:
-        _tile(left, right, depth, target, size, last, 2, tall)
-    else:
-        _tile(left, right, depth, target, size, last, 1, tall)
+            _tile(left, part, depth, place, size, last, 1, TILE_ROWS)
 
 
 @inline
@@ -123,16 +131,8 @@ def multiply_tile(left: Any, right: Any, depth: int, target: Any, rows: int, col
     `left` is `(a, start, row stride, depth stride)`, `right` is `(b, start, depth stride)` and `target`
     is `(out, start, row stride, accumulate)`. The columns of `b` and `out` are contiguous.
     """
-    (a, a_at, a_row, a_step), (b, b_at, b_step), (out, out_at, out_row, accumulate) = left, right, target
-    width, tall = strip_width(out), _tallest(out)
-    for column in range(0, columns, width):
-        for row in range(0, rows, tall):
-            multiply_strip(
-                (a, a_at + row * a_row, a_row, a_step),
-                (b, b_at + column, b_step, (b, b_at + column + _STEPS_AHEAD * b_step, b_step)),
-                depth,
-                (out, out_at + row * out_row + column, out_row, accumulate),
-                min(tall, rows - row),
-                min(width, columns - column),
-                False,
-            )
+    (b, b_at, b_step), (out, out_at, out_row, accumulate) = right, target
+    width = strip_width(out)
+    for j in range(0, columns, width):
+        strip = b, b_at + j, b_step, (b, b_at + j + _STEPS_AHEAD * b_step, b_step)
+        multiply_strip(left, strip, depth, (out, out_at + j, out_row, accumulate), rows, min(width, columns - j), False)
