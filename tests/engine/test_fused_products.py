@@ -38,14 +38,14 @@ def names(program):
 
 # The function, the shapes of its inputs, and what a Program without gradients runs.
 CHAINS = {
-    "relu": (lambda *inputs: layer(*inputs).relu(), [X, WEIGHT, BIAS], ["_affine_relu"]),
-    "sigmoid": (lambda *inputs: layer(*inputs).sigmoid(), [X, WEIGHT, BIAS], ["_affine_sigmoid"]),
-    "clip": (lambda *inputs: layer(*inputs).clip(-1, 0.3), [X, WEIGHT, BIAS], ["_affine_clip"]),
-    "residual": (lambda x, w, b, r: (r + layer(x, w, b)).relu(), [X, WEIGHT, BIAS, OUT], ["_affine_add_relu"]),
+    "relu": (lambda *inputs: layer(*inputs).relu(), [X, WEIGHT, BIAS], ["_FullyConnected_relu"]),
+    "sigmoid": (lambda *inputs: layer(*inputs).sigmoid(), [X, WEIGHT, BIAS], ["_FullyConnected_sigmoid"]),
+    "clip": (lambda *inputs: layer(*inputs).clip(-1, 0.3), [X, WEIGHT, BIAS], ["_FullyConnected_clip"]),
+    "residual": (lambda x, w, b, r: (r + layer(x, w, b)).relu(), [X, WEIGHT, BIAS, OUT], ["_FullyConnected_add_relu"]),
     "reshaped": (
         lambda x, w, b, r: (layer(x, w, b).reshape(3, -1) + r).tanh(),
         [X, WEIGHT, BIAS, (3, 126)],
-        ["_affine_add_tanh"],
+        ["_FullyConnected_add_tanh"],
     ),
     "dot": (lambda x, w, b, r: product(x, w) + b + r, [X, WEIGHT, BIAS, OUT], ["_dot_add_add"]),
     "stack": (lambda x, r: nd.batch_dot(x, x, transpose_b=True) + r, [X, (3, 7, 7)], ["_batch_dot_add"]),

@@ -1,13 +1,15 @@
 """The fully connected layer."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Unpack, cast
 
 from nbtensor.core.arguments import Shape, as_bool, as_int
-from nbtensor.core.array import T, Tensor
+from nbtensor.core.array import Array, T, Tensor
 from nbtensor.core.dispatch import apply
 from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.modes import local
 from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, Spec, expect_shape
@@ -26,10 +28,22 @@ def _split(shape: Shape, flatten: bool) -> tuple[Shape, int]:
     return leading, math.prod(shape[len(leading) :])
 
 
-class Affine(Op):
-    """`FullyConnected` on dense floats, whose shapes it has checked. The product's pass adds any bias."""
+def _output_shape(units: int, flatten: bool, x: Spec, weight: Spec, bias: Spec | None = None) -> Shape:
+    if not x.ndim:
+        raise InvalidArgument("the data needs at least one axis")
+    leading, width = _split(x.shape, flatten)
+    expect_shape(weight, (units, width), f"for data of shape {x.shape}, the weight")
+    if bias is not None and bias.shape != (units, 1):
+        expect_shape(bias, (units,), "the bias")
+    return (*leading, units)
 
-    name = "_affine"
+
+class Affine(Op):
+    """`FullyConnected` on dense floats, as one primitive. The product's own pass adds any bias."""
+
+    name: str
+    num_hidden: int
+    no_bias: bool
     flatten: bool
 
     def product(self, x: Spec, weight: Spec) -> Product:
@@ -38,7 +52,7 @@ class Affine(Op):
         return Product(1, math.prod(leading), width, weight.shape[0], False, True)
 
     def infer_shape(self, x: Spec, weight: Spec, *bias: Spec) -> Shape:
-        return (*_split(x.shape, self.flatten)[0], weight.shape[0])
+        return _output_shape(self.num_hidden, self.flatten, x, weight, *bias)
 
     @kernel(prepares=True)
     def gemm(self, plan: Plan, x: Spec, weight: Spec, *bias: Spec) -> Callable[..., Buffer]:
@@ -57,11 +71,16 @@ class Affine(Op):
         return grads
 
 
-_AFFINE = {flatten: Affine(flatten=flatten) for flatten in (False, True)}
+@functools.lru_cache(1024)
+def _affine(num_hidden: int, no_bias: bool, flatten: bool) -> Affine:
+    return Affine(name=FullyConnected.name, num_hidden=num_hidden, no_bias=no_bias, flatten=flatten)
 
 
-def _are_dense_floats(inputs: Sequence[Tensor]) -> bool:
-    return inputs[0]._spec.dtype.kind == "f" and all([x._spec.stype == DENSE for x in inputs])  # noqa: C419 (faster)
+def _are_dense_floats(inputs: Sequence[object]) -> bool:
+    for x in inputs:  # noqa: SIM110 (faster than a generator)
+        if not isinstance(x, Array) or x._spec.stype != DENSE or x._spec.dtype.kind != "f":
+            return False
+    return True
 
 
 class FullyConnected(Op):
@@ -85,20 +104,14 @@ class FullyConnected(Op):
             out = outputs[0] = unify(out, (*leading, self.num_hidden))
             inputs[0] = out and out[:-1] + data[len(leading) :]
 
-    def expand(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if not x.ndim:
-            raise InvalidArgument("the data needs at least one axis")
-        leading, width = _split(x.shape, self.flatten)
-        expect_shape(weight._spec, (self.num_hidden, width), f"for data of shape {x.shape}, the weight")
-        if bias is not None and bias.shape != (self.num_hidden, 1):
-            expect_shape(bias._spec, (self.num_hidden,), "the bias")
-        if _are_dense_floats(inputs := (x, weight) if bias is None else (x, weight, bias)):
-            return cast(Tensor, apply(_AFFINE[self.flatten], inputs))
-        rows = view_as(x, (math.prod(leading), width))
+    def expand(self, *inputs: Tensor) -> Tensor:
+        if _are_dense_floats(inputs):
+            return cast(Tensor, apply(_affine(self.num_hidden, self.no_bias, self.flatten), inputs))
+        x, weight, *bias = inputs
+        shape = _output_shape(self.num_hidden, self.flatten, *[array._spec for array in inputs])
+        rows = view_as(x, (math.prod(shape[:-1]), weight.shape[1]))
         out = densely(csr_times_weight(rows, weight) if rows.stype == CSR else dot(rows, weight, transpose_b=True))
-        if bias is not None:
-            out = out + view_as(densely(bias), (self.num_hidden,))
-        return view_as(out, (*leading, self.num_hidden))
+        return view_as(out + view_as(densely(bias[0]), shape[-1:]) if bias else out, shape)
 
 
 @builds("FullyConnected")
@@ -112,11 +125,10 @@ def fully_connected(
     **common: Unpack[Common],
 ) -> T:
     """`data @ weight.T + bias`, over all axes of `data` but the first, or without `flatten` over its last."""
-    op = FullyConnected(
-        num_hidden=as_int(num_hidden, "num_hidden"),
-        no_bias=as_bool(no_bias, "no_bias"),
-        flatten=as_bool(flatten, "flatten"),
-    )
-    if op.no_bias and bias is not None:
+    units, no_bias, flatten = as_int(num_hidden, "num_hidden"), as_bool(no_bias, "no_bias"), as_bool(flatten, "flatten")
+    if no_bias and bias is not None:
         raise InvalidArgument("FullyConnected: got a bias although no_bias is set")
-    return apply(op, (data, weight) if op.no_bias else (data, weight, bias), common)
+    inputs = (data, weight) if no_bias else (data, weight, bias)
+    if local.mode.builder is None and _are_dense_floats(inputs):  # expanding would take longer than a small layer
+        return apply(_affine(units, no_bias, flatten), inputs, common)
+    return apply(FullyConnected(num_hidden=units, no_bias=no_bias, flatten=flatten), inputs, common)

@@ -21,16 +21,18 @@ from nbtensor_ops.layout import Shape
 from nbtensor_ops.products import Epilogue, Product
 from nbtensor_ops.simd import LANES, load, prefetch, store
 
-# How a kernel gets at a factor. The first two read it where it is.
+# How the kernel gets at a factor: in place, along its rows or across them; through a copy of each piece, plain or
+# transposed; or packed beforehand.
 _AS_STORED, _ACROSS, _COPIED, _FLIPPED, _PACKED = range(5)
 
-_STRETCH_BYTES = 2048
-_FLIPPED_STRETCH_BYTES = 1024
-_FLIPPED_BLOCK_BYTES = 256 << 10
-_BLOCK_BYTES = 128 << 10
+# The longest stretch, and the most that is packed of the right factor at once. A transposed left factor is packed
+# again for each block across, so its blocks are wider and shallower.
+_STRETCH_BYTES, _BLOCK_BYTES = 2048, 128 << 10
+_FLIPPED_STRETCH_BYTES, _FLIPPED_BLOCK_BYTES = 1024, 256 << 10
 # A factor this small stays in the first-level cache, whatever its strides.
 _NEAR_BYTES = 16 << 10
-_MOST_ROWS = 1020
+# Enough rows to repay packing, and few enough that a block of the result stays cached between stretches.
+_MOST_ROWS = 170 * TILE_ROWS
 # The rows of a transposed left factor that are packed at once: whole tiles, and whole cache lines.
 _BAND = 8 * TILE_ROWS
 # Packing a band moves this many lanes at once. The surplus is overwritten, or lands in the room after a tile's part.
@@ -171,6 +173,7 @@ def _cut(pieces: int, rows: int, columns: int, across: int, wanted: int, is_shar
 
 
 def _forms(product: Product, stretch: int, dtype: DType) -> tuple[int, int]:
+    """How the kernel gets at each factor. It reads one in place if a stretch of it is small."""
     _, rows, _, columns, transpose_a, transpose_b = product
     near = _NEAR_BYTES // (stretch * dtype.itemsize)
     a_form = _AS_STORED if not transpose_a else _ACROSS if rows <= max(near, LANES) else _FLIPPED
@@ -196,12 +199,12 @@ def prepare_blocks(
     stack, rows, depth, columns = sizes = product[:4]
     pieces, stretch = -(-depth // span) * stack, stretch_for(span, product.transpose_a, dtype)
     (a_form, b_form), strip = _forms(product, stretch, dtype), _strip_width(dtype)
-    work = stack * rows * (depth + LANES) * max(columns, LANES)
+    work = stack * (rows + TILE_ROWS) * (depth + LANES) * max(columns, LANES)  # with the cost of packing and storing
     # A plan outlives a change in the number of threads.
     threads = min(max(_CORES, get_num_threads()), work // _SHARED_WORK) or 1
-    room = (_FLIPPED_BLOCK_BYTES if a_form == _FLIPPED else _BLOCK_BYTES) // dtype.itemsize
-    widest = max(room // (max(stretch, PANEL) * PANEL), 1) * PANEL
-    down, across = _cut(pieces, rows, columns, -(-columns // widest), threads, is_packed and depth * columns <= room)
+    block = (_FLIPPED_BLOCK_BYTES if a_form == _FLIPPED else _BLOCK_BYTES) // dtype.itemsize
+    widest = max(block // (max(stretch, PANEL) * PANEL), 1) * PANEL
+    down, across = _cut(pieces, rows, columns, -(-columns // widest), threads, is_packed and depth * columns <= block)
     block_rows, block_columns = _even_share(rows, down, TILE_ROWS), _even_share(columns, across, strip)
     tasks = pieces * -(-rows // block_rows) * -(-columns // block_columns)
     parts = threads * min(work // (threads * _PART_WORK) + 1, 8)

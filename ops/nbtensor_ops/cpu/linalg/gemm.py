@@ -29,6 +29,7 @@ __all__ = ["TILE_ROWS", "add_products", "matmul", "multiply_tile", "packed_size"
 
 # Up to this many rows or columns, a factor is a few vectors.
 _MOST_VECTORS = 2
+# Up to this many rows of the result, or of an outer product, are summed as the right factor streams past.
 _MOST_WEIGHTED_SUMS = 4
 _MOST_OUTER_ROWS = 32
 # The tiles add one stretch after another to the result, which would drift in a longer span.
