@@ -59,7 +59,7 @@ def test_blocks_are_attributed_by_path(hybridize):
         "arg_grad:1.0.weight": 5 * 12 * 4,
         "optimizer_state:1.0.weight:0": 5 * 12 * 4,
         "activation:0:Embedding": 6 * 4 * 4,
-        "activation:1.0:dot": 2 * 5 * 4,
+        "activation:1.0:FullyConnected": 2 * 5 * 4,
         "activation_grad:0:_scatter_rows": 2 * (4 * 4 + 8),
     }
     assert {name: sizes().get(f"HybridSequential:{name}") for name in expected} == expected
@@ -73,13 +73,13 @@ def test_executors_are_attributed_by_node_and_traced(tmp_path):
     with profiler.scope("=model"), profiler.Domain("mine").new_task("step"):
         executor.forward(True)
         executor.backward()
-    expected = {"in_arg:x": 32, "in_arg:fc_weight": 48, "arg_grad:fc_weight": 48, "activation:fc:dot": 24}
+    expected = {"in_arg:x": 32, "in_arg:fc_weight": 48, "arg_grad:fc_weight": 48, "activation:fc:FullyConnected": 24}
     assert {name: sizes().get(f"'=model:Executor:{name}") for name in expected} == expected
     text = profiler.dumps(format="csv")
     profiler.dump()
     assert next(tmp_path.glob("*.csv")).read_text() == text
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    dots, step = [event for event in events if event["name"] == "dot"], events[-1]
+    dots, step = [event for event in events if event["name"] in ("FullyConnected", "dot")], events[-1]
     assert [event["args"]["pass"] for event in dots] == ["forward", "backward", "backward"]
     assert all(event["args"]["place"] == "=model:Executor:fc" for event in dots)
     assert step["ts"] <= dots[0]["ts"] < dots[-1]["ts"] + dots[-1]["dur"] <= step["ts"] + step["dur"]

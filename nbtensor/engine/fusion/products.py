@@ -1,6 +1,7 @@
 """Dense products that take over the bias, residual and activation after them, and weights that are packed once."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from nbtensor.core.arguments import FLOAT32, FLOAT64, DType, Shape
 from nbtensor.core.graph import Entry, Node
@@ -19,7 +20,7 @@ from nbtensor_ops.backend import Buffer
 from nbtensor_ops.products import Epilogue, Product
 
 _PRODUCTS = (Affine, Dot, BatchDot)
-_ENDINGS = {
+_ENDINGS: dict[object, tuple[str, dict[str, Any]]] = {
     formulas.relu: ("relu", {"low": 0.0}),
     formulas.sigmoid: ("sigmoid", {"activation": formulas.sigmoid}),
     formulas.tanh: ("tanh", {"activation": formulas.tanh}),
@@ -77,7 +78,7 @@ def _as_fused(call: Call | None, spec: Spec) -> tuple[_FusedProduct, Sequence[En
         return None
     if isinstance(op, _FusedProduct):
         return op, inputs
-    if type(op) not in _PRODUCTS:  # a subclass has kernels of its own
+    if not isinstance(op, _PRODUCTS) or type(op) not in _PRODUCTS:  # a subclass has kernels of its own
         return None
     product, epilogue = op.product(spec_at(inputs[0]), spec_at(inputs[1])), Epilogue(has_bias=len(inputs) > 2)
     return _FusedProduct(name=op.name, product=product, shape=spec.shape, epilogue=epilogue, is_packed=False), inputs
@@ -92,8 +93,8 @@ def _open_product(entry: Entry, graph: Graph) -> tuple[_FusedProduct, Sequence[E
     return found if found and found[0].epilogue == Epilogue(*found[0].epilogue[:2]) else None
 
 
-def _extended(op: _FusedProduct, node: Node, suffix: str, **steps: object) -> Op:
-    epilogue = op.epilogue._replace(**steps)  # type: ignore[arg-type]
+def _extended(op: _FusedProduct, node: Node, suffix: str, **steps: Any) -> Op:
+    epilogue = op.epilogue._replace(**steps)
     return op.replace(name=f"_{op.name.lstrip('_')}_{suffix}", shape=node.plan.shape, epilogue=epilogue)
 
 
