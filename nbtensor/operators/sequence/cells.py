@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple
 from nbtensor.core.array import T
 from nbtensor.operators.elementwise.arithmetic import elemwise_add, elemwise_mul
 from nbtensor.operators.lookup.indexing import where
-from nbtensor.operators.nn import layers
+from nbtensor.operators.nn import dense, layers
 from nbtensor.operators.shape.creation import ones_like, zeros_like
 from nbtensor.operators.shape.joining import split
 
@@ -38,8 +38,8 @@ def _activate(x: T, activation: Activation, **name: Any) -> T:
 def projections(x: T, state: T, parameters: Sequence[T], width: int, prefix: str | None) -> tuple[T, T]:
     """`i2h` and `h2h`, from the parameters: the weights of each, then their biases."""
     return (
-        layers.fully_connected(x, parameters[0], parameters[2], width, **named(prefix, "i2h")),
-        layers.fully_connected(state, parameters[1], parameters[3], width, **named(prefix, "h2h")),
+        dense.fully_connected(x, parameters[0], parameters[2], width, **named(prefix, "i2h")),
+        dense.fully_connected(state, parameters[1], parameters[3], width, **named(prefix, "h2h")),
     )
 
 
