@@ -3,14 +3,10 @@
 A `*_derivative` formula takes the arguments of its function and gives the derivative for the first.
 """
 
-import math
-
 from nbtensor_ops import maths
 from nbtensor_ops.formulas import masked
 from nbtensor_ops.language import Number, inline
 from nbtensor_ops.maths import like, where
-
-NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
 
 
 @inline
@@ -31,7 +27,7 @@ def gelu(x: Number) -> Number:
 
 @inline
 def gelu_slope(grad: Number, x: Number) -> Number:
-    density = like(x, NORMAL_PEAK) * maths.exp(x * like(x, -0.5) * x)  # as in `normcdf`, which shares it
+    density = maths.normpdf(x)
     return grad * (maths.normcdf(x) + masked(x, density) * density)
 
 

@@ -11,6 +11,8 @@ import numpy as np
 
 from nbtensor_ops.language import Number
 
+NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
+
 
 def like(model: Number, value: Any) -> Number:
     """`value`, a number or a condition, in the type of `model`."""
@@ -42,6 +44,11 @@ def erf(x: Number) -> Number:
 def normcdf(x: Number) -> Number:
     """The share of the standard normal distribution that lies below `x`, accurate where that is near 0."""
     return type(x)(math.erfc(float(x) * -math.sqrt(0.5)) / 2)
+
+
+def normpdf(x: Number) -> Number:
+    """The density of the standard normal distribution."""
+    return np.exp(x * type(x)(-0.5) * x) * type(x)(NORMAL_PEAK)
 
 
 def erfinv(x: Number) -> Number:

@@ -18,7 +18,7 @@ from nbtensor.operators.shape.broadcasting import broadcast_shape
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor.operators.vision.sliding import widened
 from nbtensor_ops import activation_formulas as formulas
-from nbtensor_ops import parametric_formulas
+from nbtensor_ops import maths, parametric_formulas
 
 _SELU_NUMBERS = 1.6732632423543772, 1.0507009873554805
 
@@ -29,7 +29,7 @@ def _with_parameter(formula: Rule, for_x: Rule | None, for_parameter: Rule) -> B
 
 
 def _gelu_second(g: Tensor, x: Tensor) -> Tensor:
-    return g * (2 - x.square()) * (x.square() * -0.5).exp() * formulas.NORMAL_PEAK
+    return g * (2 - x.square()) * (x.square() * -0.5).exp() * maths.NORMAL_PEAK
 
 
 def _elu_second(slope: Slope, g: Tensor, x: Tensor) -> Tensor:

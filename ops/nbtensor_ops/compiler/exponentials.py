@@ -18,6 +18,7 @@ from nbtensor_ops.compiler.lanes import Lanes
 
 _HALF_LN_2 = 0.3467  # a little over, for rounding
 _LOG_RANGE = 0.02944  # of the square of (m - 1) / (m + 1), for m within a factor of the root of 2 from 1
+_HEADROOM = 64  # doublings that keep the normal density from being subnormal until the last product
 
 
 def _reduced(x: Lanes, offset: int, terms: int = 0) -> tuple[Lanes, Lanes]:
@@ -199,17 +200,35 @@ def pow(base: Lanes, power: Lanes) -> Lanes:
     return result.unless((base < 0) & (base > -math.inf) & ~is_whole, math.nan)
 
 
-def _mills(size: Lanes) -> Lanes:
-    """`normcdf(-size) * exp(size**2 / 2)`, as far as the first factor is not 0."""
-    limit, terms = size.by_precision((14.5, 10), (38.7, 23))
-    size = size.at_most(limit)
-    inverse = 1 / (size + MILLS_SHIFT)
-    series = fitted(coefficients.mills_rest, 0, limit / (limit + MILLS_SHIFT), terms)
-    return (size * inverse).polynomial(series) * inverse
+def _normal_reach(x: Lanes) -> float:
+    """Beyond this, the normal density is 0."""
+    return 14.5 if x.is_single else 38.7
+
+
+def _mills(size: Lanes, factor: float = 1) -> Lanes:
+    """`factor * normcdf(-size) * exp(size**2 / 2)`, within the reach."""
+    inverse, reach = 1 / (size + MILLS_SHIFT), _normal_reach(size)
+    series = fitted(coefficients.mills_rest, 0, reach / (reach + MILLS_SHIFT), size.by_precision(10, 23))
+    return (size * inverse).polynomial([factor * coefficient for coefficient in series]) * inverse
+
+
+def _raised_bell(x: Lanes) -> Lanes:
+    """`exp(-x**2 / 2) * 2**_HEADROOM`. It takes fewer steps than `exp`, as the square is rounded anyway."""
+    square, rounder = x * x, 1.5 * 2**x.fraction_bits + _HEADROOM
+    shifted = square.fma(-0.5 / math.log(2), rounder)
+    series = 1, 1, *fitted(coefficients.exp_rest, -_HALF_LN_2, _HALF_LN_2, x.by_precision(5, 10))
+    rest = (shifted - rounder).fma(2 * math.log(2), square)
+    growth = rest.polynomial([coefficient * (-0.5) ** k for k, coefficient in enumerate(series)])
+    bell = x.from_bits(growth.bits() + (shifted.bits() << x.fraction_bits))
+    return bell.unless(~(abs(x) < _normal_reach(x)), 0)
+
+
+def normpdf(x: Lanes) -> Lanes:
+    return (_raised_bell(x) * (2.0**-_HEADROOM / math.sqrt(2 * math.pi))).unless(~x.equals(x), x)
 
 
 def normcdf(x: Lanes) -> Lanes:
-    tail = exp(x * -0.5 * x) * _mills(abs(x))
+    tail = _raised_bell(x) * _mills(abs(x).at_most(_normal_reach(x)), 2.0**-_HEADROOM)
     return tail.unless(x > 0, 1 - tail)
 
 

@@ -72,6 +72,11 @@ def test_gelu_loses_only_what_the_rounded_square_of_its_input_does(dtype):
     x = np.linspace(-12.9 if dtype == "float32" else -37, 9, 50_001).astype(dtype)
     exact = x * special.ndtr(x.astype("float64"))
     assert_within(12 + 3 * x.clip(None, 0) ** 2, cpu.unary(activation_formulas.gelu, x), exact)
+    far = np.array([-1e30, -200, -40, 40, 1e30, np.nan], dtype)
+    np.testing.assert_array_equal(cpu.unary(activation_formulas.gelu, far), np.maximum(far, 0))
+    np.testing.assert_array_equal(
+        cpu.binary(activation_formulas.gelu_slope, np.ones_like(far), far), np.heaviside(far, 0)
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

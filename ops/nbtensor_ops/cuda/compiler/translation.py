@@ -300,6 +300,10 @@ def _swap_in_block(value: Number, distance: int) -> Number:
     return _from_bits(value, other)
 
 
+def _normpdf(x: Number) -> Number:
+    return maths.exp(x * maths.like(x, -0.5) * x) * maths.like(x, maths.NORMAL_PEAK)
+
+
 _device_function = cuda.jit(device=True)
 _PRIMITIVES: dict[Callable[..., Any], Any] = {
     maths.like: _like,
@@ -320,6 +324,8 @@ _PRIMITIVES: dict[Callable[..., Any], Any] = {
 def _translated_function(function: Callable[..., Any]) -> Any:
     if function in _PRIMITIVES:
         return _PRIMITIVES[function]
+    if function is maths.normpdf:  # NVIDIA's library lacks it
+        return _device_function(with_translated_names(_normpdf))
     if function.__module__ == maths.__name__:
         return _elementary(function.__name__)
     return _device_function(with_translated_names(function)) if function in INLINE_FUNCTIONS else function
