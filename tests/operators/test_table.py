@@ -149,4 +149,7 @@ def test_every_operator_has_a_case(monkeypatch):
         if case in DIFFERENTIATED and case.second_order and not case.gradient:
             with warnings.catch_warnings(action="ignore"):
                 weighted_gradient_sum(case, case.arrays("float64", stypes)).backward()
+    for case in all_cases():
+        if case.name in ("exp", "sqrt", "reciprocal"):  # these have slopes of their own in float16
+            case.run(case.arrays("float16"))
     assert sorted(set(OPERATORS) - reached) == []
