@@ -33,8 +33,9 @@ def values_at(backend: Backend, data: Storage, pattern: Sparse) -> Buffer:
         return flat
     if dense.shape == pattern.shape:
         return backend.gather_rows(flat, pattern.flat_positions(backend))
-    by_row = dense.shape == (pattern.shape[0], 1)
-    return backend.gather_rows(flat, pattern.entry_rows(backend) if by_row else pattern.indices)
+    if dense.shape == (pattern.shape[0], 1):
+        return backend.repeat_by_row(pattern.indptr, flat, len(pattern.indices))
+    return backend.gather_rows(flat, pattern.indices)
 
 
 def _union_of_rows(backend: Backend, a: RowSparse, rows: Buffer) -> RowSparse:

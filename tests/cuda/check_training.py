@@ -119,10 +119,10 @@ def test_arrays_move_and_are_saved(stype, tmp_path):
 
 def test_an_operator_on_the_host_warns_and_strict_mode_refuses_it():
     matrix = nd.array([[0, 2], [3, 0]], ctx=mx.gpu()).tostype("csr")
-    with pytest.warns(StorageFallbackWarning, match="dot .* on the host"):
-        assert nd.dot(matrix, matrix).asnumpy().tolist() == [[6, 0], [0, 6]]
+    with pytest.warns(StorageFallbackWarning, match="max .* on the host"):
+        assert nd.max(matrix, axis=1).asnumpy().tolist() == [2, 3]
     with nd.sparse.strict_mode(), pytest.raises(StorageFallbackError, match="on the host"):
-        nd.dot(matrix, matrix)
+        nd.max(matrix, axis=1)
 
 
 @pytest.mark.parametrize("kind,forward", [("embedding", 1), ("bag", 3), ("csr", 0)])

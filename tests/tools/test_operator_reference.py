@@ -14,7 +14,7 @@ def test_the_page_is_fresh():
 
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("abs", "(csr) → csr"), ("dot", "host for (csr,csr)"), ("CTCLoss", "host"), ("cos", "|  | CPU, GPU |")],
+    [("abs", "(csr) → csr"), ("max", "host for (csr)"), ("CTCLoss", "host"), ("cos", "|  | CPU, GPU |")],
 )
 def test_known_rows(name, text):
     assert text in next(row for row in page().splitlines() if row.startswith(f"| `{name}`"))

@@ -4,13 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Unpack
 
-import numpy as np
-
 from nbtensor.core.alignment import values_at
 from nbtensor.core.arguments import (
     FLOAT16,
     FLOAT32,
-    FLOAT64,
     INT64,
     DType,
     Shape,
@@ -36,7 +33,6 @@ from nbtensor.operators.shape.reshaping import move_axis, view_as
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
 from nbtensor_ops.products import Product, product_of
-from nbtensor_ops.summation import TERMS_PER_BLOCK
 
 
 def _rows_for(backend: Backend, matrix: Csr, table: Storage) -> tuple[Buffer, Buffer]:
@@ -102,14 +98,9 @@ class Dot(Guarded):
         return as_dense(plan.backend, b).reshape(_as_matrix(b.shape, not self.transpose_b))
 
     @kernel(CSR, CSR, gives=CSR)
-    def csr_times_csr_on_host(self, plan: Plan, a: Csr, b: Csr) -> Csr:
-        left, right = a.as_scipy(plan.backend), b.as_scipy(plan.backend)
-        most_terms = a.shape[0] if self.transpose_a else np.diff(left.indptr).max(initial=0)
-        if left.dtype == FLOAT32 and most_terms > TERMS_PER_BLOCK:  # SciPy adds them one by one
-            left.data, right.data = left.data.astype(FLOAT64), right.data.astype(FLOAT64)
-        product = (left.T if self.transpose_a else left) @ (right.T if self.transpose_b else right)
-        with np.errstate(over="ignore"):  # too large for the dtype is infinite, as in other products
-            return Csr.from_scipy(plan.backend, product, plan.dtype)
+    def csr_times_csr(self, plan: Plan, a: Csr, b: Csr) -> Csr:
+        left = a.transposed(plan.backend) if self.transpose_a else a
+        return left.times(plan.backend, b.transposed(plan.backend) if self.transpose_b else b)
 
     @kernel(CSR, ANY, when=lambda op, a, b: not op.transpose_a)
     def csr_times_dense(self, plan: Plan, a: Csr, b: Storage) -> Buffer:

@@ -42,7 +42,6 @@ from nbtensor.operators.shape.broadcasting import stretch
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer, HostArray
-from nbtensor_ops.summation import TERMS_PER_BLOCK
 
 
 def _fraction_dtype(dtype: DType) -> DType:
@@ -80,15 +79,6 @@ class Sum(Reduction, Guarded):
     def dense(self, plan: Plan, x: Spec) -> Any:
         return self._prepare_dense(plan, x)
 
-    @kernel(CSR, when=lambda op, x: op.axes(2) == (0,) and on_cpu(op, x))
-    def with_scipy(self, plan: Plan, x: Csr) -> Buffer:
-        backend, terms = plan.backend, self.terms(plan, x.values)
-        dtype = terms.dtype
-        if dtype == FLOAT32 and x.shape[0] > TERMS_PER_BLOCK:  # SciPy adds the terms one by one
-            terms = backend.cast(terms, FLOAT64)
-        total = x.with_values(terms).as_scipy(backend).T @ np.ones(x.shape[0], terms.dtype)
-        return self.finish(plan, backend.from_host(total, dtype)).reshape(plan.shape)
-
     @kernel(SPARSE)
     def stored_entries(self, plan: Plan, x: Sparse) -> Buffer:
         backend, axes, terms = plan.backend, self.axes(len(x.shape)), self.terms(plan, values_of(x))
@@ -96,8 +86,7 @@ class Sum(Reduction, Guarded):
             total = backend.reduce(formulas.add, terms, axes)
             total = total if 0 in axes else to_dense(backend, x.with_values(total))
         elif axes == (0,):
-            columns, sums = backend.sum_by_position(x.indices, x.shape[1], terms)
-            total = to_dense(backend, RowSparse(sums, columns, x.shape[1:]))
+            total = backend.scatter_slices(terms, x.indices, 0, x.shape[1])
         elif axes == (1,):
             total = backend.csr_dot(
                 x.indptr, backend.zeros(terms.shape, INT64), terms, backend.full((1,), terms.dtype, 1)

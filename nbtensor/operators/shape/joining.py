@@ -10,7 +10,7 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply, apply1
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, kernel, on_cpu
+from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, common_shape
 from nbtensor.core.step import Step
@@ -19,7 +19,7 @@ from nbtensor.operators.elementwise.binary import count_inputs
 from nbtensor.operators.elementwise.pointwise import densely, unify
 from nbtensor.operators.shape.creation import filled_gradients
 from nbtensor.operators.shape.reshaping import view_as, without_axis
-from nbtensor.operators.shape.slicing import Region, along, csr_region, scipy_region, shifted, take_region
+from nbtensor.operators.shape.slicing import Region, along, csr_region, shifted, take_region
 from nbtensor_ops.backend import Buffer
 
 # Slicing out a view takes about as long as copying this many elements.
@@ -233,10 +233,6 @@ class Splitting(Op):
         """Where each part lies in an array of this shape."""
         axis = self.axis % len(shape)
         return [along(shape, axis, span) for span in self.spans(shape[axis])]
-
-    @kernel(CSR, gives=CSR, when=lambda op, x: not op.squeeze_axis and op.axis % 2 == 1 and on_cpu(op, x))
-    def with_scipy(self, plan: Plan, x: Csr) -> list[Csr]:
-        return [scipy_region(plan.backend, x, region) for region in self.regions(x.shape)]
 
     @kernel(CSR, gives=CSR, when=lambda op, x: not op.squeeze_axis)
     def entries(self, plan: Plan, x: Csr) -> list[Csr]:

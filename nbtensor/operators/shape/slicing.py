@@ -70,17 +70,18 @@ def _ascends(axis: int) -> Any:
     return lambda op, x, *others: op.region(x.shape, *[other.shape for other in others])[axis].step > 0
 
 
-def _cuts_columns(op: "Slicing", x: Spec, *others: Spec) -> bool:
-    return op.region(x.shape, *[other.shape for other in others])[1] != range(x.shape[1])
+def _skips_columns(op: "Slicing", x: Spec, *others: Spec) -> bool:
+    return op.region(x.shape, *[other.shape for other in others])[1].step > 1
 
 
 def csr_region(backend: Backend, x: Csr, region: Region) -> Csr:
-    """A region of `x` whose columns ascend. For whole rows it is quicker than SciPy."""
+    """A region of `x` whose columns ascend."""
     rows, columns = region
     positions = backend.binary(formulas.multiply, backend.arange(len(rows)), backend.scalar(rows.step, INT64))
-    x = x.take_rows(backend, shifted(backend, positions, rows.start))
-    if columns == range(x.shape[1]):
-        return x
+    positions = shifted(backend, positions, rows.start)
+    if columns.step == 1:
+        return x.take_rows(backend, positions, columns)
+    x = x.take_rows(backend, positions)
     chosen, numbers = _select(backend, x.indices, columns)
     values, indptr = backend.gather_rows(x.values, chosen), backend.search(chosen, x.indptr, False)
     return Csr(values, numbers, indptr, (len(rows), len(columns)))
@@ -128,7 +129,7 @@ class Slicing(Op):
         is_plain = len(specs) == 1 and plan.shape == tuple(map(len, region))
         return take if is_plain else lambda x, *others: take(x).reshape(plan.shape)
 
-    @kernel(CSR, ANY, ..., gives=CSR, when=lambda op, *inputs: _cuts_columns(op, *inputs) and on_cpu(op, *inputs))
+    @kernel(CSR, ANY, ..., gives=CSR, when=lambda op, *inputs: _skips_columns(op, *inputs) and on_cpu(op, *inputs))
     @kernel(CSR, ANY, ..., gives=CSR, when=lambda op, *inputs: not _ascends(1)(op, *inputs))
     def with_scipy_on_host(self, plan: Plan, x: Csr, *others: Storage) -> Csr:
         return scipy_region(plan.backend, x, self._planned(plan))
