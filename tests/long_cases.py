@@ -146,6 +146,8 @@ PRODUCTS = [
 ]
 LOOKUPS = [
     operator("Embedding", Ids((N,)), TABLE, input_dim=3, output_dim=2),
+    operator("Embedding", Ids((N,)), Terms((3, 2), stype=R), label="row_sparse", input_dim=3, output_dim=2),
+    operator("take", Terms((3, 2), stype=R), Ids((N,)), label="row_sparse"),
     operator("contrib.SparseEmbedding", Ids((N,)), Terms((3, 1), stype=R), input_dim=3, output_dim=1),
     operator("take", (1, 3), Ids((N,)), label="axis", axis=1),
     operator("take", Terms((1, 3), stype=C), Ids((N,)), label="csr-columns", axis=1),

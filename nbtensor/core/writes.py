@@ -3,9 +3,10 @@
 Autograd relies on that record to notice that a value it needs is gone, so every write goes through this module.
 """
 
+import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -195,13 +196,16 @@ def put_region(target: Array, region: Sequence[range], values: Buffer) -> None:
     write_with(target, None, backend_of(target._spec.ctx).put_region, target._data, region, values)
 
 
-def buffer_to_refill(target: Array) -> Buffer:
-    """The memory of every row of a dense or row-sparse array, all of which the caller is about to write."""
+@contextlib.contextmanager
+def refilling(target: Array) -> Iterator[Buffer]:
+    """The memory of every row of a dense or row-sparse array, all of which the `with` block writes."""
     spec, data = target._spec, target._data
     if spec.stype == ROW_SPARSE and not data.is_full:
         backend = backend_of(spec.ctx)
         storage.take_over(
             data, RowSparse(backend.empty(spec.shape, spec.dtype), backend.arange(spec.shape[0]), spec.shape)
         )
-    note_write(target)
-    return storage.values_of(data)
+    try:
+        yield storage.values_of(data)
+    finally:
+        note_write(target)

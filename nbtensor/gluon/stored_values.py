@@ -8,7 +8,7 @@ from nbtensor.core.arguments import DType
 from nbtensor.core.array import Tensor, adopt
 from nbtensor.core.context import Context, backend_of
 from nbtensor.core.spec import DENSE, ROW_SPARSE, spec_of
-from nbtensor.core.writes import buffer_to_refill, overwrite
+from nbtensor.core.writes import overwrite, refilling
 from nbtensor.ndarray.file_rows import file_source_of, source_to_read_now
 from nbtensor.ndarray.streamed import fixed_table
 
@@ -46,11 +46,11 @@ def write_values(target: Tensor, value: Tensor) -> None:
         return
     if data is held:
         return
-    values = buffer_to_refill(target)
-    if source is not None:
-        source.write_to(values, target.ctx)
-    elif value.stype == DENSE or (value.stype == ROW_SPARSE and data.is_full):
-        backend.assign(values, storage.values_of(data))
-    else:
-        backend.fill(values, 0)
-        add_into(backend, values, data)
+    with refilling(target) as values:
+        if source is not None:
+            source.write_to(values, target.ctx)
+        elif value.stype == DENSE or (value.stype == ROW_SPARSE and data.is_full):
+            backend.assign(values, storage.values_of(data))
+        else:
+            backend.fill(values, 0)
+            add_into(backend, values, data)

@@ -12,7 +12,7 @@ from nbtensor.core.context import Context, backend_of
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.random_keys import next_key
 from nbtensor.core.spec import CSR, DENSE
-from nbtensor.core.writes import buffer_to_refill, check_writable
+from nbtensor.core.writes import check_writable, refilling
 from nbtensor.ndarray.conversion import as_host, check_integers_fit
 from nbtensor.ndarray.streamed import RowSource, row_spans
 from nbtensor_ops import random_bits
@@ -51,10 +51,10 @@ class Recipe(RowSource):
             arr[:] = adopt(self.make_block(self.key, 0, self.shape), arr.ctx)
             return
         check_writable(arr)
-        values = buffer_to_refill(arr)
-        for start, stop in row_spans(self.shape):
-            target = values[start:stop]
-            backend_of(arr.ctx).assign(target, self.make_block(self.key, start, target.shape))
+        with refilling(arr) as values:
+            for start, stop in row_spans(self.shape):
+                target = values[start:stop]
+                backend_of(arr.ctx).assign(target, self.make_block(self.key, start, target.shape))
 
 
 # What an initializer writes to.

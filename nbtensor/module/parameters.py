@@ -40,7 +40,8 @@ def _refill(target: Tensor, source: RowSource) -> None:
     """Give a dense or row_sparse array the rows of `source`, without holding the old and the new together."""
     spec, held = target._spec, target._data
     if spec.stype == DENSE or (held.is_full and source.has_every_row):
-        source.write_to(writes.buffer_to_refill(target), spec.ctx)
+        with writes.refilling(target) as values:
+            source.write_to(values, spec.ctx)
     else:
         writes.clear(target)
         writes.overwrite(target, source.storage(spec), is_disposable=True)

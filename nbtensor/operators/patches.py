@@ -46,7 +46,7 @@ def add_in_place(backend: Backend, target: Buffer, patches: Sequence[Patch]) -> 
 class _AddPatches(Op):
     """The first input, plus each of `ops` applied to its count of the others."""
 
-    name = "_add_patches"
+    name: str
     ops: tuple[Placing, ...]
     counts: tuple[int, ...]
 
@@ -75,7 +75,8 @@ def sum_patches(base: Tensor | None, patches: Sequence[Patch]) -> Tensor:
     if not patches:
         return base
     if local.mode.builder is not None:
-        op = _AddPatches(ops=tuple([op for op, _ in patches]), counts=tuple([len(inputs) for _, inputs in patches]))
+        ops, counts = tuple([op for op, _ in patches]), tuple([len(inputs) for _, inputs in patches])
+        op = _AddPatches(name="_add_patches", ops=ops, counts=counts)
         return apply(op, [base, *[array for _, inputs in patches for array in inputs]])
     # Without a plan, since the cache would hold one for each number of patches, and each as large as that number.
     backend, spec = backend_of(base.ctx), base._spec

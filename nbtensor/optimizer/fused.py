@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from nbtensor.core.arguments import as_bool
 from nbtensor.core.array import Tensor
-from nbtensor.core.derived import forget_derived
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import local
 from nbtensor.core.plan import Plan, plan_for
@@ -90,7 +89,6 @@ class Fused(LazyOptimizer):
             note_write(array, rows)
             buffers.append(array._data)
         plan.run(*buffers, hyper)
-        forget_derived(weight)
 
 
 @register

@@ -12,6 +12,7 @@ from nbtensor.core.arguments import FLOAT16, FLOAT32, DTypeLike, Shape
 from nbtensor.core.array import Tensor, hollow
 from nbtensor.core.completion import run_to_end
 from nbtensor.core.context import Context
+from nbtensor.core.derived import forget_derived
 from nbtensor.core.errors import FormatError, InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.core.held_signals import uninterrupted
@@ -118,6 +119,7 @@ class Updater:
         def apply() -> None:
             for index, grad, weight in steps:
                 optimizer.update_multi_precision(index, weight, grad, states[index])
+                forget_derived(weight)
             for replica in replicas:
                 optimizer._copy_stepped(*replica)
             if finish is not None:

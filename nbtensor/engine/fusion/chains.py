@@ -21,9 +21,7 @@ from nbtensor.operators.reductions.reduce import Sum
 from nbtensor.operators.shape.broadcasting import Stretch, broadcast_shape
 from nbtensor_ops import formulas, fused_formulas
 from nbtensor_ops.backend import Buffer
-
-# Called with an entry, a graph gives the call behind it, if nothing else needs its result.
-Producer = Graph
+from nbtensor_ops.products import Product
 
 
 def _are_dense_floats(entries: Sequence[Entry]) -> bool:
@@ -37,7 +35,7 @@ def _operands(call: Call | None, formula: Callable[..., object]) -> Sequence[Ent
     return ()
 
 
-def _broadcast_in_kernel(node: Node, producer: Producer) -> Call | None:
+def _broadcast_in_kernel(node: Node, graph: Graph) -> Call | None:
     """A binary kernel broadcasts by itself, so the gradient of a sum need not be written out."""
     if isinstance(node.op, Binary) and _are_dense_floats(node.inputs):
         for side, (source, _) in enumerate(node.inputs):
@@ -49,9 +47,9 @@ def _broadcast_in_kernel(node: Node, producer: Producer) -> Call | None:
     return None
 
 
-def _add_then_activate(node: Node, producer: Producer) -> Call | None:
+def _add_then_activate(node: Node, graph: Graph) -> Call | None:
     fused = fused_formulas.AFTER_ADD.get(node.op.formula) if isinstance(node.op, Unary) else None
-    terms = fused and _operands(producer(node.inputs[0]), formulas.add)
+    terms = fused and _operands(graph(node.inputs[0]), formulas.add)
     return (binary.ADD.replace(name=f"_{fused.__name__}", formula=fused), terms) if fused and terms else None
 
 
@@ -64,16 +62,15 @@ class _RowDots(Op):
     def infer_shape(self, a: Spec, b: Spec) -> Shape:
         return self.shape
 
-    @kernel()
-    def row_dots(self, plan: Plan, a: Buffer, b: Buffer) -> Buffer:
-        stack = plan.spec.size, 1, a.shape[-1]
-        return plan.backend.matmul(a.reshape(stack), b.reshape(stack), False, True).reshape(self.shape)
+    @kernel(prepares=True)
+    def row_dots(self, plan: Plan, a: Spec, b: Spec) -> Callable[..., Buffer]:
+        return plan.backend.prepare_matmul(Product(plan.spec.size, 1, a.shape[-1], 1, False, True), a.dtype, self.shape)
 
 
-def _multiply_then_sum(node: Node, producer: Producer) -> Call | None:
+def _multiply_then_sum(node: Node, graph: Graph) -> Call | None:
     if type(node.op) is not Sum:
         return None
-    call, terms = producer(node.inputs[0]), spec_at(node.inputs[0])
+    call, terms = graph(node.inputs[0]), spec_at(node.inputs[0])
     factors = _operands(call, formulas.multiply) or 2 * list(_operands(call, formulas.square))
     is_by_row = terms.ndim > 1 and node.op.axes(terms.ndim) == (terms.ndim - 1,)
     if factors and is_by_row and all(spec_at(factor).shape == terms.shape for factor in factors):
@@ -95,17 +92,17 @@ class _ScatterScaledRows(Op):
     @kernel(gives=ROW_SPARSE)
     def scaled_sums_by_row(self, plan: Plan, scales: Buffer, rows: Buffer, ids: Buffer) -> RowSparse:
         backend, count, (limit, width) = plan.backend, ids.size, self.shape
-        positions = positions_of(plan, ids, limit, self.mode, self.name, known=True).reshape(count)
+        positions = positions_of(plan.backend, ids, limit, self.mode, self.name, known=True).reshape(count)
         distinct, sums = backend.sum_by_position(positions, limit, rows.reshape((count, width)), scales.reshape(count))
         return RowSparse(sums, distinct, self.shape)
 
 
-def _scale_then_scatter(node: Node, producer: Producer) -> Call | None:
+def _scale_then_scatter(node: Node, graph: Graph) -> Call | None:
     if not isinstance(node.op, ScatterRows) or node.plan.spec.stype != ROW_SPARSE or len(node.op.shape) != 2:
         return None
     product, ids = node.inputs
     shape = spec_at(product).shape
-    factors = sorted(_operands(producer(product), formulas.multiply), key=lambda factor: spec_at(factor).size)
+    factors = sorted(_operands(graph(product), formulas.multiply), key=lambda factor: spec_at(factor).size)
     if [spec_at(factor).shape for factor in factors] != [(*shape[:-1], 1), shape]:
         return None
     return _ScatterScaledRows(name="_mul_scatter_rows", shape=node.op.shape, mode=node.op.mode), [*factors, ids]

@@ -13,13 +13,13 @@ from nbtensor.operators.elementwise.binary import AddN, Binary
 from nbtensor.operators.elementwise.scalar import Clip
 from nbtensor.operators.elementwise.unary import Unary
 from nbtensor.operators.linalg.dot import BatchDot, Dot
-from nbtensor.operators.nn.dense import Affine
+from nbtensor.operators.nn.dense import Linear
 from nbtensor.operators.shape.reshaping import Reshaping
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
 from nbtensor_ops.products import Epilogue, Product
 
-_PRODUCTS = (Affine, Dot, BatchDot)
+_PRODUCTS = (Linear, Dot, BatchDot)
 _ENDINGS: dict[object, tuple[str, dict[str, Any]]] = {
     formulas.relu: ("relu", {"low": 0.0}),
     formulas.sigmoid: ("sigmoid", {"activation": formulas.sigmoid}),

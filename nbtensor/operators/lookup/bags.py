@@ -63,7 +63,7 @@ class _OnBags(Op):
 
     def _indptr(self, plan: Plan, offsets: Buffer, count: int) -> Buffer:
         backend = plan.backend
-        starts = positions_of(plan, offsets, count + 1, "raise", f"{_CALLER}'s offsets", self.follows_pooling)
+        starts = positions_of(plan.backend, offsets, count + 1, "raise", f"{_CALLER}'s offsets", self.follows_pooling)
         ends = backend.concatenate([starts, backend.full((1,), INT64, count)], 0)
         steps = backend.binary(formulas.subtract, ends[1:], ends[:-1])
         # With the first offset negated, none of these may be negative.
@@ -78,11 +78,11 @@ class _OnBags(Op):
         backend, indptr = plan.backend, self._indptr(plan, offsets, len(ids))
         check = (self.table_shape[0], "raise", _CALLER, self.follows_pooling)
         if self.padding is None:
-            return _Bags(indptr, positions_of(plan, ids, *check), None)
+            return _Bags(indptr, positions_of(plan.backend, ids, *check), None)
         ids = backend.cast(ids, INT64) if ids.dtype.kind != "f" else ids
         is_id = backend.binary(formulas.not_equal, ids, backend.scalar(self.padding, ids.dtype))
         # Padding is checked as id 0, so that an error gives the position that the caller knows.
-        rows = positions_of(plan, backend.binary(formulas.multiply, ids, is_id), *check)
+        rows = positions_of(plan.backend, backend.binary(formulas.multiply, ids, is_id), *check)
         kept = backend.nonzero_rows(is_id)
         return _Bags(backend.search(kept, indptr, False), backend.gather_rows(rows, kept), kept)
 

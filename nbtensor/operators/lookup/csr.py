@@ -47,7 +47,7 @@ class GatherColumns(Op):
 
     @kernel(CSR, DENSE, gives=CSR)
     def csr_columns(self, plan: Plan, x: Csr, ids: Buffer) -> Csr:
-        return columns_at(plan, x, positions_of(plan, ids, x.shape[1], self.mode, self.caller))
+        return columns_at(plan, x, positions_of(plan.backend, ids, x.shape[1], self.mode, self.caller))
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor, ids: Tensor) -> list[Tensor | None]:
         return [scatter_rows(densely(grad).T, ids, x.shape[::-1], self.mode, DENSE).T, None]

@@ -5,7 +5,6 @@ import numpy as np
 from nbtensor.core.arguments import FLOAT16, FLOAT32, FLOAT64, DType
 from nbtensor.core.context import Backend
 from nbtensor.core.errors import InvalidArgument, OutOfRange
-from nbtensor.core.plan import Plan
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer, HostArray
 
@@ -45,12 +44,7 @@ def _below_2_to_63(backend: Backend, ids: Buffer, limit: int, mode: str) -> Buff
     return backend.binary(formula, ids, backend.scalar(limit, ids.dtype))
 
 
-def positions_of(plan: Plan, ids: Buffer, limit: int, mode: str, caller: str, known: bool = False) -> Buffer:
-    """See `positions_on`."""
-    return positions_on(plan.backend, ids, limit, mode, caller, known)
-
-
-def positions_on(backend: Backend, ids: Buffer, limit: int, mode: str, caller: str, known: bool = False) -> Buffer:
+def positions_of(backend: Backend, ids: Buffer, limit: int, mode: str, caller: str, known: bool = False) -> Buffer:
     """Checked int64 positions for `ids`, in one of the backend's `ID_MODES`. Every index from a user passes here.
 
     Ids are `known` in a gradient, where the forward pass has checked them.

@@ -32,7 +32,7 @@ from nbtensor.core.step import Patch, Step
 from nbtensor.core.storage import Csr, Storage, as_dense
 from nbtensor.operators.elementwise.pointwise import densely, unify
 from nbtensor.operators.lookup.csr import GatherElements, elements_at, has_flat_positions
-from nbtensor.operators.lookup.ids import positions_of, positions_on
+from nbtensor.operators.lookup.ids import positions_of
 from nbtensor.operators.lookup.rows import GatherRows
 from nbtensor.operators.lookup.take import Take
 from nbtensor.operators.patches import Placing, patch
@@ -58,14 +58,16 @@ class _Choosing(Op):
         gather, size = plan.backend.gather_along, x.shape[axis]
 
         def run(x: Buffer, ids: Buffer) -> Buffer:
-            return gather(x, positions_of(plan, ids, size, mode, caller).reshape(shape), axis).reshape(plan.shape)
+            return gather(x, positions_of(plan.backend, ids, size, mode, caller).reshape(shape), axis).reshape(
+                plan.shape
+            )
 
         return run
 
     @kernel(CSR, DENSE)
     def with_scipy_on_host(self, plan: Plan, x: Csr, ids: Buffer) -> Buffer:
         axis, shape, mode, caller = self.lookup(*plan.inputs)
-        chosen = plan.backend.to_host(positions_of(plan, ids, x.shape[axis], mode, caller)).reshape(shape)
+        chosen = plan.backend.to_host(positions_of(plan.backend, ids, x.shape[axis], mode, caller)).reshape(shape)
         rows, columns = np.indices(shape, sparse=True)
         return elements_at(plan.backend, x, *((rows, chosen) if axis else (chosen, columns))).reshape(plan.shape)
 
@@ -92,7 +94,7 @@ class PlaceAlong(Placing):
 
     def add_to(self, backend: Backend, target: Buffer, *inputs: Buffer) -> None:
         values, ids = (part.reshape(self._lines()) for part in inputs)
-        positions = positions_on(backend, ids, self.shape[self.axis], self.mode, self.name, known=True)
+        positions = positions_of(backend, ids, self.shape[self.axis], self.mode, self.name, known=True)
         backend.add_along(target, values, positions, self.axis)
 
     @kernel()
@@ -140,7 +142,7 @@ class ScatterAlong(Op):
 
     @kernel()
     def dense(self, plan: Plan, values: Buffer, ids: Buffer) -> Buffer:
-        positions = positions_of(plan, ids, self.size, self.mode, self.caller)
+        positions = positions_of(plan.backend, ids, self.size, self.mode, self.caller)
         return plan.backend.scatter_along(values, positions, self.axis, plan.shape)
 
     def gradient(self, step: Step, grad: Tensor, values: Tensor, ids: Tensor) -> list[Tensor | None]:
@@ -236,7 +238,7 @@ class _OneHot(Op):
         off_and_on = [backend.full((1,), dtype, fit_number(value, dtype)) for value in (self.off_value, self.on_value)]
         values = backend.concatenate(off_and_on, 0)
         return lambda ids: backend.one_hot(
-            positions_of(plan, ids, self.depth, "optional", self.name), self.depth, values
+            positions_of(plan.backend, ids, self.depth, "optional", self.name), self.depth, values
         )
 
 
@@ -319,7 +321,7 @@ class FlatPositions(Op):
     def dense(self, plan: Plan, coordinates: Buffer) -> Buffer:
         backend = plan.backend
         total, *others = (
-            positions_of(plan, coordinates[axis : axis + 1].reshape(plan.shape), size, "python", self.caller)
+            positions_of(plan.backend, coordinates[axis : axis + 1].reshape(plan.shape), size, "python", self.caller)
             for axis, size in enumerate(self.shape)
         )
         for size, along_axis in zip(self.shape[1:], others, strict=True):
@@ -373,7 +375,7 @@ class ReplaceRows(Op):
     def write(self, plan: Plan, table: Buffer, ids: Buffer, rows: Buffer) -> Buffer:
         """Replace the rows in `table` itself, and return which they are."""
         backend = plan.backend
-        positions = positions_of(plan, ids, len(table), "python", self.caller).reshape(ids.size)
+        positions = positions_of(plan.backend, ids, len(table), "python", self.caller).reshape(ids.size)
         distinct, slots = backend.group(positions, len(table))
         starts, order, _ = backend.order_by_slot(slots, len(distinct), slots[:0], slots[:0])
         last = backend.gather_rows(order, backend.binary(formulas.subtract, starts[1:], backend.scalar(1, INT64)))

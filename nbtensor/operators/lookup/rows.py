@@ -25,7 +25,7 @@ from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, expect_shape
 from nbtensor.core.step import Patch, Step
 from nbtensor.core.storage import Csr, RowSparse, Storage, read_rows, to_dense
 from nbtensor.operators.elementwise.pointwise import densely, unify
-from nbtensor.operators.lookup.ids import positions_of, positions_on
+from nbtensor.operators.lookup.ids import positions_of
 from nbtensor.operators.patches import Placing, patch
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
@@ -47,12 +47,12 @@ class GatherRows(Op):
 
     @kernel(CSR, DENSE, gives=CSR, when=lambda op, table, ids: ids.ndim == 1)
     def csr_rows(self, plan: Plan, table: Csr, ids: Buffer) -> Csr:
-        return table.take_rows(plan.backend, positions_of(plan, ids, table.shape[0], self.mode, self.caller))
+        return table.take_rows(plan.backend, positions_of(plan.backend, ids, table.shape[0], self.mode, self.caller))
 
     @kernel(DENSE, DENSE)
     @kernel(ROW_SPARSE, DENSE)
     def gather(self, plan: Plan, table: Storage, ids: Buffer) -> Buffer:
-        return read_rows(plan.backend, table, positions_of(plan, ids, table.shape[0], self.mode, self.caller))
+        return read_rows(plan.backend, table, positions_of(plan.backend, ids, table.shape[0], self.mode, self.caller))
 
     def gradient(self, step: Step, grad: Tensor, table: Tensor, ids: Tensor) -> list[Tensor | Patch | None]:
         return [_table_gradient(grad, ids, table.shape, self.mode, step.wants(0) == ROW_SPARSE), None]
@@ -71,7 +71,7 @@ class ScatterRows(Placing):
         return self.shape
 
     def _sums(self, backend: Backend, rows: Buffer, ids: Buffer) -> RowSparse:
-        positions = positions_on(backend, ids, self.shape[0], self.mode, self.name, known=True).reshape(ids.size)
+        positions = positions_of(backend, ids, self.shape[0], self.mode, self.name, known=True).reshape(ids.size)
         distinct, sums = backend.sum_by_position(positions, self.shape[0], rows.reshape((ids.size, *self.shape[1:])))
         return RowSparse(sums, distinct, self.shape)
 
@@ -139,7 +139,7 @@ class Embedding(Op):
     @kernel(DENSE, ROW_SPARSE)
     def gather(self, plan: Plan, ids: Buffer, weight: Storage) -> Buffer:
         return read_rows(
-            plan.backend, weight, positions_of(plan, ids, self.input_dim, self._mode(plan.inputs[1]), self.name)
+            plan.backend, weight, positions_of(plan.backend, ids, self.input_dim, self._mode(plan.inputs[1]), self.name)
         )
 
     def gradient(self, step: Step, grad: Tensor, ids: Tensor, weight: Tensor) -> list[Tensor | Patch | None]:
@@ -209,7 +209,7 @@ class _Retain(Op):
     @kernel(ROW_SPARSE, DENSE, gives=ROW_SPARSE)
     @kernel(DENSE, DENSE, gives=ROW_SPARSE)
     def chosen_rows(self, plan: Plan, x: Storage, ids: Buffer) -> RowSparse:
-        positions = positions_of(plan, ids, x.shape[0], "raise", "retain").reshape(ids.size)
+        positions = positions_of(plan.backend, ids, x.shape[0], "raise", "retain").reshape(ids.size)
         rows, _ = plan.backend.group(positions, x.shape[0])
         return RowSparse(read_rows(plan.backend, x, rows), rows, x.shape)
 

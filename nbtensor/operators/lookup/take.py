@@ -36,7 +36,7 @@ class Take(Op):
         return x.shape[:axis] + ids.shape + x.shape[axis + 1 :]
 
     def _positions(self, plan: Plan, ids: Buffer) -> Buffer:
-        return positions_of(plan, ids, plan.inputs[0].shape[self.axis], self.mode or "padded", self.name)
+        return positions_of(plan.backend, ids, plan.inputs[0].shape[self.axis], self.mode or "padded", self.name)
 
     @kernel(CSR, DENSE, gives=CSR, when=lambda op, x, ids: ids.ndim == 1 and op.axis % 2 == 0)
     def csr_rows(self, plan: Plan, x: Csr, ids: Buffer) -> Csr:
@@ -82,7 +82,7 @@ class _ScatterSlices(Op):
     @kernel()
     def dense(self, plan: Plan, values: Buffer, ids: Buffer) -> Buffer:
         shape, axis = self.shape, self.axis
-        positions = positions_of(plan, ids, shape[axis], self.mode or "padded", self.name, known=True)
+        positions = positions_of(plan.backend, ids, shape[axis], self.mode or "padded", self.name, known=True)
         slices = values.reshape((*shape[:axis], ids.size, *shape[axis + 1 :]))
         return plan.backend.scatter_slices(slices, positions.reshape(ids.size), axis, shape[axis])
 

@@ -36,7 +36,9 @@ class _ClassLoss(Op):
     @kernel()
     def dense(self, plan: Plan, scores: Buffer, label: Buffer) -> Buffer:
         backend, (samples, classes) = plan.backend, scores.shape
-        positions = positions_of(plan, label, classes, "padded", "the labels of SoftmaxCELoss").reshape((samples, 1))
+        positions = positions_of(plan.backend, label, classes, "padded", "the labels of SoftmaxCELoss").reshape(
+            (samples, 1)
+        )
         likelihood = backend.gather_along(backend.softmax(scores, 1, True), positions, 1)
         return backend.unary(formulas.negative, likelihood).reshape(samples)
 

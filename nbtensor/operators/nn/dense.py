@@ -38,7 +38,7 @@ def _output_shape(units: int, flatten: bool, x: Spec, weight: Spec, bias: Spec |
     return (*leading, units)
 
 
-class Affine(Op):
+class Linear(Op):
     """`FullyConnected` on dense floats, as one primitive. The product's own pass adds any bias."""
 
     name: str
@@ -72,8 +72,8 @@ class Affine(Op):
 
 
 @functools.lru_cache(1024)
-def _affine(num_hidden: int, no_bias: bool, flatten: bool) -> Affine:
-    return Affine(name=FullyConnected.name, num_hidden=num_hidden, no_bias=no_bias, flatten=flatten)
+def _affine(num_hidden: int, no_bias: bool, flatten: bool) -> Linear:
+    return Linear(name=FullyConnected.name, num_hidden=num_hidden, no_bias=no_bias, flatten=flatten)
 
 
 def _are_dense_floats(inputs: Sequence[object]) -> bool:

@@ -80,12 +80,12 @@ def zeros(
     return apply(Zeros(shape=as_shape(shape), dtype=as_dtype(dtype), ctx=as_context(ctx), stype=stype), (), common)
 
 
-class _Full(Source):
+class Full(Source):
     name = "_full"
     value: float
 
     def __post_init__(self) -> None:
-        self.key, self.varying = (_Full, self.shape, self.dtype, self.ctx), (fit_number(self.value, self.dtype),)
+        self.key, self.varying = (Full, self.shape, self.dtype, self.ctx), (fit_number(self.value, self.dtype),)
 
     @kernel()
     def dense(self, plan: Plan, value: float) -> Buffer:
@@ -96,7 +96,7 @@ def full(
     shape: ShapeLike, val: float, ctx: Context | None = None, dtype: DTypeLike = None, **common: Unpack[Common]
 ) -> Tensor:
     """An array that holds `val` throughout, by default float32."""
-    op = _Full(shape=as_shape(shape), dtype=as_dtype(dtype), ctx=as_context(ctx), value=as_number(val, "val"))
+    op = Full(shape=as_shape(shape), dtype=as_dtype(dtype), ctx=as_context(ctx), value=as_number(val, "val"))
     return apply(op, (), common)
 
 
@@ -122,7 +122,7 @@ def zeros_of(x: Tensor | Spec, stype: str | None = None) -> Tensor:
 def ones_of(x: Tensor) -> Tensor:
     """Dense ones with the shape and dtype of `x`, whose values it neither reads nor depends on."""
     spec = x._spec
-    return apply(cached_op(_Full, shape=spec.shape, dtype=spec.dtype, ctx=spec.ctx, value=1), ())
+    return apply(cached_op(Full, shape=spec.shape, dtype=spec.dtype, ctx=spec.ctx, value=1), ())
 
 
 def filled_gradients(step: Step, grads: Sequence[Tensor | None]) -> list[Tensor]:

@@ -280,10 +280,10 @@ class _Permuting(Op):
         return to_csr(plan.backend, x).transposed(plan.backend)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
-        return [apply1(cached_op(_Transpose, axes=tuple(map(self.order(x.ndim).index, range(x.ndim)))), grad)]
+        return [apply1(cached_op(Transpose, axes=tuple(map(self.order(x.ndim).index, range(x.ndim)))), grad)]
 
 
-class _Transpose(_Permuting):
+class Transpose(_Permuting):
     name = "transpose"
     axes: Shape
 
@@ -296,7 +296,7 @@ class _Transpose(_Permuting):
 @builds()
 def transpose(data: T = OMITTED, axes: Axes = None, **common: Unpack[Common]) -> T:
     """Put the axes in the order `axes`, by default reversed. A sparse matrix gives a CSR one."""
-    return apply1(_Transpose(axes=as_ints(axes, "axes")), data, common)
+    return apply1(Transpose(axes=as_ints(axes, "axes")), data, common)
 
 
 class _SwapAxes(_Permuting):

@@ -19,7 +19,7 @@ _NAMES: dict[tuple["Slot", tuple[Any, ...]], str] = {}
 
 
 class Slot(types.Callable, types.Opaque):
-    """The formula at a `position` among a kernel's parameters, which gives the types that the dispatcher `model` does."""
+    """The formula at a `position` among a kernel's parameters. It gives the types that the dispatcher `model` does."""
 
     def __init__(self, position: int, model: Any) -> None:
         self.position, self.model = position, model

@@ -16,7 +16,7 @@ from nbtensor_ops.cpu.linalg.packing import PANEL, pack_panels
 from nbtensor_ops.cpu.linalg.tiles import TILE_ROWS, multiply_tile
 from nbtensor_ops.cpu.memory import Buffer, copy
 from nbtensor_ops.formulas import relu, relu_slope, tanh_slope
-from nbtensor_ops.kernel import kernel
+from nbtensor_ops.kernel import FLOAT32, kernel
 from nbtensor_ops.language import Cube, CubeOut, Flat, FlatOut, Ids, Number, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.simd import LANES, load, splat, store
@@ -64,7 +64,7 @@ def _advance(mode: int, buffers: Any, at: int, old: int, new: int, unit: int, co
     store(memory, new, count, kept)
 
 
-@kernel()
+@kernel([FLOAT32])
 def _forward(
     lo: int,
     hi: int,
@@ -170,7 +170,7 @@ def _retreat(mode: int, saved: Any, grads: Any, at: int, old: int, new: int, her
     store(state_grad, here, count, passed)
 
 
-@kernel()
+@kernel([FLOAT32])
 def _backward(
     lo: int,
     hi: int,

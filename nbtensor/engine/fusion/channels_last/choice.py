@@ -21,7 +21,7 @@ from nbtensor.operators.elementwise.unary import Unary
 from nbtensor.operators.nn.channels import Rescale
 from nbtensor.operators.reductions.reduce import Mean, Sum
 from nbtensor.operators.shape.joining import Concat
-from nbtensor.operators.shape.reshaping import _Transpose
+from nbtensor.operators.shape.reshaping import Transpose
 from nbtensor.operators.vision.convolution import Convolve
 from nbtensor_ops.cpu.vision.channels_last.dense import MAX_DEPTH
 from nbtensor_ops.cpu.vision.channels_last.tiles import HALF
@@ -60,7 +60,7 @@ def stored_weight(weight: Entry, graph: Graph) -> tuple[Entry, Shape]:
     """A weight before any change of its dtype and layout, and the order of axes that puts its channels last."""
     weight, axes = before_widening(weight, graph), to_last(spec_at(weight).ndim)
     call = graph.call(weight)
-    if call and type(call[0]) is _Transpose:
+    if call and type(call[0]) is Transpose:
         order = call[0].order(len(axes))
         return call[1][0], tuple([order[axis] for axis in axes])
     return weight, axes
@@ -139,10 +139,10 @@ def chosen_convolutions(graph: Graph) -> set[Node]:
             for entry in inside:
                 parents[region(entry[0])] = node
             entering.update({entry: node for entry in images if entry not in inside})
-        if saving is not None or type(run.op) is _Transpose:  # a transpose of the network's own stands in for ours
+        if saving is not None or type(run.op) is Transpose:  # a transpose of the network's own stands in for ours
             inner_uses.update(inside)
     for entry, node in entering.items():
-        savings[node] -= 0 if type(entry[0].op) is _Transpose else _TRANSPOSE * spec_at(entry).size
+        savings[node] -= 0 if type(entry[0].op) is Transpose else _TRANSPOSE * spec_at(entry).size
     balances = dict.fromkeys(parents, 0.0)
     for node, saving in savings.items():
         leaves = graph.uses((node, 0)) > inner_uses[node, 0]

@@ -30,9 +30,9 @@ from nbtensor.operators.elementwise.scalar import Clip
 from nbtensor.operators.elementwise.unary import Unary
 from nbtensor.operators.nn.channels import Rescale
 from nbtensor.operators.reductions.reduce import Mean, Sum
-from nbtensor.operators.shape.creation import _Full
+from nbtensor.operators.shape.creation import Full
 from nbtensor.operators.shape.joining import Concat
-from nbtensor.operators.shape.reshaping import _Transpose
+from nbtensor.operators.shape.reshaping import Transpose
 from nbtensor.operators.vision.convolution import Convolve
 from nbtensor_ops import activation_formulas, formulas, parametric_formulas
 from nbtensor_ops.cpu.vision.channels_last.packing import packed_shape
@@ -70,7 +70,7 @@ class _Conversion:
 
     def visit(self, node: Node) -> None:
         graph, run = self.graph, self.graph.runs[node]
-        is_transpose, is_convolution = type(run.op) is _Transpose, type(run.op) is Convolve
+        is_transpose, is_convolution = type(run.op) is Transpose, type(run.op) is Convolve
         if not (node in self.chosen if is_convolution else is_transpose or any(map(self.twins.get, run.inputs))):
             return
         if not node.plan.spec.size or any(spec.stype != DENSE for spec in run.plan.inputs):
@@ -82,7 +82,7 @@ class _Conversion:
         call = layer[:2] if layer else self._twin_call(run)
         if call is not None:
             twin = graph.add(*call)
-            if graph.replace(node, _Transpose(axes=_to_first(node.plan.spec.ndim)), [twin]):
+            if graph.replace(node, Transpose(axes=_to_first(node.plan.spec.ndim)), [twin]):
                 self.twins[node, 0] = twin
                 if layer:
                     self.layers[node, 0] = layer
@@ -92,14 +92,14 @@ class _Conversion:
         back = _to_first(len(order))
         if x in self.twins:
             axes = tuple([back[axis] for axis in order])
-            op = Identity() if list(axes) == sorted(axes) else _Transpose(axes=axes)
+            op = Identity() if list(axes) == sorted(axes) else Transpose(axes=axes)
             self.graph.replace(node, op, [self.twins[x]])
         elif order == back and len(order) in (3, 4):
             self.twins[node, 0] = x
 
     def _twin(self, entry: Entry) -> Entry:
         if entry not in self.twins and entry not in self.transposed:
-            self.transposed[entry] = self.graph.add(_Transpose(axes=to_last(spec_at(entry).ndim)), [entry])
+            self.transposed[entry] = self.graph.add(Transpose(axes=to_last(spec_at(entry).ndim)), [entry])
         return self.twins.get(entry) or self.transposed[entry]
 
     # ---- convolutions, and what joins them
@@ -160,7 +160,7 @@ class _Conversion:
         if type(op) is Clip and "-0.0" not in (str(op.a_min), str(op.a_max)):  # it would share its plan with 0.0
             return layer.joined(low=float(op.a_min), high=float(op.a_max))
         if formula is parametric_formulas.leaky:
-            slope = _Full(shape=(1,), dtype=FLOAT32, ctx=run.plan.spec.ctx, value=op.numbers[0])
+            slope = Full(shape=(1,), dtype=FLOAT32, ctx=run.plan.spec.ctx, value=op.numbers[0])
             return layer.joined(self.graph.add(slope, []), slopes=True)
         if formula is activation_formulas.prelu:
             slopes = spec_at(inputs[1])

@@ -14,7 +14,6 @@ from nbtensor_ops.cpu.linalg.blocks import prepare_blocks, stretch_for
 from nbtensor_ops.cpu.linalg.epilogue import with_separate_epilogue
 from nbtensor_ops.cpu.linalg.packing import size_when_packed
 from nbtensor_ops.cpu.linalg.thin import prepare_inner_products, prepare_paired_rows, prepare_weighted_rows
-from nbtensor_ops.cpu.linalg.tiles import TILE_ROWS, add_products, multiply_tile
 from nbtensor_ops.cpu.linalg.zero_skipping import is_worth_sampling, skipping_zeros
 from nbtensor_ops.cpu.memory import Buffer, cast
 from nbtensor_ops.cpu.reductions import prepare_reduce
@@ -24,8 +23,6 @@ from nbtensor_ops.layout import Shape
 from nbtensor_ops.products import NO_EPILOGUE, Epilogue, Product, product_of, stacked_shapes
 from nbtensor_ops.simd import LANES
 from nbtensor_ops.summation import TERMS_PER_BLOCK
-
-__all__ = ["TILE_ROWS", "add_products", "matmul", "multiply_tile", "packed_size", "prepare_matmul"]
 
 # Up to this many rows or columns, a factor is a few vectors.
 _MOST_VECTORS = 2

@@ -6,7 +6,7 @@ import numpy as np
 
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.direct_windows import clamped, data_element, largest, output_element, weight_element
-from nbtensor_ops.kernel import FLOATS, INT64, grain_for, kernel
+from nbtensor_ops.kernel import FLOAT32, INT64, grain_for, kernel
 from nbtensor_ops.language import Flat, FlatOut, Formula, IdRows, IdsOut, Real, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.layout import Shape
@@ -16,7 +16,7 @@ from nbtensor_ops.windows import UNBOUNDED, Bounds, Geometry, Window, geometry
 _SCAN_GRAIN = 1 << 16
 
 
-@kernel()
+@kernel([FLOAT32])
 def _find_non_finite(lo: int, hi: int, x: Flat) -> int:
     zeros = splat(x, 0)
     for at in range(lo, hi, LANES):
@@ -39,7 +39,7 @@ def _six_rows(table: IdRows) -> Geometry:
     return _row(table, 0), _row(table, 1), _row(table, 2), _row(table, 3), _row(table, 4), _row(table, 5)
 
 
-@kernel([(dtype, element) for dtype in FLOATS for element in (output_element, data_element, weight_element)])
+@kernel([(FLOAT32, element) for element in (output_element, data_element, weight_element)])
 def _sum_directly(
     lo: int, hi: int, a: Flat, b: Flat, bias: Flat, table: IdRows, plane: int, only_nan: int, low: Real,
     high: Real, out: FlatOut, element: Formula,
@@ -61,7 +61,7 @@ def sum_directly(
         _sum_directly[out.dtype, element](out.size, grain, a, b, bias, table, out[0, 0].size, only_nan, *bounds, out)
 
 
-@kernel()
+@kernel([FLOAT32])
 def _max_pool(lo: int, hi: int, x: Flat, table: IdRows, lowest: Real, out: FlatOut, positions: IdsOut) -> None:
     shape = _six_rows(table)
     layers, rows, columns, count = shape[1]

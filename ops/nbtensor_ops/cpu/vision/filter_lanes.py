@@ -18,7 +18,7 @@ from nbtensor_ops.cpu.vision.grids import CLASHING_PITCH, Grids, shares_of
 from nbtensor_ops.cpu.vision.tables import lattice, remembered
 from nbtensor_ops.direct_windows import clamped
 from nbtensor_ops.formulas import add
-from nbtensor_ops.kernel import INT64, grain_for, kernel
+from nbtensor_ops.kernel import FLOAT32, INT64, grain_for, kernel
 from nbtensor_ops.language import Flat, FlatOut, Real
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.layout import Shape
@@ -120,7 +120,7 @@ class Product:
             _clamp[x.dtype](out.size, grain_for(1), total, *bounds, out)
 
 
-@kernel()
+@kernel([FLOAT32])
 def _clamp(lo: int, hi: int, x: Flat, low: Real, high: Real, out: FlatOut) -> None:
     for at in range(lo, hi, LANES):
         store(out, at, hi - at, clamped(load(x, at, hi - at), low, high))

@@ -8,7 +8,7 @@ from typing import Any
 
 from nbtensor_ops.cpu.vision.grids import tasks_in
 from nbtensor_ops.direct_windows import clamped
-from nbtensor_ops.kernel import kernel
+from nbtensor_ops.kernel import FLOAT32, kernel
 from nbtensor_ops.language import Cube, CubeOut, Flat, IdRows, Ids, Number, Real, inline
 from nbtensor_ops.maths import fma, where
 from nbtensor_ops.simd import LANES, first_lanes, lane_bits, load, load_columns, prefetch, register_count, splat, store
@@ -24,7 +24,7 @@ def _place(places: IdRows, segment: int, columns: int, column: int) -> int:
     return places[column, 0] + segment * places[column, 1] if len(places) else segment * columns + column
 
 
-@kernel()
+@kernel([FLOAT32])
 def pack_panels(
     lo: int, hi: int, source: Flat, group_step: int, segment_step: int, lanes: int, columns: int, places: IdRows,
     panels: CubeOut,
@@ -158,7 +158,7 @@ def _write_planes(
             i += LANES
 
 
-@kernel()
+@kernel([FLOAT32])
 def multiply_panels(
     lo: int, hi: int, x: Flat, group_step: int, rows: Ids, bands: IdRows, terms: Ids, runs: IdRows,
     per_block: int, rows_ahead: int, panels: Cube, groups: int, bias: Flat, low: Real, high: Real, totals: CubeOut,

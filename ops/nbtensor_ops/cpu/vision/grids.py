@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbtensor_ops.cpu.memory import Buffer
-from nbtensor_ops.kernel import INT64, grain_for, kernel
+from nbtensor_ops.kernel import FLOAT32, INT64, grain_for, kernel
 from nbtensor_ops.language import Flat, FlatOut, IdRows, Number, inline
 from nbtensor_ops.launcher import empty, get_num_threads
 from nbtensor_ops.layout import Shape
@@ -104,7 +104,7 @@ def copy_plane(x: Flat, plane: int, boxes: IdRows, out: FlatOut, start: int, fil
             _copy_rows(x, source, boxes, box, out, start + boxes[box, 1] + layer * boxes[box, 6], filler)
 
 
-@kernel()
+@kernel([FLOAT32])
 def _copy_planes(lo: int, hi: int, x: Flat, size: int, boxes: IdRows, pitch: int, out: FlatOut) -> None:
     for plane in range(lo, hi):
         clear_grids(out, plane * pitch, (plane + 1) * pitch, splat(out, 0))

@@ -12,7 +12,7 @@ import numpy as np
 from nbtensor_ops.cpu.memory import Buffer, copy
 from nbtensor_ops.cpu.vision.grids import zipped
 from nbtensor_ops.cpu.vision.tables import remembered
-from nbtensor_ops.kernel import INT64, grain_for, kernel
+from nbtensor_ops.kernel import FLOAT32, INT64, grain_for, kernel
 from nbtensor_ops.language import Argument, Flat, IdRows, inline
 from nbtensor_ops.launcher import zeros
 from nbtensor_ops.layout import Shape
@@ -45,7 +45,7 @@ def _weave_row(x: Flat, source: int, between: int, step: int, lead: int, out: An
         even, odd, i = even + (LANES >> (step - 1)), odd + LANES // 2, i + LANES
 
 
-@kernel()
+@kernel([FLOAT32])
 def _interleave(lo: int, hi: int, x: Flat, axes: IdRows, out: VolumesOut) -> None:
     """The rows of `axes` are the strides, the phases of the first output, and the size of a phase."""
     _, depth, height, width = out.shape

@@ -17,7 +17,7 @@ from nbtensor_ops.cpu.vision.halving import contest, halves_rows, max_of_pairs, 
 from nbtensor_ops.cpu.vision.sliding import sweep_of
 from nbtensor_ops.cpu.vision.tables import remembered
 from nbtensor_ops.formulas import maximum, minimum
-from nbtensor_ops.kernel import FLOAT32, FLOATS, INT64, grain_for, kernel
+from nbtensor_ops.kernel import FLOAT32, INT64, grain_for, kernel
 from nbtensor_ops.language import Constant, FlatOut, IdRows, Ids, Rows, RowsOut, inline
 from nbtensor_ops.launcher import empty, zeros
 from nbtensor_ops.layout import Shape
@@ -29,7 +29,7 @@ _chooses_taps = remembered(lambda _: 0)(chooses_taps)
 _halves_rows = remembered(lambda _: 0)(halves_rows)
 
 
-@kernel()
+@kernel([FLOAT32])
 def _max_pool(
     lo: int, hi: int, x: Rows, boxes: IdRows, offsets: Ids, vectors: IdRows, grids: RowsOut, out: RowsOut,
     choices: RowsOut,
@@ -49,7 +49,7 @@ def _max_pool(
             store(choices, (plane, target), size - target, choice)
 
 
-@kernel()
+@kernel([FLOAT32])
 def _max_of_planes(lo: int, hi: int, x: Rows, out: FlatOut, choices: FlatOut) -> None:
     """Global pooling, whose taps are the positions in a plane."""
     size, lowest, numbers = x.shape[1], splat(x, -math.inf), splat(x, 0)
@@ -125,7 +125,7 @@ def _move(planes: Any, plane: int, output: int, position: int, scatters: int) ->
         out[plane, position] += source[plane, output]
 
 
-@kernel([(dtype, scatters) for dtype in FLOATS for scatters in (False, True)])
+@kernel([(FLOAT32, scatters) for scatters in (False, True)])
 def _follow_taps(
     lo: int,
     hi: int,
@@ -155,7 +155,7 @@ def _follow_taps(
                     _move((source, gate, out), plane, first + column, position, scatters)
 
 
-@kernel([(dtype, scatters) for dtype in FLOATS for scatters in (False, True)])
+@kernel([(FLOAT32, scatters) for scatters in (False, True)])
 def _follow_positions(
     lo: int, hi: int, source: Rows, positions: IdRows, gate: Rows, out: RowsOut, scatters: Constant
 ) -> None:

@@ -5,7 +5,7 @@ A vector holds 16 neighbouring outputs. Where a task is one plane, it makes its 
 
 from typing import Any
 
-from nbtensor_ops.cpu.linalg.gemm import add_products
+from nbtensor_ops.cpu.linalg.tiles import add_products
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.cpu.reductions import fold
 from nbtensor_ops.cpu.vision.grids import clear_grids, copy_plane, shares_of, tasks_in
@@ -106,7 +106,7 @@ def _store_in_order(target: Any, position: int, value: Number) -> None:
     store(out, plane * out.shape[2] + position, out.shape[2] - position, clamped(value, low, high))
 
 
-@kernel()
+@kernel([FLOAT32])
 def _convolve_planes(
     lo: int, hi: int, x: Flat, size: int, boxes: IdRows, pitch: int, channels: int, weight: Rows, bias: Flat,
     offsets: Ids, vectors: IdRows, groups: int, low: Real, high: Real, grids: RowsOut, out: CubeOut,
@@ -186,7 +186,7 @@ def _correlate_taps(inputs: Any, block: Any, tap: int, out: CubeOut, at: int, wi
         s0, s1, s2, s3, tap = s1, s2, s3, s4, tap + 1
 
 
-@kernel()
+@kernel([FLOAT32])
 def _correlate_planes(
     lo: int, hi: int, x: Cube, boxes: IdRows, y: Cube, offsets: Ids, vectors: IdRows, groups: int, grids: RowsOut,
     out: CubeOut,
