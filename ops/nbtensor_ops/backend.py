@@ -7,8 +7,8 @@ import numpy as np
 
 from nbtensor_ops.language import Formula
 from nbtensor_ops.layout import Shape
-from nbtensor_ops.products import Epilogue, Product
-from nbtensor_ops.windows import Bounds, Window
+from nbtensor_ops.products import NO_EPILOGUE, Epilogue, Product
+from nbtensor_ops.windows import UNBOUNDED, Bounds, Window
 
 DType = np.dtype[Any]
 HostArray = np.ndarray[Any, DType]
@@ -107,7 +107,7 @@ class Backend(Protocol[B]):
     def pack_factor(self, b: B, depth: int, columns: int, transposed: bool) -> B: ...
     def packed_size(self, product: Product, dtype: DType) -> int: ...
     def prepare_matmul(
-        self, product: Product, dtype: DType, shape: Shape, epilogue: Epilogue = ..., is_packed: bool = False
+        self, product: Product, dtype: DType, shape: Shape, epilogue: Epilogue = NO_EPILOGUE, is_packed: bool = False
     ) -> Callable[..., B]: ...
 
     # ---- sparse
@@ -181,7 +181,7 @@ class Backend(Protocol[B]):
     # ---- vision
 
     def convolve(
-        self, x: B, weight: B, bias: B | None, window: Window, groups: int, out_size: Shape, bounds: Bounds = ...
+        self, x: B, weight: B, bias: B | None, window: Window, groups: int, out_size: Shape, bounds: Bounds = UNBOUNDED
     ) -> B: ...
     def convolve_transposed(
         self, y: B, weight: B, bias: B | None, window: Window, groups: int, out_size: Shape

@@ -68,7 +68,15 @@ def test_long_axes(case, length):
 
 SUMMING_FUNCTIONS = (
     *("reduce", "prepare_reduce", "softmax", "matmul", "csr_dot", "sampled_dot", "csr_transposed_dot"),
-    *("prepare_matmul", "sum_by_position", "channel_moments", "channel_sums", "convolve", "convolve_transposed"),
+    *(
+        "prepare_matmul",
+        "sum_by_position",
+        "scatter_slices",
+        "channel_moments",
+        "channel_sums",
+        "convolve",
+        "convolve_transposed",
+    ),
     *("reduce_product", "square_sums", "running_totals", "softmax_gradient", "standardise_rows"),
     *("standardise_rows_gradient", "convolve_weight_gradient", "recurrent_forward", "recurrent_backward"),
 )

@@ -25,7 +25,7 @@ def before_widening(entry: Entry, graph: Graph) -> Entry:
 
 
 def _before_copying(entry: Entry, graph: Graph) -> Entry:
-    """A trace that may be differentiated, as an executor's, copies BatchNorm's statistics."""
+    """A trace that may be differentiated, as an executor's, copies BatchNorm's gamma and statistics."""
     call = graph.call(entry)
     return call[1][0] if call and call[0].name == "_copy" else entry
 

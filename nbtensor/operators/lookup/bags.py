@@ -144,7 +144,7 @@ class _Spread(_OnBags):
     def sums_by_row(self, plan: Plan, ids: Buffer, offsets: Buffer, weights: Buffer, pooled: Buffer) -> RowSparse:
         bags = self._bags(plan, ids, offsets)
         rows, sums = plan.backend.csr_transposed_dot(
-            bags.indptr, bags.rows, self._weights(plan, bags, weights), self.table_shape[0], pooled, {}, repeats=True
+            bags.indptr, bags.rows, self._weights(plan, bags, weights), self.table_shape[0], pooled, {}, True
         )
         return RowSparse(sums, rows, self.table_shape)
 

@@ -177,7 +177,7 @@ class BatchNorm(_Normalisation):
         else:
             mean, variance = moving_mean, moving_var
             if local.mode.recording:  # so that a later training pass leaves this one's gradient intact
-                mean, variance = mean.copy(), variance.copy()
+                gamma, mean, variance = gamma if self.fix_gamma else gamma.copy(), mean.copy(), variance.copy()
             out = apply(cached_op(Rescale, cube=cube, eps=self.eps), (data, gamma, beta, mean, variance))
             inverse = (variance + self.eps).rsqrt() if self.output_mean_var else variance
         out = out.astype(x.dtype, copy=False)

@@ -81,6 +81,8 @@ def zeros(
 
 
 class Full(Source):
+    """See `full`."""
+
     name = "_full"
     value: float
 

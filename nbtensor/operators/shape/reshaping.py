@@ -284,6 +284,8 @@ class _Permuting(Op):
 
 
 class Transpose(_Permuting):
+    """See `transpose`."""
+
     name = "transpose"
     axes: Shape
 
