@@ -147,7 +147,7 @@ PRODUCTS = [
 LOOKUPS = [
     operator("Embedding", Ids((N,)), TABLE, input_dim=3, output_dim=2),
     operator("Embedding", Ids((N,)), Terms((3, 2), stype=R), label="row_sparse", input_dim=3, output_dim=2),
-    operator("take", Terms((3, 2), stype=R), Ids((N,)), label="row_sparse"),
+    Long("rows", lambda x, ids: x[ids], (Terms((3, 2), stype=R), Ids((N,)))),
     operator("contrib.SparseEmbedding", Ids((N,)), Terms((3, 1), stype=R), input_dim=3, output_dim=1),
     operator("take", (1, 3), Ids((N,)), label="axis", axis=1),
     operator("take", Terms((1, 3), stype=C), Ids((N,)), label="csr-columns", axis=1),
@@ -165,6 +165,7 @@ BROADCASTS = [
     operator("broadcast_like", ONE, Ids((N,))),
     Long("broadcast_to", lambda x, n: nd.broadcast_to(x, n.shape), (Terms(ONE), Ids((N,)))),
     Long("broadcast_axis", lambda x, n: nd.broadcast_axis(x, 0, len(n)), (Terms(ONE), Ids((N,)))),
+    Long("pad", lambda x, n: nd.pad(x, "edge", (0,) * 7 + (len(n),)), (Terms((1, 1, 1, 1)), Ids((N,)))),
     Long("tile", lambda x, n: nd.tile(x, len(n)), (Terms(ONE), Ids((N,)))),
     operator("LeakyReLU", Terms((N, 1), -1), ONE, act_type="prelu"),
 ]

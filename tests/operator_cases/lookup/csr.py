@@ -13,6 +13,7 @@ def on_csr(name, call, reference, stype, *others, **options):
 
 CASES = [
     on_csr("take_columns", lambda F, x, i: F.take(x, i, axis=1), lambda x, i: x[:, i], C, COLUMNS),
+    on_csr("index_columns", lambda F, x, i: x[:, i], lambda x, i: x[:, i], C, COLUMNS, arrays_only=True),
     on_csr("pick", lambda F, x, i: F.pick(x, i), lambda x, i: x[range(4), i], D, COLUMNS),
     on_csr("pick_0", lambda F, x, i: F.pick(x, i, 0), lambda x, i: x[i, range(5)], D, Fixed([3, 0, 0, 1, 2], "int32")),
     on_csr("batch_take", lambda F, x, i: F.batch_take(x, i), lambda x, i: x[range(4), i], D, COLUMNS),
