@@ -147,6 +147,7 @@ PRODUCTS = [
 LOOKUPS = [
     operator("Embedding", Ids((N,)), TABLE, input_dim=3, output_dim=2),
     operator("Embedding", Ids((N,)), Terms((3, 2), stype=R), label="row_sparse", input_dim=3, output_dim=2),
+    Long("columns", lambda x, ids: x[:, ids], (Terms((1, 3), stype=C), Ids((N,)))),
     Long("rows", lambda x, ids: x[ids], (Terms((3, 2), stype=R), Ids((N,)))),
     operator("contrib.SparseEmbedding", Ids((N,)), Terms((3, 1), stype=R), input_dim=3, output_dim=1),
     operator("take", (1, 3), Ids((N,)), label="axis", axis=1),

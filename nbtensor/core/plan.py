@@ -24,7 +24,7 @@ class Plan:
 
     __slots__ = (
         *("aliases", "array_class", "backend", "dtype", "inputs", "is_fallback", "is_multiple", "kernel_name"),
-        *("outputs", "run", "shape", "spec", "view_start"),
+        *("outputs", "pending", "run", "shape", "spec", "view_start"),
     )
 
     run: Callable[..., Any]
@@ -37,6 +37,7 @@ class Plan:
         self.array_class = ARRAY_CLASSES[self.spec.stype]
         self.is_fallback = self.aliases = False
         self.kernel_name, self.view_start = "", 0
+        self.pending: tuple[Op, KernelEntry] | None = None  # what `run` is yet to be made from
 
 
 # Keyed by the operator's key and the inputs' specs. The simple ones have one new output and write nothing.
@@ -44,6 +45,7 @@ _plans: dict[tuple[Any, ...], Plan] = {}
 SIMPLE_PLANS: dict[tuple[Any, ...], Plan] = {}
 # Those that would be simple, but give the memory of a dense input.
 VIEW_PLANS: dict[tuple[Any, ...], Plan] = {}
+_traced_plans: dict[tuple[Any, ...], Plan] = {}
 _held = [0]
 
 
@@ -51,6 +53,7 @@ def forget_plans() -> None:
     """Empty the plan caches."""
     _held[0] = 0
     _plans.clear()
+    _traced_plans.clear()
     SIMPLE_PLANS.clear()
     VIEW_PLANS.clear()
 
@@ -61,9 +64,10 @@ def named_error(op: Op, error: MXNetError) -> MXNetError:
 
 
 def _context(op: Op, specs: Sequence[Spec]) -> Context:
-    if any(backend_of(spec.ctx) is not backend_of(specs[0].ctx) for spec in specs):
-        devices = " and ".join(dict.fromkeys(str(spec.ctx) for spec in specs))
-        raise InvalidArgument(f"the inputs are on {devices}; move them to one device with as_in_context")
+    for spec in specs:
+        if spec.ctx is not specs[0].ctx and backend_of(spec.ctx) is not backend_of(specs[0].ctx):
+            devices = " and ".join(dict.fromkeys(str(spec.ctx) for spec in specs))
+            raise InvalidArgument(f"the inputs are on {devices}; move them to one device with as_in_context")
     return getattr(op, "ctx", None) or (specs[0].ctx if specs else current_context())
 
 
@@ -83,7 +87,7 @@ def missing_kernel(specs: Sequence[Spec]) -> str:
 def _on_dense_copies(op: Op, specs: Sequence[Spec]) -> Plan:
     if all(spec.stype == DENSE for spec in specs) or any(specs[i].stype != DENSE for i in op.writes if i < len(specs)):
         raise InvalidArgument(missing_kernel(specs))
-    dense = _make_plan(op, [spec.stored_as(DENSE) for spec in specs])
+    dense = prepared(_make_plan(op, [spec.stored_as(DENSE) for spec in specs]))
     problem = getattr(op, "fallback", None) or f"{op.name} {missing_kernel(specs)} and falls back on dense copies"
 
     def run(*arguments: Any) -> Any:
@@ -147,15 +151,52 @@ def _make_plan(op: Op, specs: Sequence[Spec]) -> Plan:
     plan.view_start = op.view_start(*specs) if plan.aliases else 0
     if entry.prepares and plan.spec.stype == DENSE and plan.spec.size >= 2**63:
         raise InvalidArgument(f"a dense result of shape {plan.shape} has more elements than can be addressed")
-    plan.run = entry.function(op, plan, *specs) if entry.prepares else functools.partial(entry.function, op, plan)
-    read_only = [at for at, spec in enumerate(specs) if spec.stype != DENSE and at not in op.writes]
-    if read_only:
-        plan.run = _on_snapshots(read_only, plan.run)
-    if any(specs[at].stype != DENSE for at in op.writes if at < len(specs)):
-        plan.run = _one_at_a_time(plan.run)
-    if ctx.device_type == "gpu" and plan.kernel_name.endswith("on_host"):
-        plan.run = _reporting(f"{op.name} has no CUDA kernel for these inputs and is computed on the host", plan.run)
+    plan.pending = op, entry
     return plan
+
+
+def _kernel_of(plan: Plan, op: Op, entry: KernelEntry) -> Callable[..., Any]:
+    specs = plan.inputs
+    run = entry.function(op, plan, *specs) if entry.prepares else functools.partial(entry.function, op, plan)
+    if sparse := [at for at, spec in enumerate(specs) if spec.stype != DENSE]:
+        if read_only := [at for at in sparse if at not in op.writes]:
+            run = _on_snapshots(read_only, run)
+        if len(read_only) < len(sparse):
+            run = _one_at_a_time(run)
+    if plan.spec.ctx.device_type == "gpu" and plan.kernel_name.endswith("on_host"):
+        run = _reporting(f"{op.name} has no CUDA kernel for these inputs and is computed on the host", run)
+    return run
+
+
+def prepared(plan: Plan) -> Plan:
+    """`plan`, with its `run`."""
+    if (pending := plan.pending) is not None:
+        try:
+            plan.run = _kernel_of(plan, *pending)
+        except MXNetError as error:
+            raise named_error(pending[0], error) from None
+        plan.pending = None
+    return plan
+
+
+def traced_plan(op: Op, specs: Sequence[Spec]) -> Plan:
+    """A plan that has no `run` until it is `prepared`. Many nodes of a trace are fused with others, and never run."""
+    key = (op.key, *specs)
+    plan = _plans.get(key) or _traced_plans.get(key)
+    if plan is None:
+        try:
+            plan = _make_plan(op, specs)
+        except MXNetError as error:
+            raise named_error(op, error) from None
+        _keep(_traced_plans, key, plan)
+    return plan
+
+
+def _keep(cache: dict[tuple[Any, ...], Plan], key: tuple[Any, ...], plan: Plan) -> None:
+    if _held[0] > _MAX_BYTES:
+        forget_plans()
+    _held[0] += _BYTES_PER_PLAN + _BYTES_PER_INPUT * (len(plan.inputs) + len(plan.outputs))
+    cache[key] = plan
 
 
 def plan_for(op: Op, specs: Sequence[Spec]) -> Plan:
@@ -164,15 +205,12 @@ def plan_for(op: Op, specs: Sequence[Spec]) -> Plan:
     plan = _plans.get(key)
     if plan is None:
         try:
-            plan = _make_plan(op, specs)
+            plan = prepared(_make_plan(op, specs))
         except MXNetError as error:
             raise named_error(op, error) from None
         if OBSERVER:
             OBSERVER[0].observe_plan(op, plan)
-        if _held[0] > _MAX_BYTES:
-            forget_plans()
-        _held[0] += _BYTES_PER_PLAN + _BYTES_PER_INPUT * (len(specs) + len(plan.outputs))
-        _plans[key] = plan
+        _keep(_plans, key, plan)
         if not (plan.is_multiple or op.writes or op.follows_training):
             if not plan.aliases:
                 SIMPLE_PLANS[key] = plan

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from nbtensor.core.derived import Derivation
 from nbtensor.core.graph import Entry, Node, ancestors
 from nbtensor.core.modes import local
 from nbtensor.core.observation import OBSERVER
+from nbtensor.core.plan import prepared
 from nbtensor.core.storage import Storage
 from nbtensor.core.writes import note_write
 from nbtensor.engine.fusion.rewriting import fuse
@@ -36,7 +38,8 @@ def _fetcher(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
 
 
 def _unobserved(node: Node) -> Callable[..., Any]:
-    return getattr(node.plan.run, "unobserved", node.plan.run)
+    run = prepared(node.plan).run
+    return getattr(run, "unobserved", run)
 
 
 class Program:
@@ -58,7 +61,7 @@ class Program:
         runs = {node: graph.runs[node] for node in graph.walk()}
         named = (*self.variables, *self.traced_nodes, *graph.origins)
         entries = [(node, i) for node in named for i in range(len(node.plan.outputs))]
-        self.slot_of = {entry: slot for slot, entry in enumerate(entries)}
+        self.slot_of = dict(zip(entries, itertools.count()))
         self._tail: list[Any] = [None] * (len(entries) - len(self.variables))  # then the varying attributes
         # One node for each instruction. A fused one has the slot and the label of the last node of its chain.
         self.nodes: list[Node] = []

@@ -11,7 +11,7 @@ from nbtensor.core.dispatch import expand
 from nbtensor.core.graph import Entry, Node
 from nbtensor.core.modes import building, local
 from nbtensor.core.op import Op
-from nbtensor.core.plan import Plan, plan_for
+from nbtensor.core.plan import Plan, traced_plan
 from nbtensor.core.spec import Spec
 from nbtensor.core.writes import keep_out_of_trace
 
@@ -66,10 +66,11 @@ class Trace:
         if op.is_composite and not self.keeps_composites:
             return expand(op, inputs)
         specs = [array._spec for array in inputs]
-        plan = Plan(specs, output_specs(op, specs), True) if op.is_composite else plan_for(op, specs)
+        plan = Plan(specs, output_specs(op, specs), True) if op.is_composite else traced_plan(op, specs)
         node = Node(op, [self.entry_of(array) for array in inputs])
         node.plan, node.results, node.stamps = plan, None, None
-        node.values = [hollow(spec, TRACED, entry) for spec, entry in zip(specs, node.inputs, strict=True)]
+        if local.mode.recording:  # only a gradient rule reads them
+            node.values = [hollow(spec, TRACED, entry) for spec, entry in zip(specs, node.inputs, strict=True)]
         node.cut_at = 0 if local.mode.recording else node.time
         self.nodes.append(node)
         label = self.label or self.forward_labels.get(getattr(local.mode.step, "node", None), "")
@@ -86,7 +87,7 @@ class Trace:
 def output_specs(op: Op, specs: Sequence[Spec]) -> list[Spec]:
     """The shapes, dtypes and storage types that any operator gives for these inputs."""
     if not op.is_composite:
-        return list(plan_for(op, specs).outputs)
+        return list(traced_plan(op, specs).outputs)
     trace = Trace()
     with trace.active():
         return [out._spec for out in expand(op, [trace.variable(spec) for spec in specs])]

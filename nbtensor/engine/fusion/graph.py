@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from nbtensor.core.graph import Entry, Node
 from nbtensor.core.op import Op
-from nbtensor.core.plan import plan_for
+from nbtensor.core.plan import traced_plan
 from nbtensor.core.spec import Spec
 
 # The operator and inputs that give a node's output.
@@ -19,7 +19,7 @@ def spec_at(entry: Entry) -> Spec:
 
 def _planned(op: Op, inputs: Sequence[Entry]) -> Node:
     node = Node(op, inputs)
-    node.plan = plan_for(op, [spec_at(entry) for entry in inputs])
+    node.plan = traced_plan(op, [source.plan.outputs[index] for source, index in inputs])
     return node
 
 
@@ -34,7 +34,9 @@ class Graph:
         # For each node that was added, the traced one that it serves.
         self.origins: dict[Node, Node] = {}
         self._order, self._current = list(nodes), nodes[0] if nodes else None
-        self._uses = Counter([*needed, *(entry for node in nodes for entry in node.inputs)])
+        read = [*needed, *[entry for node in nodes for entry in node.inputs]]
+        # How often each entry is read, and each node's entries together. A node runs while any is.
+        self._uses, self._node_uses = Counter(read), Counter([node for node, _ in read])
         # A replacement reads an input later than the chain did, which is wrong if something writes it in between.
         self._written = {node.inputs[i] for node in nodes for i in node.op.writes if i < len(node.inputs)}
         self._parameters = parameters
@@ -43,7 +45,7 @@ class Graph:
         """The nodes that are still needed, inputs first. What is added meanwhile runs just before the latest one."""
         nodes, self._order = self._order, []
         for node in nodes:
-            if self._is_live(node):
+            if self._node_uses.get(node):
                 self._current = node
                 yield node
                 self._order.append(node)
@@ -82,15 +84,12 @@ class Graph:
         self._count(old.inputs, -1)
         return True
 
-    def _is_live(self, node: Node) -> bool:
-        return any([self._uses.get((node, index)) for index in range(len(node.plan.outputs))])  # noqa: C419 (faster)
-
     def _reads_written(self, inputs: Iterable[Entry]) -> bool:
         waiting = list(inputs) if self._written else []
         for entry in waiting:
             if entry in self._written:
                 return True
-            if entry[0] in self.origins and not self._is_live(entry[0]):
+            if entry[0] in self.origins and not self._node_uses.get(entry[0]):
                 waiting += self.runs[entry[0]].inputs
         return False
 
@@ -98,7 +97,8 @@ class Graph:
         """Add or remove a use of each entry, and of the inputs of each node that thereby starts or stops running."""
         waiting = list(entries)
         for entry in waiting:
-            was_live = self._is_live(entry[0])
-            self._uses[entry] += change
-            if entry[0] in self.runs and self._is_live(entry[0]) != was_live:
-                waiting += self.runs[entry[0]].inputs
+            node = entry[0]
+            before = self._node_uses.get(node, 0)
+            self._uses[entry], self._node_uses[node] = self._uses.get(entry, 0) + change, before + change
+            if not (before and before + change) and node in self.runs:
+                waiting += self.runs[node].inputs

@@ -12,8 +12,10 @@ from nbtensor_ops.kernel import grain_for, kernel
 from nbtensor_ops.language import Cube, CubeOut, Flat, FlatOut, Number, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.maths import fma, where
-from nbtensor_ops.simd import LANES, first_lanes, load, splat, store
+from nbtensor_ops.simd import LANES, first_lanes, load, prefetch, splat, store
 from nbtensor_ops.summation import settle
+
+_ROWS_AHEAD = 16
 
 
 @inline
@@ -33,6 +35,10 @@ def _sums(a: Cube, a_center: Number, b: Cube, b_center: Number, channel: int, ch
     inner, pending = a.shape[2], 0
     total = products = recent_total = recent_products = zero = splat(a, 0)
     for outer in range(len(a)):
+        if inner == 1:  # each row is in another place, which the processor does not foresee
+            for end in (channel, channel + LANES - 1):
+                prefetch(a, (outer + _ROWS_AHEAD, end, 0))
+                prefetch(b, (outer + _ROWS_AHEAD, end, 0))
         for i in range(0, inner, LANES):
             count = channels if inner == 1 else inner - i
             left = where(first_lanes(count), load(a, (outer, channel, i), count) - a_center, zero)
