@@ -55,7 +55,7 @@ class GatherRows(Op):
         return read_rows(plan.backend, table, positions_of(plan.backend, ids, table.shape[0], self.mode, self.caller))
 
     def gradient(self, step: Step, grad: Tensor, table: Tensor, ids: Tensor) -> list[Tensor | Patch | None]:
-        return [_table_gradient(grad, ids, table.shape, self.mode, step.wants(0) == ROW_SPARSE), None]
+        return [table_gradient(grad, ids, table.shape, self.mode, step.wants(0) == ROW_SPARSE), None]
 
 
 class ScatterRows(Placing):
@@ -95,7 +95,8 @@ def scatter_rows(rows: Tensor, ids: Tensor, shape: Shape, mode: str, stype: str)
     return apply2(cached_op(ScatterRows, shape=shape, mode=mode, stype=stype), densely(rows), ids)
 
 
-def _table_gradient(grad: Tensor, ids: Tensor, shape: Shape, mode: str, is_sparse: bool) -> Tensor | Patch:
+def table_gradient(grad: Tensor, ids: Tensor, shape: Shape, mode: str, is_sparse: bool) -> Tensor | Patch:
+    """The gradient of a table of `shape` whose rows `ids` were looked up."""
     if is_sparse or ids.stype != DENSE:
         return scatter_rows(grad, ids, shape, mode, ROW_SPARSE if is_sparse else DENSE)
     return patch(cached_op(ScatterRows, shape=shape, mode=mode, stype=DENSE), densely(grad), ids)
@@ -146,7 +147,7 @@ class Embedding(Op):
         if not step.needs[1]:
             return [None, None]
         is_sparse = self.sparse_grad or step.wants(1) == ROW_SPARSE
-        return [None, _table_gradient(grad, ids, weight.shape, self._mode(weight._spec), is_sparse)]
+        return [None, table_gradient(grad, ids, weight.shape, self._mode(weight._spec), is_sparse)]
 
 
 class _SparseEmbedding(Embedding):

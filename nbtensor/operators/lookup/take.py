@@ -14,7 +14,7 @@ from nbtensor.core.storage import Csr, RowSparse, Storage, as_dense, read_rows
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.lookup.csr import columns_at
 from nbtensor.operators.lookup.ids import positions_of
-from nbtensor.operators.lookup.rows import _table_gradient
+from nbtensor.operators.lookup.rows import table_gradient
 from nbtensor_ops.backend import Buffer
 
 # From this width on, rows go through the kernel of embeddings, which fetches them far ahead.
@@ -60,7 +60,7 @@ class Take(Op):
         axis, is_sparse = self.axis % x.ndim, step.wants(0) == ROW_SPARSE
         # Grouping the ids pays unless they name single elements, and a good share of them.
         if axis == 0 and (is_sparse or x.ndim > 1 or 16 * ids.size < x.size):
-            return [_table_gradient(grad, ids, x.shape, self.mode or "padded", is_sparse), None]
+            return [table_gradient(grad, ids, x.shape, self.mode or "padded", is_sparse), None]
         scatter = cached_op(_ScatterSlices, shape=x.shape, axis=axis, mode=self.mode)
         return [apply2(scatter, densely(grad), densely(ids)), None]
 
