@@ -62,7 +62,7 @@ def lgamma(x: Number) -> Number:
     """The logarithm of the gamma function's magnitude."""
     from scipy import special
 
-    return special.gammaln(x)
+    return special.gammaln(abs(x) if np.isinf(x) else x)  # at -inf, C and CUDA give +inf
 
 
 def _from_numpy(name: str) -> Any:

@@ -114,7 +114,7 @@ def test_reductions(gpu, call, rng, dtype):
         if x.size:
             same(call("reduce", formulas.minimum, x, axes), x.min(axes, keepdims=True))
             same(call("arg_extreme", x, axes[0], True), x.argmax(axes[0], keepdims=True))
-            same(call("argsort", x, axes[0], False), np.argsort(-x.astype("i8"), axes[0], kind="stable"))
+            same(call("argsort", x, axes[0], False, shape[axes[0]]), np.argsort(-x.astype("i8"), axes[0], "stable"))
 
 
 def test_nan_is_the_extreme(call):

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
-from nbtensor_ops import cpu, formulas, launcher
+from nbtensor_ops import cpu, formulas, launcher, targets
 
 TOLERANCE = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-12}
 # Around a vector, two vectors, a block of rows, a strip of columns and a block of a row.
@@ -148,7 +148,9 @@ def test_the_thread_count_changes_no_bit(shape):
 def test_small_float32_probabilities_keep_their_digits(length):
     x = np.zeros((500, length), "f")
     x[:, 1:] = np.linspace(-110, 0, 500)[:, None]
-    assert_allclose(cpu.softmax(x, 1, False), special.softmax(x.astype("f8"), 1), 3e-6, 2e-45)
+    # Without fused multiplication and addition, an exponent near -128 is rounded once more, as its score already is.
+    tolerance = 9e-6 if targets.supported()[0] in ("x86-64", "x86-64-v2") else 3e-6
+    assert_allclose(cpu.softmax(x, 1, False), special.softmax(x.astype("f8"), 1), tolerance, 2e-45)
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0), (2, 0, 3), (2, 3, 0), (0, 40)])
