@@ -155,6 +155,13 @@ def _make_plan(op: Op, specs: Sequence[Spec]) -> Plan:
     return plan
 
 
+def _checked_plan(op: Op, specs: Sequence[Spec]) -> Plan:
+    try:
+        return _make_plan(op, specs)
+    except MXNetError as error:
+        raise named_error(op, error) from None
+
+
 def _kernel_of(plan: Plan, op: Op, entry: KernelEntry) -> Callable[..., Any]:
     specs = plan.inputs
     run = entry.function(op, plan, *specs) if entry.prepares else functools.partial(entry.function, op, plan)
@@ -184,10 +191,7 @@ def traced_plan(op: Op, specs: Sequence[Spec]) -> Plan:
     key = (op.key, *specs)
     plan = _plans.get(key) or _traced_plans.get(key)
     if plan is None:
-        try:
-            plan = _make_plan(op, specs)
-        except MXNetError as error:
-            raise named_error(op, error) from None
+        plan = _checked_plan(op, specs)
         _keep(_traced_plans, key, plan)
     return plan
 
@@ -204,10 +208,7 @@ def plan_for(op: Op, specs: Sequence[Spec]) -> Plan:
     key = (op.key, *specs)
     plan = _plans.get(key)
     if plan is None:
-        try:
-            plan = prepared(_make_plan(op, specs))
-        except MXNetError as error:
-            raise named_error(op, error) from None
+        plan = prepared(_checked_plan(op, specs))
         if OBSERVER:
             OBSERVER[0].observe_plan(op, plan)
         _keep(_plans, key, plan)

@@ -72,7 +72,7 @@ class Linear(Op):
 
 
 @functools.lru_cache(1024)
-def _affine(num_hidden: int, no_bias: bool, flatten: bool) -> Linear:
+def _linear(num_hidden: int, no_bias: bool, flatten: bool) -> Linear:
     return Linear(name=FullyConnected.name, num_hidden=num_hidden, no_bias=no_bias, flatten=flatten)
 
 
@@ -106,7 +106,7 @@ class FullyConnected(Op):
 
     def expand(self, *inputs: Tensor) -> Tensor:
         if _are_dense_floats(inputs):
-            return cast(Tensor, apply(_affine(self.num_hidden, self.no_bias, self.flatten), inputs))
+            return cast(Tensor, apply(_linear(self.num_hidden, self.no_bias, self.flatten), inputs))
         x, weight, *bias = inputs
         shape = _output_shape(self.num_hidden, self.flatten, *[array._spec for array in inputs])
         rows = view_as(x, (math.prod(shape[:-1]), weight.shape[1]))
@@ -130,5 +130,5 @@ def fully_connected(
         raise InvalidArgument("FullyConnected: got a bias although no_bias is set")
     inputs = (data, weight) if no_bias else (data, weight, bias)
     if local.mode.builder is None and _are_dense_floats(inputs):  # expanding would take longer than a small layer
-        return apply(_affine(units, no_bias, flatten), inputs, common)
+        return apply(_linear(units, no_bias, flatten), inputs, common)
     return apply(FullyConnected(num_hidden=units, no_bias=no_bias, flatten=flatten), inputs, common)
