@@ -146,7 +146,7 @@ static PyObject *allocate(PyObject *const *args, Py_ssize_t count, int zeroed) {
 static PyObject *empty(PyObject *module, PyObject *const *args, Py_ssize_t count) { return allocate(args, count, 0); }
 static PyObject *zeros(PyObject *module, PyObject *const *args, Py_ssize_t count) { return allocate(args, count, 1); }
 
-/* `self` is (kernel, size, grain, fixed arguments, shape, dtype). */
+/* `self` is the arguments of `producer`. */
 static PyObject *produce(PyObject *self, PyObject *const *args, Py_ssize_t count) {
   PyObject *fixed = PyTuple_GetItem(self, 3), *all[MAX_ARGUMENTS + 2];
   PyObject *wanted[] = {PyTuple_GetItem(self, 4), PyTuple_GetItem(self, 5)};
@@ -159,7 +159,7 @@ static PyObject *produce(PyObject *self, PyObject *const *args, Py_ssize_t count
   for (Py_ssize_t i = 0; i < count; i++) all[used++] = args[i];
   for (Py_ssize_t i = 0; i < fixed_count; i++) all[used++] = PyTuple_GetItem(fixed, i);
   all[used++] = out;
-  PyObject *status = launch(PyTuple_GetItem(self, 0), all, used);
+  PyObject *status = launch(PyCFunction_GetSelf(PyTuple_GetItem(self, 0)), all, used);
   if (!status) Py_CLEAR(out);
   Py_XDECREF(status);
   return out;
@@ -172,11 +172,15 @@ static PyObject *producer(PyObject *module, PyObject *args) {
   if (!PyArg_ParseTuple(args, "O!OOO!OO", &PyCFunction_Type, &kernel, &size, &grain, &PyTuple_Type, &fixed, &shape, &dtype))
     return NULL;
   if (PyCFunction_GetFunction(kernel) != launch_method.ml_meth) return PyErr_Format(PyExc_TypeError, "expected a kernel");
-  PyObject *state = PyTuple_Pack(6, PyCFunction_GetSelf(kernel), size, grain, fixed, shape, dtype);
-  PyObject *function = state ? PyCFunction_NewEx(&produce_method, state, NULL) : NULL;
-  Py_XDECREF(state);
-  return function;
+  return PyCFunction_NewEx(&produce_method, args, NULL);
 }
+
+static PyObject *producer_parts(PyObject *module, PyObject *function) {
+  int is_producer = PyCFunction_Check(function) && PyCFunction_GetFunction(function) == produce_method.ml_meth;
+  return Py_NewRef(is_producer ? PyCFunction_GetSelf(function) : Py_None);
+}
+
+#include "replay.h"
 
 static PyObject *pool_statistics(PyObject *module, PyObject *unused) {
   return Py_BuildValue("nnn", (Py_ssize_t)live_bytes, (Py_ssize_t)idle_bytes, (Py_ssize_t)reuses);
@@ -197,6 +201,8 @@ static PyObject *set_threads(PyObject *module, PyObject *argument) {
 static PyMethodDef methods[] = {
     {"bind", bind, METH_VARARGS, NULL},
     {"producer", producer, METH_VARARGS, NULL},
+    {"producer_parts", producer_parts, METH_O, NULL},
+    {"replayer", replayer, METH_VARARGS, NULL},
     {"empty", (PyCFunction)(void (*)(void))empty, METH_FASTCALL, NULL},
     {"zeros", (PyCFunction)(void (*)(void))zeros, METH_FASTCALL, NULL},
     {"pool_statistics", pool_statistics, METH_NOARGS, NULL},
