@@ -14,7 +14,7 @@ from nbtensor.core.op import Op, kernel
 from nbtensor.core.plan import SIMPLE_PLANS, VIEW_PLANS, Plan, missing_kernel, named_error, plan_for
 from nbtensor.core.spec import DENSE, Spec
 from nbtensor.core.step import keep_results
-from nbtensor.core.writes import check_writable, note_write, overlapping_views, overwrite, shares_memory
+from nbtensor.core.writes import check_writable, keep_for_undo, note_write, overlapping_views, overwrite, shares_memory
 
 Keywords = Mapping[str, Any] | None
 
@@ -111,6 +111,10 @@ def record(op: Op, plan: Plan, inputs: Sequence[Array], outputs: Sequence[Array]
 def _run(op: Op, inputs: Sequence[Array], shares: bool) -> list[Tensor]:
     plan = plan_for(op, [array._spec for array in inputs])
     arguments = [array._data for array in inputs]
+    if op.writes and local.mode.undo is not None:
+        for position in op.writes:
+            if position < len(inputs):
+                keep_for_undo(inputs[position])
     result = plan.run(*arguments, *op.varying)
     if op.writes:
         rows = op.written_rows(*arguments)

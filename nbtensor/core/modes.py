@@ -11,7 +11,7 @@ from nbtensor.core.errors import NeedsValues
 class Mode:
     """One thread's flags."""
 
-    __slots__ = ("builder", "recording", "shared", "step", "training")
+    __slots__ = ("builder", "recording", "shared", "step", "training", "undo")
 
     def __init__(self) -> None:
         self.recording = False
@@ -22,6 +22,8 @@ class Mode:
         self.shared: dict[Any, dict[str, Any]] | None = None
         # During a backward pass: its Step, whose node is the one that new operators work for.
         self.step: Any = None
+        # During a compiled step: the statistics that it has moved, with their old values.
+        self.undo: Any = None
 
 
 class _Local(threading.local):
@@ -75,6 +77,12 @@ def refuse_tracing(what: str) -> None:
     """In a trace, give up: `what` needs the values of arrays."""
     if local.mode.builder is not None:
         raise NeedsValues(f"{what} depends on values, so it cannot be part of a graph")
+
+
+def refuse_in_step(what: str) -> None:
+    """In the trace of a compiled step, give up: `what` would happen only once."""
+    if getattr(local.mode.builder, "is_step", False):
+        raise NeedsValues(what)
 
 
 def shared_work(matrix: Any) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class Plan:
 
     def __init__(self, inputs: Sequence[Spec], outputs: Sequence[Spec], is_multiple: bool) -> None:
         self.inputs, self.outputs, self.is_multiple = inputs, outputs, is_multiple
-        self.spec = outputs[0]
+        self.spec = outputs[0] if outputs else inputs[0]
         self.shape, self.dtype = self.spec.shape, self.spec.dtype
         self.backend = backend_of(self.spec.ctx)
         self.array_class = ARRAY_CLASSES[self.spec.stype]

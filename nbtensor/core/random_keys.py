@@ -28,6 +28,11 @@ def next_key(ctx: Context) -> int:
     return int.from_bytes(hashlib.blake2b(b"%d %d" % (start, next(counter)), digest_size=8).digest()) >> 1
 
 
+def seeds() -> list[object]:
+    """What differs once `seed` has been called."""
+    return [*_streams.values()]
+
+
 def get_state() -> tuple[int, int]:
     """The seed of the common stream and the position that it goes on from, for a checkpoint."""
     start, counter = _streams[None]

@@ -105,6 +105,27 @@ def note_write(target: Array, rows: Buffer | None = None) -> None:
             watcher(target, rows)
 
 
+def note_writes(targets: Sequence[Array]) -> None:
+    """`note_write` for arrays of which any row may have changed."""
+    now = tick()
+    for target in targets:
+        target._stamp[WRITTEN_AT] = now
+        if len(target._stamp) > WATCHERS:
+            note_write(target)
+
+
+def keep_for_undo(target: Array) -> None:
+    """Before an operator writes a vector of statistics: copy it to this thread's undo log, if there is one."""
+    if (undo := local.mode.undo) is not None and target._spec.ndim == 1 and target._spec.stype == DENSE:
+        undo.append((target, backend_of(target._spec.ctx).copy(target._data)))
+
+
+def undo_writes(undo: Sequence[tuple[Array, Buffer]]) -> None:
+    """Give the arrays in an undo log their earliest values back."""
+    for target, values in reversed(undo):
+        overwrite(target, values, True)
+
+
 def write_with(target: Array, rows: Buffer | None, write: Callable[..., None], *arguments: Any) -> None:
     """Call `write`, which changes `target`, and note that."""
     try:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbtensor.core import storage
-from nbtensor.core.array import Array, Tensor, wrap
+from nbtensor.core.array import Array, Hollow, Tensor, wrap
 from nbtensor.core.context import backend_of
 from nbtensor.core.derived import Derivation
 from nbtensor.core.graph import Entry, Node, ancestors
 from nbtensor.core.modes import local
 from nbtensor.core.observation import OBSERVER
 from nbtensor.core.plan import prepared
+from nbtensor.core.spec import ROW_SPARSE
 from nbtensor.core.storage import Storage
-from nbtensor.core.writes import note_write
+from nbtensor.core.writes import keep_for_undo, note_write
 from nbtensor.engine.fusion.rewriting import fuse
 from nbtensor.engine.tracing import Trace
 
@@ -48,16 +49,23 @@ class Program:
     It runs the nodes that the outputs or a write to an input depend on, and leaves the entries in
     `keep` alive for a backward Program. A run has no state outside its slots, so threads can share it.
     What operators that `remember` make of the variables in `parameters` is kept with those arrays, and needs `call`.
+    With `jit`, a Program that is all on the CPU generates kernels, and replays them natively.
     """
 
     def __init__(
-        self, trace: Trace, outputs: Sequence[Entry], keep: Collection[Entry] = (), parameters: Collection[Node] = ()
+        self,
+        trace: Trace,
+        outputs: Sequence[Entry],
+        keep: Collection[Entry] = (),
+        parameters: Collection[Node] = (),
+        jit: bool = False,
     ) -> None:
         self.trace, self.outputs = trace, list(outputs)
         self.variables = list(trace.variables)
         roots = [*outputs, *keep, *[(node, 0) for node in trace.nodes if node.op.writes]]
         self.traced_nodes = [node for node in ancestors(roots) if node.op is not None]
-        graph = fuse(self.traced_nodes, roots, parameters)
+        jit = jit and all(node.plan.spec.ctx.device_type != "gpu" for node in (*self.variables, *self.traced_nodes))
+        graph = fuse(self.traced_nodes, roots, parameters, jit)
         runs = {node: graph.runs[node] for node in graph.walk()}
         named = (*self.variables, *self.traced_nodes, *graph.origins)
         entries = [(node, i) for node in named for i in range(len(node.plan.outputs))]
@@ -77,10 +85,32 @@ class Program:
                 self.nodes.append(run)
             if run.plan.aliases:
                 self.owners[node, 0] = self.owners[run, 0] = self.owners.get(run.inputs[0], run.inputs[0])
-        self.instructions = self._schedule({self.slot_of[entry] for entry in (*outputs, *keep)})
         written = [node.inputs[i] for node in self.nodes for i in node.op.writes if i < len(node.inputs)]
         self._written = [self.slot_of[entry] for entry in written if entry[0].op is None]
+        if jit:
+            self._lower({run: node for node, run in runs.items()}, [*outputs, *keep])
+        self.instructions = self._schedule({self.slot_of[entry] for entry in (*outputs, *keep)})
         self._results = self._plan_results(keep)
+
+    def _lower(self, served: Mapping[Node, Node], needed: Sequence[Entry]) -> None:
+        """Replace the nodes, each of which computes the outputs of the one that it serves."""
+        from nbtensor.engine.lowering import jit  # most programs never need it
+
+        calls = [
+            jit.Call(x.op, x.plan, x.inputs, [(served[x], at) for at in range(len(x.plan.outputs))], self._labels[x])
+            for x in self.nodes
+        ]
+        captured = [(node, x) for node, x in self.trace.captured.items() if not isinstance(x, Hollow)]
+        full_tables = {(node, 0) for node, x in captured if x.stype == ROW_SPARSE and x._data.is_full}
+        calls, same = jit.lower(calls, needed, full_tables)
+        self.nodes = []
+        for call in calls:
+            self.nodes.append(node := Node(call.op, call.inputs))
+            node.plan, self._labels[node] = call.plan, call.label
+            self.slot_of[node, 0] = first = len(self.variables) + len(self._tail)
+            self.slot_of.update(zip(call.outputs, itertools.count(first)))
+            self._tail += [None] * len(call.outputs)
+        self.slot_of.update({entry: self.slot_of[equal] for entry, equal in same.items() if equal in self.slot_of})
 
     def _derivation(self, node: Node) -> Derivation:
         assert not node.op.varying and not node.plan.is_multiple
@@ -138,6 +168,8 @@ class Program:
         slots = [array._data for array in inputs] + self._tail
         for slot, derivation in self._derived:
             slots[slot] = derivation.of(inputs)
+        for position in self._written:
+            keep_for_undo(inputs[position])
         try:
             return self._run(slots)
         finally:

@@ -13,7 +13,7 @@ from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
 from nbtensor.core.files import FilePath
 from nbtensor.core.graph import tick
-from nbtensor.core.modes import local
+from nbtensor.core.modes import local, refuse_in_step
 from nbtensor.core.observation import OBSERVER
 from nbtensor.gluon.initial_values import Contexts, InitLike
 from nbtensor.gluon.loading import load_values, read_named
@@ -109,7 +109,11 @@ class Block:
     # ---- calling
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not (self._forward_pre_hooks or self._forward_hooks or OBSERVER) or _is_building_a_graph():
+        if not (self._forward_pre_hooks or self._forward_hooks or OBSERVER):
+            return self._run(args, kwargs)
+        if _is_building_a_graph():
+            if self._forward_pre_hooks or self._forward_hooks:
+                refuse_in_step(f"a {type(self).__name__} has a hook")
             return self._run(args, kwargs)
         for hook in list(self._forward_pre_hooks.values()):
             hook(self, args)

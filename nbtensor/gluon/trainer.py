@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from nbtensor import kvstore as kv
@@ -22,6 +22,7 @@ from nbtensor.optimizer.updater import Layout, layout_of
 from nbtensor.training.step import Gradients, sum_over_contexts, take_step
 
 if TYPE_CHECKING:
+    from nbtensor.gluon.compiled_step import CompiledStep
     from nbtensor.gluon.distributed import ParameterStore
 
 __all__ = ["Trainer"]
@@ -115,15 +116,29 @@ class Trainer:
                     fresh.append(leaf)
                     gradients.setdefault(index, []).append(leaf.grad)
                 elif not ignore_stale_grad:
-                    raise StaleGradient(
-                        f"the gradient of the parameter {param.name!r} on {array.ctx} is stale: no backward pass has "
-                        "reached it since the last step. If the model uses only some of its parameters at a time, "
-                        "pass ignore_stale_grad=True to skip the others"
-                    )
+                    raise self._stale(param, array)
             if type(param.lr_mult) is not float or type(param.wd_mult) is not float:
-                for multiplier in (param.lr_mult, param.wd_mult):
-                    as_float(multiplier, f"each multiplier of the parameter {param.name!r}")
+                self._check_multipliers(param)
         return gradients, fresh
+
+    @staticmethod
+    def _stale(param: Parameter, array: Tensor) -> StaleGradient:
+        return StaleGradient(
+            f"the gradient of the parameter {param.name!r} on {array.ctx} is stale: no backward pass has "
+            "reached it since the last step. If the model uses only some of its parameters at a time, "
+            "pass ignore_stale_grad=True to skip the others"
+        )
+
+    @staticmethod
+    def _check_multipliers(param: Parameter) -> None:
+        for multiplier in (param.lr_mult, param.wd_mult):
+            as_float(multiplier, f"each multiplier of the parameter {param.name!r}")
+
+    def _checked_size(self, batch_size: float) -> float:
+        size = as_float(batch_size, "batch_size") if type(batch_size) is not int else batch_size
+        if not 0 < size < math.inf and (size or self._store is None):
+            raise InvalidArgument(f"batch_size must be positive and finite, but is {batch_size}")
+        return size
 
     def _arrays_of(self, index: Index) -> list[Tensor]:
         return [*self._params[index]._arrays.values()]
@@ -137,6 +152,26 @@ class Trainer:
         ranks; a rank with an empty batch may pass 0.
         """
         self._update(batch_size, ignore_stale_grad, is_summed=False)
+
+    def compile(self, loss_fn: Callable[..., Any]) -> CompiledStep:
+        """A fast function for a whole step: `result = step(*batch, batch_size=n, ignore_stale_grad=False)`.
+
+        It records `result = loss_fn(*batch)`, goes backward from that, or from its first item if it is a tuple, and
+        steps. `loss_fn` is traced twice for each set of shapes, and after that only if something that it reads has
+        changed. What cannot be traced runs as usual, and `step.explain()` says so. The gradient buffers of this
+        trainer's parameters may be left as they were.
+        """
+        from nbtensor.gluon.compiled_step import CompiledStep  # brings in the code generators
+
+        return CompiledStep(self, loss_fn)
+
+    def _why_not_native(self) -> str | None:
+        """What keeps a compiled step from updating the weights itself, if anything here does."""
+        if self._store is not None or any(len(param._arrays) > 1 for param in self._params.values()):
+            return "gradients are summed over several contexts or ranks"
+        if type(self).step is not Trainer.step or "step" in vars(self):
+            return f"this {type(self).__name__} has a step of its own"
+        return None
 
     def allreduce_grads(self) -> None:
         """Replace each gradient with its sum over contexts and ranks, so that it can be changed before `update`."""
@@ -153,9 +188,7 @@ class Trainer:
         self._update(batch_size, ignore_stale_grad, is_summed=True)
 
     def _update(self, batch_size: float, ignore_stale_grad: bool, is_summed: bool) -> None:
-        size = as_float(batch_size, "batch_size") if type(batch_size) is not int else batch_size
-        if not 0 < size < math.inf and (size or self._store is None):
-            raise InvalidArgument(f"batch_size must be positive and finite, but is {batch_size}")
+        size = self._checked_size(batch_size)
         gradients, fresh = self._pending(ignore_stale_grad or not size)
         if is_summed:  # every context has the sum
             gradients = {index: terms[:1] for index, terms in gradients.items()}

@@ -73,15 +73,19 @@ class Fused(LazyOptimizer):
             return Room(weight.ctx)
         return Room(weight.ctx, self._prepare_tables(weight, grad, self._state_arrays(state)))
 
+    def _count_step(self, index: Index, rescale_grad: float) -> tuple[float, ...]:
+        """Count a step of one weight, and return its hyperparameters as `update_rules` takes them."""
+        self._update_count(index)
+        rate, a, b, c, d = self._numbers(index)
+        return rate, self._get_wd(index), rescale_grad, self.clip_gradient or 0.0, a, b, c, d
+
     def update(self, index: Index, weight: Tensor, grad: Tensor, state: Any) -> None:
         """Step `weight` and `state` in place. The step is never recorded."""
         states = self._state_arrays(state)
         plan = self._plan(self._rule(state), weight, grad, states)
         if local.mode.builder is not None:
             check_writable(weight)
-        self._update_count(index)
-        rate, a, b, c, d = self._numbers(index)
-        hyper = (rate, self._get_wd(index), self.rescale_grad, self.clip_gradient or 0.0, a, b, c, d)
+        hyper = self._count_step(index, self.rescale_grad)
         buffers = [weight._data, grad._data]
         rows = None if grad._spec.stype == DENSE or not self._is_lazy(weight, grad) else grad._data.indices
         note_write(weight, rows)

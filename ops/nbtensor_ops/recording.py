@@ -95,6 +95,11 @@ class Recording:
         """The name of each launch's kernel."""
         return [entry.name for entry, _, _ in self._launches]
 
+    @property
+    def may_fail(self) -> bool:
+        """Whether any launch may."""
+        return any(may_fail for _, may_fail, _ in self._launches)
+
     def input(self, argument: int, attribute: str | None, shape: Sequence[int] | None, dtype: DType) -> Place:
         """The buffer that is an argument of the replay, or its attribute. With no shape, a vector of any length."""
         number = len(self._inputs)

@@ -41,3 +41,16 @@ def lowering_of(op: Op, plan: Plan) -> Lowering | None:
     Register a rule for a class of operators with `lowering_of.register`.
     """
     return as_producer(op, plan)
+
+
+class Lowered(Op):
+    """An operator that exists only as launches. `parts` names those that it stands for."""
+
+    name: str
+    lowering: Lowering
+    parts: tuple[str, ...]
+
+
+@lowering_of.register
+def _its_own(op: Lowered, plan: Plan) -> Lowering:
+    return op.lowering

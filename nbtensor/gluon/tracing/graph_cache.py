@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from nbtensor.core.array import TRACED, Tensor, alias, hollow
@@ -21,9 +21,10 @@ from nbtensor.gluon.base_block import Block
 from nbtensor.gluon.nesting import Layout, as_arguments, flatten, is_fixed, unflatten
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.tracing.changes import changes
+from nbtensor.gluon.tracing.sized_cache import SizedCache
 
-# What the graphs of a block may take, besides the newest, and about what each operator or input in a Program takes.
-_MAX_BYTES, _BYTES_PER_NODE = 2**26, 2000
+# About what each operator or input in a Program takes.
+_BYTES_PER_NODE = 2000
 _MAX_GRADIENT_PATTERNS = 8
 
 # The blocks inside a block, by id, with their paths. It keeps none of them alive: a block holds its traces, and must
@@ -145,26 +146,11 @@ def _gradient_stype(array: Tensor) -> str:
     return (node.grad if type(node) is Leaf else array)._spec.stype
 
 
-class _Graphs(dict[Hashable, _Graph]):
-    """The graphs by kind of call. The oldest go when they take too much memory."""
-
-    size = 0
-
-    def keep(self, key: Hashable, graph: _Graph) -> None:
-        if self.size > _MAX_BYTES:
-            self.size = sum([older.size for older in [*self.values()]])  # threads may have miscounted
-            for older in [*self]:
-                if self.size > _MAX_BYTES * 7 // 8 and (dropped := self.pop(older, None)):
-                    self.size -= dropped.size
-        self.size += graph.size
-        self[key] = graph
-
-
 class GraphCache:
     """Runs a block through its traced graphs, and drops them when a block or parameter in them changes."""
 
     def __init__(self) -> None:
-        self._graphs = _Graphs()
+        self._graphs: SizedCache[_Graph] = SizedCache()
         self._paths: Paths = {}
         self._parameter_arrays: set[int] = set()
         # Also those that traces have called although they are not inside the block.
@@ -186,7 +172,7 @@ class GraphCache:
                 for inner in blocks - {block}
             )
             self._paths, self._blocks, self._parameter_arrays = paths, weakref.WeakSet(blocks), set()
-            self._graphs, self._started_at = _Graphs(), started_at
+            self._graphs, self._started_at = SizedCache(), started_at
         self._checked_at = latest
 
     def _traced(self, block: Block, layout: Layout, specs: list[Spec], is_recorded: bool) -> _Graph:

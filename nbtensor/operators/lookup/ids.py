@@ -1,5 +1,7 @@
 """Turning a user's ids into positions, and refusing those that name no row or may name the wrong one."""
 
+from typing import Any
+
 import numpy as np
 
 from nbtensor.core.arguments import FLOAT16, FLOAT32, FLOAT64, DType
@@ -10,6 +12,11 @@ from nbtensor_ops.backend import Buffer, HostArray
 
 # From these on, a float stands for more than one whole number.
 _FIRST_AMBIGUOUS = {dtype: 2 ** (np.finfo(dtype).nmant + 1) for dtype in (FLOAT16, FLOAT32, FLOAT64)}
+
+
+def first_ambiguous(dtype: DType) -> Any:
+    """The first whole number that ids of `dtype` cannot tell from the next: infinite for integers."""
+    return _FIRST_AMBIGUOUS.get(dtype, np.inf)
 
 
 def _rounded(value: float, position: int, dtype: DType, caller: str) -> InvalidArgument:

@@ -1,0 +1,28 @@
+"""The passes that turn a Program's calls into native replays of generated and prebuilt kernels."""
+
+import os
+from collections.abc import Collection, Sequence
+
+from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.graph import Entry
+from nbtensor.engine.lowering.calls import Call
+from nbtensor.engine.lowering.lookups import split_lookups
+from nbtensor.engine.lowering.regions import gather_regions
+from nbtensor.engine.lowering.replays import join_replays
+
+
+def generates_kernels() -> bool:
+    """False if NBTENSOR_FUSION is `off`."""
+    choice = os.environ.get("NBTENSOR_FUSION") or "on"
+    if choice not in ("on", "off"):
+        raise InvalidArgument(f"NBTENSOR_FUSION must be on or off, not {choice!r}")
+    return choice == "on"
+
+
+def lower(
+    calls: Sequence[Call], needed: Sequence[Entry], full_tables: Collection[Entry]
+) -> tuple[list[Call], dict[Entry, Entry]]:
+    """Calls that give the `needed` entries, and for each entry that they leave out, an equal one if there is any."""
+    calls, same = split_lookups(calls, full_tables)
+    needed = [same.get(entry, entry) for entry in needed]
+    return join_replays(gather_regions(calls, needed) if generates_kernels() else calls, needed), same

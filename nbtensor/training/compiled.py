@@ -1,0 +1,152 @@
+"""A traced step, ready to run: a Program for all that may fail, and then the writes, which cannot."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor.core.arguments import FLOAT32, FLOAT64
+from nbtensor.core.array import Tensor, leaf_of
+from nbtensor.core.graph import Entry, Leaf, Node
+from nbtensor.core.held_signals import uninterrupted
+from nbtensor.core.modes import Scope
+from nbtensor.core.writes import memory_id, note_writes
+from nbtensor.engine.gradient_buffers import store_gradients
+from nbtensor.engine.program import Program
+from nbtensor.optimizer.base import Index
+from nbtensor.optimizer.fused import Fused
+from nbtensor.optimizer.rules import stores_every_row
+from nbtensor.optimizer.updater import Updater
+from nbtensor.training.tracing import StepTrace
+from nbtensor.training.updates import Target, record_updates
+
+
+def _why_not_native(updater: Updater, name: str, index: Index, weight: Tensor, gradient: Tensor) -> str | None:
+    optimizer, leaf = updater._own_optimizer(), leaf_of(weight)
+    is_own = "update" in vars(optimizer) or type(optimizer).update_multi_precision is not Fused.update_multi_precision
+    if not isinstance(optimizer, Fused) or optimizer._has_own_update or is_own:
+        return f"the optimizer {type(optimizer).__name__} has Python in its update"
+    if leaf is None or leaf.grad_req != "write":
+        return f"the gradient of {name} is added to an earlier one"
+    if weight.ctx.device_type == "gpu" or weight._spec.dtype not in (FLOAT32, FLOAT64) or not weight.size * weight.ndim:
+        return f"{name} is not a float32 or float64 array with axes on the CPU"
+    updater._prepare(index, gradient, weight)
+    if index in updater._allocating or not stores_every_row(weight):
+        return f"the update of {name} is not lazy, or its arrays store only some rows"
+    return None
+
+
+class StepProgram:
+    """Runs a `StepTrace`. `weights` has the name and the array of each that `updater` steps, by its index.
+
+    If `reason` is None, `update` steps them all. Otherwise it says why not, and the caller must, from the gradient
+    buffers that `compute` fills. `extras` are traced arrays that it returns after the results.
+    """
+
+    def __init__(
+        self,
+        trace: StepTrace,
+        updater: Updater,
+        weights: Mapping[Index, tuple[str, Tensor]],
+        reason: str | None = None,
+        extras: Sequence[Tensor] = (),
+    ) -> None:
+        self._updater, node_of = updater, {id(trace.captured[node]): node for node in trace.gradients}
+        self.stepped = {index: node_of[id(weight)] for index, (_, weight) in weights.items() if id(weight) in node_of}
+        for index, node in self.stepped.items():
+            reason = reason or _why_not_native(
+                updater, weights[index][0], index, weights[index][1], trace.gradients[node]
+            )
+        self.reason = reason
+        native = {} if reason else self.stepped
+        self._indices, self._leaves = [*native], [self._leaf(trace, node) for node in native.values()]
+        self._states = [(index, updater.states[index]) for index in native]
+        optimizer: Any = updater.optimizer
+        targets = [
+            Target(
+                name, optimizer._rule(state), trace.gradients[native[index]], (weight, *optimizer._state_arrays(state))
+            )
+            for index, state in self._states
+            for name, weight in [weights[index]]
+        ]
+        self._arrays = [array for target in targets for array in target.arrays]
+        self._settings = (optimizer, optimizer.lazy_update, targets[0].rule) if targets else None
+        with trace.active(), Scope(False, True):
+            self._updates = record_updates(
+                trace, [x._replace(gradient=self._apart(trace, x.gradient)) for x in targets]
+            )
+        buffered = [node for node in trace.gradients if node not in {*native.values()}]
+        self._buffered = [self._leaf(trace, node) for node in buffered]
+        arrays = [*extras, *[trace.gradients[node] for node in buffered]]
+        frozen = {node for node, array in trace.captured.items() if array._entry is None}
+        outputs = [*trace.results, *map(trace.entry_of, arrays)]
+        self.program = Program(trace, outputs, self._updates.reads, frozen, jit=True)
+        self._reads = [self.program.slot_of[entry] for entry in self._updates.reads]
+        self._captured = [*trace.captured.values()]
+        self._history = [(x, x._entry, (leaf := leaf_of(x)), leaf and leaf.grad_req) for x in self._captured]
+
+    @staticmethod
+    def _leaf(trace: StepTrace, node: Node) -> Leaf:
+        leaf = leaf_of(trace.captured[node])
+        assert leaf is not None
+        return leaf
+
+    def _apart(self, trace: StepTrace, gradient: Tensor) -> Tensor:
+        """A gradient that shares no memory with what the updates write."""
+        entry: Entry = trace.entry_of(gradient)
+        while entry[0].plan.aliases:
+            entry = entry[0].inputs[0]
+        source = trace.captured.get(entry[0])
+        return gradient * 1 if source is not None and memory_id(source) in map(memory_id, self._arrays) else gradient
+
+    @property
+    def update_launches(self) -> list[tuple[str, str]]:
+        """The kernel of each launch of `update`, and the weights that it serves."""
+        return self._updates.launches
+
+    def is_current(self) -> bool:
+        """Whether the same arrays need gradients, and the optimizer has the same rule and states, as when it was made."""
+        for array, entry, leaf, grad_req in self._history:
+            if array._entry is not entry or (leaf and leaf.grad_req != grad_req):
+                return False
+        if self._settings is None:
+            return True
+        states, optimizer = self._updater.states, self._settings[0]
+        for index, state in self._states:
+            if states.get(index, self) is not state:
+                return False
+        return self._settings == (self._updater.optimizer, optimizer.lazy_update, optimizer._rule(state))
+
+    def compute(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Any]]:
+        """Go forward and backward. Returns the results, and what `update` takes."""
+        outputs, slots = self.program.call([*inputs, *self._captured])
+        if self._buffered:
+            gradients, outputs = outputs[-len(self._buffered) :], outputs[: -len(self._buffered)]
+            with Scope(False, None):
+                pairs = zip(self._buffered, gradients, strict=True)
+                store_gradients([(leaf.grad, gradient, leaf.grad_req) for leaf, gradient in pairs], ())
+            for leaf in self._buffered:
+                leaf.is_fresh = True
+        return outputs, slots
+
+    def update(self, slots: list[Any], rescale_grad: float, undo: list[Any]) -> None:
+        """Count the step, update the weights, and empty the log `undo`. Either all of that happens or none."""
+        optimizer: Any = self._updater._own_optimizer()
+        arguments = [slots[slot] for slot in self._reads] + [array._data for array in self._arrays]
+
+        def apply() -> None:
+            counts, num_update, numbers = optimizer._index_update_count.copy(), optimizer.num_update, []
+            try:
+                for index in self._indices:
+                    numbers.append(optimizer._count_step(index, rescale_grad))
+                self._updates.run(*arguments, np.array(numbers, FLOAT64))
+            except Exception:  # from a user's schedule, or for lack of memory; either way before any write
+                optimizer._index_update_count, optimizer.num_update = counts, num_update
+                raise
+            finally:
+                note_writes(self._arrays)
+            undo.clear()
+            for leaf in self._leaves:
+                leaf.is_fresh = False
+
+        uninterrupted(apply)
