@@ -122,7 +122,10 @@ class CompiledStep:
         key, strays, self._change = (layout, current_context(), *specs), (), ""
         kind = self._kinds.get(key)
         if kind is not None and not (kind.reason or self._is_current(kind)):
-            kind, self._change = None, kind.guards.what_changed() or "a parameter or the optimizer"
+            kind, self._change = (
+                None,
+                "a parameter or the optimizer" if kind.guards.hold() else kind.guards.what_changed(),
+            )
         if kind is None or kind.outline is not None:
             with self._tracing:
                 kind, strays = self._traced(kind, batch, layout, specs)

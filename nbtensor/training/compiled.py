@@ -15,7 +15,7 @@ from nbtensor.engine.gradient_buffers import store_gradients
 from nbtensor.engine.program import Program
 from nbtensor.optimizer.base import Index
 from nbtensor.optimizer.fused import Fused
-from nbtensor.optimizer.rules import stores_every_row
+from nbtensor.optimizer.rules import state_arrays, stores_every_row
 from nbtensor.optimizer.updater import Updater
 from nbtensor.training.tracing import StepTrace
 from nbtensor.training.updates import Target, record_updates
@@ -60,13 +60,13 @@ class StepProgram:
         self.reason = reason
         native = {} if reason else self.stepped
         self._indices, self._leaves = [*native], [self._leaf(trace, node) for node in native.values()]
-        self._states = [(index, updater.states[index]) for index in native]
+        self._states = {index: updater.states[index] for index in native}
         optimizer: Any = updater.optimizer
         targets = [
             Target(
                 name, optimizer._rule(state), trace.gradients[native[index]], (weight, *optimizer._state_arrays(state))
             )
-            for index, state in self._states
+            for index, state in self._states.items()
             for name, weight in [weights[index]]
         ]
         self._arrays = [array for target in targets for array in target.arrays]
@@ -105,17 +105,25 @@ class StepProgram:
         return self._updates.launches
 
     def is_current(self) -> bool:
-        """Whether the same arrays need gradients, and the optimizer has the same rule and states, as when it was made."""
+        """Whether the same arrays need gradients as when it was made, and the optimizer's rule and states stand."""
         for array, entry, leaf, grad_req in self._history:
             if array._entry is not entry or (leaf and leaf.grad_req != grad_req):
                 return False
         if self._settings is None:
             return True
         states, optimizer = self._updater.states, self._settings[0]
-        for index, state in self._states:
-            if states.get(index, self) is not state:
+        for index, state in self._states.items():
+            if states.get(index, self) is not state and not self._has_same_arrays(index):
                 return False
         return self._settings == (self._updater.optimizer, optimizer.lazy_update, optimizer._rule(state))
+
+    def _has_same_arrays(self, index: Index) -> bool:
+        """The Updater makes a new tuple of a state whenever it checks it."""
+        old, new = self._states[index], self._updater.states.get(index, self)
+        if [*map(id, state_arrays(new))] != [*map(id, state_arrays(old))]:
+            return False
+        self._states[index] = new
+        return True
 
     def compute(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Any]]:
         """Go forward and backward. Returns the results, and what `update` takes."""

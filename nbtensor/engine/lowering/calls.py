@@ -10,7 +10,7 @@ from nbtensor.engine.fusion.graph import spec_at
 
 
 class Call(NamedTuple):
-    """An operator with its plan, the entries that it reads and those that it gives. `label` names where it came from."""
+    """An operator with its plan, the entries that it reads and those that it gives. `label` says where it is from."""
 
     op: Op
     plan: Plan

@@ -50,9 +50,8 @@ class Positions(Op):
 def _lower_positions(op: Positions, plan: Plan) -> Lowering | None:
     dtype, limit = plan.inputs[0].dtype, op.limit
     exact = first_ambiguous(dtype)
-    if dtype not in _ID_DTYPES or (
-        op.mode not in ("raise", "padded") and (op.mode == "wrap" or limit > exact) and exact < math.inf
-    ):
+    may_be_rounded = dtype.kind == "f" and (op.mode == "wrap" or limit > exact)
+    if dtype not in _ID_DTYPES or (may_be_rounded and op.mode not in ("raise", "padded")):
         return None
     arguments = min(limit, exact), indexing.ID_MODES.index(op.mode)  # floats that may have been rounded fail as well
 

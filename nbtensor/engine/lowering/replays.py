@@ -100,7 +100,7 @@ def _owners(items: Sequence[_Item]) -> dict[Entry, Entry]:
 def _joined(items: list[_Item], read_later: Collection[Entry]) -> list[Call]:
     """A replay of `items`, followed by those of their views that are read later and that it does not return."""
     launched = [call for call, lowering in items if lowering is not None]
-    if len(launched) < 2 and not any(isinstance(call.op, Lowered) for call in launched):
+    if not launched:
         return [call for call, _ in items]
     owners, own = _owners(items), {entry for call in launched for entry in call.outputs}
     leaving: dict[Entry, list[Entry]] = {}

@@ -6,6 +6,7 @@ no sample reads what another computes. Only a sum over all of them is left for a
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -30,12 +31,12 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
 def joint_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
     """The stride of these axes taken as one, if they can be."""
     moving = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
-    is_even = all(outer == size * inner for (_, outer), (size, inner) in zip(moving, moving[1:], strict=False))
+    is_even = all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(moving))
     return None if not is_even else moving[-1][1] if moving else 0
 
 
 class View(NamedTuple):
-    """Elements of a store. With `rows`, a view of int64 positions in this shape, each is `row_size` times that further."""
+    """Elements of a store. If there are `rows`, int64 positions in this shape, each moves its element by `row_size`."""
 
     store: Store
     shape: Shape

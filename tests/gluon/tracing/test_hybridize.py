@@ -94,7 +94,7 @@ def test_graphs_survive_changes_that_do_not_concern_them():
 
 
 def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr("nbtensor.gluon.tracing.graph_cache._MAX_BYTES", 200_000)
+    monkeypatch.setattr("nbtensor.gluon.tracing.sized_cache.MAX_BYTES", 200_000)
     net = model()
     for rows in [*range(1, 100), 99, 1]:
         net(nd.ones((rows, 3)))
