@@ -39,11 +39,12 @@ class Scope:
 
     def __init__(self, recording: bool | None, training: bool | None) -> None:
         self._recording, self._training = recording, training
-        self._outer: dict[Mode, list[tuple[bool, bool]]] = {}  # a scope may be nested, or shared by threads
+        # A scope may be nested, or shared by threads. Each thread has the flags to go back to, then its earlier item.
+        self._outer: dict[Mode, Any] = {}
 
     def __enter__(self) -> None:
-        mode = local.mode
-        self._outer.setdefault(mode, []).append((mode.recording, mode.training))
+        mode, outer = local.mode, self._outer
+        outer[mode] = mode.recording, mode.training, outer.get(mode)
         if self._recording is not None:
             mode.recording = self._recording
         if self._training is not None:
@@ -51,12 +52,11 @@ class Scope:
 
     def __exit__(self, *_: object) -> None:
         mode = local.mode
-        recording, training = self._outer[mode][-1]  # no call before the flags are back: Ctrl-C lands after calls
+        recording, training, self._outer[mode] = self._outer[mode]  # no calls here, since Ctrl-C lands after them
         if self._recording is not None:
             mode.recording = recording
         if self._training is not None:
             mode.training = training
-        self._outer[mode].pop()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Calling a gradient rule, and what it may ask about the operator call that it differentiates."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +8,6 @@ from nbtensor.core.errors import MXNetError
 from nbtensor.core.graph import Entry, Leaf, Node
 from nbtensor.core.op import Op
 from nbtensor.core.spec import DENSE
-
-_written_at = operator.itemgetter(WRITTEN_AT)
 
 
 class Patch(NamedTuple):
@@ -38,8 +35,10 @@ def _has_written_input(node: Node) -> bool:
 
 def has_been_written(node: Node) -> bool:
     """Whether an input or an output of a recorded call has changed since."""
-    stamps = node.stamps if node.plan.is_multiple else (node.stamps,)
-    return _has_written_input(node) or max(map(_written_at, stamps)) > node.time
+    for stamp in node.stamps if node.plan.is_multiple else (node.stamps,):
+        if stamp[WRITTEN_AT] > node.time:
+            return True
+    return _has_written_input(node)
 
 
 def _inputs_as_recorded(node: Node) -> list[Tensor]:

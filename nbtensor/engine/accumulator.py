@@ -66,19 +66,19 @@ class Accumulator:
     If there is a dict `unsummed`, it gets the patches that a leaf can add to its buffer in place.
     """
 
-    __slots__ = ("_patches", "_targets", "_terms", "_unsummed", "found")
+    __slots__ = ("_targets", "_unsummed", "found", "patches", "terms")
 
     def __init__(self, targets: Collection[Entry] | None, unsummed: dict[Any, list[Patch]] | None) -> None:
         self._targets, self._unsummed = targets, unsummed
         # A node stands for its own first output, which spares most lookups the hashing of a pair. A single
         # term, the usual case, is kept without a list.
-        self._terms: dict[Node | Entry, Any] = {}
-        self._patches: dict[Node | Entry, _Patches] = {}
+        self.terms: dict[Node | Entry, Any] = {}
+        self.patches: dict[Node | Entry, _Patches] = {}
         self.found: dict[Entry, Tensor] = {}
 
     def add(self, entries: Sequence[Entry | None], gradients: Sequence[Any]) -> None:
         """Add each gradient, an array or a patch, to its entry's, where there are both."""
-        terms, position = self._terms, -1
+        terms, position = self.terms, -1
         for entry in entries:
             position += 1  # quicker than zip or enumerate, for one or two items
             if entry is not None and (gradient := gradients[position]) is not None:
@@ -97,19 +97,19 @@ class Accumulator:
                     terms[key] = sum_of([*earlier, gradient])
 
     def _add_patch(self, key: Node | Entry, patch: Patch) -> None:
-        if key in self._patches:
-            self._patches[key].add(patch)
+        if key in self.patches:
+            self.patches[key].add(patch)
         else:
-            self._patches[key] = _Patches(patch)
+            self.patches[key] = _Patches(patch)
 
     def total(self, node: Node, index: int = 0) -> Tensor | None:
         """The gradient of an output, or None for zero. Ask once, when all that use the output have been visited."""
         key = (node, index) if index else node
-        total = self._terms.pop(key, None)
+        total = self.terms.pop(key, None)
         if type(total) is list:
             is_widened = total[0]._spec.dtype != total[-1]._spec.dtype
             total = _wide_sum(total).astype(FLOAT16) if is_widened else sum_of(total)
-        if self._patches and (patches := self._patches.pop(key, None)):
+        if self.patches and (patches := self.patches.pop(key, None)):
             if self._unsummed is not None and patches.base is None and _adds_in_place(node):
                 self._unsummed[node] = patches.waiting
             else:
@@ -120,5 +120,8 @@ class Accumulator:
 
     def totals(self, node: Node) -> list[Tensor | None] | None:
         """`total` for each of several outputs, or None if all are zero."""
-        totals = [self.total(node, index) for index in range(len(node.plan.outputs))]
-        return None if all(total is None for total in totals) else totals
+        totals, is_zero = [], True
+        for index in range(len(node.plan.outputs)):
+            totals.append(total := self.total(node, index))
+            is_zero = is_zero and total is None
+        return None if is_zero else totals

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from nbtensor.core import writes
+import numpy as np
+
+from nbtensor.core import storage, writes
 from nbtensor.core.array import Array, Tensor
 from nbtensor.core.context import backend_of
 from nbtensor.core.graph import Leaf
@@ -13,6 +15,8 @@ from nbtensor.operators.elementwise.binary import sum_of
 from nbtensor.operators.patches import add_in_place
 
 GRAD_REQS = ("write", "add", "null")
+# So few elements are copied in less time than it takes to choose a better way.
+_QUICK_TO_COPY = 4096
 
 
 def store_gradient(buffer: Tensor, grad: Tensor | None, grad_req: str, is_disposable: bool) -> None:
@@ -21,6 +25,16 @@ def store_gradient(buffer: Tensor, grad: Tensor | None, grad_req: str, is_dispos
     The storage of a disposable gradient may be taken over instead of copied.
     """
     spec = buffer._spec
+    if grad is not None and grad._spec is spec and grad_req == "write":  # the usual cases, in the fewest calls
+        if spec.size <= _QUICK_TO_COPY and type(buffer._data) is np.ndarray:
+            try:
+                buffer._data[...] = grad._data
+            finally:
+                writes.note_write(buffer)
+            return
+        if is_disposable and spec.stype != DENSE:
+            writes.write_with(buffer, None, storage.take_over, buffer._data, grad._data)
+            return
     if grad_req == "null" or (grad is None and grad_req == "add"):
         return
     if grad is None:

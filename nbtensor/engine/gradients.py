@@ -1,6 +1,7 @@
 """The one reverse walk. On a tape it computes gradients; in a trace it builds the backward graph."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import MXNetError
@@ -17,10 +18,13 @@ ALREADY_FREED = (
 
 def _reachable(heads: Sequence[Entry], stops: Collection[Node]) -> list[Node]:
     """The nodes that gradients can flow to, inputs first. A node cut before its use is a constant."""
-    nodes = list(dict.fromkeys([node for node, _ in heads if not node.cut_at]))
-    seen = set(nodes)
+    nodes, seen = [], set()
+    for node, _ in heads:
+        if not node.cut_at and node not in seen:
+            seen.add(node)
+            nodes.append(node)
     for node in nodes:
-        if node in stops:
+        if stops and node in stops:
             continue
         for entry in node.inputs:
             if entry is not None and (source := entry[0]) not in seen:
@@ -64,11 +68,17 @@ def backpropagate(
     step = Step(_leaf_stype if targets is None else targets.get, mode.recording, targets is None)
     sums = Accumulator(targets, unsummed)
     sums.add(heads, head_grads)
-    outer = mode.shared, mode.step
+    outer, terms, patches = (mode.shared, mode.step), sums.terms, sums.patches
+    grad: Any
     try:
         mode.shared, mode.step = {}, step
         for node in reversed(nodes):
-            grad = sums.totals(node) if node.op is not None and node.plan.is_multiple else sums.total(node)
+            if node.op is not None and node.plan.is_multiple:
+                grad = sums.totals(node)
+            elif node.op is None or needs is not None or patches or type(terms.get(node)) is list:
+                grad = sums.total(node)
+            else:  # all that `total` would do, for most nodes of a tape
+                grad = terms.pop(node, None)
             entries = node.inputs if needs is None else needs.get(node)
             if grad is not None and entries:
                 sums.add(entries, step.differentiate(node, grad, entries))

@@ -134,7 +134,7 @@ class Block:
         return HookHandle(self, self._forward_hooks, hook)
 
     def hybridize(self, active: bool = True, **hints: Any) -> None:
-        """Hybridize every HybridBlock inside this block."""
+        """Hybridize every HybridBlock inside this block, with the options of `HybridBlock.hybridize`, such as `jit`."""
         for child in self._children.values():
             child.hybridize(active, **hints)
 

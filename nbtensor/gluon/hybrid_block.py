@@ -36,9 +36,10 @@ class HybridBlock(Block):
         self._graphs: GraphCache | None = None
         self._last_call = LastCall()
 
-    def hybridize(self, active: bool = True, backend: None = None, **hints: Any) -> None:
+    def hybridize(self, active: bool = True, backend: None = None, *, jit: bool = False, **hints: Any) -> None:
         """Run calls through cached graphs, or with `active=False` stop doing so.
 
+        With `jit`, chains of operators become kernels that are compiled at the first call and then kept on disk.
         MXNet's tuning hints, such as `static_alloc`, are accepted and have no effect.
         """
         if backend is not None:
@@ -46,38 +47,41 @@ class HybridBlock(Block):
         unknown = hints.keys() - _TUNING_HINTS
         if unknown:
             raise WrongType(f"hybridize got an unexpected keyword argument {min(unknown)!r}")
-        self._graphs = GraphCache() if as_bool(active, "active") else None
-        super().hybridize(active, **hints)
+        jit = as_bool(jit, "jit")
+        self._graphs = GraphCache(jit) if as_bool(active, "active") else None
+        super().hybridize(active, **hints, **({"jit": True} if jit else {}))  # a child's override may not take it
 
     def cast(self, dtype: DTypeLike) -> None:
         """Convert all parameters to `dtype`."""
         super().cast(dtype)
         if self._graphs is not None:
-            self._graphs = GraphCache()  # lets go of the old arrays at once
+            self._graphs = GraphCache(self._graphs.jit)  # lets go of the old arrays at once
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         mode = local.mode
         if type(mode.builder) is BlockTrace:
             return mode.builder.run_block(self, args, kwargs)
-        inputs, layout = [*args], None
+        inputs, layout, specs, is_flat = [*args], None, [], not kwargs
         try:
-            specs = None if kwargs else [array._spec for array in args]
+            for array in args:  # quicker than a comprehension, for a few items
+                specs.append(array._spec)
         except AttributeError:
-            specs = None
-        if specs is None:
+            is_flat = False
+        if not is_flat:
             layout = flatten((args, kwargs), inputs := [])
             if not all(isinstance(value, Array) for value in inputs):
                 return self._on_symbols(args, kwargs, inputs)
             specs = [array._spec for array in inputs]
         if mode.builder is not None:
             return self._forward_on_arrays(args, kwargs)
-        if specs and specs[0].ctx is not current_context():
+        ctx = current_context()
+        if specs and specs[0].ctx is not ctx:
             with specs[0].ctx:  # new arrays, and `Parameter.data()`, follow the input
                 return HybridBlock._run(self, args, kwargs)
         if self._graphs is None:
             result = self._forward_on_arrays(args, kwargs)
         else:
-            result = self._graphs.run(self, args, kwargs, layout, specs, inputs, mode)
+            result = self._graphs.run(self, args, kwargs, layout, specs, inputs, mode, ctx)
         self._last_call.signature = layout, specs
         return result
 

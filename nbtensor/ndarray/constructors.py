@@ -1,16 +1,17 @@
 """Making arrays from data."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from nbtensor.core.arguments import DType, DTypeLike, Shape, ShapeLike, as_dtype, as_shape
+from nbtensor.core.arguments import DTYPES, DType, DTypeLike, Shape, ShapeLike, as_dtype, as_shape
 from nbtensor.core.array import wrap
 from nbtensor.core.context import Context, as_context, backend_of, synchronize_all
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.modes import local
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, spec_of
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, spec_of
 from nbtensor.engine.tape import record_with
 from nbtensor.ndarray.canonical import as_indices, from_compressed, from_coordinates, from_rows, from_scipy, is_scipy
 from nbtensor.ndarray.conversion import as_host, default_dtype, from_numpy, is_pandas, like, numbers_for
@@ -20,6 +21,15 @@ from nbtensor.operators.shape import creation
 from nbtensor.operators.shape.joining import concat
 from nbtensor_ops.backend import HostArray
 
+# The types of `dtype` arguments that can be hashed.
+_DTYPE_NAMES = {type(None), str, type, *map(type, DTYPES)}
+
+
+@functools.lru_cache(4096)
+def _dense_route(shape: Shape, dtype: DTypeLike, ctx: Context) -> tuple[Spec, Callable[[HostArray, DType], Any]]:
+    """The spec of a new array, and what copies numbers into one. Finding them takes longer than a small copy."""
+    return spec_of(shape, as_dtype(dtype), DENSE, ctx), backend_of(ctx).from_host
+
 
 def array(source_array: Any, ctx: Context | None = None, dtype: DTypeLike = None) -> NDArray:
     """A copy of nested lists, a NumPy or pandas object, an NDArray or a SciPy matrix, which gives CSR.
@@ -28,8 +38,10 @@ def array(source_array: Any, ctx: Context | None = None, dtype: DTypeLike = None
     A warning says so if that default rounds an integer. A copy of an NDArray passes gradients, as `copy` does.
     """
     ctx = as_context(ctx)
-    if type(source_array) is np.ndarray and source_array.ndim and source_array.dtype is (own := as_dtype(dtype)):
-        return wrap(backend_of(ctx).from_host(source_array, own), spec_of(source_array.shape, own, DENSE, ctx))
+    if type(source_array) is np.ndarray and (shape := source_array.shape) and type(dtype) in _DTYPE_NAMES:
+        spec, from_host = _dense_route(shape, dtype, ctx)
+        if source_array.dtype is spec.dtype:
+            return wrap(from_host(source_array, spec.dtype), spec)
     if isinstance(source_array, NDArray):
         return source_array.astype(dtype or source_array.dtype).as_in_context(ctx)
     if is_scipy(source_array):

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbtensor.core import storage
 from nbtensor.core.arguments import Axes, DTypeLike, as_bool, as_choice, as_dtype, as_int, as_ints
-from nbtensor.core.array import ARRAY_CLASSES, Array, Hollow, alias, become, leaf_of, wrap
+from nbtensor.core.array import ARRAY_CLASSES, Array, Hollow, alias, become, wrap
 from nbtensor.core.context import Context, as_context, backend_of
 from nbtensor.core.dispatch import apply1, apply2, view
 from nbtensor.core.errors import InvalidArgument, WrongType
@@ -57,15 +57,17 @@ class NDArray(Array, Methods):
 
     def asnumpy(self) -> np.ndarray[Any, Any]:
         """A dense NumPy copy."""
+        if type(data := self._data) is np.ndarray:
+            return data.copy()
         backend = backend_of(self._spec.ctx)
-        host = backend.to_host(storage.to_dense(backend, self._data))
-        return host.copy() if host is self._data else host
+        host = backend.to_host(storage.to_dense(backend, data))
+        return host.copy() if host is data else host
 
     def asscalar(self) -> Any:
         """The only element, as a NumPy scalar."""
         if self._spec.size != 1:
             raise InvalidArgument(f"an array of shape {self.shape} is not a scalar")
-        return self.asnumpy().flat[0]
+        return (data if type(data := self._data) is np.ndarray else self.asnumpy()).flat[0]
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -286,8 +288,8 @@ class NDArray(Array, Methods):
     @property
     def grad(self) -> Any:
         """The gradient buffer, or None if none is attached."""
-        leaf = leaf_of(self)
-        return None if leaf is None else leaf.grad
+        entry = self._entry
+        return entry[0].grad if entry is not None and type(entry[0]) is Leaf else None
 
     def backward(self, out_grad: NDArray | None = None, retain_graph: bool = False, train_mode: bool = True) -> None:
         """`autograd.backward` with this array as the head. `out_grad` defaults to ones."""

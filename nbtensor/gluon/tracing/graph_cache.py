@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 from nbtensor.core.array import TRACED, Tensor, alias, hollow
-from nbtensor.core.context import current_context
+from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument, NeedsValues, WrongType
 from nbtensor.core.graph import Leaf, tick
 from nbtensor.core.modes import Mode
@@ -125,24 +125,24 @@ class _Graph:
         self.captured = list(trace.captured.values())
         self.functions: dict[Wanted | None, Differentiable] = {}
 
-    def __call__(self, inputs: list[Tensor], is_recording: bool) -> Any:
+    def run(self, inputs: list[Tensor], is_recording: bool, jit: bool) -> Any:
         inputs += self.captured
-        # Read at each call, so that `grad_req` and `attach_grad` never leave a graph out of date.
-        wanted = tuple([x._entry and _gradient_stype(x) for x in inputs]) if is_recording else None
+        wanted = None
+        if is_recording:  # read at each call, so that `grad_req` and `attach_grad` never leave a graph out of date
+            stypes = []
+            for x in inputs:
+                entry = x._entry
+                stypes.append(entry and (entry[0].grad if type(entry[0]) is Leaf else x)._spec.stype)
+            wanted = tuple(stypes)
         function = self.functions.get(wanted)
         if function is None:
             if not self.trace.outputs:
                 return unflatten(self.layout, iter(()))
-            function = Differentiable(self.trace, self.trace.outputs, wanted, self.trace.captured)
+            function = Differentiable(self.trace, self.trace.outputs, wanted, self.trace.captured, jit)
             # A new dict, so that other threads can go on reading the old one.
             self.functions = dict([*self.functions.items(), (wanted, function)][-_MAX_GRADIENT_PATTERNS:])
-        outputs = function(inputs)
+        outputs = function.record(inputs) if is_recording else function.forward.call(inputs)[0]
         return outputs[0] if self.layout is None else unflatten(self.layout, iter(outputs))
-
-
-def _gradient_stype(array: Tensor) -> str:
-    node = array._entry[0]  # type: ignore[index]  # the caller has checked
-    return (node.grad if type(node) is Leaf else array)._spec.stype
 
 
 class _Graphs(dict[Hashable, _Graph]):
@@ -163,7 +163,8 @@ class _Graphs(dict[Hashable, _Graph]):
 class GraphCache:
     """Runs a block through its traced graphs, and drops them when a block or parameter in them changes."""
 
-    def __init__(self) -> None:
+    def __init__(self, jit: bool = False) -> None:
+        self.jit = jit
         self._graphs = _Graphs()
         self._paths: Paths = {}
         self._parameter_arrays: set[int] = set()
@@ -172,8 +173,8 @@ class GraphCache:
         self._started_at = self._checked_at = -1
         self._is_traceable = False
 
-    def __reduce__(self) -> tuple[type[GraphCache], tuple[()]]:
-        return GraphCache, ()  # a copy of a block has other arrays
+    def __reduce__(self) -> tuple[type[GraphCache], tuple[bool]]:
+        return GraphCache, (self.jit,)  # a copy of a block has other arrays
 
     def _check(self, block: Block) -> None:
         latest, since = changes.latest, self._started_at
@@ -207,13 +208,14 @@ class GraphCache:
         specs: list[Spec],
         inputs: list[Tensor],
         mode: Mode,
+        ctx: Context,
     ) -> Any:
         """The result of calling `block`. `layout` is None if the arguments are just the arrays `inputs`."""
         if self._checked_at != changes.latest:
             self._check(block)
         if not self._is_traceable:
             return block._forward_on_arrays(args, kwargs)
-        key = layout, mode.training, mode.recording, current_context(), *specs
+        key = layout, mode.training, mode.recording, ctx, *specs
         try:
             graph = self._graphs.get(key)
         except TypeError as error:
@@ -231,4 +233,4 @@ class GraphCache:
             if graph is None:
                 return block._forward_on_arrays(args, kwargs)
             self._graphs.keep(key, graph)
-        return graph(inputs, mode.recording)
+        return graph.run(inputs, mode.recording, self.jit)
