@@ -185,7 +185,7 @@ def test_a_long_chain_is_repeated_only_in_part(monkeypatch):
         return y
 
     monkeypatch.setattr(recomputation, "_MOST_REPEATED", 3)
-    assert stored(chain) == ["tanh"] * 3 and len(traced(chain).recomputed) == 3
+    assert stored(chain) == ["broadcast_mul"] * 2 + ["tanh"] * 2 and len(traced(chain).recomputed) == 3
     assert agree(first_order, chain) and agree(second_order, chain)
 
 
