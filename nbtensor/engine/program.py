@@ -103,7 +103,11 @@ class Program:
         captured = [(node, x) for node, x in self.trace.captured.items() if not isinstance(x, Hollow)]
         full_tables = {(node, 0) for node, x in captured if x.stype == ROW_SPARSE and x._data.is_full}
         calls, same = jit.lower(calls, needed, full_tables)
-        self.nodes = []
+        # Most values now live inside replays, and every slot would cost each run some time.
+        moved = dict(zip([*range(len(self.variables)), *[slot for slot, _ in self._derived]], itertools.count()))
+        self.slot_of = {entry: moved[slot] for entry, slot in self.slot_of.items() if slot in moved}
+        self._derived = [(moved[slot], derivation) for slot, derivation in self._derived]
+        self.nodes, self._tail = [], [None] * len(self._derived)
         for call in calls:
             self.nodes.append(node := Node(call.op, call.inputs))
             node.plan, self._labels[node] = call.plan, call.label
@@ -158,16 +162,21 @@ class Program:
                     slots[slot] = None
         finally:
             mode.shared = outer_shared
-        return [
-            wrap(storage.copy(backend_of(spec.ctx), slots[slot]) if is_shared else slots[slot], spec)
-            for slot, spec, is_shared in self._results
-        ], slots
+        results = []
+        for slot, spec, is_shared in self._results:  # quicker than a comprehension, for a few items
+            results.append(wrap(storage.copy(backend_of(spec.ctx), slots[slot]) if is_shared else slots[slot], spec))
+        return results, slots
 
     def call(self, inputs: Sequence[Array]) -> tuple[list[Tensor], list[Any]]:
         """`run` on arrays, which are stamped if the Program writes them."""
-        slots = [array._data for array in inputs] + self._tail
+        slots = []
+        for array in inputs:
+            slots.append(array._data)
+        slots += self._tail
         for slot, derivation in self._derived:
             slots[slot] = derivation.of(inputs)
+        if not self._written:
+            return self._run(slots)
         for position in self._written:
             keep_for_undo(inputs[position])
         try:
