@@ -14,14 +14,15 @@ from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan, traced_plan
 from nbtensor.core.spec import Spec
 from nbtensor.core.writes import keep_out_of_trace
+from nbtensor.engine.fusion.past_lookups.moving import REWRITTEN, rewritten
 
 
 class Trace:
     """A graph under construction. Inside `with trace.active():`, operators add nodes to it.
 
     Arrays from outside the trace are captured: each becomes a further variable, listed in `captured`.
-    Nodes added while not recording pass no gradient. Composites are expanded, unless the graph
-    is meant for saving (`keeps_composites`).
+    Nodes added while not recording pass no gradient. Unless the graph is meant for saving (`keeps_composites`),
+    composites are expanded, and a lookup goes before a function of each row of its table.
     """
 
     makes_symbols = False
@@ -36,6 +37,8 @@ class Trace:
         self.labels: dict[Node, str] = {}
         # In a backward graph: the forward graph's labels, which each gradient's nodes inherit.
         self.forward_labels: Mapping[Any, str] = {}
+        # The nodes that a lookup has gone before. Their outputs get none of its gradient.
+        self.bypassed: set[Node] = set()
         self._stand_ins: dict[Any, Entry] = {}
 
     def active(self) -> contextlib.AbstractContextManager[None]:
@@ -72,9 +75,17 @@ class Trace:
         if local.mode.recording:  # only a gradient rule reads them
             node.values = [hollow(spec, TRACED, entry) for spec, entry in zip(specs, node.inputs, strict=True)]
         node.cut_at = 0 if local.mode.recording else node.time
-        self.nodes.append(node)
         label = self.label or self.forward_labels.get(getattr(local.mode.step, "node", None), "")
-        self.labels[node] = (common and common.get("name")) or label
+        label = (common and common.get("name")) or label
+        if type(op) in REWRITTEN and not self.keeps_composites:
+            outer, self.label = self.label, label
+            try:
+                if (moved := rewritten(self, node, Trace)) is not None:
+                    return [moved]
+            finally:
+                self.label = outer
+        self.nodes.append(node)
+        self.labels[node] = label
         outputs = [hollow(spec, TRACED, (node, index)) for index, spec in enumerate(plan.outputs)]
         if shares and plan.aliases:
             if isinstance(inputs[0], Hollow):
