@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from collections.abc import Callable
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -29,6 +30,8 @@ class FormatError(MXNetError, ValueError):
 
 class NeedsValues(MXNetError):
     """A traced block did something that no graph can follow. It must then run without one."""
+
+    is_over: Callable[[], bool] | None = None  # whether another try might succeed
 
 
 class StorageFallbackWarning(UserWarning):

@@ -2,10 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbtensor.core.errors import NeedsValues
+
+READS_VALUES = "it reads the values of an array"
 
 
 class Mode:
@@ -79,10 +81,12 @@ def refuse_tracing(what: str) -> None:
         raise NeedsValues(f"{what} depends on values, so it cannot be part of a graph")
 
 
-def refuse_in_step(what: str) -> None:
-    """In the trace of a compiled step, give up: `what` would happen only once."""
+def refuse_in_step(what: str, is_over: Callable[[], bool] | None = None) -> None:
+    """In the trace of a compiled step, give up: `what` would happen only once. `is_over` says when to try again."""
     if getattr(local.mode.builder, "is_step", False):
-        raise NeedsValues(what)
+        error = NeedsValues(what)
+        error.is_over = is_over
+        raise error
 
 
 def shared_work(matrix: Any) -> dict[str, Any]:

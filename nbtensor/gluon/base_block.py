@@ -112,8 +112,8 @@ class Block:
         if not (self._forward_pre_hooks or self._forward_hooks or OBSERVER):
             return self._run(args, kwargs)
         if _is_building_a_graph():
-            if self._forward_pre_hooks or self._forward_hooks:
-                refuse_in_step(f"a {type(self).__name__} has a hook")
+            if any(hooks := (self._forward_pre_hooks, self._forward_hooks)):
+                refuse_in_step(f"a {type(self).__name__} has a hook", lambda: not any(hooks))
             return self._run(args, kwargs)
         for hook in list(self._forward_pre_hooks.values()):
             hook(self, args)

@@ -15,7 +15,7 @@ from nbtensor.core.context import Context, as_context, backend_of
 from nbtensor.core.dispatch import apply1, apply2, view
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.graph import Leaf
-from nbtensor.core.modes import local
+from nbtensor.core.modes import READS_VALUES, local, refuse_in_step
 from nbtensor.core.op import Common
 from nbtensor.core.spec import DENSE
 from nbtensor.core.writes import add_to, keep_out_of_trace
@@ -57,6 +57,8 @@ class NDArray(Array, Methods):
 
     def asnumpy(self) -> np.ndarray[Any, Any]:
         """A dense NumPy copy."""
+        if local.mode.builder is not None:
+            refuse_in_step(READS_VALUES)
         if type(data := self._data) is np.ndarray:
             return data.copy()
         backend = backend_of(self._spec.ctx)
@@ -67,6 +69,8 @@ class NDArray(Array, Methods):
         """The only element, as a NumPy scalar."""
         if self._spec.size != 1:
             raise InvalidArgument(f"an array of shape {self.shape} is not a scalar")
+        if local.mode.builder is not None:
+            refuse_in_step(READS_VALUES)
         return (data if type(data := self._data) is np.ndarray else self.asnumpy()).flat[0]
 
     def item(self) -> Any:
@@ -90,6 +94,7 @@ class NDArray(Array, Methods):
             if copy is False:
                 raise InvalidArgument(f"a {self.stype} array on {self.ctx} cannot become a NumPy array without a copy")
             return np.asarray(self.asnumpy(), dtype)
+        refuse_in_step(READS_VALUES)
         shared = self._data.view()
         shared.flags.writeable = False  # a write would escape the stamp
         return np.asarray(shared, dtype, copy=copy)

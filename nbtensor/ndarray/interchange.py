@@ -14,6 +14,7 @@ from nbtensor.core.array import Array, Stamp, Tensor, adopt, stamp_of, wrap
 from nbtensor.core.context import Context, backend_of, cpu, device_of, gpu
 from nbtensor.core.derived import note_lent
 from nbtensor.core.errors import InvalidArgument, WrongType
+from nbtensor.core.modes import READS_VALUES, refuse_in_step
 from nbtensor.core.spec import DENSE, spec_of
 from nbtensor.core.writes import check_writable, note_write
 from nbtensor.ndarray import conversion
@@ -41,6 +42,7 @@ def export(array: Array, **options: Any) -> Any:
     """A DLPack capsule. `options` are those of `__dlpack__`."""
     if array.stype != DENSE:
         raise BufferError(f"a {array.stype} array cannot be shared through DLPack; share its data and indices")
+    refuse_in_step(READS_VALUES)
     note_lent(array)
     if array.ctx.device_type != "gpu":
         return array._data.__dlpack__(**{name: value for name, value in options.items() if value is not None})

@@ -10,7 +10,7 @@ from nbtensor.core.arguments import FLOAT16
 from nbtensor.core.array import ARRAY_CLASSES, Hollow, adopt
 from nbtensor.core.context import Context, backend_of
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.modes import local
+from nbtensor.core.modes import READS_VALUES, local, refuse_in_step
 from nbtensor.core.spec import CSR, ROW_SPARSE
 from nbtensor.core.storage import Csr, Sparse
 from nbtensor.engine.tape import record_with
@@ -37,6 +37,7 @@ class BaseSparseNDArray(NDArray):
     __slots__ = ()
 
     def _copy_of(self, buffer: Buffer) -> NDArray:
+        refuse_in_step(READS_VALUES)
         return adopt(backend_of(self.ctx).copy(buffer), self.ctx)
 
     def _on_host(self, *buffers: Buffer) -> list[HostArray]:
@@ -84,6 +85,7 @@ class CSRNDArray(BaseSparseNDArray):
         Without `copy` they share their buffers. The indices are then read-only, and autograd
         cannot tell if the values are written through SciPy.
         """
+        refuse_in_step(READS_VALUES)
         if not copy and (self.dtype == FLOAT16 or not isinstance(self._data.values, np.ndarray)):
             raise InvalidArgument(f"SciPy cannot share the memory of a {self._spec.dtype} matrix on {self.ctx}")
         matrix = self._data.snapshot().as_scipy(backend_of(self.ctx), "csr_matrix")
