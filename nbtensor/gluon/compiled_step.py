@@ -86,7 +86,7 @@ class CompiledStep:
         key = layout, current_context(), *specs
         known = kind = self._kinds.get(key)
         if kind is None or (kind.is_over() if kind.program is None else kind.outline or not kind.is_current()):
-            kind = self._kinds.renewed(known, batch, layout, specs)
+            kind = self._kinds.renewed(known, layout, specs)
         if (program := kind.program) is None:
             result = self._plain(kind, batch, batch_size, ignore_stale_grad)
             if kind is not known:  # only now is it certain that a failed trace was no fault of the batch
@@ -116,7 +116,7 @@ class CompiledStep:
         for param in kind.others:
             if param._grad_req != "null":
                 for array in (param._arrays or param._copies()).values():
-                    if array._entry[0].is_fresh:  # type: ignore[index, attr-defined]  # it has a gradient
+                    if array._entry[0].is_fresh:  # type: ignore[index, union-attr]  # it has a gradient
                         return False
                     if not ignore_stale_grad:
                         raise self._trainer._stale(param, array)

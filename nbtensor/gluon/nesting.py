@@ -46,15 +46,19 @@ def unflatten(layout: Layout, values: Iterator[object]) -> Any:
     return layout[2]
 
 
+def constants_in(layout: Layout) -> list[object]:
+    """All in a nest that is neither a value nor a container."""
+    if layout is None:
+        return []
+    if layout[0] == "constant":
+        return [layout[2]]
+    items = layout[2] if layout[0] == "items" else [item for _, item in layout[2]]
+    return [constant for item in items for constant in constants_in(item)]
+
+
 def is_fixed(layout: Layout) -> bool:
     """Whether the constants in a nest are the same whenever they compare equal. An object such as a batch is not."""
-    if layout is None:
-        return True
-    if layout[0] == "items":
-        return all(map(is_fixed, layout[2]))
-    if layout[0] == "named":
-        return all(is_fixed(item) for _, item in layout[2])
-    return isinstance(layout[2], _FIXED)
+    return all(isinstance(constant, _FIXED) for constant in constants_in(layout))
 
 
 def values_in(nest: object) -> list[Any]:

@@ -115,7 +115,7 @@ class Recording:
 
     def temporary(self, shape: Sequence[Count], dtype: DType) -> Place:
         """A buffer in the arena, with arbitrary contents. It may take the memory of one that has been released."""
-        size = _late(math.prod(shape) * dtype.itemsize)  # type: ignore[arg-type]
+        size = _late(math.prod(shape) * dtype.itemsize)
         if self._released:
             number = min(reversed(self._released), key=lambda at: abs(self._temporaries[at].constant - size.constant))
             self._released.remove(number)

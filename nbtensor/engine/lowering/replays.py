@@ -61,7 +61,8 @@ def _recorded(items: Sequence[_Item], results: dict[Entry, Entry], may_fail: boo
     """One call for `items`. `results` maps each entry whose memory is returned to the name that it goes by."""
     made = {entry for call, _ in items for entry in call.outputs}
     inputs = [*dict.fromkeys(entry for call, _ in items for entry in call.inputs if entry not in made)]
-    recording, launches = Recording(), []
+    recording = Recording()
+    launches: list[tuple[str, tuple[str, ...]]] = []
     places: dict[Entry, Any] = {entry: _input(recording, at, spec_at(entry)) for at, entry in enumerate(inputs)}
     for entry, name in results.items():
         places[entry] = recording.output(spec_at(name).shape, spec_at(name).dtype).view(spec_at(entry).shape)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
 from typing import Any
 
 from nbtensor.core import random_keys
 from nbtensor.core.array import Array, Tensor
 from nbtensor.core.errors import MXNetError, NeedsValues, WrongType
 from nbtensor.core.spec import Spec
-from nbtensor.gluon.nesting import Layout, flatten, is_fixed, unflatten
+from nbtensor.gluon.nesting import Layout, constants_in, flatten, is_fixed, unflatten
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.tracing.changes import changes
 from nbtensor.gluon.tracing.guards import Guards
@@ -58,9 +59,8 @@ class Kind:
 
     def is_current(self) -> bool:
         """Whether nothing that the program was made from has changed."""
-        return (
-            self.arrays_replaced_at == changes.arrays_replaced_at and self.guards.hold() and self.program.is_current()
-        )  # type: ignore[union-attr]
+        program, is_same = self.program, self.arrays_replaced_at == changes.arrays_replaced_at
+        return is_same and program is not None and self.guards.hold() and program.is_current()
 
 
 class Kinds(SizedCache[Kind]):
@@ -75,39 +75,42 @@ class Kinds(SizedCache[Kind]):
         self._may_wait = True
         self._unrepeatable = ""
 
-    def renewed(self, known: Kind | None, batch: Sequence[Any], layout: Layout, specs: list[Spec]) -> Kind:
+    def renewed(self, known: Kind | None, layout: Layout, specs: list[Spec]) -> Kind:
         """What takes the place of a kind that is absent, unconfirmed, out of date or over."""
         if self._unrepeatable:
             return Kind(self._unrepeatable)
         if known is None and self._may_wait and len(self) >= _FEW_KINDS:
             return Kind("its arguments vary, and those of the latest call had not been seen before", lambda: True)
         if known is None or known.program is None:
-            kind = self._traced(None, batch, layout, specs)
+            kind = self._traced(None, layout, specs)
             if known is not None and known.retraces:
                 kind.retraces = known.retraces
             elif known is not None:
                 kind.outline = None  # it has been seen twice, and the first kinds have tested the function
             return kind
         if known.is_current():
-            return self._traced(known, batch, layout, specs)
+            return self._traced(known, layout, specs)
         change = "a parameter or the optimizer" if known.guards.hold() else known.guards.what_changed()
         retraces = 0 if known.outline is None else known.retraces + 1
         if retraces >= _FEW_RETRACES and self._may_wait:
             calls = iter(range(min(2**retraces, _LONGEST_PAUSE)))
             kind = Kind(f"{change} changes at every call; pass it as an NDArray", lambda: next(calls, None) is None)
         else:
-            kind = self._traced(None, batch, layout, specs)
+            kind = self._traced(None, layout, specs)
         kind.change, kind.retraces = change, min(retraces, _LONGEST_PAUSE)
         return kind
 
-    def _traced(self, known: Kind | None, batch: Sequence[Any], layout: Layout, specs: list[Spec]) -> Kind:
+    def _traced(self, known: Kind | None, layout: Layout, specs: list[Spec]) -> Kind:
         """A new kind, or the `known` one if this trace bears it out."""
         kind, seeds = Kind(), random_keys.seeds()
-        kind.guards = Guards(self._loss_fn, *[value for value in batch if not isinstance(value, Array)])
+        kind.guards = Guards(
+            self._loss_fn, *[x for x in constants_in(layout) if callable(x) or isinstance(x, ModuleType)]
+        )
 
         def call(inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             result = self._loss_fn(*(inputs if layout is None else unflatten(layout, iter(inputs))))
-            kind.layout = flatten(result, results := [])
+            results: list[Tensor] = []
+            kind.layout = flatten(result, results)
             return [loss_in(result)], results
 
         try:
