@@ -7,6 +7,7 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.graph import Entry
 from nbtensor.engine.lowering.calls import Call
 from nbtensor.engine.lowering.lookups import split_lookups
+from nbtensor.engine.lowering.mapped_products import generate_mapped_products
 from nbtensor.engine.lowering.regions import gather_regions
 from nbtensor.engine.lowering.replays import join_replays
 
@@ -24,5 +25,6 @@ def lower(
 ) -> tuple[list[Call], dict[Entry, Entry]]:
     """Calls that give the `needed` entries, and for each entry that they leave out, an equal one if there is any."""
     calls, same = split_lookups(calls, full_tables)
+    calls = generate_mapped_products(calls, full_tables) if generates_kernels() else calls
     needed = [same.get(entry, entry) for entry in needed]
     return join_replays(gather_regions(calls, needed) if generates_kernels() else calls, needed), same

@@ -11,6 +11,7 @@ from nbtensor.core.modes import Scope
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, Spec
+from nbtensor.engine.fusion.graph import spec_at
 from nbtensor.engine.gradients import backpropagate
 from nbtensor.operators.elementwise.binary import AddN, Binary
 from nbtensor.operators.elementwise.casting import BlockGrad, Identity, _Cast, _CastStorage
@@ -134,11 +135,6 @@ class Function:
         targets: dict[Any, str] = {x._entry: stype for x, stype in zip(operands, wanted, strict=True) if stype}
         found = backpropagate([head], [grad], targets, {node for node, _ in targets})[0] if head else {}
         return [x._entry and found.get(x._entry) for x in operands]
-
-
-def spec_at(entry: Entry) -> Spec:
-    """The spec of an output of a traced node."""
-    return entry[0].plan.outputs[entry[1]]
 
 
 class Found(NamedTuple):

@@ -10,7 +10,8 @@ from nbtensor.core.graph import Entry, Node
 from nbtensor.core.modes import local
 from nbtensor.core.op import Op
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
-from nbtensor.engine.fusion.past_lookups.functions import Found, Function, find_row_function, spec_at
+from nbtensor.engine.fusion.graph import spec_at
+from nbtensor.engine.fusion.past_lookups.functions import Found, Function, find_row_function
 from nbtensor.engine.fusion.past_lookups.gradient_rows import IN_USE, Flow, NonzeroRows, flows_of
 from nbtensor.engine.fusion.past_lookups.operators import GatherFirst, MappedDot, MappedRows, PoolMapped
 from nbtensor.operators.elementwise.binary import AddN
