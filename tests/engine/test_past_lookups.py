@@ -145,6 +145,13 @@ def test_row_sparse_tables_cost_the_rows_in_use(function, lookup, whole_tables):
     assert whole_tables == []
 
 
+@pytest.mark.parametrize("lookup", ["take", "dot"])
+@pytest.mark.parametrize("function", [lambda t: t.v.tanh().sum(axis=1), lambda t: nd.stack(t.v, t.w.exp(), axis=-1)])
+def test_tables_with_one_axis_or_three(function, lookup, whole_tables):
+    assert_agree(lambda model, ids, x: LOOKUPS[lookup](function(model), ids, x))
+    assert whole_tables == []
+
+
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_every_storage_gives_the_eager_results(function):
     for lookup in ("take", "dot"):
@@ -263,6 +270,7 @@ def test_the_gradient_of_the_matrix(stype):
     np.testing.assert_allclose(*found, 1e-5, 1e-6)
 
 
+@pytest.mark.slow
 def test_means_of_float16_rows(whole_tables):
     model = Model(lambda t, ids, x: bag(x.astype("float16"), t.v.astype("float16").square(), mode="mean"))
     want = results(model, batch())[1].copy()
