@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nbtensor.core.arguments import FLOAT32, FLOAT64
 from nbtensor.core.array import TRACED, Tensor, hollow
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.graph import Entry, Node
@@ -19,6 +20,7 @@ from nbtensor.operators.linalg.dot import Dot
 from nbtensor.operators.lookup.bags import _Pool, _PoolCsr
 from nbtensor.operators.lookup.rows import Embedding, GatherRows, _SparseEmbedding
 from nbtensor.operators.lookup.take import Take
+from nbtensor.operators.reductions.reduce import _SquareSum
 from nbtensor.operators.shape.reshaping import view_as
 
 # The positions of the table, and of the input that names its rows.
@@ -57,6 +59,12 @@ def _as_gather(node: Node) -> GatherRows:
     if isinstance(op, Embedding):
         return GatherRows(mode=op._mode(node.plan.inputs[1]), caller=op.name)
     return GatherRows(mode=op.mode or "padded", caller=op.name if isinstance(op, Take) else op.caller)
+
+
+def _is_product_with_square_sums(node: Node, function: Function) -> bool:
+    first, table = function.calls[0], function.operands[0]
+    is_alone = len(function.calls) == 1 and type(first.op) is _SquareSum and first.is_recorded
+    return type(node.op) is Dot and is_alone and table.ndim == 2 and table.dtype in (FLOAT32, FLOAT64)
 
 
 def _moved(node: Node, found: Found, function: Function, flows: tuple[Flow, ...], labels: Sequence[str]) -> Tensor:
@@ -102,6 +110,10 @@ def _looked_up_first(trace: Any, node: Node, new_trace: Callable[[], Any]) -> Te
     if type(trace) is new_trace and any(flow.stores == DENSE != stypes[at] for at, flow in enumerate(flows)):
         return None
     trace.bypassed.update(found.nodes)
+    if getattr(trace, "is_step", False) and _is_product_with_square_sums(node, function):
+        # With the sum last, the gradient's terms are as wide as the table, and an update can add them up itself.
+        products = apply2(node.op, _array(node.inputs[0]), _array(found.tables[0]).square())
+        return view_as(products.sum(1), node.plan.shape)
     return _moved(node, found, function, flows, [trace.labels[each] for each in found.nodes])
 
 
