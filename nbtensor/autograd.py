@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from nbtensor.core.arguments import as_choice
 from nbtensor.core.array import Array, Hollow, Tensor, alias, check_fits, leaf_of
 from nbtensor.core.dispatch import record as record_call
-from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
+from nbtensor.core.errors import InvalidArgument, MXNetError, NeedsValues, WrongType
 from nbtensor.core.graph import Entry, Leaf
 from nbtensor.core.modes import Scope, local
 from nbtensor.core.op import Op
@@ -120,6 +120,8 @@ def grad(
     for position, array in enumerate(arrays):
         if array._entry is None:
             raise InvalidArgument(f"variable {position} is not in a recorded graph; call attach_grad before recording")
+        if array._entry[0] in getattr(local.mode.builder, "bypassed", ()):
+            raise NeedsValues("it asks for the gradient of a function of a table that it looks rows up in")
         leaf = leaf_of(array)
         targets[array._entry] = leaf.grad.stype if leaf else array.stype
     with Scope(bool(create_graph), bool(train_mode)):

@@ -306,3 +306,20 @@ def test_export_saves_the_graph_as_written(tmp_path):
     block.export(str(tmp_path / "net"))
     nodes = json.loads((tmp_path / "net-symbol.json").read_text())["nodes"]
     assert [node["op"] for node in nodes if node["op"] != "null"] == ["square", "take"]
+
+
+def test_a_forward_may_ask_for_the_gradient_of_the_function():
+    def body(model, ids, x):
+        table = model.v.tanh()
+        rows = nd.take(table, ids)
+        return rows + autograd.grad(rows.square(), [table], create_graph=True)[0].sum()
+
+    assert_agree(body)
+
+
+@pytest.mark.parametrize("function", ["product", "sum"])
+def test_products_of_row_sparse_tables_keep_to_the_rows_in_use(function, whole_tables):
+    model, (ids, x) = Model(body_of(function, "dot"), "row_sparse"), batch()
+    assert results(model, (ids, x))[1].indices.asnumpy().tolist() == np.unique(x.indices.asnumpy()).tolist()
+    assert_agree(body_of(function, "dot"), stype="row_sparse")
+    assert whole_tables == []

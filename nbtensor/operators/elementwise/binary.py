@@ -133,6 +133,8 @@ class Binary(Pointwise):
         return evaluate(plan.backend, self.formula, as_dense(plan.backend, a), as_dense(plan.backend, b))
 
     def gradient(self, step: Step, grad: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        if self.formula is formulas.multiply and grad._spec.stype == ROW_SPARSE and a.shape == b.shape:
+            return step.needs[0] and apply2(_MUL_ROWS, grad, b), step.needs[1] and apply2(_MUL_ROWS, grad, a)
         if a._spec is b._spec:  # sums and products without broadcasting are the commonest nodes of all
             if self.formula is formulas.add:
                 return grad, grad
@@ -179,6 +181,8 @@ def _unchanged(step: Step, g: Tensor, a: Tensor, b: Tensor) -> Tensor:
 ADD = _binary("broadcast_add", formulas.add, _unchanged, _unchanged, "both")
 SUB = _binary("broadcast_sub", formulas.subtract, _unchanged, lambda s, g, a, b: -g, "both")
 MUL: Binary = _binary("broadcast_mul", formulas.multiply, zero_if="both left right")  # `gradient` has its slopes
+# Keeps to the rows of a row-sparse gradient, so that a lazy update skips the rest of the table.
+_MUL_ROWS = MUL.replace(name="_mul_rows", zero_if=("left",))
 DIV = _binary(
     "broadcast_div",
     formulas.divide,

@@ -96,7 +96,10 @@ class Sum(Reduction, Guarded):
         return self.finish(plan, total).reshape(plan.shape)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
-        shape, grad = x._spec.shape, densely(grad)
+        shape = x._spec.shape
+        # A row-sparse gradient keeps its own rows, so that a lazy update skips the rest of the table.
+        if not (grad._spec.stype == x._spec.stype == ROW_SPARSE and grad.size > 1 and 0 not in self.axes(x.ndim)):
+            grad = densely(grad)
         if grad._spec.dtype != x._spec.dtype:
             if not takes_gradient(step):
                 return [None]

@@ -9,9 +9,9 @@ from nbtensor.core.dispatch import apply1, apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import DENSE, Spec
+from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
-from nbtensor.core.storage import Storage
+from nbtensor.core.storage import RowSparse, Storage
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops.backend import Buffer
 
@@ -63,6 +63,10 @@ class Stretch(_Broadcasting):
 
     def new_shape(self, shape: Shape, *others: Shape) -> Shape:
         return self.shape
+
+    @kernel(ROW_SPARSE, gives=ROW_SPARSE, when=lambda op, x: (x.ndim, x.shape[0]) == (len(op.shape), op.shape[0]))
+    def within_rows(self, plan: Plan, x: RowSparse) -> RowSparse:
+        return x.with_values(plan.backend.broadcast(x.values, (len(x.indices), *self.shape[1:])))
 
 
 def stretch(x: Tensor, shape: Shape) -> Tensor:
