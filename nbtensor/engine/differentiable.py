@@ -222,7 +222,8 @@ class _Call(GraphCall):
         """Unfold the call into a tape of its operators, with the values that it kept, and walk that."""
         forward, visible = self.function.forward, self._values(step, inputs)
         values: dict[Entry, Tensor] = {}
-        places: dict[Entry, Entry] = {}
+        # Constants get no place, as on any tape. A later pass would else need values that nothing has kept.
+        places: dict[Entry, Any] = {}
 
         def stored(entry: Entry) -> Storage | None:
             node = entry[0]
@@ -232,7 +233,7 @@ class _Call(GraphCall):
                 return None
             return prepared(node.plan).run(*[values[x]._data for x in node.inputs], *node.op.varying)
 
-        def place(entry: Entry, new_entry: Entry) -> None:
+        def place(entry: Entry, new_entry: Entry | None) -> None:
             places[entry] = new_entry
             spec, known = entry[0].plan.outputs[entry[1]], visible.get(entry)
             if known is not None and not isinstance(known, Hollow):
@@ -246,14 +247,16 @@ class _Call(GraphCall):
         gates = [Node(_PASS, [array._entry]) for array in inputs]
         for variable, gate, array in zip(forward.variables, gates, inputs, strict=True):
             gate.plan, gate.values = variable.plan, [array]
-            place((variable, 0), (gate, 0))
+            place((variable, 0), gate.inputs[0] and (gate, 0))
         for traced in self.function.nodes():
             node = Node(traced.op, [places[entry] for entry in traced.inputs])
-            node.plan, node.values, node.cut_at = traced.plan, [values[entry] for entry in traced.inputs], traced.cut_at
+            node.plan, node.values = traced.plan, [values[entry] for entry in traced.inputs]
+            is_constant = traced.cut_at or not any(node.inputs)
             for index in range(len(traced.plan.outputs)):
-                place((traced, index), (node, index))
+                place((traced, index), None if is_constant else (node, index))
             keep_results(node, [values[traced, index] for index in range(len(traced.plan.outputs))])
-        used = [(places[head], grad) for head, grad in zip(self.function.heads, grads, strict=True) if grad is not None]
+        ends = zip([places[head] for head in self.function.heads], grads, strict=True)
+        used = [(entry, grad) for entry, grad in ends if entry and grad is not None]
         targets = {(gate, 0): stype for gate, stype in zip(gates, wanted, strict=True) if stype}
         found, _ = backpropagate([entry for entry, _ in used], [grad for _, grad in used], targets, set(gates))
         return [found.get((gate, 0)) for gate in gates]

@@ -126,6 +126,16 @@ def test_gradients_of_first_and_second_order():
     assert agree(first_order, gated) and agree(second_order, gated)
 
 
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_second_derivative_needs_no_gradient_of_constants(jit, monkeypatch):
+    monkeypatch.setenv("NBTENSOR_FUSION", "off")
+    net, (x, data) = block(lambda x, data: ((x + 1) * nd.full(x.shape, 3) * data).square(), jit), variables()
+    with autograd.record():
+        (slope,) = autograd.grad(net(x, data.detach()), x, create_graph=True)
+    slope.backward()
+    np.testing.assert_allclose(x.grad.asnumpy(), 18 * data.asnumpy() ** 2, rtol=1e-5)
+
+
 def test_a_retained_graph_holds_only_the_output():
     net, (x, y) = block(gated, True), variables(shape=(64, 64))
     with autograd.record():
