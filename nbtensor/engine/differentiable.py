@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from nbtensor.core.array import OVERWRITTEN, Array, Hollow, Tensor, alias, hollow, wrap
+from nbtensor.core.array import OVERWRITTEN, Array, Hollow, Stamp, Tensor, alias, hollow, wrap
 from nbtensor.core.context import backend_of
 from nbtensor.core.graph import Entry, Node, ancestors, tick
 from nbtensor.core.modes import Scope, local
@@ -125,7 +125,8 @@ class Differentiable:
         key = head_stypes, wanted
         backward = self._backwards.get(key)
         if backward is None:
-            trace, outputs, reads, positions = self._graphs.pop(key, None) or self._traced(*key)
+            graph = self._graphs.pop(key, None)
+            trace, outputs, reads, positions = graph or self._traced(*key)
             if self.recomputed:
                 from nbtensor.engine.recomputation import recomputing
 
@@ -160,7 +161,9 @@ class Differentiable:
             call.function, call.slots = self, slots
             node.op, node.inputs, node.time = call, entries, tick()
             node.plan, node.values, node.cut_at = self._plan, inputs, 0
-            node.results, node.stamps = results, stamps = [], []
+            results: list[Storage] = []
+            stamps: list[Stamp] = []
+            node.results, node.stamps = results, stamps
             for out in outputs:
                 out._entry = node, len(results)
                 results.append(out._data)
