@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from nbtensor.core.array import OVERWRITTEN, Array, Hollow, Stamp, Tensor, alias, hollow, wrap
+from nbtensor.core.array import OVERWRITTEN, Array, Hollow, Tensor, alias, hollow, wrap
 from nbtensor.core.context import backend_of
-from nbtensor.core.graph import Entry, Node, ancestors, tick
+from nbtensor.core.dispatch import record
+from nbtensor.core.graph import Entry, Node, ancestors
 from nbtensor.core.modes import Scope, local
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan, prepared
@@ -26,8 +27,6 @@ Wanted = tuple[str | None, ...]
 _MOST_ONES_KEPT = 256
 # Finding what the gradient of each output reads takes a trace for each.
 _MOST_OUTPUTS_TRACED = 4
-
-_new = object.__new__
 
 
 class Backward(NamedTuple):
@@ -151,31 +150,17 @@ class Differentiable:
         return self.record(inputs) if local.mode.recording else self.forward.call(inputs)[0]
 
     def record(self, inputs: Sequence[Array]) -> list[Tensor]:
-        """A call while recording. It has `dispatch.record` unrolled, which halves its cost."""
+        """A call while recording."""
         outputs, slots = self.forward.call(inputs)
-        entries = []
-        for array in inputs:
-            entries.append(array._entry)
-        if any(entries):
-            call, node = _new(_Call), _new(Node)
-            call.function, call.slots = self, slots
-            node.op, node.inputs, node.time = call, entries, tick()
-            node.plan, node.values, node.cut_at = self._plan, inputs, 0
-            results: list[Storage] = []
-            stamps: list[Stamp] = []
-            node.results, node.stamps = results, stamps
-            for out in outputs:
-                out._entry = node, len(results)
-                results.append(out._data)
-                stamps.append(out._stamp)
+        record(_Call(self, slots), self._plan, inputs, outputs)
         return outputs
 
 
 class _Call(GraphCall):
-    """One recorded call, holding the slots that its forward Program left. It is never planned, so it has no key."""
+    """One recorded call, holding the slots that its forward Program left."""
 
-    function: Differentiable
-    slots: list[Any]
+    def __init__(self, function: Differentiable, slots: list[Any]) -> None:
+        self.function, self.slots = function, slots  # it is never planned, so it needs no key
 
     def _values(self, step: Step, inputs: Sequence[Tensor]) -> dict[Entry, Tensor]:
         """The values that callers can reach, and so may have overwritten, and the views of any that they have."""
