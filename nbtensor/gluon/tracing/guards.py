@@ -13,7 +13,8 @@ import numpy as np
 
 from nbtensor.core.graph import tick
 from nbtensor.gluon.tracing.changes import changes
-from nbtensor.gluon.tracing.reach import MISSING, Reach, Reader, is_same, read
+from nbtensor.gluon.tracing.model_reach import ModelReach
+from nbtensor.training.reading.reach import MISSING, Reader, is_same, read
 
 
 class Guards:
@@ -23,15 +24,15 @@ class Guards:
     """
 
     def __init__(self, function: object, *constants: object) -> None:
-        self._function, self._constants = function, constants
+        self._roots = [(function, "the function"), *[(constant, "an argument") for constant in constants]]
         self._changed: str | None = None
-        reach = Reach(function, constants)
+        reach = ModelReach(self._roots)
         self._obstacle = reach.obstacle
         shared = [(random.getstate, "random"), (_numpy_state, "np.random")]
         self._generators = [(state, state(), name) for state, name in [*shared, *reach.generators.values()]]
         self._note(reach, is_weak=False)
 
-    def _note(self, reach: Reach, is_weak: bool) -> None:
+    def _note(self, reach: ModelReach, is_weak: bool) -> None:
         """Take the present values as the baseline."""
         self._dead: list[object] = []
         self._is_weak = is_weak
@@ -54,7 +55,7 @@ class Guards:
         """Why the function must run at every call, if it must. The present values become the baseline."""
         drawn = [name for state, before, name in self._generators if state() != before]
         written = self._differences()
-        reach = Reach(self._function, self._constants)
+        reach = ModelReach(self._roots)
         self._note(reach, is_weak=True)
         self._generators = []
         if written:  # the trace saw the old value

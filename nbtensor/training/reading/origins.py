@@ -30,7 +30,7 @@ _UNPREDICTABLE = {"urandom", "getrandom", "uuid1", "uuid4", "open", "input", "ev
 STATELESS = (
     *(numbers.Number, str, bytes, range, slice, types.NoneType, types.EllipsisType, types.NotImplementedType),
     *(np.bool_, np.dtype, np.ufunc, type(np.sum), np.finfo, np.iinfo, Context, Value, pathlib.PurePath, re.Pattern),
-    *(datetime.date, datetime.timedelta, logging.Logger, logging.LoggerAdapter, contextlib.nullcontext),
+    *(datetime.date, datetime.timedelta, contextlib.nullcontext),
     *(type(threading.Lock()), type(threading.RLock()), types.UnionType, types.GenericAlias, types.CodeType),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType),
 )
@@ -78,8 +78,8 @@ def outside_effect(function: object) -> str | None:
     return f"calls {name}" if module == "secrets" or (is_standard and name in _UNPREDICTABLE) else None
 
 
-def is_log_file(value: object) -> bool:
-    """Whether `value` is a stream to which a function would write, and from which it would not read."""
-    if value is sys.stdout or value is sys.stderr:
+def is_log(value: object) -> bool:
+    """Whether `value` is a logger, or a stream to which a function would write and from which it would not read."""
+    if value is sys.stdout or value is sys.stderr or isinstance(value, logging.Logger | logging.LoggerAdapter):
         return True
     return isinstance(value, io.IOBase) and (value.closed or not value.readable())

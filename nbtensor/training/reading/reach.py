@@ -12,28 +12,29 @@ import contextlib
 import datetime
 import functools
 import importlib.util
+import inspect
 import operator
 import os
 import pickle
 import random
+import re
 import sys
+import threading
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from nbtensor.core.array import Array
-from nbtensor.gluon.base_block import Block
-from nbtensor.gluon.parameter import Parameter
-from nbtensor.gluon.tracing.name_uses import ANY_ATTRIBUTE, ATTRIBUTE, LENGTH, WHOLE, Use, uses_of
-from nbtensor.gluon.tracing.origins import (
+from nbtensor.training.reading.name_uses import ANY_ATTRIBUTE, ATTRIBUTE, LENGTH, METHOD, WHOLE, Use, uses_of
+from nbtensor.training.reading.origins import (
     STATELESS,
     Origin,
     globals_of,
-    is_log_file,
+    is_log,
     origin_of,
     outside_effect,
     package_of,
@@ -62,7 +63,6 @@ _MAKING = {"__init__", "__new__", "__post_init__"}
 _LOOKING_UP = {"__getattr__", "__getattribute__", "__get__"}
 _NOT_COMPUTING = {"__repr__", "__str__", "__eq__", "__hash__", "__del__", "__setattr__", "__getstate__", "__setstate__"}
 _READING = {"__call__", "__getitem__", "__iter__", "__next__", "__len__", "__bool__", "__float__", "__array__"}
-_BLOCK_INTERNALS = {"_changed_at", "_scope", "_children", "_reg_params", "_graphs", "_last_call"}
 
 
 def read(reader: Reader) -> Any:
@@ -81,50 +81,67 @@ def _weakly(holder: object) -> object:
 
 
 class Reach:
-    """The state that calling `function` with `constants` can read. Each table gives a name beside what it watches."""
+    """The state that a call can read. `roots` are the function and then its arguments, each with a name.
 
-    def __init__(self, function: object, constants: Iterable[object]) -> None:
-        self._attributes: dict[str, Use] = {"forward": {WHOLE}, "hybrid_forward": {WHOLE}}
+    Each table has a name beside what it watches. With `wants_code_only` the walk serves `mentions` alone: it passes
+    over the libraries' objects, and over what cannot be watched.
+    """
+
+    def __init__(self, roots: Sequence[tuple[object, str]], wants_code_only: bool = False) -> None:
+        self._wants_code_only = wants_code_only
+        self._attributes: dict[str, Use] = {}
         self._optional: set[str] = set()
         self._reads_any_attribute = False
-        self._packages: set[str] = set()  # installed ones that hold the user's model
+        self._packages: set[str] = set()  # installed ones that hold the user's code
         self._bases: dict[type, tuple[list[type], dict[str, Any]]] = {}
-        self._note_package(getattr(function, "__globals__", {}))
+        for root, _ in roots if wants_code_only else roots[:1]:
+            self._note_package(getattr(root, "__globals__", {}) if inspect.isroutine(root) else globals_of(type(root)))
         self._has_learned = True
         while self._has_learned:  # names that were found late also count on the objects that were found early
-            self._walk([(function, "the function"), *[(constant, "an argument") for constant in constants]])
+            self._start()
+            self._walk(roots)
 
-    def _walk(self, roots: list[tuple[object, str]]) -> None:
+    def _start(self) -> None:
         self.places: dict[object, tuple[Reader, str]] = {}  # each holds one object
         self.measures: dict[object, tuple[Reader, str]] = {}  # lengths, shapes and bytes, to be compared with ==
         self.collections: dict[object, tuple[Collection[Any], str]] = {}
         self.generators: dict[int, tuple[Reader, str]] = {}
-        self.blocks: dict[Block, str] = {}
-        self.parameters: set[Parameter] = set()
         self.arrays: dict[int, Array] = {}
-        self.obstacle: str | None = None  # what the function does that cannot be watched
+        self.obstacle: str | None = None  # what the code does that cannot be watched
+        self.has_side_effects = False  # such as tallies and logs, which a replay would leave out
+        self._objects_left = _MAX_OBJECTS
         self._has_learned = False
+
+    def _walk(self, roots: Sequence[tuple[object, str]]) -> None:
         self._waiting = collections.deque((value, {WHOLE}, name) for value, name in roots)
         seen: dict[int, tuple[object, Use]] = {}
-        while self._waiting and not self.obstacle:
+        while self._waiting and (self._wants_code_only or not self.obstacle):
             value, use, name = self._waiting.popleft()
             known = seen.get(id(value))
             if known is None or not use <= known[1]:
                 seen[id(value)] = value, (use := use | known[1] if known else use)
+                self._objects_left -= 1
                 self._visit(value, use, name)
-            if len(seen) - len(self.blocks) - len(self.parameters) > _MAX_OBJECTS:
+            if self._objects_left < 0:
                 self.obstacle = f"reads more objects than can be watched, such as {name}"
+                return
+
+    def mentions(self, pattern: str) -> bool:
+        """Whether the code may read an attribute in whose name the regular expression `pattern` is found."""
+        is_unknown = self._reads_any_attribute or self._objects_left < 0
+        return is_unknown or any(re.search(pattern, name) for name in self._attributes)
 
     def _follow(self, value: object, use: Use, name: str) -> None:
         if isinstance(value, Array):
             self.arrays[id(value)] = value
-        elif isinstance(value, Parameter) and not self._attributes.keys() & vars(value) and type(value) is Parameter:
-            self.parameters.add(value)
+        elif value is print or is_log(value):
+            self.has_side_effects = True
         elif type(value) is not object and not isinstance(value, STATELESS):
             self._waiting.append((value, use or {WHOLE}, name))
 
     def _watch(self, holder: object, key: object, reader: Reader, use: Use, name: str) -> None:
         value = read(reader)
+        self.has_side_effects |= not use and isinstance(value, PLAIN + _CONTAINERS + _BUFFERS)
         if use or not (value is MISSING or isinstance(value, PLAIN + _CONTAINERS + _BUFFERS)):
             self.places.setdefault((id(holder), key), (reader, name))
             self._follow(value, use, name)
@@ -132,7 +149,7 @@ class Reach:
     def _note_package(self, namespace: dict[str, object]) -> None:
         if origin_of(namespace) is Origin.INSTALLED and package_of(namespace) not in self._packages:
             self._packages.add(package_of(namespace))
-            self._has_learned = True
+            self._bases, self._has_learned = {}, True
 
     def _is_users(self, namespace: dict[str, object]) -> bool:
         origin = origin_of(namespace)
@@ -165,13 +182,9 @@ class Reach:
                 self._follow(getattr(value, attribute), {WHOLE}, name)
         elif isinstance(value, weakref.ref):
             self._follow(value(), {WHOLE}, name)
-        elif not self._visit_generator(value, name) and not is_log_file(value):
+        elif not self._visit_generator(value, name):
             if isinstance(value, _CONTAINERS):
                 self._visit_container(value, use, name)
-            if isinstance(value, Block):
-                self._visit_block(value, name)
-            elif isinstance(value, Parameter):
-                self.parameters.add(value)
             if type(value) not in _CONTAINERS:
                 self._visit_instance(value, use, name)
 
@@ -187,6 +200,7 @@ class Reach:
                     self._follow(inner, {WHOLE}, inner.__name__)
             return
         uses = uses_of(code)
+        self.has_side_effects |= uses.assigns
         for name, use in uses.attributes.items():
             if name not in self._attributes or not use <= self._attributes[name]:
                 self._attributes[name], self._has_learned = use | self._attributes.get(name, use), True
@@ -205,6 +219,8 @@ class Reach:
         for name, default in [*positional, *(function.__kwdefaults__ or {}).items()]:
             if uses.variables.get(name) or not isinstance(default, _CONTAINERS):
                 self._follow(default, uses.variables.get(name, set()), name)
+            else:
+                self.has_side_effects |= name in uses.variables
         for name in self._read_among(vars(function), set()):
             reader = partial(vars(function).get, name, MISSING)
             self._watch(function, name, reader, self._use_of(name), f"{function.__name__}.{name}")
@@ -227,9 +243,11 @@ class Reach:
             self._visit_library_function(method)
         elif isinstance(owner, type) and method.__name__ in ("now", "utcnow", "today"):
             self.obstacle = "reads the clock"
-        elif not (isinstance(owner, _CONTAINERS) and method.__name__ == "append"):
+        elif isinstance(owner, _CONTAINERS) and method.__name__ == "append":
+            self.has_side_effects = True
+        else:
             self._follow(function, {WHOLE}, name)
-            self._follow(owner, {WHOLE} if isinstance(owner, Block) else {WHOLE, ANY_ATTRIBUTE}, name)
+            self._follow(owner, {WHOLE, METHOD}, name)
 
     def _follow_method(self, function: types.FunctionType, owner: object, name: str) -> None:
         code = function.__code__
@@ -244,6 +262,7 @@ class Reach:
                 self._watch(namespace, key, partial(namespace.get, key, MISSING), self._use_of(key), f"{name}.{key}")
             self._follow(namespace.get("__getattr__"), {WHOLE}, name)
         elif package_of(namespace) not in ("nbtensor", "numpy"):
+            self.has_side_effects |= package_of(namespace) in ("logging", "warnings")
             for key in self._attributes.keys() & namespace.keys():
                 if key != "modules":
                     self._follow(namespace[key], self._attributes[key], f"{name}.{key}")
@@ -251,9 +270,6 @@ class Reach:
     def _bases_of(self, kind: type) -> tuple[list[type], dict[str, Any]]:
         """The user's classes among `kind` and its bases, and the members of the others."""
         if kind not in self._bases:
-            if issubclass(kind, Block):
-                for base in kind.__mro__:
-                    self._note_package(globals_of(base))
             own = [base for base in kind.__mro__ if self._is_users(globals_of(base))]
             inherited: dict[str, Any] = {}
             for base in kind.__mro__[-2::-1]:
@@ -291,37 +307,24 @@ class Reach:
 
     # ---- data
 
-    def _visit_block(self, block: Block, name: str) -> None:
-        self.blocks.setdefault(block, name)
-        if block._forward_hooks or block._forward_pre_hooks:
-            self.obstacle = f"uses {name}, which has a hook"
-        for parameter in block.params.values():
-            self._follow(parameter, {WHOLE}, name)
-        for key, child in block._children.items():
-            self._follow(child, {WHOLE}, f"{name}.{key}")
-        for key, value in vars(block).items():
-            # The layers keep the functions that they are given in private attributes.
-            if isinstance(value, Array) or (key[0] == "_" and callable(value)):
-                self._follow(value, {WHOLE}, f"{name}.{key}")
-
     def _visit_instance(self, value: Any, use: Use, name: str) -> None:
-        kind, is_layer = type(value), isinstance(value, Block | Parameter)
-        own, inherited = self._bases_of(kind)
-        held, holder = getattr(value, "__dict__", {}) if kind.__dictoffset__ else {}, _weakly(value)
-        keys = self._visit_class(kind, use, value, name) if own else []
-        if not is_layer:
+        own, inherited = self._bases_of(type(value))
+        keys = self._visit_class(type(value), use, value, name) if own else []
+        if not self._wants_code_only:
             keys += self._read_inherited(value, inherited, use, name)
-        elif isinstance(value, Parameter):
-            held = {key: item for key, item in held.items() if key[0] != "_"}
-        for key in dict.fromkeys([*self._read_among(held, use), *keys, *self._optional]):
-            member = next((vars(base)[key] for base in kind.__mro__ if key in vars(base)), None)
-            if is_layer and (key in _BLOCK_INTERNALS or isinstance(held.get(key), Block | Parameter)):
-                continue  # the block notes these changes itself
-            if key.startswith("__") or (key in keys and isinstance(member, property) and key not in inherited):
-                continue
+        held = vars(value) if type(value).__dictoffset__ or isinstance(value, threading.local) else {}
+        self._watch_attributes(value, held, [*self._read_among(held, use), *keys], name)
+
+    def _watch_attributes(self, value: object, held: dict[str, Any], keys: list[str], name: str) -> None:
+        own, holder = self._bases_of(type(value))[0], _weakly(value)
+        for key in dict.fromkeys([*keys, *self._optional]):
+            base = next((base for base in type(value).__mro__ if key in vars(base)), None)
+            member = vars(base)[key] if base else None
+            if key.startswith("__") or (base in own and isinstance(member, property)):
+                continue  # the code has been followed
             if hasattr(type(member), "__set__") or not hasattr(type(member), "__get__"):
                 self._watch(value, key, partial(getattr, holder, key, MISSING), self._use_of(key), f"{name}.{key}")
-            elif key in held or not is_layer:  # it may come to hide a method
+            else:  # it may come to hide a method
                 self._watch(value, key, partial(held.get, key, MISSING), self._use_of(key), f"{name}.{key}")
 
     def _read_inherited(self, value: object, inherited: dict[str, Any], use: Use, name: str) -> list[str]:
@@ -333,7 +336,7 @@ class Reach:
         if isinstance(value, _CONTAINERS):
             return stable
         is_used = use != {ATTRIBUTE} and _READING & inherited.keys()
-        if methods or is_used or stable != fields or "__getattr__" in inherited:
+        if methods or METHOD in use or is_used or stable != fields or "__getattr__" in inherited:
             if "__next__" in inherited and not isinstance(inherited["__next__"], types.FunctionType):
                 self.obstacle = f"advances the iterator {name}"
             elif not (type(value).__dictoffset__ or hasattr(value, "__slots__")):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 # A use is a set of these words, and of constant subscripts, each in a tuple of its own. The use of a tally or a log,
 # which the code only adds to, is empty.
 WHOLE, LENGTH, ATTRIBUTE, ANY_ATTRIBUTE = "whole", "length", "attribute", "any attribute"
+METHOD = "method"  # one of a library, which was looked up before the code ran
 Use = set[Any]
 
 # What the instructions of all Python versions do, by the start of their names.
@@ -21,7 +22,6 @@ _KINDS = {
     "attribute": ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"),
     "constant": ("LOAD_CONST", "LOAD_SMALL_INT"),
     "subscript": ("BINARY_SUBSCR",),
-    "store": ("STORE_DEREF", "STORE_GLOBAL"),
     "padding": ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP", "NOT_TAKEN"),
 }
 _KIND_OF = {name: kind for kind, starts in _KINDS.items() for name in dis.opmap if name.startswith(starts)}
@@ -60,12 +60,14 @@ class NameUses:
         self.optional: set[str] = set()  # attributes whose absence the code can tell
         self.imports: list[tuple[str, int]] = []  # each with its number of leading dots
         self.reads_any_attribute = False
+        self.assigns = False  # to something that outlives the call
+        self._outer = code.co_freevars
         self._read(code)
 
     def _read(self, code: CodeType) -> None:
         steps = [*_steps_of(code), *[_Step("end")] * 5]
         # The target of `+=` is loaded and stored at the same place in the source.
-        targets = {step.place for step in steps if step.kind in ("store", "STORE_ATTR")}
+        targets = {step.place for step in steps if step.kind in ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR")}
         containers = {step.place[::2] for step in steps if step.kind == "STORE_SUBSCR" and step.place}
         tables = {"variable": self.variables, "global": self.globals, "attribute": self.attributes}
         for at, (kind, name, place) in enumerate(steps):
@@ -83,6 +85,7 @@ class NameUses:
             elif kind == "IMPORT_FROM":
                 self.attributes[name].add(WHOLE)
             self.reads_any_attribute |= kind == "MATCH_CLASS"
+            self.assigns |= kind in ("STORE_ATTR", "STORE_GLOBAL") or (kind == "STORE_DEREF" and name in self._outer)
         if "AttributeError" in code.co_names:
             self.optional.update(code.co_names)
         for constant in code.co_consts:

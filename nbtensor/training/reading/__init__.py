@@ -1,0 +1,1 @@
+"""Finding out from its bytecode what a function can read, without running it."""
