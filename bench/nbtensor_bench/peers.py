@@ -34,6 +34,11 @@ PEERS = {
     "fbgemm": Peer(("fbgemm_gpu",), ("embedding_bags", "dlrm"), dtypes=("float32",)),
     "scipy": Peer(("scipy",), _PRODUCTS, ("cpu",)),
 }
+# nbtensor enters twice: plain, and compiled in the benchmarks that have a model to compile.
+OURS = {
+    "nbtensor": BENCHMARKS.keys(),
+    "compiled": BENCHMARKS.keys() - {"gather", "embedding_gradient", "lazy_adam", *_PRODUCTS},
+}
 # The last is JAX's.
 _THREAD_VARIABLES = ("NBTENSOR_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PJRT_NPROC")
 # The folder goes last on the path, so that a peer's interpreter keeps its own NumPy.
@@ -48,7 +53,7 @@ def is_installed(python: str, *modules: str) -> bool:
 
 def choose(named: list[tuple[str, str]] | None, device: str, dtype: str) -> tuple[dict[str, str], dict[str, str]]:
     """The interpreter of nbtensor and of each peer that will run, and the reason for each that is left out."""
-    interpreters, left_out = {"nbtensor": sys.executable}, {}
+    interpreters, left_out = dict.fromkeys(OURS, sys.executable), {}
     for name, python in named or [(name, sys.executable) for name in PEERS]:
         if name == "none":
             continue

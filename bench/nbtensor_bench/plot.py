@@ -14,13 +14,15 @@ _LOSS = "firebrick"
 
 
 def _draw_benchmarks(axes: Axes, rows: dict[str, Any]) -> None:
-    for number, (peer, marker) in enumerate(zip(PEERS, "osD^vPX", strict=True)):
+    for number, (peer, marker) in enumerate(zip([*PEERS, "compiled"], "osD^vPX*", strict=True)):
         times = {place: row["ms"] for place, row in enumerate(rows.values()) if peer in row["ms"]}
         if times:
             ratios = [ms[peer] / ms["nbtensor"] for ms in times.values()]
-            axes.plot(ratios, list(times), marker, color=f"C{number}", label=peer, alpha=0.85)
+            color, label = (f"C{number}", peer) if peer in PEERS else ("black", "nbtensor, compiled")
+            axes.plot(ratios, list(times), marker, color=color, label=label, alpha=0.85)
     for place, row in enumerate(rows.values()):
-        text = f"{row['lead']:.2f}x, {verdict(row)}" if row["lead"] else verdict(row)
+        leads = [f"{row[key]:.2f}x{words}" for key, words in (("lead", ""), ("compiled_lead", " compiled")) if row[key]]
+        text = ", ".join([*leads, verdict(row)])
         color = _LOSS if row["is_loss"] else "black"
         axes.text(1.02, place, text, color=color, va="center", transform=axes.get_yaxis_transform())
     axes.set_yticks(range(len(rows)), list(rows))
@@ -36,14 +38,14 @@ def _draw_sweep(axes: Axes, lines: dict[str, Any]) -> None:
 
 
 def draw(report: dict[str, Any], setting: str, path: Path) -> None:
-    """Draw each peer's time as a multiple of nbtensor's, over a red ground where nbtensor loses."""
+    """Draw each peer's time and the compiled one as multiples of plain nbtensor's, over red where that loses."""
     panels: list[Any] = []
     if report["benchmarks"]:
         panels.append((_draw_benchmarks, report["benchmarks"], 0.2 + 0.3 * len(report["benchmarks"])))
     if report["operators"]:
         panels.append((_draw_sweep, report["operators"]["lines"], 1.2))
     heights = [height for *_, height in panels]
-    figure = Figure(figsize=(9, 1.4 + sum(heights)), layout="constrained")
+    figure = Figure(figsize=(11, 1.4 + sum(heights)), layout="constrained")
     column = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axes, (draw_panel, rows, _) in zip(column, panels, strict=True):
         axes.set_xscale("log")
@@ -58,7 +60,7 @@ def draw(report: dict[str, Any], setting: str, path: Path) -> None:
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)
     column[0].set(title=setting, xlim=(low, high))
-    column[-1].set_xlabel("a peer's time as a multiple of nbtensor's (left of 1x, the peer is faster)")
+    column[-1].set_xlabel("time as a multiple of plain nbtensor's (further left is faster)")
     if column[0].get_legend_handles_labels()[0]:
-        figure.legend(loc="outside lower center", ncols=len(PEERS), frameon=False)
+        figure.legend(loc="outside lower center", ncols=len(PEERS) + 1, frameon=False)
     figure.savefig(path, dpi=110)

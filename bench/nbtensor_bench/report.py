@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
+from nbtensor_bench.peers import OURS
+
 _AGREEMENT = 2e-3
 SLOW_RATIO = 1.5
 _SLOWEST_SHOWN = 15
@@ -25,7 +27,7 @@ class Timings(NamedTuple):
     @property
     def fastest_peer(self) -> str | None:
         """The peer with the best time, if any ran."""
-        return min((library for library in self.best if library != "nbtensor"), key=self.ms.__getitem__, default=None)
+        return min((library for library in self.best if library not in OURS), key=self.ms.__getitem__, default=None)
 
 
 def benchmark_row(timings: Timings, bandwidth: float) -> dict[str, Any]:
@@ -35,8 +37,10 @@ def benchmark_row(timings: Timings, bandwidth: float) -> dict[str, Any]:
     return {
         "ms": ms,
         "lead": ms[peer] / ours["ms"] if peer else None,
+        "compiled_lead": ms[peer] / ms["compiled"] if peer and "compiled" in ms else None,
         "fastest_peer": peer,
         "is_loss": ms[peer] < ours["ms"] if peer else None,
+        "is_compiled_loss": ms[peer] < ms["compiled"] if peer and "compiled" in ms else None,
         "bandwidth_share": 1e3 * ours["traffic"] / ours["ms"] / bandwidth,
         "results": results,
         "agree": all(math.isclose(result, ours["result"], rel_tol=_AGREEMENT) for result in results.values()),
@@ -77,7 +81,10 @@ def sweep_summary(timings: dict[str, Timings]) -> dict[str, Any]:
 
 def verdict(row: dict[str, Any]) -> str:
     """Whether nbtensor won a benchmark, and against whom."""
-    return f"{'loses to' if row['is_loss'] else 'beats'} {row['fastest_peer']}" if row["fastest_peer"] else "no peer"
+    peer, is_loss = row["fastest_peer"], row["is_loss"]
+    if peer and row["is_compiled_loss"] not in (None, is_loss):
+        return f"beats {peer} only when {'compiled' if is_loss else 'plain'}"
+    return f"{'loses to' if is_loss else 'beats'} {peer}" if peer else "no peer"
 
 
 def _table(headers: list[str], cells: list[list[str]]) -> str:
@@ -101,15 +108,17 @@ def benchmarks_text(rows: dict[str, Any], libraries: list[str]) -> str:
             *(_cell(row["ms"].get(library), "{:.2f}") for library in libraries),
             f"{row['bandwidth_share']:.0%}",
             _cell(row["lead"], "{:.2f}x"),
+            _cell(row["compiled_lead"], "{:.2f}x"),
             verdict(row),
         ]
         for name, row in rows.items()
     ]
-    text = [_table(["", *libraries, "bandwidth", "lead", "fastest peer"], cells), *_failures(rows)]
-    if compared := sum(row["lead"] is not None for row in rows.values()):
-        losses = [name for name, row in rows.items() if row["is_loss"]]
-        text.append(f"\nnbtensor is the fastest in {compared - len(losses)} of {compared}.")
-        text[-1] += f" It loses in {', '.join(losses)}." if losses else ""
+    text = [_table(["", *libraries, "bandwidth", "lead", "compiled lead", "fastest peer"], cells), *_failures(rows)]
+    for subject, key in (("\nnbtensor", "is_loss"), ("Compiled, it", "is_compiled_loss")):
+        if compared := sum(row[key] is not None for row in rows.values()):
+            losses = [name for name, row in rows.items() if row[key]]
+            text.append(f"{subject} is the fastest in {compared - len(losses)} of {compared}.")
+            text[-1] += f" It loses in {', '.join(losses)}." if losses else ""
     return "\n".join(text)
 
 

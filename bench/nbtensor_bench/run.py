@@ -13,7 +13,7 @@ from tqdm import tqdm
 import nbtensor as mx
 from nbtensor_bench import peers, report
 from nbtensor_bench.cli import CommandError
-from nbtensor_bench.peers import PEERS, WorkerError, Workers
+from nbtensor_bench.peers import OURS, PEERS, WorkerError, Workers
 from nbtensor_bench.report import Timings
 from nbtensor_bench.suite import operator_cases
 from nbtensor_bench.suite.problems import BENCHMARKS
@@ -97,15 +97,15 @@ def _take_turns(
 ) -> None:
     """Time one library straight after another, so that a noisy spell hits all alike."""
     ms, fastest = timings.ms, timings.fastest_peer
-    outrun = [peer for peer in ms if fastest and peer != "nbtensor" and ms[peer] > _CONTENDING * ms[fastest]]
+    outrun = [peer for peer in ms if fastest and peer not in OURS and ms[peer] > _CONTENDING * ms[fastest]]
     for library in libraries:
         if library in outrun or library in timings.failures:
             continue
         try:
             outcome = _work(workers, library, name, options)
         except WorkerError as error:
-            if library == "nbtensor":
-                raise CommandError(f"{name} failed: {error}") from None
+            if library in OURS:
+                raise CommandError(f"{name} failed{' when compiled' * (library == 'compiled')}: {error}") from None
             timings.failures[library] = str(error)
         else:
             if outcome["ms"] < ms.get(library, math.inf):
@@ -115,14 +115,14 @@ def _take_turns(
 def _time_all(
     entrants: dict[str, list[str]], interpreters: dict[str, str], options: argparse.Namespace
 ) -> dict[str, Timings]:
-    """Time each name in nbtensor and in its peers. Each round has new processes."""
+    """Time each name in the libraries that enter it. Each round has new processes."""
     timings = {name: Timings({}, {}) for name in entrants}
     with tqdm(total=options.rounds * len(entrants), leave=False, disable=None) as progress:
         for _ in range(options.rounds):
             with Workers(interpreters, options.threads) as workers:
-                for name, rivals in entrants.items():
+                for name, entering in entrants.items():
                     progress.set_description(name)
-                    libraries = [library for library in interpreters if library == "nbtensor" or library in rivals]
+                    libraries = [library for library in interpreters if library in entering]
                     _take_turns(workers, name, libraries, timings[name], options)
                     progress.update()
     return timings
@@ -149,12 +149,15 @@ def run(options: argparse.Namespace) -> None:
 
     rows, sweep = {}, None
     if names:
-        entrants = {name: [peer for peer in PEERS if name in PEERS[peer].benchmarks] for name in names}
+        entries = {**OURS, **{name: peer.benchmarks for name, peer in PEERS.items()}}
+        entrants = {name: [library for library in entries if name in entries[library]] for name in names}
         timings = _time_all(entrants, interpreters, options)
         rows = {name: report.benchmark_row(timings[name], bandwidth) for name in names}
         print("\n" + report.benchmarks_text(rows, list(interpreters)))
     if lines:
-        sweep = report.sweep_summary(_time_all({line: [peer] for line, peer in lines.items()}, interpreters, options))
+        sweep = report.sweep_summary(
+            _time_all({line: ["nbtensor", peer] for line, peer in lines.items()}, interpreters, options)
+        )
         print("\n" + report.sweep_text(sweep))
 
     results = {key: getattr(options, key) for key in _SETTINGS}

@@ -40,12 +40,27 @@ def test_run_compares_with_a_peer_and_writes_json(tmp_path, capsys):
     assert f"{row['lead']:.2f}x" in text and f"{line['ratio']:.2f}x" in text
 
 
-@pytest.mark.parametrize(("ours", "words"), [(2, "1.50x  beats jax"), (3.1, "0.97x  loses to jax")])
-def test_the_lead_is_over_the_fastest_peer_which_is_named(run_with, ours, words):
-    status, text, report = run_with(taking({"nbtensor": ours, "torch": 9, "jax": 3}), "dlrm")
+@pytest.mark.parametrize(
+    ("ours", "compiled", "words"),
+    [
+        (2, 1, "1.50x 3.00x beats jax nbtensor"),
+        (3.1, 1, "0.97x 3.00x beats jax only when compiled"),
+        (2, 4, "1.50x 0.75x beats jax only when plain"),
+        (3.1, 4, "0.97x 0.75x loses to jax"),
+    ],
+)
+def test_the_leads_are_over_the_fastest_peer_which_is_named(run_with, ours, compiled, words):
+    status, text, report = run_with(taking({"nbtensor": ours, "compiled": compiled, "torch": 9, "jax": 3}), "dlrm")
     row = report["benchmarks"]["dlrm"]
-    assert status == 0 and words in text and ("It loses in dlrm." in text) == (ours > 3)
+    assert status == 0 and words in " ".join(text.split())
+    assert text.count("It loses in dlrm.") == (ours > 3) + (compiled > 3)
     assert (row["lead"], row["fastest_peer"], row["is_loss"]) == (3 / ours, "jax", ours > 3)
+    assert (row["compiled_lead"], row["is_compiled_loss"]) == (3 / compiled, compiled > 3)
+
+
+def test_run_fails_if_the_compiled_result_differs(run_with):
+    status, text, _ = run_with(lambda library, _: {"ms": 1, "result": 1 + (library == "compiled")}, "mlp")
+    assert status == 1 and "differ: mlp" in text
 
 
 def test_the_best_round_counts_and_only_contenders_are_timed_again(run_with):
@@ -94,7 +109,7 @@ def test_peers_that_cannot_honour_a_setting_are_named_and_left_out(run_with, set
 
 def test_a_missing_peer_is_left_out_unless_it_was_asked_for(monkeypatch, capsys):
     monkeypatch.setattr(peers, "PEERS", {"jax": peers.Peer(("json", "not_a_module"), ())})
-    assert peers.choose(None, "cpu", "float32") == ({"nbtensor": sys.executable}, {"jax": "not installed"})
+    assert peers.choose(None, "cpu", "float32") == (dict.fromkeys(peers.OURS, sys.executable), {"jax": "not installed"})
     assert main(["run", "--peer", "jax"]) == 1
     assert "jax is not installed" in capsys.readouterr().err
 
@@ -107,7 +122,7 @@ def test_a_peer_that_fails_is_named_and_the_rest_go_on(run_with):
 
     status, text, report = run_with(outcome, "mlp")
     assert status == 0 and "inductor did not run mlp: no compiler" in text
-    assert set(report["benchmarks"]["mlp"]["ms"]) == {"nbtensor", "torch", "jax", "mxnet"}
+    assert set(report["benchmarks"]["mlp"]["ms"]) == {"nbtensor", "compiled", "torch", "jax", "mxnet"}
 
 
 @pytest.mark.slow

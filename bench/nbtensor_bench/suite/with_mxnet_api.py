@@ -88,7 +88,9 @@ class _Builder:
         """Hybridizing is left off for CSR inputs, where it slows MXNet."""
         model, options = self._finished(loss, hybridize), {"learning_rate": LEARNING_RATE, **options}
         trainer = self._mx.gluon.Trainer(model.collect_params(), optimizer, options, kvstore=None)
+        return self._each_batch(self._step(model, trainer))
 
+    def _step(self, model: Any, trainer: Any) -> Callable[..., Any]:
         def work(*batch: Any) -> Any:
             with self._mx.autograd.record():
                 result = model(*batch)
@@ -96,7 +98,7 @@ class _Builder:
             trainer.step(1)
             return result
 
-        return self._each_batch(work)
+        return work
 
 
 class Steps(_Builder):
@@ -258,6 +260,27 @@ class Steps(_Builder):
             return [model(array(x, ctx, x.dtype), array(ids, ctx, ids.dtype)).asnumpy() for x, ids in requests]
 
         return in_turn(serve, self._problem.batches, np.concatenate)
+
+
+class CompiledSteps(Steps):
+    """The models with nbtensor's `trainer.compile` and `hybridize(jit=True)`."""
+
+    def _finished(self, function: Callable[..., Any], hybridize: bool = True) -> Any:
+        self._model.function = function
+        self._model.hybridize(jit=True)
+        return self._model
+
+    def _step(self, model: Any, trainer: Any) -> Callable[..., Any]:
+        return functools.partial(trainer.compile(model), batch_size=1)
+
+    def factorization_machine(self) -> Step:
+        def loss(F: Any, weight: Any, factors: Any, x: Any, y: Any) -> Any:
+            # A compiled step squares only the rows that the batch uses, so the textbook's formula will do.
+            pairs = (F.dot(x, factors).square() - F.dot(x.square(), factors.square())).sum(axis=1, keepdims=True)
+            return _log_losses(F, F.dot(x, weight) + pairs / 2, y).mean()
+
+        self._take_weights()
+        return self._training(loss, "adam")
 
 
 def _log_losses(F: Any, score: Any, label: Any) -> Any:

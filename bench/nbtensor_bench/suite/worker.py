@@ -44,6 +44,8 @@ def build(problem: Problem, request: dict[str, Any]) -> Step:
         from nbtensor_bench.suite import with_onnxruntime
 
         steps = with_onnxruntime.Steps(problem, request["threads"])
+    elif library == "compiled":
+        steps = with_mxnet_api.CompiledSteps(importlib.import_module("nbtensor"), problem, device)
     else:
         steps = with_mxnet_api.Steps(importlib.import_module(library), problem, device)
     return getattr(steps, name)()
