@@ -2,10 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbtensor.core.errors import NeedsValues
+
+READS_VALUES = "it reads the values of an array"
 
 
 class Mode:
@@ -41,11 +43,12 @@ class Scope:
 
     def __init__(self, recording: bool | None, training: bool | None) -> None:
         self._recording, self._training = recording, training
-        self._outer: dict[Mode, list[tuple[bool, bool]]] = {}  # a scope may be nested, or shared by threads
+        # A scope may be nested, or shared by threads. Each thread has the flags to go back to, then its earlier item.
+        self._outer: dict[Mode, Any] = {}
 
     def __enter__(self) -> None:
-        mode = local.mode
-        self._outer.setdefault(mode, []).append((mode.recording, mode.training))
+        mode, outer = local.mode, self._outer
+        outer[mode] = mode.recording, mode.training, outer.get(mode)
         if self._recording is not None:
             mode.recording = self._recording
         if self._training is not None:
@@ -53,12 +56,11 @@ class Scope:
 
     def __exit__(self, *_: object) -> None:
         mode = local.mode
-        recording, training = self._outer[mode][-1]  # no call before the flags are back: Ctrl-C lands after calls
+        recording, training, self._outer[mode] = self._outer[mode]  # no calls here, since Ctrl-C lands after them
         if self._recording is not None:
             mode.recording = recording
         if self._training is not None:
             mode.training = training
-        self._outer[mode].pop()
 
 
 @contextlib.contextmanager
@@ -79,10 +81,12 @@ def refuse_tracing(what: str) -> None:
         raise NeedsValues(f"{what} depends on values, so it cannot be part of a graph")
 
 
-def refuse_in_step(what: str) -> None:
-    """In the trace of a compiled step, give up: `what` would happen only once."""
+def refuse_in_step(what: str, is_over: Callable[[], bool] | None = None) -> None:
+    """In the trace of a compiled step, give up: `what` would happen only once. `is_over` says when to try again."""
     if getattr(local.mode.builder, "is_step", False):
-        raise NeedsValues(what)
+        error = NeedsValues(what)
+        error.is_over = is_over
+        raise error
 
 
 def shared_work(matrix: Any) -> dict[str, Any]:
