@@ -135,8 +135,7 @@ class Executor:
     def forward(self, /, is_train: bool = False, **kwargs: Any) -> list[NDArray]:
         """Copy any given arrays into the arguments of those names, and compute the outputs."""
         if kwargs:
-            targets = {name: self._argument(name) for name in kwargs}
-            _copy_all([(_as_source(name, kwargs[name], target), target) for name, target in targets.items()])
+            self._feed(kwargs)
         inputs, is_train = self._inputs, bool(is_train)
         for monitor in self._monitors:
             monitor._before_forward(self, is_train)
@@ -146,11 +145,18 @@ class Executor:
         results, slots = (OBSERVER[0].in_executor(self, call, False) if OBSERVER else call)(inputs + function.constants)
         if self._destinations:
             self._last = _Pass(function, slots, tick())
+        self._show(results, is_disposable=not self._destinations)
+        return self.outputs
+
+    def _feed(self, given: Mapping[str, Any]) -> None:
+        targets = {name: self._argument(name) for name in given}
+        _copy_all([(_as_source(name, given[name], target), target) for name, target in targets.items()])
+
+    def _show(self, results: Sequence[Tensor], is_disposable: bool) -> None:
         # Copied, so that views of the outputs stay current, and writing to them cannot spoil the gradients.
         for target, result in zip(self.outputs, results, strict=True):
             fitted = result if result.stype == target.stype else result.tostype(target.stype)
-            overwrite(target, fitted._data, not self._destinations)
-        return self.outputs
+            overwrite(target, fitted._data, is_disposable)
 
     def _release(self) -> None:
         """Let go of the last forward pass's activations and outputs."""

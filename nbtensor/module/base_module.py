@@ -13,7 +13,7 @@ import numpy as np
 
 from nbtensor import metric
 from nbtensor import ndarray as nd
-from nbtensor.core.arguments import as_int
+from nbtensor.core.arguments import as_bool, as_int
 from nbtensor.core.errors import InvalidArgument, MXNetError, user_frame
 from nbtensor.core.files import FilePath
 from nbtensor.initializer import Uniform
@@ -185,15 +185,24 @@ class BaseModule:
     def _follow_batch_size(self, size: int) -> None:
         """Make the optimizer of an earlier `fit` average over batches of `size`."""
 
-    def _train_on(self, batch: Any, eval_metric: EvalMetric, monitor: Monitor | None) -> None:
+    def _whole_steps(self, jit: bool | None, observers: Sequence[object]) -> Callable[[Any], bool]:
+        """A function that makes a compiled step on a batch, or returns False. `observers` run between the steps."""
+        if jit:
+            raise InvalidArgument(f"fit cannot honour jit=True, because a {type(self).__name__} has no single graph")
+        return lambda _: False
+
+    def _train_on(
+        self, batch: Any, eval_metric: EvalMetric, monitor: Monitor | None, whole_step: Callable[[Any], bool]
+    ) -> None:
         unpadded = self._rerun_without_padding(batch)
         if unpadded is not None:
             self.forward(unpadded, is_train=False)
             self._update_metric_from(eval_metric, unpadded)
         if monitor is not None:
             monitor.tic()
-        self.forward_backward(batch)
-        self.update()
+        if not whole_step(batch):
+            self.forward_backward(batch)
+            self.update()
         if unpadded is None:
             self._update_metric_from(eval_metric, batch)
         if monitor is not None:
@@ -291,15 +300,19 @@ class BaseModule:
         validation_metric: MetricLike | None = None,
         monitor: Monitor | None = None,
         sparse_row_id_fn: RowIds = None,
+        *,
+        jit: bool | None = None,
     ) -> None:
         """Bind and initialize whatever is not yet, then train for the epochs from `begin_epoch` up to `num_epoch`.
 
         A later call goes on training. It may change the learning rate; other changes need `force_init`.
         Epoch-end callbacks get `(epoch, symbol, arg_params, aux_params)`, and the others a `BatchEndParam`.
+        A long run changes to compiled steps where it can; `jit=True` starts with them, and `jit=False` never does.
         """
         if num_epoch is None:
             raise InvalidArgument("fit needs num_epoch, the number of the epoch to stop before")
         epochs = range(as_int(begin_epoch, "begin_epoch"), as_int(num_epoch, "num_epoch"))
+        jit = None if jit is None else as_bool(jit, "jit")
         eval_metric = metric.create(eval_metric)
         validation_metric = eval_metric if validation_metric is None else metric.create(validation_metric)
         if force_rebind or not self.binded or not self.for_training:
@@ -313,6 +326,8 @@ class BaseModule:
         self.init_optimizer(kvstore=kvstore, optimizer=optimizer, optimizer_params=optimizer_params, **forced)
         if is_repeated and (shapes := getattr(train_data, "provide_data", None)):
             self._follow_batch_size(batch_size(as_descriptions(shapes, "provide_data")))
+        callbacks = batch_end_callback, epoch_end_callback, eval_end_callback, eval_batch_end_callback
+        whole_step = self._whole_steps(jit, [*callbacks, eval_metric, validation_metric])
 
         for epoch in epochs:
             tic, nbatch, totals = time.time(), -1, None
@@ -320,7 +335,7 @@ class BaseModule:
             for nbatch, data_batch in enumerate(train_data):
                 named = with_input_names(data_batch, train_data)
                 self.prepare(named, sparse_row_id_fn=sparse_row_id_fn)
-                self._train_on(named, eval_metric, monitor)
+                self._train_on(named, eval_metric, monitor, whole_step)
                 totals = eval_metric.get_global_name_value() if batch_end_callback else None  # a callback may reset it
                 for callback in _listed(batch_end_callback):
                     callback(BatchEndParam(epoch, nbatch, eval_metric, locals()))

@@ -17,7 +17,7 @@ from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.files import FilePath, read_together
 from nbtensor.module.arguments import Contexts, GroupContexts, Log, Shapes
 from nbtensor.module.base_module import Given, RowIds
-from nbtensor.module.executor_group import ExecutorGroup
+from nbtensor.module.executor_group import ExecutorGroup, WholeStep
 from nbtensor.module.inputs import as_array, as_names, named_arrays, resized
 from nbtensor.module.module import Module
 from nbtensor.module.parameters import Buffers, Parameters, Slot, Workspace
@@ -172,8 +172,11 @@ class BucketingModule(Trainable):
     def forward(self, data_batch: Any, is_train: bool | None = None) -> None:
         """Switch to the batch's bucket and compute its outputs."""
         self._require("forward")
-        key, module = self._bucket_of(data_batch)
-        module._forward(data_batch, self.for_training if is_train is None else bool(is_train))
+        self._forward(data_batch, self.for_training if is_train is None else bool(is_train))
+
+    def _forward(self, batch: Any, is_train: bool, step: WholeStep = None) -> None:
+        key, module = self._bucket_of(batch)
+        module._forward(batch, is_train, step)
         self._curr_module, self._curr_bucket_key = module, key
 
     def _rerun_without_padding(self, batch: Any) -> Any:

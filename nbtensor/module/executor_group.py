@@ -22,6 +22,9 @@ from nbtensor.operators.shape.creation import zeros_of
 from nbtensor.symbol import Symbol
 from nbtensor.symbol.inference import input_specs
 
+# Given a group and its inputs, makes a whole step in place of the forward pass, or returns False.
+WholeStep = Callable[["ExecutorGroup", Mapping[str, Tensor]], bool] | None
+
 
 class Binding(NamedTuple):
     """What `bind` decided, which holds for every shape."""
@@ -70,6 +73,7 @@ class ExecutorGroup:
         self._labels_fed_at = dict.fromkeys(self._label_names, 0)
         self._labels_not_fed: list[str] = []
         self._has_run = False
+        self.step: Any = None  # the ExecutorStep, once `fit` has compiled one
         self._data_axis = next((axis for item in data if (axis := batch_axis(item)) >= 0), 0)
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -171,7 +175,7 @@ class ExecutorGroup:
         span = self.slices[index]
         return part_of(array, axis, range(span.start * rows, span.stop * rows))
 
-    def forward(self, feed: Mapping[str, Tensor], is_train: bool) -> None:
+    def forward(self, feed: Mapping[str, Tensor], is_train: bool, step: WholeStep = None) -> None:
         """Run every executor on its share of the inputs in `feed`, which have the group's shapes."""
         first = self.execs[0].arg_dict
         feed = {name: converted(array, first[name]._spec, name) for name, array in feed.items() if name in first}
@@ -180,7 +184,8 @@ class ExecutorGroup:
         self.binding.workspace.hand_to(self.execs)
         self._labels_not_fed, self._has_run = not_fed, True
         for index, executor in enumerate(self.execs):
-            executor.forward(is_train, **{name: self.share(x, self._axes[name], index) for name, x in feed.items()})
+            if step is None or not_fed or not step(self, feed):
+                executor.forward(is_train, **{name: self.share(x, self._axes[name], index) for name, x in feed.items()})
             for at in unknown:
                 executor.outputs[at][:] = math.nan
         for name in self._label_names:

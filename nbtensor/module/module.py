@@ -14,7 +14,7 @@ from nbtensor.core.files import FilePath, read_together
 from nbtensor.core.modes import Scope
 from nbtensor.io import DataDesc
 from nbtensor.module.arguments import Contexts, GroupContexts, Log, Shapes
-from nbtensor.module.executor_group import Binding, ExecutorGroup
+from nbtensor.module.executor_group import Binding, ExecutorGroup, WholeStep
 from nbtensor.module.inputs import as_array, joined_batch, named_arrays, order_of, resized
 from nbtensor.module.parameters import Buffers, Parameters, Slot, Workspace
 from nbtensor.module.roles import Roles
@@ -203,10 +203,10 @@ class Module(Trainable):
         self._require("forward")
         self._forward(data_batch, self.for_training if is_train is None else bool(is_train))
 
-    def _forward(self, batch: Any, is_train: bool) -> None:
+    def _forward(self, batch: Any, is_train: bool, step: WholeStep = None) -> None:
         group, feed = self._group_and_feed(batch, is_train)
         with Scope(False, None):
-            group.forward(feed, is_train)
+            group.forward(feed, is_train, step)
         if group is not self._exec_group:
             self._select(group)
         self._pads = [getattr(part, "pad", 0) or 0 for part in (batch if isinstance(batch, list) else [batch])]

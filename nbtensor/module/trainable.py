@@ -15,6 +15,7 @@ from nbtensor.io import DataDesc
 from nbtensor.metric import EvalMetric
 from nbtensor.module.arguments import Log, OptimizerParams, Store
 from nbtensor.module.base_module import RowIds
+from nbtensor.module.compiled_steps import CompiledSteps
 from nbtensor.module.executor_group import ExecutorGroup
 from nbtensor.module.inputs import groups_by_context
 from nbtensor.module.owner import ParameterOwner
@@ -227,6 +228,9 @@ class Trainable(ParameterOwner):
             self._updates.include(names)
             self._updates.step({name: buffers.gradients[name] for name in names})
         buffers.fresh.difference_update(names)
+
+    def _whole_steps(self, jit: bool | None, observers: Sequence[object]) -> Callable[[Any], bool]:
+        return CompiledSteps(self, jit, observers).take
 
     def _names_to_update(self) -> Sequence[str]:
         return self._current._exec_group.trained

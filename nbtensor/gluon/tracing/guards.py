@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor.core.array import Array
 from nbtensor.core.graph import tick
 from nbtensor.gluon.tracing.changes import changes
 from nbtensor.gluon.tracing.model_reach import ModelReach
@@ -24,7 +25,7 @@ class Guards:
     """
 
     def __init__(self, function: object, *constants: object) -> None:
-        self._roots = [(function, "the function"), *[(constant, "an argument") for constant in constants]]
+        self._roots = [(function, "the function"), *[(item, "an argument") for item in _constants_in(constants)]]
         self._changed: str | None = None
         reach = ModelReach(self._roots)
         self._obstacle = reach.obstacle
@@ -118,14 +119,23 @@ class Guards:
         return found
 
     def what_changed(self) -> str:
-        """The name of what made `hold` fail, such as `self.scale`."""
-        return self._changed or "nothing"
+        """The name of what made `hold` fail, such as `self.scale`. Empty while it holds."""
+        return self._changed or ""
 
     def watches(self, array: object) -> bool:
         """Whether `array` is a reached Parameter's, or `hold` would notice another array taking its place."""
         if self._arrays.get(id(array)) is array:
             return True
         return any(array is held for parameter in self._parameters for held in parameter._arrays.values())
+
+
+def _constants_in(nest: object) -> list[object]:
+    """The caller compares each call's lists and dicts itself, and the arrays in them must not be kept."""
+    if type(nest) is dict:
+        nest = [*nest.values()]
+    if type(nest) is list or type(nest) is tuple:
+        return [item for part in nest for item in _constants_in(part)]
+    return [] if isinstance(nest, Array) else [nest]
 
 
 def _numpy_state() -> bytes:

@@ -17,7 +17,6 @@ import operator
 import os
 import pickle
 import random
-import re
 import sys
 import threading
 import types
@@ -84,7 +83,7 @@ class Reach:
     """The state that a call can read. `roots` are the function and then its arguments, each with a name.
 
     Each table has a name beside what it watches. With `wants_code_only` the walk serves `mentions` alone: it passes
-    over the libraries' objects, and over what cannot be watched.
+    over most of the libraries' state, and over what cannot be watched.
     """
 
     def __init__(self, roots: Sequence[tuple[object, str]], wants_code_only: bool = False) -> None:
@@ -113,7 +112,9 @@ class Reach:
         self._has_learned = False
 
     def _walk(self, roots: Sequence[tuple[object, str]]) -> None:
-        self._waiting = collections.deque((value, {WHOLE}, name) for value, name in roots)
+        self._waiting: collections.deque[tuple[object, Use, str]] = collections.deque()
+        for value, name in roots:
+            self._follow(value, {WHOLE}, name)
         seen: dict[int, tuple[object, Use]] = {}
         while self._waiting and (self._wants_code_only or not self.obstacle):
             value, use, name = self._waiting.popleft()
@@ -126,10 +127,10 @@ class Reach:
                 self.obstacle = f"reads more objects than can be watched, such as {name}"
                 return
 
-    def mentions(self, pattern: str) -> bool:
-        """Whether the code may read an attribute in whose name the regular expression `pattern` is found."""
+    def mentions(self, attributes: Collection[str]) -> bool:
+        """Whether the code may read one of these attributes, of any object."""
         is_unknown = self._reads_any_attribute or self._objects_left < 0
-        return is_unknown or any(re.search(pattern, name) for name in self._attributes)
+        return is_unknown or not self._attributes.keys().isdisjoint(attributes)
 
     def _follow(self, value: object, use: Use, name: str) -> None:
         if isinstance(value, Array):
@@ -313,6 +314,8 @@ class Reach:
         if not self._wants_code_only:
             keys += self._read_inherited(value, inherited, use, name)
         held = vars(value) if type(value).__dictoffset__ or isinstance(value, threading.local) else {}
+        if self._wants_code_only and not own:  # it may hold the user's code, as a CustomMetric does
+            keys += [key for key, item in held.items() if callable(item) or isinstance(item, list)]
         self._watch_attributes(value, held, [*self._read_among(held, use), *keys], name)
 
     def _watch_attributes(self, value: object, held: dict[str, Any], keys: list[str], name: str) -> None:

@@ -216,6 +216,13 @@ def test_arguments_and_the_environment_are_watched(monkeypatch):
     assert not by_environment.hold()
 
 
+def test_plain_arguments_need_no_guard_and_their_arrays_are_not_kept():
+    arrays = [nd.ones(1)]
+    guards, reason = traced(lambda *_: 0, 1, 2.5, "a", None, {"x": arrays})
+    reference = weakref.ref(arrays.pop())
+    assert reason is None and guards.hold() and reference() is None
+
+
 def test_an_installed_model_counts_with_its_helpers(monkeypatch):
     module = types.ModuleType("zoo")
     module.__file__ = "/lib/site-packages/zoo.py"

@@ -49,7 +49,8 @@ def _count_inputs(net: Any, arrays: int) -> int:
     return counts[0]
 
 
-def _weighted_loss(loss: Any, pred: Any, label: Tensor, weight: Tensor | None) -> Any:
+def weighted_loss(loss: Any, pred: Any, label: Tensor, weight: Tensor | None) -> Any:
+    """The losses, each multiplied by its example's weight if there is one."""
     if weight is None:
         return loss(pred, label)
     if weight.ndim > 1 and "sample_weight" in [item.name for item in _arguments_of(loss)]:
@@ -95,7 +96,7 @@ class BatchProcessor:
 
     def _compute(self, net: Any, loss: Any, data: list[Any], label: list[Any], weights: list[Any]) -> Results:
         pred = [net(*part) if isinstance(part, tuple) else net(part) for part in data]
-        return data, label, pred, [_weighted_loss(loss, *parts) for parts in zip(pred, label, weights, strict=False)]
+        return data, label, pred, [weighted_loss(loss, *parts) for parts in zip(pred, label, weights, strict=False)]
 
     def evaluate_batch(self, estimator: Any, val_batch: Any, batch_axis: int = 0) -> Results:
         """Apply `val_net` and `val_loss`."""

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbtensor import metric
+from nbtensor.core.arguments import as_bool
 from nbtensor.core.context import Context, backend_of, current_context
 from nbtensor.core.errors import InvalidArgument, MXNetError
 from nbtensor.gluon import loss as losses
 from nbtensor.gluon.contrib.estimator.batch_processor import BatchProcessor
 from nbtensor.gluon.contrib.estimator.checkpoints import CheckpointHandler
+from nbtensor.gluon.contrib.estimator.compiled_batches import CompiledBatches
 from nbtensor.gluon.contrib.estimator.events import EventHandler, Handlers, WrongSetting
 from nbtensor.gluon.contrib.estimator.handlers import (
     GradientUpdateHandler,
@@ -194,10 +196,13 @@ class Estimator:
         event_handlers: Handlers = None,
         batches: int | None = None,
         batch_axis: int = 0,
+        *,
+        jit: bool | None = None,
     ) -> None:
         """Train for `epochs` epochs or `batches` batches, counting those before a checkpoint that is resumed.
 
         Handlers for updates, metrics, validation and logging are added where `event_handlers` has none of the kind.
+        A long run changes to compiled steps where it can; `jit=True` starts with them, and `jit=False` never does.
         """
         if (epochs is None) == (batches is None):
             raise InvalidArgument("fit needs either epochs or batches, and not both")
@@ -206,14 +211,15 @@ class Estimator:
             if hasattr(data, "provide_data") or (name == "val_data" and hasattr(data, "__next__")):
                 raise WrongSetting(f"{name} is an iterator, but must start again each epoch, as a DataLoader does")
         handlers = self._training_handlers(event_handlers, val_data, StoppingHandler(epochs, batches))
-        self.max_epoch, self.max_batch, self.batch_axis = epochs, batches, batch_axis
-        self._run = run = Run(train_data, handlers, self.train_metrics + self.val_metrics)
+        run = Run(train_data, handlers, self.train_metrics + self.val_metrics)
+        compiled = CompiledBatches(self, run, None if jit is None else as_bool(jit, "jit"))
+        self.max_epoch, self.max_batch, self.batch_axis, self._run = epochs, batches, batch_axis, run
         try:
-            self._train(run)
+            self._train(run, compiled)
         finally:
             self._run = run.reload = None  # both refer back to this object, which could then not be freed at once
 
-    def _train(self, run: Run) -> None:
+    def _train(self, run: Run, compiled: CompiledBatches) -> None:
         handlers, batch_axis = run.handlers, self.batch_axis
         self._tell(handlers, "train_begin")
         if run.reload is not None:
@@ -222,8 +228,17 @@ class Estimator:
             self._tell(handlers, "epoch_begin")
             for batch in run.batches():
                 self._tell(handlers, "batch_begin", batch=batch)
-                _, label, pred, loss = self.batch_processor.fit_batch(self, batch, batch_axis)
-                self._tell(handlers, "batch_end", run, batch=batch, pred=pred, label=label, loss=loss)
+                results = compiled.take(batch, batch_axis)
+                _, label, pred, loss = results or self.batch_processor.fit_batch(self, batch, batch_axis)
+                self._tell(
+                    compiled.handlers if results else handlers,
+                    "batch_end",
+                    run,
+                    batch=batch,
+                    pred=pred,
+                    label=label,
+                    loss=loss,
+                )
                 if run.is_stopping:
                     break
             run.epoch, run.batch = run.epoch + 1, 0
