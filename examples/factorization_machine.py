@@ -51,6 +51,7 @@ def train(train_path, test_path, args):
         optimizer="adagrad",
         optimizer_params={"learning_rate": 0.05},
         eval_metric=mx.metric.np(lambda label, p: np.mean((p.ravel() > 0.5) == (label > 0)), name="accuracy"),
+        jit=True,  # a compiled step squares only the factors of the features in its batch
     )
     return area_under_curve(model, test_batches)
 

@@ -1,4 +1,4 @@
-"""Matrix factorization with biases, in Gluon. Each step updates only the rows of the users and items in its batch."""
+"""Matrix factorization with biases, in Gluon. A compiled step updates only the rows that its batch names."""
 
 import argparse
 import gzip
@@ -6,7 +6,7 @@ import gzip
 import numpy as np
 
 import nbtensor as mx
-from nbtensor import autograd, gluon, nd
+from nbtensor import gluon, nd
 
 
 class MatrixFactorization(gluon.HybridBlock):
@@ -66,15 +66,13 @@ def main():
     net.user_bias.weight.wd_mult = net.item_bias.weight.wd_mult = 0
     trainer = gluon.Trainer(net.collect_params(), "sgd", {"wd": 0.2})
     loss = gluon.loss.L2Loss()
+    step = trainer.compile(lambda user, item, rating: loss(net(user, item), rating))
 
     for epoch in range(args.epochs):
         trainer.set_learning_rate(0.04 * (1 - epoch / args.epochs))
         batches.reset()
         for batch in batches:
-            with autograd.record():
-                error = loss(net(*batch.data), batch.label[0])
-            error.backward()
-            trainer.step(1)  # no mean over the batch, since each rating has rows of its own
+            step(*batch.data, *batch.label, batch_size=1)  # no mean, since each rating has rows of its own
         print(f"epoch {epoch}: training RMSE {rmse(net, *train):.4f}", flush=True)
     print(f"test RMSE: {rmse(net, *test):.4f}")
 

@@ -12,6 +12,9 @@ class Linear(gluon.Block):
     With `is_sharded` its tables are row_sparse, which a distributed Trainer splits over the ranks.
     """
 
+    # Set while the model runs in a compiled step, which finds by itself the rows that a formula needs.
+    is_compiled = False
+
     def __init__(self, features: int, is_sharded: bool = False) -> None:
         super().__init__()
         self._stypes: dict[str, Any] = {"stype": "row_sparse" if is_sharded else "default", "grad_stype": "row_sparse"}
@@ -33,10 +36,13 @@ class FactorizationMachine(Linear):
 
     def forward(self, x: Any) -> Any:
         factors = _rows_for(x, self.factors)
-        # All pairs, less those of a feature with itself, which are looked up for each entry of the batch.
+        # All pairs, less those of a feature with itself.
         all_pairs = nd.sum(nd.square(nd.sparse.dot(x, factors)), axis=1, keepdims=True)
-        own = nd.Embedding(x.indices, factors, factors.shape[0], factors.shape[1], sparse_grad=True)
-        own_pairs = nd.sparse.dot(_squares_by_entry(x), nd.sum(nd.square(own), axis=1, keepdims=True))
+        if self.is_compiled:
+            own_pairs = nd.sum(nd.sparse.dot(nd.square(x), nd.square(factors)), axis=1, keepdims=True)
+        else:  # squaring the table would cost all its rows, so the factors are looked up for each entry of the batch
+            own = nd.Embedding(x.indices, factors, factors.shape[0], factors.shape[1], sparse_grad=True)
+            own_pairs = nd.sparse.dot(_squares_by_entry(x), nd.sum(nd.square(own), axis=1, keepdims=True))
         return super().forward(x) + 0.5 * (all_pairs - own_pairs)
 
 

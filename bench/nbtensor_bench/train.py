@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from nbtensor_bench.datasets import Blocks, Dataset
 
 _DEFAULT_RANK = 8
+_STEPS_TO_REPAY_COMPILING = 5000
 
 
 def _bounded(kind: Callable[[str], float], lowest: float, highest: float) -> Callable[[str], float]:
@@ -54,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--rank", type=_bounded(int, 1, 4096), metavar="N", help=f"factors a feature, for fm (default: {_DEFAULT_RANK})"
     )
+    add("--jit", action=argparse.BooleanOptionalAction, help="compile the step (default: for a long run on one CPU)")
     add("--seed", type=_bounded(int, 0, 2**32 - 1), default=0, metavar="N", help="of every random choice (default: 0)")
 
 
@@ -96,17 +98,31 @@ def _share(blocks: Blocks, store: Any) -> Blocks:
     return lambda: (block.rows(own) for block in blocks() if len(block.labels) > store.rank)
 
 
+def _step_of(model: Any, trainer: Any, is_compiled: bool) -> Callable[..., Any]:
+    """A function that trains on a batch and returns its summed loss."""
+
+    def loss_of(x: Any, y: Any) -> Any:
+        return nd.sum(nd.Activation(model(x) * -y, act_type="softrelu"))
+
+    def plain(x: Any, y: Any, batch_size: int) -> Any:
+        with mx.autograd.record():
+            loss = loss_of(x, y)
+        loss.backward()
+        trainer.step(batch_size)
+        return loss
+
+    return trainer.compile(loss_of) if is_compiled else plain
+
+
 def _train_epoch(
-    model: Any, trainer: Any, batches: Iterator[tuple[Any, Any]], title: str, examples: int, size: int, ranks: int
+    step: Callable[..., Any], batches: Iterator[tuple[Any, Any]], title: str, examples: int, size: int, ranks: int
 ) -> float:
     """Take a step for each batch, and return the mean loss of this rank's examples."""
     total, seen = 0.0, 0
     with _progress(title, total=examples, unit=" examples", unit_scale=True) as bar:
         for x, y in batches:
-            with mx.autograd.record():
-                loss = nd.sum(nd.Activation(model(x) * -y, act_type="softrelu"))
-            loss.backward()
-            trainer.step(size * ranks)  # the few examples of a short batch must not weigh as much as a whole one
+            # The few examples of a short batch must not weigh as much as a whole one.
+            loss = step(x, y, batch_size=size * ranks)
             total, seen = total + float(loss.asscalar()), seen + len(y)
             if not math.isfinite(total):
                 raise CommandError("the training diverged; try a smaller --learning-rate")
@@ -121,15 +137,20 @@ def _fit(model: Any, data: Dataset, options: argparse.Namespace, ctx: mx.Context
     spread = f" in {ranks} ranks" if ranks > 1 else ""
     epochs = options.epochs or min(10, math.ceil(800_000 / examples))
     size = options.batch_size or min(1024, max(16, 2 ** int(math.log2(examples / 100))))
-    print(f"training  {examples:,} examples, in batches of {size:,}, on {ctx}{spread}\n")
+    is_long = epochs * examples >= _STEPS_TO_REPAY_COMPILING * size and ranks == 1 and options.device == "cpu"
+    model.is_compiled = is_long if options.jit is None else options.jit
+    print(f"training  {examples:,} examples, in batches of {size:,}, on {ctx}{spread}", end="")
+    print(", compiled\n" if model.is_compiled else "\n")
     trainer = mx.gluon.Trainer(model.collect_params(), "adagrad", {"learning_rate": options.learning_rate}, store)
+    step = _step_of(model, trainer, model.is_compiled)
     own_size, started = math.ceil(min(size, examples) / ranks), time.perf_counter()
     for epoch in range(1, epochs + 1):
         title = f"epoch {epoch:>{len(str(epochs))}}/{epochs}"
         batches = _batches(_share(data.training, store), own_size, ctx, True)
-        loss = _train_epoch(model, trainer, batches, title, examples, own_size, ranks)
+        loss = _train_epoch(step, batches, title, examples, own_size, ranks)
         store.barrier()
         print(f"{title}  training loss {loss:.4f}  {time.perf_counter() - started:.1f} s")
+    model.is_compiled = False
     return epochs * examples / (time.perf_counter() - started)
 
 
@@ -148,6 +169,8 @@ def run(options: argparse.Namespace) -> None:
     """Read the data, train, and print the scores."""
     _check(options)
     store = _store()
+    if options.jit and store.num_workers > 1:
+        raise CommandError("--jit needs a single process, since a step on sharded tables cannot be compiled")
     with contextlib.redirect_stdout(io.StringIO()) if store.rank else contextlib.nullcontext():
         _run(options, store)
 

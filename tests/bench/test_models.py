@@ -125,6 +125,14 @@ def test_the_first_step_gives_what_numpy_gives(name):
     np.testing.assert_allclose(step(0)().squeeze(), np.squeeze(expected), rtol=1e-4, atol=1e-5 * abs(expected).max())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["factorization_machine", "matrix_factorization", "serving"])
+def test_a_compiled_benchmark_computes_what_the_plain_one_does(name):
+    request = {"name": name, "size": SIZE, "device": "cpu", "seconds": 0, "dtype": "float32"}
+    plain, compiled = (worker.measure({**request, "library": side})["result"] for side in ("nbtensor", "compiled"))
+    assert compiled == pytest.approx(plain, rel=1e-4)
+
+
 def test_the_factorization_machine_takes_the_step_that_adam_takes_on_its_true_loss():
     problem, step = set_up("factorization_machine", "float64")
     (x, labels), weights = problem.batches[0], converted(np.copy, problem.weights)

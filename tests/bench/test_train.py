@@ -35,6 +35,13 @@ def test_learns(train, model):
     assert result["accuracy"] > 0.9 and result["AUC"] > 0.98 and result["log loss"] < 0.4
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["linear", "fm"])
+def test_compiled_steps_give_the_same_scores(train, model):
+    plain, compiled = (train(examples(300), "--model", model, flag) for flag in ("--no-jit", "--jit"))
+    assert compiled == pytest.approx(plain, abs=2e-4) and "log loss" in plain
+
+
 def test_progress_is_shown_only_on_a_terminal(tmp_path, capsys, monkeypatch):
     (tmp_path / "rows").write_text(examples(100))
     arguments = ["train", str(tmp_path / "rows"), "--epochs", "1"]

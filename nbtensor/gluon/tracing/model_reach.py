@@ -35,7 +35,7 @@ class ModelReach(Reach):
         if self._bases_of(type(value))[0]:
             members = self._visit_class(type(value), use, value, name)
             keys += [key for key in members if not callable(getattr(type(value), key))]
-        self._watch_attributes(value, vars(value), keys, name)
+        self._watch_attributes(value, vars(value), keys, use, name)
 
     def _visit_block(self, block: Block, name: str) -> None:
         if type(block) not in self._kinds:

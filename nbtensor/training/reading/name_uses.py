@@ -121,7 +121,7 @@ def _use_before(steps: list[_Step]) -> Use:
     """The use of a value that `steps` follow."""
     kind, argument, _ = steps[0]
     if kind == "constant" and steps[1].kind == "subscript" and isinstance(argument, int | str):
-        is_log = steps[2].kind == "attribute" and steps[2].argument in _LOGGING_METHODS
+        is_log = steps[2].kind == "attribute" and steps[2].argument in ("append", "extend")
         return set() if is_log else {(argument,)}
     if kind != "attribute":
         is_assigned_to = kind == "STORE_ATTR" or (kind == "COPY" and steps[1].kind == "attribute")

@@ -48,6 +48,7 @@ _MAPPINGS = (dict, types.MappingProxyType)
 _VIEWS = (type({}.keys()), type({}.values()))
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque, *_MAPPINGS, *_VIEWS)
 _SUBSCRIPTED = (list, tuple, dict, collections.deque, collections.OrderedDict, collections.defaultdict)
+_FUNCTIONS = (types.FunctionType, types.MethodType, partial)
 _BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
 # Objects that stand for others, and the attributes that hold those.
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -58,6 +59,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+_READING_FILES = {"read_text", "read_bytes", "load", "loadtxt", "genfromtxt", "fromfile", "exists"}
 _MAKING = {"__init__", "__new__", "__post_init__"}
 _LOOKING_UP = {"__getattr__", "__getattribute__", "__get__"}
 _NOT_COMPUTING = {"__repr__", "__str__", "__eq__", "__hash__", "__del__", "__setattr__", "__getstate__", "__setstate__"}
@@ -108,7 +110,7 @@ class Reach:
         self.arrays: dict[int, Array] = {}
         self.obstacle: str | None = None  # what the code does that cannot be watched
         self.has_side_effects = False  # such as tallies and logs, which a replay would leave out
-        self._objects_left = _MAX_OBJECTS
+        self._objects_left, self._is_complete = _MAX_OBJECTS, True
         self._has_learned = False
 
     def _walk(self, roots: Sequence[tuple[object, str]]) -> None:
@@ -122,14 +124,17 @@ class Reach:
             if known is None or not use <= known[1]:
                 seen[id(value)] = value, (use := use | known[1] if known else use)
                 self._objects_left -= 1
-                self._visit(value, use, name)
+                try:
+                    self._visit(value, use, name)
+                except Exception as error:  # objects may do anything when they are looked at
+                    self.obstacle, self._is_complete = f"uses {name}, which cannot be inspected: {error!r}", False
             if self._objects_left < 0:
-                self.obstacle = f"reads more objects than can be watched, such as {name}"
+                self.obstacle, self._is_complete = f"reads more objects than can be watched, such as {name}", False
                 return
 
     def mentions(self, attributes: Collection[str]) -> bool:
         """Whether the code may read one of these attributes, of any object."""
-        is_unknown = self._reads_any_attribute or self._objects_left < 0
+        is_unknown = self._reads_any_attribute or not self._is_complete
         return is_unknown or not self._attributes.keys().isdisjoint(attributes)
 
     def _follow(self, value: object, use: Use, name: str) -> None:
@@ -159,8 +164,9 @@ class Reach:
             return any(package_of(vars(module)) == "nbtensor" for module in modules)
         return origin is not Origin.FIXED
 
-    def _use_of(self, attribute: str) -> Use:
-        return self._attributes.get(attribute, {WHOLE})
+    def _use_of(self, attribute: str, owners_use: Collection[object] = ()) -> Use:
+        is_open = self._reads_any_attribute or ANY_ATTRIBUTE in owners_use
+        return {WHOLE} if is_open else self._attributes.get(attribute, {WHOLE})
 
     def _read_among(self, names: Collection[str], use: Use) -> list[str]:
         if self._reads_any_attribute or ANY_ATTRIBUTE in use:
@@ -197,11 +203,13 @@ class Reach:
         if not self._is_users(namespace):
             self._visit_library_function(function)
             for cell in cells.values():  # a decorator holds the user's function
-                if isinstance(inner := read(partial(getattr, cell, "cell_contents")), types.FunctionType):
-                    self._follow(inner, {WHOLE}, inner.__name__)
+                if isinstance(inner := read(partial(getattr, cell, "cell_contents")), _FUNCTIONS):
+                    self._follow(inner, {WHOLE}, function.__name__)
             return
         uses = uses_of(code)
         self.has_side_effects |= uses.assigns
+        if not _READING_FILES.isdisjoint(uses.attributes):
+            self.obstacle = "reads a file"
         for name, use in uses.attributes.items():
             if name not in self._attributes or not use <= self._attributes[name]:
                 self._attributes[name], self._has_learned = use | self._attributes.get(name, use), True
@@ -209,6 +217,8 @@ class Reach:
             self._optional |= uses.optional
             self._reads_any_attribute |= uses.reads_any_attribute
             self._has_learned = True
+        for name in ("__code__", "__defaults__") if function.__defaults__ else ("__code__",):  # a reload replaces them
+            self.places[id(function), name] = partial(getattr, function, name), function.__qualname__
         for name, cell in cells.items():
             if name in uses.variables and name != "__class__":
                 self._watch(cell, None, partial(getattr, cell, "cell_contents"), uses.variables[name], name)
@@ -299,7 +309,7 @@ class Reach:
         for base in own:
             for key in [*keys, *self._optional]:
                 label = f"{base.__name__}.{key}"
-                self._watch(base, key, partial(vars(base).get, key, MISSING), self._use_of(key), label)
+                self._watch(base, key, partial(vars(base).get, key, MISSING), self._use_of(key, use), label)
                 member = vars(base).get(key)
                 method = member.fget if isinstance(member, property) else member
                 if instance is not None and isinstance(method, types.FunctionType):
@@ -314,21 +324,22 @@ class Reach:
         if not self._wants_code_only:
             keys += self._read_inherited(value, inherited, use, name)
         held = vars(value) if type(value).__dictoffset__ or isinstance(value, threading.local) else {}
+        self._follow(held.get("__wrapped__"), {WHOLE}, name)
         if self._wants_code_only and not own:  # it may hold the user's code, as a CustomMetric does
             keys += [key for key, item in held.items() if callable(item) or isinstance(item, list)]
-        self._watch_attributes(value, held, [*self._read_among(held, use), *keys], name)
+        self._watch_attributes(value, held, [*self._read_among(held, use), *keys], use, name)
 
-    def _watch_attributes(self, value: object, held: dict[str, Any], keys: list[str], name: str) -> None:
+    def _watch_attributes(self, value: object, held: dict[str, Any], keys: list[str], use: Use, name: str) -> None:
         own, holder = self._bases_of(type(value))[0], _weakly(value)
         for key in dict.fromkeys([*keys, *self._optional]):
             base = next((base for base in type(value).__mro__ if key in vars(base)), None)
             member = vars(base)[key] if base else None
             if key.startswith("__") or (base in own and isinstance(member, property)):
                 continue  # the code has been followed
-            if hasattr(type(member), "__set__") or not hasattr(type(member), "__get__"):
-                self._watch(value, key, partial(getattr, holder, key, MISSING), self._use_of(key), f"{name}.{key}")
-            else:  # it may come to hide a method
-                self._watch(value, key, partial(held.get, key, MISSING), self._use_of(key), f"{name}.{key}")
+            is_method = hasattr(type(member), "__get__") and not hasattr(type(member), "__set__")
+            # A method is made anew at each lookup, so what is watched is whether the instance hides it.
+            reader = partial(held.get, key, MISSING) if is_method else partial(getattr, holder, key, MISSING)
+            self._watch(value, key, reader, self._use_of(key, use), f"{name}.{key}")
 
     def _read_inherited(self, value: object, inherited: dict[str, Any], use: Use, name: str) -> list[str]:
         """The members from a library's classes to watch. Its methods are taken to read all that the object holds."""

@@ -78,9 +78,8 @@ def test_a_long_run_switches_and_resumes_to_the_bit(compiled_steps, monkeypatch,
     assert_alike([net[0].weight.grad().asnumpy()], [fit(jit=False)[1][0].weight.grad().asnumpy()])
     for count in (7, 9):
         saver = est.CheckpointHandler(tmp_path, batch_period=1, resume_from_checkpoint=True)
-        (tmp_path / "model-symbol.json").unlink(missing_ok=True)
-        resumed, _ = fit(handlers=[saver], epochs=None, batches=count)
-        assert (tmp_path / "model-symbol.json").exists()
+        resumed, net = fit(handlers=[saver], epochs=None, batches=count)
+    assert mx.sym.load(net.export(tmp_path / "last")[0]).list_arguments()[0] == "data"  # after compiled steps alone
     np.testing.assert_equal(resumed, whole[7 * 5 : 9 * 5])
 
 
