@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 import nbtensor as mx
-from nbtensor import gluon, nd
+from nbtensor import autograd, gluon, nd
 
 
 class GraphConvolution(gluon.HybridBlock):
@@ -66,9 +66,11 @@ def train(adjacency, features, labels, nodes, epochs):
     net.second.weight.wd_mult = 0
     trainer = gluon.Trainer(net.collect_params(), "adam", {"learning_rate": 0.01, "wd": 5e-4})
     loss, known, nodes = gluon.loss.SoftmaxCrossEntropyLoss(), nd.array(labels[nodes]), nd.array(nodes, dtype="int64")
-    step = trainer.compile(lambda: loss(net(adjacency, features).take(nodes), known))
     for _ in range(epochs):
-        step(batch_size=len(nodes))
+        with autograd.record():
+            error = loss(net(adjacency, features).take(nodes), known)
+        error.backward()
+        trainer.step(len(nodes))
     return net
 
 
