@@ -7,6 +7,7 @@ reached object. That can only watch too much, which costs a trace and never give
 from __future__ import annotations
 
 import array
+import builtins
 import collections
 import contextlib
 import datetime
@@ -45,7 +46,7 @@ PLAIN = (bool, int, float, complex, str, bytes, types.NoneType, np.number, np.bo
 
 _MAX_ITEMS, _MAX_BYTES, _MAX_OBJECTS = 1024, 2**18, 2000
 _MAPPINGS = (dict, types.MappingProxyType)
-_VIEWS = (type({}.keys()), type({}.values()))
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()))
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque, *_MAPPINGS, *_VIEWS)
 _SUBSCRIPTED = (list, tuple, dict, collections.deque, collections.OrderedDict, collections.defaultdict)
 _FUNCTIONS = (types.FunctionType, types.MethodType, partial)
@@ -225,7 +226,7 @@ class Reach:
         for name, use in uses.globals.items():
             self._watch(namespace, name, partial(namespace.get, name, MISSING), use, name)
             if name not in namespace:
-                self._follow(function.__builtins__.get(name), use, name)
+                self._follow(vars(builtins).get(name), use, name)
         positional = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
         for name, default in [*positional, *(function.__kwdefaults__ or {}).items()]:
             if uses.variables.get(name) or not isinstance(default, _CONTAINERS):
