@@ -89,6 +89,13 @@ CHANGES = [
     ("@dataclasses.dataclass|class C: k: int = 1|c = C()|f = lambda: dataclasses.asdict(c)", "c.k = 2", "c.k"),
     ("c = Box(k=1)|f = functools.partial(lambda c: c.k, c=c)", "c.k = 2", "the function['c'].k"),
     ("k = 1|@contextlib.contextmanager|def g(): yield k|def f():| with g() as j: return j", "k = 2", "k"),
+    ("def g(): return 1|f = lambda: g()", "g.__code__ = (lambda: 2).__code__", "g"),
+    ("k = 1|g = functools.lru_cache(0)(lambda: k)|f = lambda: g()", "k = 2", "k"),
+    ("c = Box(k=[1, 1])|f = lambda: (c.k[0], [*vars(c).values()])", "c.k[1] = 2", "c.k"),
+    ("class C:| def add(s): return k|k = 1; c = [C()]|f = lambda: c[0].add()", "k = 2", "k"),
+    ("import threading; c = threading.local(); c.k = 1|f = lambda: c.k", "c.k = 2", "c.k"),
+    ("c = collections.ChainMap({'k': 1})|f = lambda: c['k']", "c['k'] = 2", "c.maps[0]"),
+    ("import scipy.sparse as sp; c = sp.eye(2).tocsr()|f = lambda: c.sum()", "c.data[0] = 2", "c.data"),
     ("def f(): return f.k|f.k = 1", "f.k = 2", "f.k"),
     ("c = [1, 2]|f = lambda: sum(c)", "c[1] = 3", "c"),
     ("c = [1, 2]|f = lambda: c[-1]", "c.append(3)", "c[-1]"),
@@ -179,6 +186,7 @@ def test_other_changes_and_tallies_do_not_count(source, change):
         ("def f():| from time import perf_counter| return perf_counter()", "clock"),
         ("f = lambda: datetime.datetime.now()", "clock"),
         ("f = lambda: os.urandom(1)", "urandom"),
+        ("f = lambda: np.loadtxt(['1'])", "reads a file"),
         ("f = lambda: eval('1')", "eval"),
         ("c = itertools.count()|f = lambda: next(c)", "iterator c"),
         ("c = (i for i in range(9))|f = lambda: next(c)", "iterator c"),
@@ -188,6 +196,8 @@ def test_other_changes_and_tallies_do_not_count(source, change):
         ("c = Box(n=0)|def f(): c.n += 1; return c.n > 100", "changes c.n"),
         ("n = [0]|def g(): return n[0]|def f(): n[0] += 1; return g()", "changes n[0]"),
         ("class N(nn.Block):| n = 0| def forward(s): s.n += 1; return s.n|m = N()|f = lambda: m()", "changes m.n"),
+        ("class C(list): __len__ = None|c = C()|f = lambda: c is None", "c, which cannot be inspected"),
+        ("import contextvars; c = contextvars.ContextVar('c', default=1)|f = lambda: c.get()", "ContextVar"),
         ("c = np.ones(10**6)|f = lambda: c[5]", "array c"),
         ("c = [0] * 9999; i = 1|f = lambda: c[i]", "too many items"),
         ("d = nn.Flatten(); d.register_forward_hook(lambda *_: 0)|f = lambda: d(nd.ones(2))", "hook"),
@@ -214,6 +224,13 @@ def test_arguments_and_the_environment_are_watched(monkeypatch):
     monkeypatch.setenv("SCALE", "2")
     assert not by_argument.hold()
     assert not by_environment.hold()
+
+
+def test_plain_arguments_need_no_guard_and_their_arrays_are_not_kept():
+    arrays = [nd.ones(1)]
+    guards, reason = traced(lambda *_: 0, 1, 2.5, "a", None, {"x": arrays})
+    reference = weakref.ref(arrays.pop())
+    assert reason is None and guards.hold() and reference() is None
 
 
 def test_an_installed_model_counts_with_its_helpers(monkeypatch):
