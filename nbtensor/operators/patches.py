@@ -43,7 +43,7 @@ def add_in_place(backend: Backend, target: Buffer, patches: Sequence[Patch]) -> 
         op.add_to(backend, target, *[array._data for array in inputs])
 
 
-class _AddPatches(Op):
+class AddPatches(Op):
     """The first input, plus each of `ops` applied to its count of the others."""
 
     name: str
@@ -76,7 +76,7 @@ def sum_patches(base: Tensor | None, patches: Sequence[Patch]) -> Tensor:
         return base
     if local.mode.builder is not None:
         ops, counts = tuple([op for op, _ in patches]), tuple([len(inputs) for _, inputs in patches])
-        op = _AddPatches(name="_add_patches", ops=ops, counts=counts)
+        op = AddPatches(name="_add_patches", ops=ops, counts=counts)
         return apply(op, [base, *[array for _, inputs in patches for array in inputs]])
     # Without a plan, since the cache would hold one for each number of patches, and each as large as that number.
     backend, spec = backend_of(base.ctx), base._spec

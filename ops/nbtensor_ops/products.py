@@ -22,7 +22,8 @@ class Epilogue(NamedTuple):
     """What follows a product of floats, in this order. Each step rounds as it would in a pass of its own.
 
     The bias has a number for each column, and the residual one for each element. The bounds keep NaN.
-    The activation is `formulas.sigmoid` or `formulas.tanh`.
+    The activation is `formulas.sigmoid` or `formulas.tanh`. On the CPU it may be `formulas.relu_slope`, with no bounds,
+    which takes the residual as its second argument instead of having it added.
     """
 
     has_bias: bool = False

@@ -5,7 +5,7 @@ from typing import Any
 
 from nbtensor.core.arguments import FLOAT32, FLOAT64, DType, Shape
 from nbtensor.core.graph import Entry, Node
-from nbtensor.core.op import Op, kernel
+from nbtensor.core.op import Op, kernel, on_cpu
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, Spec
 from nbtensor.engine.fusion.graph import Call, Graph, spec_at
@@ -84,12 +84,17 @@ def _as_fused(call: Call | None, spec: Spec) -> tuple[_FusedProduct, Sequence[En
     return _FusedProduct(name=op.name, product=product, shape=spec.shape, epilogue=epilogue, is_packed=False), inputs
 
 
-def _open_product(entry: Entry, graph: Graph) -> tuple[_FusedProduct, Sequence[Entry]] | None:
-    """The product that gives `entry`, perhaps reshaped, if nothing else needs it and it has no activation yet."""
+def sole_product(entry: Entry, graph: Graph) -> tuple[_FusedProduct, Sequence[Entry]] | None:
+    """The product that gives `entry`, perhaps reshaped, if nothing else needs it."""
     call = graph(entry)
     while call and isinstance(call[0], Reshaping):
         call = graph(call[1][0])
-    found = _as_fused(call, spec_at(entry))
+    return _as_fused(call, spec_at(entry))
+
+
+def _open_product(entry: Entry, graph: Graph) -> tuple[_FusedProduct, Sequence[Entry]] | None:
+    """`sole_product`, if that has no activation yet."""
+    found = sole_product(entry, graph)
     return found if found and found[0].epilogue == Epilogue(*found[0].epilogue[:2]) else None
 
 
@@ -140,4 +145,15 @@ def _activate_product(node: Node, graph: Graph) -> Call | None:
     return found and (_extended(found[0], node, suffix, **steps), found[1])
 
 
-FUSIONS = (_pack_weight, _add_to_product, _activate_product)
+def _gate_product(node: Node, graph: Graph) -> Call | None:
+    """ReLU's gradient, in the product that gives the gradient of its output."""
+    if not (isinstance(node.op, Binary) and node.op.formula is formulas.relu_slope and on_cpu(node.op, node.plan.spec)):
+        return None
+    found, sizes = _open_product(node.inputs[0], graph), {spec_at(entry).size for entry in node.inputs}
+    if not found or found[0].epilogue.has_residual or len(sizes) > 1 or not _are_dense(node.inputs, node.plan.dtype):
+        return None
+    gated = _extended(found[0], node, "relu_slope", has_residual=True, activation=formulas.relu_slope)
+    return gated, (*found[1], node.inputs[1])
+
+
+FUSIONS = (_pack_weight, _add_to_product, _activate_product, _gate_product)

@@ -3,13 +3,20 @@
 from collections.abc import Callable, Collection, Sequence
 
 from nbtensor.core.graph import Entry, Node
-from nbtensor.engine.fusion import chains, convolutions, folding, products
+from nbtensor.engine.fusion import chains, convolutions, folding, products, rankings
 from nbtensor.engine.fusion.channels_last import conversion, separable
 from nbtensor.engine.fusion.graph import Graph
 
 # Each rewrites a whole graph, before the rules that look at one node.
 PASSES: tuple[Callable[[Graph], None], ...] = (conversion.keep_channels_last,)
-FUSIONS = (*separable.FUSIONS, *folding.FUSIONS, *convolutions.FUSIONS, *products.FUSIONS, *chains.FUSIONS)
+FUSIONS = (
+    *separable.FUSIONS,
+    *folding.FUSIONS,
+    *convolutions.FUSIONS,
+    *products.FUSIONS,
+    *rankings.FUSIONS,
+    *chains.FUSIONS,
+)
 
 
 def fuse(nodes: Sequence[Node], needed: Collection[Entry], parameters: Collection[Node]) -> Graph:

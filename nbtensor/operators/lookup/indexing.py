@@ -42,7 +42,7 @@ from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
 
 
-class _Choosing(Op):
+class Choosing(Op):
     """An operator that chooses elements along an axis, by indices that have the data's sizes on the other axes."""
 
     rearranges = True
@@ -86,14 +86,15 @@ class PlaceAlong(Placing):
     chosen: int
     mode: str
 
-    def _lines(self) -> Shape:
+    def lines(self) -> Shape:
+        """The shape of the inputs, with the rank of the output."""
         return (*self.shape[: self.axis], self.chosen, *self.shape[self.axis + 1 :])
 
     def infer_shape(self, values: Spec, ids: Spec) -> Shape:
         return self.shape
 
     def add_to(self, backend: Backend, target: Buffer, *inputs: Buffer) -> None:
-        values, ids = (part.reshape(self._lines()) for part in inputs)
+        values, ids = (part.reshape(self.lines()) for part in inputs)
         positions = positions_of(backend, ids, self.shape[self.axis], self.mode, self.name, known=True)
         backend.add_along(target, values, positions, self.axis)
 
@@ -105,10 +106,10 @@ class PlaceAlong(Placing):
 
     def gradient(self, step: Step, grad: Tensor, values: Tensor, ids: Tensor) -> list[Tensor | None]:
         gather = GatherAlong(axis=self.axis, mode=self.mode, caller=self.name)
-        return [view_as(apply2(gather, grad, view_as(ids, self._lines())), values.shape), None]
+        return [view_as(apply2(gather, grad, view_as(ids, self.lines())), values.shape), None]
 
 
-class GatherAlong(_Choosing):
+class GatherAlong(Choosing):
     """Elements chosen along `axis`. The indices have the data's shape on the other axes."""
 
     name = "_gather_along"
@@ -149,7 +150,7 @@ class ScatterAlong(Op):
         return [apply2(GatherAlong(axis=self.axis, mode=self.mode, caller=self.caller), grad, ids), None]
 
 
-class _Pick(_Choosing):
+class _Pick(Choosing):
     name = "pick"
     input_names = ("data", "index")
     axis: int | None
@@ -195,7 +196,7 @@ def pick(
     return apply2(op, data, index, common)
 
 
-class _BatchTake(_Choosing):
+class _BatchTake(Choosing):
     name = "batch_take"
     input_names = ("a", "indices")
 

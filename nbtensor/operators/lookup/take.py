@@ -61,11 +61,11 @@ class Take(Op):
         # Grouping the ids pays unless they name single elements, and a good share of them.
         if axis == 0 and (is_sparse or x.ndim > 1 or 16 * ids.size < x.size):
             return [table_gradient(grad, ids, x.shape, self.mode or "padded", is_sparse), None]
-        scatter = cached_op(_ScatterSlices, shape=x.shape, axis=axis, mode=self.mode)
+        scatter = cached_op(ScatterSlices, shape=x.shape, axis=axis, mode=self.mode)
         return [apply2(scatter, densely(grad), densely(ids)), None]
 
 
-class _ScatterSlices(Op):
+class ScatterSlices(Op):
     """Zeros of `shape`, with each slice added where `take` has found it."""
 
     name = "_scatter_slices"

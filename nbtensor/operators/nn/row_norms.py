@@ -50,7 +50,7 @@ class StandardiseRows(_OnRows):
         grad, of_mean, of_spread = grads
         if local.mode.recording or grad is None or of_mean is not None or of_spread is not None:
             return self._composed_gradient(step, grads, x, gamma)
-        fused = cached_op(_Slopes, matrix=self.matrix, by_row=self.by_row)
+        fused = cached_op(StandardiseSlopes, matrix=self.matrix, by_row=self.by_row)
         return apply(fused, (densely(grad), x, gamma, step.result(1), step.result(2)))
 
     def _composed_gradient(self, step: Step, grads: list[Tensor | None], x: Tensor, gamma: Tensor) -> list[Tensor]:
@@ -69,7 +69,7 @@ class StandardiseRows(_OnRows):
         return [view_as(of_x, x.shape).astype(x.dtype, copy=False), (grad * standard).sum(shared), grad.sum(shared)]
 
 
-class _Slopes(_OnRows):
+class StandardiseSlopes(_OnRows):
     """The gradients of `StandardiseRows` from that of its first output, in one kernel. It is never recorded."""
 
     name = "_standardise_rows_gradient"

@@ -53,13 +53,15 @@ class Normalise(SameShape):
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor]:
         y, grad = step.result(), densely(grad)
         if not local.mode.recording:
-            return [apply2(cached_op(_Slopes, axis=self.axis, logarithm=self.logarithm, scale=self.scale), grad, y)]
+            return [
+                apply2(cached_op(NormaliseSlopes, axis=self.axis, logarithm=self.logarithm, scale=self.scale), grad, y)
+            ]
         if self.logarithm:
             return [(grad - y.exp() * grad.sum(self.axis, keepdims=True)) * self.scale]
         return [y * (grad - (grad * y).sum(self.axis, keepdims=True)) * self.scale]
 
 
-class _Slopes(SameShape):
+class NormaliseSlopes(SameShape):
     """The gradient of `Normalise` in one kernel. It is never recorded."""
 
     name = "_softmax_gradient"

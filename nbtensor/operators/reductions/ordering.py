@@ -75,7 +75,9 @@ def _extreme_columns(backend: Backend, x: Csr, finds_largest: bool) -> HostArray
     return found
 
 
-class _ArgMax(Op):
+class ArgMax(Op):
+    """See `argmax`."""
+
     name = "argmax"
     finds_largest: ClassVar[bool] = True
     axis: int | None
@@ -113,7 +115,7 @@ class _ArgMax(Op):
         return backend.from_host(found.reshape(plan.shape), plan.dtype)
 
 
-class _ArgMin(_ArgMax):
+class _ArgMin(ArgMax):
     name = "argmin"
     finds_largest = False
 
@@ -121,7 +123,7 @@ class _ArgMin(_ArgMax):
 @builds()
 def argmax(data: T = OMITTED, axis: int | None = None, keepdims: bool = False, **common: Unpack[Common]) -> T:
     """The position of the first largest element, in the input's dtype unless that is too narrow to hold it."""
-    return apply1(_ArgMax(axis=as_optional_int(axis, "axis"), keepdims=as_bool(keepdims, "keepdims")), data, common)
+    return apply1(ArgMax(axis=as_optional_int(axis, "axis"), keepdims=as_bool(keepdims, "keepdims")), data, common)
 
 
 @builds()
@@ -220,7 +222,9 @@ _RESULTS = {
 }
 
 
-class _TopK(_Ordering):
+class TopK(_Ordering):
+    """See `topk`."""
+
     name = "topk"
     k: int
     ret_typ: str
@@ -239,7 +243,7 @@ class _TopK(_Ordering):
         return self.dtype
 
 
-class _TopValues(_TopK, _OrderedValues):
+class _TopValues(TopK, _OrderedValues):
     pass
 
 
@@ -258,7 +262,7 @@ def topk(
     A `k` below 1 takes all. Indices have `dtype`: by default float32, or float64 where that would round them.
     """
     op = cached_op(
-        _TopValues if ret_typ in ("value", "both") else _TopK,
+        _TopValues if ret_typ in ("value", "both") else TopK,
         axis=as_optional_int(axis, "axis"),
         k=as_int(k, "k"),
         is_ascend=as_bool(is_ascend, "is_ascend"),

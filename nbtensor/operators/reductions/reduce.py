@@ -181,7 +181,9 @@ def row_extremes(backend: Backend, x: Csr, is_largest: bool) -> HostArray:
     return (matrix.max(1) if is_largest else matrix.min(1)).toarray().ravel()
 
 
-class _Extreme(Reduction):
+class Extreme(Reduction):
+    """The largest or the smallest element, as `formula` chooses."""
+
     rearranges = True
     formula: ClassVar[Rule]
 
@@ -213,12 +215,12 @@ class _Extreme(Reduction):
         return [masked(view_as(grad, kept), densely(x) == view_as(step.result(), kept))]
 
 
-class _Max(_Extreme):
+class _Max(Extreme):
     name = "max"
     formula = formulas.maximum
 
 
-class _Min(_Extreme):
+class _Min(Extreme):
     name = "min"
     formula = formulas.minimum
 

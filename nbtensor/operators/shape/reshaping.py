@@ -250,7 +250,9 @@ def squeeze(data: T = OMITTED, axis: Axes = None, **common: Unpack[Common]) -> T
     return apply1(Squeeze(axis=as_ints(axis, "axis") or None), data, common)
 
 
-class _Permuting(Op):
+class Permuting(Op):
+    """Puts the axes in another order."""
+
     rearranges = True
 
     def order(self, rank: int) -> Shape:
@@ -283,7 +285,7 @@ class _Permuting(Op):
         return [apply1(cached_op(Transpose, axes=tuple(map(self.order(x.ndim).index, range(x.ndim)))), grad)]
 
 
-class Transpose(_Permuting):
+class Transpose(Permuting):
     """See `transpose`."""
 
     name = "transpose"
@@ -301,7 +303,7 @@ def transpose(data: T = OMITTED, axes: Axes = None, **common: Unpack[Common]) ->
     return apply1(Transpose(axes=as_ints(axes, "axes")), data, common)
 
 
-class _SwapAxes(_Permuting):
+class _SwapAxes(Permuting):
     name = "SwapAxis"
     dim1: int
     dim2: int

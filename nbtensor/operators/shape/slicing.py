@@ -151,7 +151,7 @@ class Slicing(Op):
         region, unused = self._planned(step.node.plan), [None] * len(others)
         if step.wants(0) == ROW_SPARSE and region[0].step > 0:
             return [apply1(cached_op(_PlaceRows, spans=region, shape=x.shape), densely(grad)), *unused]
-        return [patch(cached_op(_Place, spans=region, shape=x.shape), densely(grad)), *unused]
+        return [patch(cached_op(PlaceRegion, spans=region, shape=x.shape), densely(grad)), *unused]
 
 
 class _TakeRegion(Slicing):
@@ -167,7 +167,7 @@ def take_region(x: Tensor, region: Region) -> Tensor:
     return view(_TakeRegion(spans=region), x)
 
 
-class _Place(Placing):
+class PlaceRegion(Placing):
     """The input has the region's shape, but for axes of size 1."""
 
     name = "_place"
@@ -187,7 +187,7 @@ class _Place(Placing):
         return [view_as(densely(take_region(grad, self.spans)), x.shape)]
 
 
-class _PlaceRows(_Place):
+class _PlaceRows(PlaceRegion):
     """For a region whose rows ascend. Like a conversion from dense storage, it drops rows of zeros."""
 
     name = "_place_rows"
@@ -206,7 +206,7 @@ class _PlaceRows(_Place):
 
 def place(x: Tensor, region: Region, shape: Shape) -> Tensor:
     """Zeros of `shape`, with `x` in `region`."""
-    return apply1(_Place(spans=region, shape=shape), x)
+    return apply1(PlaceRegion(spans=region, shape=shape), x)
 
 
 class ReplaceRegion(Op):

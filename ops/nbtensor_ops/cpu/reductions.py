@@ -17,6 +17,7 @@ from nbtensor_ops.language import Argument, Flat, FlatOut, Formula, Ids, Number,
 from nbtensor_ops.launcher import producer
 from nbtensor_ops.layout import Shape, broadcast_layout
 from nbtensor_ops.maths import fma, like, where
+from nbtensor_ops.routines import chained
 from nbtensor_ops.simd import LANES, convert, first_lanes, lane, load, rotate, splat, store
 from nbtensor_ops.summation import TERMS_PER_BLOCK, settle
 
@@ -284,7 +285,7 @@ def _prepare(
     one_pass = producer(launch, tasks, grain, fixed, shape, out_dtype)
     rest = _prepare(combine, _element, (shape, (), kept), (out_dtype, out_dtype), new_shape, divisor)
     assert rest is not None
-    return lambda *operands: rest(one_pass(*operands))
+    return chained(one_pass, rest)
 
 
 def prepare_reduce(

@@ -4,18 +4,23 @@
 Beside float16 data they are float32, as are the statistics.
 """
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from nbtensor_ops import maths
+from nbtensor_ops.backend import DType
 from nbtensor_ops.cpu.lines import FARTHEST_PREFETCH, line_sum, line_sums, row_line
 from nbtensor_ops.cpu.memory import Buffer, cast
-from nbtensor_ops.cpu.reductions import fold, padded, reduce
+from nbtensor_ops.cpu.reductions import fold, padded, prepare_reduce
 from nbtensor_ops.formulas import add
 from nbtensor_ops.kernel import FLOAT32, FLOAT64, grain_for, kernel
 from nbtensor_ops.language import Argument, Flat, FlatOut, Number, Real, Rows, RowsOut, inline
-from nbtensor_ops.launcher import empty
+from nbtensor_ops.launcher import empty, zeros
+from nbtensor_ops.layout import Shape
 from nbtensor_ops.maths import fma, like
+from nbtensor_ops.routines import AT_ONCE, Stage, Steps, parts_of
 from nbtensor_ops.simd import LANES, lane, load, prefetch, scalar, splat, store
 
 _Float32 = Annotated[Any, Argument("float32", 1)]
@@ -94,12 +99,20 @@ def _standardise_halves(
     return _standardise_tiles(lo, hi, x, gamma, beta, by_row, eps, out, means, spreads)
 
 
+def standardise_rows_into(
+    launch: Callable[..., Any], results: Sequence[Buffer], x: Buffer, gamma: Buffer, beta: Buffer, eps: float,
+    by_row: bool,
+) -> Any:  # fmt: skip
+    """The launch of `standardise_rows`, whose status is not 0 if float32 is too narrow."""
+    (rows, width), standardise = x.shape, (_standardise if x.dtype == gamma.dtype else _standardise_halves)[x.dtype]
+    return launch(standardise, rows, grain_for(2 * (width + LANES)), x, gamma, beta, by_row, eps, *results)
+
+
 def standardise_rows(x: Buffer, gamma: Buffer, beta: Buffer, eps: float, by_row: bool) -> tuple[Buffer, Buffer, Buffer]:
     """`(x - mean) / spread * gamma + beta`, then each row's `mean` and `spread`, which is `sqrt(variance + eps)`."""
-    (rows, width), dtype, wide = x.shape, x.dtype, gamma.dtype
+    rows, dtype, wide = len(x), x.dtype, gamma.dtype
     results = empty(x.shape, dtype), empty((rows,), wide), empty((rows,), wide)
-    launch = (_standardise if dtype == wide else _standardise_halves)[dtype]
-    if launch(rows, grain_for(2 * (width + LANES)), x, gamma, beta, by_row, eps, *results) and dtype == FLOAT32:
+    if standardise_rows_into(AT_ONCE.launch, results, x, gamma, beta, eps, by_row) and dtype == FLOAT32:
         x, gamma, beta = (cast(part, FLOAT64) for part in (x, gamma, beta))
         out, means, spreads = standardise_rows(x, gamma, beta, eps, by_row)
         return cast(out, dtype), cast(means, dtype), cast(spreads, dtype)
@@ -161,15 +174,34 @@ def _standardise_gradient_of_halves(
     _gradient_of_blocks(lo, hi, grad, x, gamma, means, spreads, by_row, block, out, of_gamma, of_beta)
 
 
+def standardise_rows_gradient_into(
+    on: Stage, results: Sequence[Buffer], grad: Buffer, x: Buffer, gamma: Buffer, means: Buffer, spreads: Buffer,
+    by_row: bool,
+) -> None:  # fmt: skip
+    """The steps of `standardise_rows_gradient`, for data that is not empty."""
+    (rows, width), dtype, count, (out, *totals) = x.shape, x.dtype, gamma.size, results
+    block = 1 if by_row else min(max(rows // 8, 4), _MOST_ROWS_PER_BLOCK)
+    blocks, grain = -(-rows // block), grain_for(3 * block * (width + LANES))
+    shape = rows // count if by_row else blocks, count
+    shares = on.temporary(shape, gamma.dtype), on.temporary(shape, gamma.dtype)
+    launch = (_standardise_gradient if dtype == gamma.dtype else _standardise_gradient_of_halves)[dtype]
+    on.launch(launch, blocks, grain, grad, x, gamma, means, spreads, by_row, block, out, *shares)
+    for total, share in zip(totals, shares, strict=True):
+        _adding_shares(shape, gamma.dtype)(on, total, share)
+    on.release(*shares)
+
+
+@functools.lru_cache(64)
+def _adding_shares(shape: Shape, dtype: DType) -> Steps:
+    return parts_of(prepare_reduce(add, shape, dtype, (0,), shape[1:]))[0]
+
+
 def standardise_rows_gradient(
     grad: Buffer, x: Buffer, gamma: Buffer, means: Buffer, spreads: Buffer, by_row: bool
 ) -> tuple[Buffer, Buffer, Buffer]:
     """The gradients of `x`, `gamma` and `beta`, given that of the first result of `standardise_rows`."""
-    (rows, width), dtype, count = x.shape, x.dtype, len(gamma)
-    block = 1 if by_row else min(max(rows // 8, 4), _MOST_ROWS_PER_BLOCK)
-    blocks, grain = -(-rows // block), grain_for(3 * block * (width + LANES))
-    shares = rows // (count or 1) if by_row else blocks, count
-    out, of_gamma, of_beta = empty(x.shape, dtype), empty(shares, gamma.dtype), empty(shares, gamma.dtype)
-    launch = (_standardise_gradient if dtype == gamma.dtype else _standardise_gradient_of_halves)[dtype]
-    launch(blocks, grain, grad, x, gamma, means, spreads, by_row, block, out, of_gamma, of_beta)
-    return out, reduce(add, of_gamma, (0,)).reshape(count), reduce(add, of_beta, (0,)).reshape(count)
+    results = empty(x.shape, x.dtype), empty((len(gamma),), gamma.dtype), empty((len(gamma),), gamma.dtype)
+    if not x.size:
+        return results[0], zeros(gamma.shape, gamma.dtype), zeros(gamma.shape, gamma.dtype)
+    standardise_rows_gradient_into(AT_ONCE, results, grad, x, gamma, means, spreads, by_row)
+    return results

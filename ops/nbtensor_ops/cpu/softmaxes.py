@@ -21,6 +21,7 @@ from nbtensor_ops.language import Flat, FlatOut, Formula, Number, Real, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.layout import around
 from nbtensor_ops.maths import fma, like, where
+from nbtensor_ops.routines import AT_ONCE, Stage
 from nbtensor_ops.simd import LANES, first_lanes, lane, load, prefetch, reinterpret, splat, store
 
 # A tile's scores and results fit the first cache together.
@@ -175,19 +176,25 @@ def _softmax_of_columns(
         _normalise(operands, line, _finished(totals, scale, logarithm, weigh))
 
 
+def softmax_into(on: Stage, out: Buffer, x: Buffer, axis: int, logarithm: bool, scale: float) -> None:
+    """The steps of `softmax`, for float32 or float64."""
+    (outer, length, inner), variant = around(x.shape, axis), _variant(x.dtype)
+    if inner != 1:
+        tasks = line_tasks(outer, length, inner, 4)
+        on.launch(_softmax_of_columns[variant], *tasks, x, length, inner, scale, logarithm, out)
+    elif length < SHORT:
+        grain = whole_tiles(grain_for(4 * length + LANES))
+        on.launch(_softmax_of_short_rows[variant], outer, grain, x, length, scale, logarithm, out)
+    else:
+        on.launch(_softmax_of_rows[variant], outer, grain_for(4 * length), x, length, scale, logarithm, out)
+
+
 def softmax(x: Buffer, axis: int, logarithm: bool, scale: float = 1.0) -> Buffer:
     """Softmax, or its logarithm, of `x` times a positive `scale`, along `axis`."""
     if x.dtype == np.float16:  # the kernels keep their working in the result
         return cast(softmax(cast(x, FLOAT32), axis, logarithm, scale), x.dtype)
-    (outer, length, inner), out, variant = around(x.shape, axis), empty(x.shape, x.dtype), _variant(x.dtype)
-    if inner != 1:
-        _softmax_of_columns[variant](*line_tasks(outer, length, inner, 4), x, length, inner, scale, logarithm, out)
-    elif length < SHORT:
-        _softmax_of_short_rows[variant](
-            outer, whole_tiles(grain_for(4 * length + LANES)), x, length, scale, logarithm, out
-        )
-    else:
-        _softmax_of_rows[variant](outer, grain_for(4 * length), x, length, scale, logarithm, out)
+    out = empty(x.shape, x.dtype)
+    softmax_into(AT_ONCE, out, x, axis, logarithm, scale)
     return out
 
 
@@ -218,9 +225,16 @@ def _softmax_gradient(
             at += step
 
 
+def softmax_gradient_into(
+    on: Stage, out: Buffer, grad: Buffer, y: Buffer, axis: int, logarithm: bool, scale: float
+) -> None:
+    """The steps of `softmax_gradient`."""
+    (outer, length, inner), launch = around(y.shape, axis), _softmax_gradient[_variant(y.dtype)]
+    on.launch(launch, *line_tasks(outer, length, inner, 3), grad, y, length, inner, scale, logarithm, out)
+
+
 def softmax_gradient(grad: Buffer, y: Buffer, axis: int, logarithm: bool, scale: float) -> Buffer:
     """The gradient of the input of `softmax`, given that of its result `y`."""
-    (outer, length, inner), out = around(y.shape, axis), empty(y.shape, y.dtype)
-    launch = _softmax_gradient[_variant(y.dtype)]
-    launch(*line_tasks(outer, length, inner, 3), grad, y, length, inner, scale, logarithm, out)
+    out = empty(y.shape, y.dtype)
+    softmax_gradient_into(AT_ONCE, out, grad, y, axis, logarithm, scale)
     return out

@@ -19,6 +19,7 @@ from nbtensor_ops.language import Flat, FlatOut, Real, inline
 from nbtensor_ops.launcher import available_cores, empty, get_num_threads, producer
 from nbtensor_ops.layout import Shape
 from nbtensor_ops.products import Epilogue, Product
+from nbtensor_ops.routines import Stage, routine
 from nbtensor_ops.simd import LANES, load, prefetch, store
 
 # How the kernel gets at a factor: in place, along its rows or across them; through a copy of each piece, plain or
@@ -140,11 +141,12 @@ def _report_strip_width(lo: int, hi: int, sample: Flat) -> int:
 
 
 @functools.cache
-def _strip_width(dtype: DType) -> int:
+def strip_width_for(dtype: DType) -> int:
+    """`strip_width` in the kernels that are in use."""
     return _report_strip_width[dtype](1, 0, empty((1,), dtype))
 
 
-def _even_share(size: int, count: int, unit: int) -> int:
+def even_share(size: int, count: int, unit: int) -> int:
     """The least multiple of `unit` of which `count` cover `size`."""
     return -(-size // (count * unit)) * unit
 
@@ -152,7 +154,7 @@ def _even_share(size: int, count: int, unit: int) -> int:
 def stretch_for(depth: int, transpose_a: bool, dtype: DType) -> int:
     """How many terms are summed on their own before they join the total: all, or else whole panels."""
     longest = (_FLIPPED_STRETCH_BYTES if transpose_a else _STRETCH_BYTES) // dtype.itemsize
-    return depth if depth <= longest else _even_share(depth, -(-depth // longest), PANEL)
+    return depth if depth <= longest else even_share(depth, -(-depth // longest), PANEL)
 
 
 def _cut(pieces: int, rows: int, columns: int, across: int, wanted: int, is_shared: bool) -> tuple[int, int]:
@@ -177,7 +179,7 @@ def _forms(product: Product, stretch: int, dtype: DType) -> tuple[int, int]:
     _, rows, _, columns, transpose_a, transpose_b = product
     near = _NEAR_BYTES // (stretch * dtype.itemsize)
     a_form = _AS_STORED if not transpose_a else _ACROSS if rows <= max(near, LANES) else _FLIPPED
-    is_b_near = columns <= max(near, _strip_width(dtype)) or max(rows, stretch) <= TILE_ROWS
+    is_b_near = columns <= max(near, strip_width_for(dtype)) or max(rows, stretch) <= TILE_ROWS
     return a_form, _FLIPPED if transpose_b else _AS_STORED if is_b_near and not columns % LANES else _COPIED
 
 
@@ -198,14 +200,14 @@ def prepare_blocks(
     """The products of each `span` of the depth, one after the other in a buffer of `shape`."""
     stack, rows, depth, columns = sizes = product[:4]
     pieces, stretch = -(-depth // span) * stack, stretch_for(span, product.transpose_a, dtype)
-    (a_form, b_form), strip = _forms(product, stretch, dtype), _strip_width(dtype)
+    (a_form, b_form), strip = _forms(product, stretch, dtype), strip_width_for(dtype)
     work = stack * (rows + TILE_ROWS) * (depth + LANES) * max(columns, LANES)  # with the cost of packing and storing
     # A plan outlives a change in the number of threads.
     threads = min(max(_CORES, get_num_threads()), work // _SHARED_WORK) or 1
     block = (_FLIPPED_BLOCK_BYTES if a_form == _FLIPPED else _BLOCK_BYTES) // dtype.itemsize
     widest = max(block // (max(stretch, PANEL) * PANEL), 1) * PANEL
     down, across = _cut(pieces, rows, columns, -(-columns // widest), threads, is_packed and depth * columns <= block)
-    block_rows, block_columns = _even_share(rows, down, TILE_ROWS), _even_share(columns, across, strip)
+    block_rows, block_columns = even_share(rows, down, TILE_ROWS), even_share(columns, across, strip)
     tasks = pieces * -(-rows // block_rows) * -(-columns // block_columns)
     parts = threads * min(work // (threads * _PART_WORK) + 1, 8)
     parts = tasks if tasks < 2 * parts and threads > 1 else parts
@@ -214,13 +216,14 @@ def prepare_blocks(
     paces = _paces(product, stretch, block_rows, block_columns, strip)
     routes = (a_form, _PACKED, 0, 0) if is_packed else (a_form, b_form, *paces)
     fixed = *kernel_arguments(epilogue, dtype), *sizes, span, stretch, *routes, block_rows, block_columns, tasks, parts
-    produce = producer(_multiply[dtype], parts, int(parts > 1 or threads == 1), fixed, shape, dtype)
-    if not room:
-        nothing = empty((0,), dtype)
-        return in_kernel_order(functools.partial(produce, nothing, nothing), epilogue, dtype)
+    launch, grain, nothing = _multiply[dtype], int(parts > 1 or threads == 1), empty((0,), dtype)
 
-    def multiply(*inputs: Buffer) -> Buffer:
-        scratch = empty((parts, room), dtype)
-        return produce(scratch, scratch, *inputs)
+    def steps(on: Stage, out: Buffer, *inputs: Buffer) -> None:
+        scratch = on.temporary((parts, room), dtype)
+        on.launch(launch, parts, grain, scratch, scratch, *inputs, *fixed, out)
+        on.release(scratch)
 
-    return in_kernel_order(multiply, epilogue, dtype)
+    if room:
+        return in_kernel_order(routine(steps, shape, dtype), epilogue, dtype)
+    produce = producer(launch, parts, grain, fixed, shape, dtype)
+    return in_kernel_order(functools.partial(produce, nothing, nothing), epilogue, dtype)

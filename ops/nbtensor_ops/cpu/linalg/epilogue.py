@@ -12,21 +12,23 @@ from nbtensor_ops.language import Flat, FlatOut, Real, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.maths import where
 from nbtensor_ops.products import NO_EPILOGUE, Epilogue
+from nbtensor_ops.routines import Stage, parts_of, rearranged, routine
 from nbtensor_ops.simd import LANES, load, splat, store
 
 # What a kernel does after its sums. Each but the first includes the bias, the residual and the bounds.
-NOTHING, _LINEAR, _SIGMOID, _TANH = range(4)
-_STEPS: dict[Any, int] = {None: _LINEAR, formulas.sigmoid: _SIGMOID, formulas.tanh: _TANH}
+NOTHING, _LINEAR, _GATED, _SIGMOID, _TANH = range(5)
+_STEPS: dict[Any, int] = {None: _LINEAR, formulas.relu_slope: _GATED, formulas.sigmoid: _SIGMOID, formulas.tanh: _TANH}
 
 
 @inline
 def _finish_vector(epilogue: Any, out: FlatOut, at: int, count: int, column: int) -> None:
-    bias, residual, low, high, _ = epilogue
+    bias, residual, low, high, steps = epilogue
     x = load(out, at, count)
     if bias.size:
         x += load(bias, column, count) if bias.size > 1 else splat(bias, bias[0])
     if residual.size:
-        x += load(residual, at, count)
+        other = load(residual, at, count)
+        x = formulas.relu_slope(x, other) if steps == _GATED else x + other
     x = where(x < low, splat(out, low), x)
     store(out, at, count, where(x > high, splat(out, high), x))
 
@@ -46,7 +48,7 @@ def finish_block(epilogue: Any, out: FlatOut, at: int, rows: int, width: int, co
             _finish_vector(epilogue, out, start + j, LANES, column + j)
         if whole < width:
             _finish_vector(epilogue, out, start + whole, width - whole, column + whole)
-        for j in range(0, width if steps > _LINEAR else 0, LANES):
+        for j in range(0, width if steps > _GATED else 0, LANES):
             x = load(out, start + j, width - j)
             store(out, start + j, width - j, formulas.sigmoid(x) if steps == _SIGMOID else formulas.tanh(x))
 
@@ -64,7 +66,7 @@ def in_kernel_order(run: Callable[..., Buffer], epilogue: Epilogue, dtype: DType
     if epilogue.has_bias or not epilogue.has_residual:
         return run
     no_bias = empty((0,), dtype)
-    return lambda a, b, residual: run(a, b, no_bias, residual)
+    return rearranged(run, lambda a, b, residual: (a, b, no_bias, residual))
 
 
 @kernel()
@@ -81,10 +83,10 @@ def with_separate_epilogue(
     if epilogue == NO_EPILOGUE:
         return multiply
     finish, grain, fixed = _finish[dtype], grain_for(columns), kernel_arguments(epilogue, dtype)
+    multiply_into, shape, _ = parts_of(multiply)
 
-    def multiply_and_finish(a: Buffer, b: Buffer, *terms: Buffer) -> Buffer:
-        out = multiply(a, b)
-        finish(out.size // columns, grain, *terms, *fixed, columns, out)
-        return out
+    def steps(on: Stage, out: Buffer, a: Buffer, b: Buffer, *terms: Buffer) -> None:
+        multiply_into(on, out, a, b)
+        on.launch(finish, out.size // columns, grain, *terms, *fixed, columns, out)
 
-    return in_kernel_order(multiply_and_finish, epilogue, dtype)
+    return in_kernel_order(routine(steps, shape, dtype), epilogue, dtype)

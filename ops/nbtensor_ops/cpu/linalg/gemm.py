@@ -16,11 +16,13 @@ from nbtensor_ops.cpu.linalg.packing import size_when_packed
 from nbtensor_ops.cpu.linalg.thin import prepare_inner_products, prepare_paired_rows, prepare_weighted_rows
 from nbtensor_ops.cpu.linalg.zero_skipping import is_worth_sampling, skipping_zeros
 from nbtensor_ops.cpu.memory import Buffer, cast
+from nbtensor_ops.cpu.movement.staged import fill_into
 from nbtensor_ops.cpu.reductions import prepare_reduce
 from nbtensor_ops.kernel import FLOAT32, FLOATS
-from nbtensor_ops.launcher import empty, zeros
+from nbtensor_ops.launcher import empty
 from nbtensor_ops.layout import Shape
 from nbtensor_ops.products import NO_EPILOGUE, Epilogue, Product, product_of, stacked_shapes
+from nbtensor_ops.routines import chained, routine
 from nbtensor_ops.simd import LANES
 from nbtensor_ops.summation import TERMS_PER_BLOCK
 
@@ -90,8 +92,7 @@ def _prepare_floats(
                 multiply, product, stretch_for(depth, product.transpose_a, dtype), shape, epilogue
             )
     if spans > 1:
-        by_span, add_up = multiply, prepare_reduce(formulas.add, own_shape, dtype, (0,), shape)
-        multiply = lambda a, b: add_up(by_span(a, b))  # noqa: E731
+        multiply = chained(multiply, prepare_reduce(formulas.add, own_shape, dtype, (0,), shape))
     return multiply if own_epilogue is epilogue else with_separate_epilogue(multiply, epilogue, columns, dtype)
 
 
@@ -118,7 +119,8 @@ def prepare_matmul(
         wide = prepare_matmul(product, FLOAT32, shape, epilogue)
         return lambda *inputs: cast(wide(*[cast(x, FLOAT32) for x in inputs]), dtype)
     if not product.depth:
-        return with_separate_epilogue(lambda a, b: zeros(shape, dtype), epilogue, product.columns, dtype)
+        nothing = routine(lambda on, out, a, b: fill_into(on, out, 0), shape, dtype)
+        return with_separate_epilogue(nothing, epilogue, product.columns, dtype)
     return _prepare_floats(product, dtype, shape, epilogue, is_packed)
 
 
@@ -131,6 +133,19 @@ def packed_size(product: Product, dtype: DType) -> int:
         return 0
     size = size_when_packed(depth, columns)
     return size if size * dtype.itemsize <= _MOST_PACKED_BYTES else 0
+
+
+def order_of_sums(product: Product, dtype: DType) -> int | None:
+    """How `prepare_matmul` sums each element: in stretches of so many terms, or with 0 as an `inner_product`.
+
+    None if it adds up spans.
+    """
+    depth = product.depth
+    if _is_inner(product):
+        return 0 if depth <= _LONGEST_SPAN else None
+    if _is_weighted_sum(product):
+        return depth if depth <= TERMS_PER_BLOCK else None
+    return stretch_for(depth, product.transpose_a, dtype) if _span(product) == depth else None
 
 
 @functools.lru_cache(256)

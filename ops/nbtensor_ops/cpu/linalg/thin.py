@@ -16,6 +16,7 @@ from nbtensor_ops.launcher import producer
 from nbtensor_ops.layout import Shape
 from nbtensor_ops.maths import fma
 from nbtensor_ops.products import Epilogue, Product
+from nbtensor_ops.routines import rearranged
 from nbtensor_ops.simd import LANES, load, splat, store
 
 # The sums for this many columns stay in the first-level cache, beside four rows of the right factor.
@@ -113,7 +114,7 @@ def prepare_weighted_rows(product: Product, span: int, dtype: DType, shape: Shap
     stack, rows, depth, columns = sizes = product[:4]
     if columns == 1 < rows:  # a column lies in memory as its transpose does
         transposed = prepare_weighted_rows(Product(stack, 1, depth, rows, False, False), span, dtype, shape)
-        return lambda a, b: transposed(b, a)
+        return rearranged(transposed, lambda a, b: (b, a))
     tasks = -(-depth // span) * stack * -(-columns // _COLUMNS_PER_TASK)
     grain = grain_for(rows * span * min(columns + LANES, _COLUMNS_PER_TASK))
     fixed = *sizes, span, *((1, rows) if product.transpose_a else (depth, 1))

@@ -8,15 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 from nbtensor_ops.backend import DType
+from nbtensor_ops.cpu.branching import stage_if
 from nbtensor_ops.cpu.linalg.epilogue import NOTHING, finish_block, in_kernel_order, kernel_arguments
 from nbtensor_ops.cpu.linalg.packing import PANEL, pack_panel, transpose_block
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.kernel import FLOAT32, INT64, kernel
-from nbtensor_ops.language import Cube, CubeOut, Flat, FlatOut, IdRows, IdRowsOut, Real, Rows, RowsOut, inline
-from nbtensor_ops.launcher import empty, get_num_threads
+from nbtensor_ops.language import Cube, CubeOut, Flat, FlatOut, IdRows, IdRowsOut, IdsOut, Real, Rows, RowsOut, inline
+from nbtensor_ops.launcher import get_num_threads
 from nbtensor_ops.layout import Shape
 from nbtensor_ops.maths import fma
 from nbtensor_ops.products import Epilogue, Product, stacked_shapes
+from nbtensor_ops.routines import AT_ONCE, Stage, parts_of, reshaped, routine
 from nbtensor_ops.simd import LANES, count_bits, lane_bits, load, lowest_bit, prefetch, splat, store
 
 # A block has PANEL rows, one for each bit of a word, and up to this many vectors in a row: 24 KB.
@@ -31,11 +33,11 @@ _MAX_DENSITY = 0.65
 
 
 @kernel([FLOAT32])
-def _count_in_sample(lo: int, hi: int, a: Flat) -> int:
+def _judge_sample(lo: int, hi: int, a: Flat, most: float, is_sparse: IdsOut) -> None:
     count = 0
     for sample in range(lo, hi):
         count += count_bits(lane_bits(load(a, sample * 2654435761 % (a.size // LANES) * LANES, LANES) != 0))
-    return count
+    is_sparse[0] = int(count < most)
 
 
 def is_worth_sampling(product: Product, dtype: DType) -> bool:
@@ -46,9 +48,11 @@ def is_worth_sampling(product: Product, dtype: DType) -> bool:
     return rows * depth * columns >= _LEAST_WORK and rows * (depth + columns) <= _MAX_ELEMENTS
 
 
-def has_enough_zeros(a: Buffer) -> bool:
-    """Whether a sample of `a` is sparse enough. A wrong guess costs only time."""
-    return _count_in_sample[FLOAT32](_SAMPLES, 0, a) < _MAX_DENSITY * _SAMPLES * LANES
+def has_enough_zeros(a: Buffer, on: Stage = AT_ONCE) -> Buffer:
+    """A temporary flag that says whether a sample of `a` is sparse enough. A wrong guess costs only time."""
+    flag: Buffer = on.temporary((1,), INT64)
+    on.launch(_judge_sample[FLOAT32], _SAMPLES, 0, a, _MAX_DENSITY * _SAMPLES * LANES, flag)
+    return flag
 
 
 @kernel([FLOAT32])
@@ -189,15 +193,24 @@ def skipping_zeros(
     a_shape, b_shape = stacked_shapes(product)
     fixed = kernel_arguments(epilogue, FLOAT32)
 
-    def multiply_nonzeros(a: Buffer, b: Buffer, *terms: Buffer) -> Buffer:
-        panels, out = empty((-(-depth // PANEL), rows, PANEL), FLOAT32), empty(shape, FLOAT32)
-        marks, (bands, strips) = empty(panels.shape[:2], INT64), _cut(rows, columns)
-        _pack_and_mark[FLOAT32](len(panels), 1, a.reshape(a_shape), transpose_a, panels, marks)
-        blocks, matrix = empty((bands * strips, PANEL * _VECTORS * LANES), FLOAT32), out.reshape(rows, columns)
-        partial = empty(matrix.shape, FLOAT32) if depth > stretch else matrix
-        factors = panels, marks, b.reshape(b_shape[1:]), transpose_b
-        _multiply[FLOAT32](len(blocks), 1, *factors, stretch, bands, blocks, partial, *terms, *fixed, matrix)
-        return out
+    def multiply_nonzeros(on: Stage, out: Buffer, a: Buffer, b: Buffer, *terms: Buffer) -> None:
+        count, (bands, strips), matrix = -(-depth // PANEL), _cut(rows, columns), reshaped(out, (rows, columns))
+        panels, marks = on.temporary((count, rows, PANEL), FLOAT32), on.temporary((count, rows), INT64)
+        on.launch(_pack_and_mark[FLOAT32], count, 1, reshaped(a, a_shape), transpose_a, panels, marks)
+        blocks = on.temporary((bands * strips, PANEL * _VECTORS * LANES), FLOAT32)
+        partial = on.temporary((rows if depth > stretch else 0, columns), FLOAT32)
+        factors, rooms = (panels, marks, reshaped(b, b_shape[1:]), transpose_b), (blocks, partial)
+        on.launch(_multiply[FLOAT32], bands * strips, 1, *factors, stretch, bands, *rooms, *terms, *fixed, matrix)
+        on.release(panels, marks, *rooms)
 
-    skipping = in_kernel_order(multiply_nonzeros, epilogue, FLOAT32)
-    return lambda a, *others: (skipping if has_enough_zeros(a) else tiled)(a, *others)
+    skipping = in_kernel_order(routine(multiply_nonzeros, shape, FLOAT32), epilogue, FLOAT32)
+    routes = (True, parts_of(skipping)[0]), (False, parts_of(tiled)[0])
+
+    def steps(on: Stage, out: Buffer, a: Buffer, *others: Buffer) -> None:
+        is_sparse = has_enough_zeros(a, on)
+        for wanted, route in routes:
+            if stage := stage_if(on, is_sparse, wanted):
+                route(stage, out, a, *others)
+        on.release(is_sparse)
+
+    return routine(steps, shape, FLOAT32)

@@ -12,6 +12,7 @@ from nbtensor_ops.kernel import FLOAT32, FLOAT64, FLOATS, INT64, Kernel, grain_f
 from nbtensor_ops.language import Argument, Flat, FlatOut, Ids, IdsOut, inline
 from nbtensor_ops.launcher import empty, zeros
 from nbtensor_ops.layout import Shape, around
+from nbtensor_ops.routines import AT_ONCE, Stage
 from nbtensor_ops.simd import LANES, convert, load, prefetch, splat, store
 from nbtensor_ops.summation import TERMS_PER_BLOCK
 
@@ -46,10 +47,16 @@ def _gather_along(
             start, left = start + length * inner, plane
 
 
+def gather_along_into(on: Stage, out: Buffer, x: Buffer, positions: Buffer, axis: int) -> None:
+    """The steps of `gather_along`."""
+    sizes = x.shape[axis], positions.shape[axis], math.prod(positions.shape[axis + 1 :])
+    on.launch(_gather_along[x.dtype], out.size, 8192, x, positions, *sizes, out)
+
+
 def gather_along(x: Buffer, positions: Buffer, axis: int) -> Buffer:
     """Elements of `x` chosen along `axis`. `positions` has the shape of `x` on the other axes."""
-    shape, out = positions.shape, empty(positions.shape, x.dtype)
-    _gather_along[x.dtype](out.size, 8192, x, positions, x.shape[axis], shape[axis], math.prod(shape[axis + 1 :]), out)
+    out = empty(positions.shape, x.dtype)
+    gather_along_into(AT_ONCE, out, x, positions, axis)
     return out
 
 
@@ -63,10 +70,10 @@ def _own_strip(task: int, inner: int) -> tuple[int, int, int]:
     return task // strips, column, min(_STRIP, inner - column)
 
 
-def _scatter(adding: Kernel, target: Buffer, values: Buffer, positions: Buffer, axis: int) -> None:
+def _scatter(on: Stage, adding: Kernel, target: Buffer, values: Buffer, positions: Buffer, axis: int) -> None:
     outer, chosen, inner = around(values.shape, axis)
     tasks, grain = outer * -(-inner // _STRIP), grain_for(4 * chosen * min(inner, _STRIP))
-    adding[target.dtype](tasks, grain, values, positions, target.shape[axis], chosen, inner, target)
+    on.launch(adding[target.dtype], tasks, grain, values, positions, target.shape[axis], chosen, inner, target)
 
 
 @kernel()
@@ -87,9 +94,9 @@ def _add_along(
             at, within = (at, within + 1) if within + 1 < width else (at + inner, 0)
 
 
-def add_along(target: Buffer, values: Buffer, positions: Buffer, axis: int) -> None:
+def add_along(target: Buffer, values: Buffer, positions: Buffer, axis: int, on: Stage = AT_ONCE) -> None:
     """Add `values` to `target` at `positions` along `axis`; -1 adds nothing. The other sizes of all three agree."""
-    _scatter(_add_along, target, values, positions, axis)
+    _scatter(on, _add_along, target, values, positions, axis)
 
 
 def scatter_along(values: Buffer, positions: Buffer, axis: int, shape: Shape) -> Buffer:
@@ -148,11 +155,16 @@ def _gather_slices(lo: int, hi: int, x: Flat, positions: Ids, length: int, inner
                 store(out, target + j, count, load(x, source + j, count))
 
 
+def gather_slices_into(on: Stage, out: Buffer, x: Buffer, positions: Buffer, axis: int) -> None:
+    """The steps of `gather_slices`."""
+    outer, length, inner = around(x.shape, axis)
+    on.launch(_gather_slices[x.dtype], outer * positions.size, grain_for(inner), x, positions, length, inner, out)
+
+
 def gather_slices(x: Buffer, positions: Buffer, axis: int) -> Buffer:
     """The slices of `x` at the one-dimensional `positions` along `axis`."""
-    outer, length, inner = around(x.shape, axis)
     out = empty((*x.shape[:axis], len(positions), *x.shape[axis + 1 :]), x.dtype)
-    _gather_slices[x.dtype](outer * len(positions), grain_for(inner), x, positions, length, inner, out)
+    gather_slices_into(AT_ONCE, out, x, positions, axis)
     return out
 
 
@@ -175,6 +187,11 @@ def _add_slices(
                 store(
                     out, target + j, width - j, load(out, target + j, width - j) + load(values, source + j, width - j)
                 )
+
+
+def add_slices(on: Stage, target: Buffer, values: Buffer, positions: Buffer, axis: int) -> None:
+    """Add each slice of `values` to `target` at its position. A sum of over TERMS_PER_BLOCK terms would drift."""
+    _scatter(on, _add_slices, target, values, positions, axis)
 
 
 @index_kernel
@@ -233,5 +250,5 @@ def scatter_slices(values: Buffer, positions: Buffer, axis: int, length: int) ->
         wide = FLOAT64 if _may_sum_long(positions) else FLOAT32
         values = values if dtype == wide else cast(values, wide)
     out = zeros(shape, values.dtype)
-    _scatter(_add_slices, out, values, positions, axis)
+    add_slices(AT_ONCE, out, values, positions, axis)
     return out if out.dtype == dtype else cast(out, dtype)
