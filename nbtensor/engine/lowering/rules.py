@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nbtensor.core.arguments import Shape
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan, prepared
-from nbtensor_ops import launcher
+from nbtensor.core.spec import DENSE
 from nbtensor_ops.recording import Place
+from nbtensor_ops.routines import routine_parts
 
 
 class CsrPlace(NamedTuple):
@@ -21,17 +22,18 @@ class CsrPlace(NamedTuple):
 
 
 # Takes a Recording, a list with a Place for each output, and a Place or CsrPlace for each input. It releases the
-# temporaries that it makes. If it records a launch that `may_fail`, the plan's own kernel must then raise the error.
+# temporaries that it makes. If a launch that `may_fail` does, the plan's own kernel raises, or gives the result.
 Lowering = Callable[..., None]
 
 
 def as_producer(op: Op, plan: Plan) -> Lowering | None:
-    """The lowering of a plan whose kernel is a single `launcher.producer`."""
+    """The lowering of a plan whose kernel is a `launcher.producer` or a `routine`."""
     run = prepared(plan).run
-    run = getattr(run, "unobserved", run)
-    if launcher.producer_parts(run) is None:
+    parts = routine_parts(getattr(run, "unobserved", run))
+    if parts is None:
         return None
-    return lambda recording, outputs, *inputs: recording.produce(run, outputs[0], *inputs, *op.varying)
+    steps, shape, _ = parts
+    return lambda recording, outputs, *inputs: steps(recording, outputs[0].view(shape), *inputs, *op.varying)
 
 
 @functools.singledispatch
@@ -41,3 +43,31 @@ def lowering_of(op: Op, plan: Plan) -> Lowering | None:
     Register a rule for a class of operators with `lowering_of.register`.
     """
     return as_producer(op, plan)
+
+
+def dense_rule(*kinds: type[Op]) -> Callable[[Callable[[Any, Plan], Lowering | None]], Any]:
+    """Register a rule for those calls of `kinds` whose inputs are dense, and in which no array is empty."""
+
+    def register(rule: Callable[[Any, Plan], Lowering | None]) -> Any:
+        def checked(op: Op, plan: Plan) -> Lowering | None:
+            is_plain = all(spec.stype == DENSE and spec.size for spec in (*plan.inputs, *plan.outputs))
+            return rule(op, plan) if is_plain else None
+
+        for kind in kinds:
+            lowering_of.register(kind, checked)
+        return rule
+
+    return register
+
+
+class Lowered(Op):
+    """An operator that exists only as launches. `parts` names those that it stands for."""
+
+    name: str
+    lowering: Lowering
+    parts: tuple[str, ...]
+
+
+@lowering_of.register
+def _its_own(op: Lowered, plan: Plan) -> Lowering:
+    return op.lowering
