@@ -161,3 +161,34 @@ def test_empty_arrays_keep_their_own_kernels():
     x, weight = normal((3, 0), (0, 4))
     replayed = programs(lambda x, w: [nd.dot(x, w).tanh(), x.T, x.sum(1), x.softmax(axis=0)], [x, weight], 2)[0]
     assert replayed.call([x, weight])[0][0].asnumpy().tolist() == [0] * 15
+
+
+def launches(program):
+    return [launch[0] for node in program.nodes for launch in getattr(node.op, "launches", ())]
+
+
+def test_a_bias_gradient_is_summed_before_the_next_layer():
+    def layers(x, weight, first, second):
+        return [nd.FullyConnected(nd.FullyConnected(x, weight, first, num_hidden=64), weight, second, num_hidden=64)]
+
+    def biases_first(first, second, x, weight):
+        return layers(x, weight, first, second)
+
+    names = launches(check(biases_first, normal((64,), (64,), (512, 64), (64, 64)), 2))
+    assert names[-5:] == ["reduce_blocks", "reduce_blocks", "multiply", "reduce_blocks", "reduce_blocks"]
+
+
+def test_the_parts_of_a_split_are_read_in_place_unless_they_are_returned(monkeypatch):
+    def function(x):
+        first, second, _ = nd.split(x, 3, axis=0, squeeze_axis=True)
+        return [nd.dot(first, second), nd.dot(second, first)]
+
+    monkeypatch.setenv("NBTENSOR_FUSION", "on")
+    (x,) = normal((3, 5, 5))
+    assert "split" not in launches(check(function, [x]))
+    trace = Trace()
+    with trace.active():
+        row = nd.split(trace.variable(x._spec), 3, axis=0)[1].reshape(-1)
+    (got,), want = Program(trace, [trace.entry_of(row)], jit=True).call([x])[0], x.asnumpy()[1].ravel()
+    x[:] = 0
+    np.testing.assert_array_equal(got.asnumpy(), want)

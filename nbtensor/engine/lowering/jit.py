@@ -8,8 +8,10 @@ from nbtensor.core.graph import Entry
 from nbtensor.engine.lowering import dense, movement  # noqa: F401 (they register their rules)
 from nbtensor.engine.lowering.calls import Call
 from nbtensor.engine.lowering.lookups import split_lookups
+from nbtensor.engine.lowering.ordering import with_reductions_early
 from nbtensor.engine.lowering.regions import gather_regions
 from nbtensor.engine.lowering.replays import join_replays
+from nbtensor.engine.lowering.splits import with_splits_as_slices
 
 
 def generates_kernels() -> bool:
@@ -26,4 +28,6 @@ def lower(
     """Calls that give the `needed` entries, and for each entry that they leave out, an equal one if there is any."""
     calls, same = split_lookups(calls, full_tables)
     needed = [same.get(entry, entry) for entry in needed]
-    return join_replays(gather_regions(calls, needed) if generates_kernels() else calls, needed), same
+    if generates_kernels():
+        calls = gather_regions(with_splits_as_slices(calls, needed), needed)
+    return join_replays(with_reductions_early(calls), needed), same

@@ -12,8 +12,8 @@ from typing import Any
 
 from nbtensor_ops import cell_formulas, maths
 from nbtensor_ops.cell_formulas import GRU, LSTM, MODES, RELU
-from nbtensor_ops.cpu.linalg.packing import PANEL, pack_panels
-from nbtensor_ops.cpu.linalg.tiles import TILE_ROWS, multiply_tile
+from nbtensor_ops.cpu.linalg.packing import PANEL, pack_factor
+from nbtensor_ops.cpu.linalg.tiles import TILE_ROWS, multiply_strip, strip_width, tile_height
 from nbtensor_ops.cpu.memory import Buffer, copy
 from nbtensor_ops.formulas import relu, relu_slope, tanh_slope
 from nbtensor_ops.kernel import FLOAT32, kernel
@@ -22,6 +22,7 @@ from nbtensor_ops.launcher import empty
 from nbtensor_ops.simd import LANES, load, splat, store
 
 _ROWS_PER_TASK = 6 * TILE_ROWS
+_STRETCH = 256
 # A step with fewer multiplications is not worth sharing between threads.
 _PRODUCTS_PER_CHUNK = 1 << 17
 
@@ -32,6 +33,22 @@ def _task_bounds(task: int, samples: int, units: int) -> Any:
     blocks = (samples + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
     panel, first = task // blocks, task % blocks * _ROWS_PER_TASK
     return panel, panel * PANEL, min(PANEL, units - panel * PANEL), first, min(first + _ROWS_PER_TASK, samples)
+
+
+@inline
+def _project(left: Any, right: Any, depth: int, target: Any, rows: int, columns: int) -> None:
+    """Rows of `depth` numbers times some packed strips. A stretch of a strip stays cached while all rows go by."""
+    (a, a_at), (b, b_at), (out, at, out_row, accumulate), strip = left, right, target, strip_width(right[0])
+    pace = min(strip // ((rows + TILE_ROWS - 1) // TILE_ROWS) + 1, LANES)
+    for j in range(0, columns, strip):
+        for k in range(0, depth, _STRETCH):
+            row, terms, start = 0, min(_STRETCH, depth - k), b_at + j * depth + k * strip
+            wanted = start + terms * strip
+            while row < rows:
+                height, place = tile_height(rows - row), (out, at + row * out_row + j, out_row, accumulate or k > 0)
+                tile, part = (a, a_at + row * depth + k, depth, 1), (b, start, strip, (b, wanted, pace))
+                multiply_strip(tile, part, terms, place, height, min(strip, columns - j), True)
+                row, wanted = row + height, wanted + terms * pace
 
 
 @inline
@@ -73,7 +90,7 @@ def _forward(
     mode: int,
     reverse: int,
     lengths: Ids,
-    weight: Cube,
+    weight: Flat,
     bias: Flat,
     gates: CubeOut,
     history: CubeOut,
@@ -88,14 +105,12 @@ def _forward(
         for task in range(lo, hi):
             panel, column, columns, first, last = _task_bounds(task, samples, units)
             for gate in range(width // units):
-                right = weight, (gate * panels + panel) * units * weight.shape[2], weight.shape[2]
-                for row in range(first, last, TILE_ROWS):
-                    if mode == GRU and gate == 2:
-                        target = memory, new + row * units + column, units, False
-                    else:
-                        target = gates, (t * samples + row) * width + gate * units + column, width, True
-                    left = history, old + row * units, units, 1
-                    multiply_tile(left, right, units, target, min(TILE_ROWS, last - row), columns)
+                if mode == GRU and gate == 2:
+                    target = memory, new + first * units + column, units, False
+                else:
+                    target = gates, (t * samples + first) * width + gate * units + column, width, True
+                right = weight, (gate * panels + panel) * units * PANEL
+                _project((history, old + first * units), right, units, target, last - first, columns)
             for row in range(first, last):
                 for unit in range(column, column + columns, LANES):
                     here, count = row * units + unit, units - unit
@@ -134,7 +149,7 @@ def recurrent_forward(
     that each step writes, and is otherwise untouched. From `lengths[n]` (int64) on, sample `n` keeps its states.
     """
     (steps, samples, width), units = gates.shape, history.shape[2]
-    packed, launch = pack_panels(weight.reshape(-1, units, units), True), _forward[gates.dtype]
+    packed, launch = pack_factor(weight, units, units, True, width // units), _forward[gates.dtype]
     for part in _schedule(steps, samples, units, width):
         launch(*part, MODES.index(mode), reverse, lengths, packed, bias, gates, history, memory)
 
@@ -179,7 +194,7 @@ def _backward(
     mode: int,
     reverse: int,
     lengths: Ids,
-    weight: Cube,
+    weight: Flat,
     gates: Cube,
     history: Cube,
     memory: Cube,
@@ -197,11 +212,10 @@ def _backward(
         old, new, done = (t + reverse) * slot, (t + 1 - reverse) * slot, t - 1 if reverse else t + 1
         for task in range(lo, hi):
             panel, column, columns, first, last = _task_bounds(task, samples, units)
-            right = weight, panel * width * weight.shape[2], weight.shape[2]
-            for row in range(first, last if step else first, TILE_ROWS):
-                left = by_state, (done * samples + row) * width, width, 1
-                target = state_grad, row * units + column, units, True
-                multiply_tile(left, right, width, target, min(TILE_ROWS, last - row), columns)
+            if step:
+                left = by_state, (done * samples + first) * width
+                target = state_grad, first * units + column, units, True
+                _project(left, (weight, panel * width * PANEL), width, target, last - first, columns)
             for row in range(first, last if step < steps else first):
                 for unit in range(column, column + columns, LANES):
                     at, here, count = (t * samples + row) * width + unit, row * units + unit, units - unit
@@ -243,7 +257,7 @@ def recurrent_backward(
     by_input = empty(gates.shape, gates.dtype)
     by_state = empty(gates.shape, gates.dtype) if mode == "gru" else by_input
     state_grad, cell_grad = copy(state_grad), copy(cell_grad)
-    saved = lengths, pack_panels(weight[None], False), gates, history, memory
+    saved = lengths, pack_factor(weight, width, units, False), gates, history, memory
     launch = _backward[gates.dtype]
     for part in _schedule(steps + 1, samples, units, width):
         launch(*part, MODES.index(mode), reverse, *saved, output_grad, state_grad, cell_grad, by_input, by_state)

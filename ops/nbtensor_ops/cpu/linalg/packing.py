@@ -6,7 +6,7 @@ from nbtensor_ops.cpu.linalg.tiles import strip_width
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.kernel import grain_for, kernel
 from nbtensor_ops.language import Cube, CubeOut, Flat, FlatOut, inline
-from nbtensor_ops.launcher import empty, zeros
+from nbtensor_ops.launcher import empty
 from nbtensor_ops.simd import LANES, load, load_columns, prefetch, splat, store
 
 PANEL = 4 * LANES
@@ -33,7 +33,7 @@ def transpose_block(
 
 @inline
 def pack_panel(panel: int, b: Cube, transposed: int, out: CubeOut) -> None:
-    """Fill one panel of `pack_panels`."""
+    """Fill one panel of a stack of matrices cut into columns: `out` is `(stack * panels, depth, up to PANEL)`."""
     depth, columns = out.shape[1], b.shape[1] if transposed else b.shape[2]
     step = out.shape[2]
     panels = (columns + step - 1) // step
@@ -50,20 +50,6 @@ def pack_panel(panel: int, b: Cube, transposed: int, out: CubeOut) -> None:
         for k in range(depth):
             for j in range(0, width, LANES):
                 store(out, (panel, k, j), LANES, load(b, start + k * columns + first + j, width - j))
-
-
-@kernel()
-def _pack(lo: int, hi: int, b: Cube, transposed: int, out: CubeOut) -> None:
-    for panel in range(lo, hi):
-        pack_panel(panel, b, transposed, out)
-
-
-def pack_panels(b: Buffer, transposed: bool) -> Buffer:
-    """A stack of matrices cut into panels of columns: `(stack * panels, depth, up to PANEL)`."""
-    depth, columns = (b.shape[2], b.shape[1]) if transposed else b.shape[1:]
-    out = empty((len(b) * -(-columns // PANEL), depth, min(PANEL, -(-columns // LANES) * LANES)), b.dtype)
-    _pack[b.dtype](len(out), grain_for(depth * out.shape[2]), b, transposed, out)
-    return out
 
 
 @inline
@@ -107,9 +93,11 @@ def pack_strips(source: Any, depth: int, width: int, out: FlatOut, to: int) -> N
 
 @kernel()
 def _pack_whole(lo: int, hi: int, b: Flat, depth: int, columns: int, transposed: int, out: FlatOut) -> None:
-    first = lo * PANEL
-    source = (b, first * depth, depth, True) if transposed else (b, first, columns, False)
-    pack_strips(source, depth, min(hi * PANEL, columns) - first, out, first * depth)
+    panels = (columns + PANEL - 1) // PANEL
+    for panel in range(lo, hi):
+        start, first = panel // panels * depth * columns, panel % panels * PANEL
+        source = (b, start + first * depth, depth, True) if transposed else (b, start + first, columns, False)
+        pack_strips(source, depth, min(PANEL, columns - first), out, panel * PANEL * depth)
 
 
 def size_when_packed(depth: int, columns: int) -> int:
@@ -117,8 +105,8 @@ def size_when_packed(depth: int, columns: int) -> int:
     return depth * -(-columns // PANEL) * PANEL
 
 
-def pack_factor(b: Buffer, depth: int, columns: int, transposed: bool) -> Buffer:
-    """The right factor of a product, in the flat form that `prepare_matmul` takes with `is_packed`."""
-    out = zeros((size_when_packed(depth, columns),), b.dtype)
-    _pack_whole[b.dtype](-(-columns // PANEL), grain_for(depth * PANEL), b, depth, columns, transposed, out)
+def pack_factor(b: Buffer, depth: int, columns: int, transposed: bool, stack: int = 1) -> Buffer:
+    """The right factor of a product, or several in turn, in the form that `prepare_matmul` takes with `is_packed`."""
+    out = empty((stack * size_when_packed(depth, columns),), b.dtype)
+    _pack_whole[b.dtype](stack * -(-columns // PANEL), grain_for(depth * PANEL), b, depth, columns, transposed, out)
     return out

@@ -9,7 +9,6 @@ from nbtensor_ops.simd import LANES, first_lanes, load, prefetch, register_count
 TILE_ROWS = 6
 # A shorter tile would wait for its own sums, and take as long.
 _SHORT_ROWS = 4
-_STEPS_AHEAD = 8
 
 
 @inline
@@ -97,9 +96,11 @@ def tile_height(rows: int) -> int:
 
 @inline
 def multiply_strip(left: Any, right: Any, depth: int, target: Any, rows: int, columns: int, is_padded: bool) -> None:
-    """`multiply_tile` for at most `strip_width` columns.
+    """A product of 1 to TILE_ROWS rows and at most `strip_width` columns, computed in registers.
 
-    `right` ends with `(buffer, start, step)`, of which each step of the depth prefetches one element.
+    `left` is `(a, start, row stride, depth stride)`, `right` is `(b, start, depth stride, wanted)` and `target`
+    is `(out, start, row stride, accumulate)`. The columns of `b` and `out` are contiguous.
+    `wanted` is `(buffer, start, step)`, of which each step of the depth prefetches one element.
     With `is_padded`, a constant, each row of `b` can be read in whole vectors.
     """
     (b, b_at, b_step, wanted), (out, out_at, out_row, accumulate) = right, target
@@ -122,17 +123,3 @@ def multiply_strip(left: Any, right: Any, depth: int, target: Any, rows: int, co
             _tile(left, part, depth, place, size, last, 2, TILE_ROWS)
         else:
             _tile(left, part, depth, place, size, last, 1, TILE_ROWS)
-
-
-@inline
-def multiply_tile(left: Any, right: Any, depth: int, target: Any, rows: int, columns: int) -> None:
-    """A product of 1 to TILE_ROWS rows, computed in registers.
-
-    `left` is `(a, start, row stride, depth stride)`, `right` is `(b, start, depth stride)` and `target`
-    is `(out, start, row stride, accumulate)`. The columns of `b` and `out` are contiguous.
-    """
-    (b, b_at, b_step), (out, out_at, out_row, accumulate) = right, target
-    width = strip_width(out)
-    for j in range(0, columns, width):
-        strip = b, b_at + j, b_step, (b, b_at + j + _STEPS_AHEAD * b_step, b_step)
-        multiply_strip(left, strip, depth, (out, out_at + j, out_row, accumulate), rows, min(width, columns - j), False)
