@@ -14,7 +14,7 @@ from nbtensor.operators.nn.row_norms import StandardiseRows, StandardiseSlopes
 from nbtensor.operators.nn.softmaxes import Normalise, NormaliseSlopes
 from nbtensor.operators.reductions.reduce import Mean
 from nbtensor_ops import formulas
-from nbtensor_ops.cpu import row_norms, softmaxes
+from nbtensor_ops.cpu import reductions, row_norms, softmaxes
 from nbtensor_ops.cpu.finite import fail_unless_finite
 from nbtensor_ops.cpu.movement.staged import can_convert, convert_into
 from nbtensor_ops.recording import Place, Recording
@@ -27,7 +27,7 @@ def _lower_mean(op: Mean, plan: Plan) -> Lowering | None:
     (x,) = plan.inputs
     if x.dtype != FLOAT32 or op.count(x.shape) == 1:
         return as_producer(op, plan)
-    run = plan.backend.prepare_reduce(formulas.add, x.shape, x.dtype, op.axes(x.ndim), plan.shape, op.count(x.shape))
+    run = reductions.prepare_reduce(formulas.add, x.shape, x.dtype, op.axes(x.ndim), plan.shape, op.count(x.shape))
 
     def lower(recording: Recording, outputs: list[Place], x: Place) -> None:
         parts_of(run)[0](recording, outputs[0], x)
