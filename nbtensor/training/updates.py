@@ -1,5 +1,6 @@
 """The updates of a compiled step, as one native replay."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +9,13 @@ from nbtensor.core.array import Tensor
 from nbtensor.core.graph import Entry
 from nbtensor.core.spec import DENSE, Spec
 from nbtensor.engine.fusion.graph import spec_at
+from nbtensor.engine.lowering.jit import generates_kernels
 from nbtensor.engine.tracing import Trace
 from nbtensor.operators.elementwise.pointwise import Rule
+from nbtensor.training.row_terms import Read, TermFinder, with_places
 from nbtensor_ops import update_rules
+from nbtensor_ops.codegen.row_steps import RowUpdate
+from nbtensor_ops.codegen.row_updates import can_fuse, in_groups, record_row_updates
 from nbtensor_ops.cpu import updates
 from nbtensor_ops.cpu.lookup.grouping import NO_IDS
 from nbtensor_ops.kernel import grain_for
@@ -40,41 +45,71 @@ class Updates(NamedTuple):
     launches: list[tuple[str, str]]
 
 
+class _Stored(NamedTuple):
+    """A gradient that the Program computes: its values, and if it is row-sparse, their rows."""
+
+    values: Read
+    rows: Read | None
+
+
+def _place_of(recording: Recording, argument: int, spec: Spec, attribute: str | None) -> Place:
+    if attribute is None:
+        return recording.input(argument, None, spec.shape, spec.dtype)
+    if attribute == "indptr":
+        return recording.input(argument, attribute, (spec.shape[0] + 1,), INT64)
+    return recording.input(argument, attribute, None, INT64 if attribute == "indices" else spec.dtype)
+
+
 def _all_rows(recording: Recording, argument: int, spec: Spec) -> Place:
     return recording.input(argument, None if spec.stype == DENSE else "values", spec.shape, spec.dtype)
 
 
-def _record_update(
-    recording: Recording, rule: Rule, argument: int, spec: Spec, tables: list[Place], hyper: Place
-) -> None:
-    weight, *states = tables
-    numbers, width = [hyper.cell(at) for at in range(update_rules.HYPERPARAMETERS)], spec.size // spec.shape[0]
-    rows: Any = NO_IDS
-    if spec.stype == DENSE:
-        gradient = recording.input(argument, None, spec.shape, spec.dtype)
-    else:
-        rows = recording.input(argument, "indices", None, INT64)
-        gradient = recording.input(argument, "values", None, spec.dtype).view((rows.size, width))
-    size, grain = gradient.shape[0], grain_for(2 * width + 16)
+def _gradient(finder: TermFinder, entry: Entry, weight: Tensor) -> Any:
+    """The terms of a gradient, or else a `_Stored` one."""
+    if spec_at(entry).stype == DENSE:
+        return _Stored(Read(entry), None)
+    terms = finder.gradient(entry, weight) if generates_kernels() else None
+    if terms is not None and can_fuse(terms, weight.shape, weight._spec.dtype):
+        return terms
+    return _Stored(Read(entry, "values"), Read(entry, "indices"))
+
+
+def _record_stored(recording: Recording, update: RowUpdate) -> None:
+    rule, weight, states, hyper, (values, rows) = update
+    numbers, width = [hyper.cell(at) for at in range(update_rules.HYPERPARAMETERS)], weight.size // weight.shape[0]
+    size, grain = weight.shape[0] if rows is None else rows.size, grain_for(2 * width + 16)
+    arguments = NO_IDS if rows is None else rows, values.view((size, width)), weight
     if rule is update_rules.row_adagrad:
-        recording.launch(updates._update_by_row[spec.dtype], size, grain, rows, gradient, *tables, *numbers[:5])
+        recording.launch(updates._update_by_row[weight.dtype], size, grain, *arguments, *states, *numbers[:5])
         return
-    if spec.stype == DENSE:
-        size, grain = -(-spec.size // updates._DENSE_SPAN), 16
-    launch, spare = updates._update[spec.dtype, rule, len(states)], [states[0] if states else weight] * 3
-    recording.launch(launch, size, grain, rows, gradient, weight, *[*states, *spare][:3], *numbers)
+    if rows is None:
+        size, grain = -(-weight.size // updates._DENSE_SPAN), 16
+    launch, spare = updates._update[weight.dtype, rule, len(states)], [states[0] if states else weight] * 3
+    recording.launch(launch, size, grain, *arguments, *[*states, *spare][:3], *numbers)
 
 
 def record_updates(trace: Trace, targets: Sequence[Target]) -> Updates:
     """The updates of `targets`. Call it in the active `trace`, to which it may add what the updates read."""
-    reads = [trace.entry_of(target.gradient) for target in targets]
-    recording, launches, argument = Recording(), [], len(reads)
-    shape = len(targets), update_rules.HYPERPARAMETERS
-    hyper = recording.input(len(reads) + sum(len(target.arrays) for target in targets), None, shape, FLOAT64)
-    for number, target in enumerate(targets):
-        tables = [_all_rows(recording, argument + at, array._spec) for at, array in enumerate(target.arrays)]
-        own = hyper.view(shape[1:], number * shape[1])
-        _record_update(recording, target.rule, number, spec_at(reads[number]), tables, own)
-        launches += [(kernel, target.name) for kernel in recording.kernel_names[len(launches) :]]
-        argument += len(tables)
-    return Updates(reads, recording.finish(), launches)
+    finder, wanted = TermFinder(trace), list[Read]()
+    gradients = [_gradient(finder, trace.entry_of(target.gradient), target.arrays[0]) for target in targets]
+    with_places((*gradients,), wanted.append)
+    reads = {entry: at for at, entry in enumerate(dict.fromkeys(read.entry for read in wanted))}
+    recording, arguments, count = Recording(), itertools.count(len(reads)), update_rules.HYPERPARAMETERS
+    places = {x: _place_of(recording, reads[x.entry], spec_at(x.entry), x.attribute) for x in dict.fromkeys(wanted)}
+    tables = [[_all_rows(recording, next(arguments), array._spec) for array in target.arrays] for target in targets]
+    hyper = recording.input(next(arguments), None, (len(targets), count), FLOAT64)
+    steps = [
+        RowUpdate(target.rule, weight, states, hyper.view((count,), at * count), with_places(gradient, places.get))
+        for at, (target, gradient, (weight, *states)) in enumerate(zip(targets, gradients, tables, strict=True))
+    ]
+    names = {step.weight: target.name for step, target in zip(steps, targets, strict=True)}
+    groups = in_groups([step for step in steps if type(step.gradient) is not _Stored])
+    launches: list[tuple[str, str]] = []
+    for group in [*groups, *[[step] for step in steps if type(step.gradient) is _Stored]]:
+        if type(group[0].gradient) is _Stored:
+            _record_stored(recording, group[0])
+        else:
+            record_row_updates(recording, group)
+        served = ", ".join([names[step.weight] for step in group])
+        launches += [(kernel, served) for kernel in recording.kernel_names[len(launches) :]]
+    return Updates([*reads], recording.finish(), launches)

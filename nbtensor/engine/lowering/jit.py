@@ -9,6 +9,7 @@ from nbtensor.engine.lowering.calls import Call
 from nbtensor.engine.lowering.lookups import split_lookups
 from nbtensor.engine.lowering.regions import gather_regions
 from nbtensor.engine.lowering.replays import join_replays
+from nbtensor.engine.lowering.sparse import gather_products
 
 
 def generates_kernels() -> bool:
@@ -25,4 +26,8 @@ def lower(
     """Calls that give the `needed` entries, and for each entry that they leave out, an equal one if there is any."""
     calls, same = split_lookups(calls, full_tables)
     needed = [same.get(entry, entry) for entry in needed]
-    return join_replays(gather_regions(calls, needed) if generates_kernels() else calls, needed), same
+    if generates_kernels():
+        calls, checked = gather_products(calls, needed, full_tables)
+        needed, same = [checked.get(entry, entry) for entry in needed], same | checked
+        calls = gather_regions(calls, needed)
+    return join_replays(calls, needed), same

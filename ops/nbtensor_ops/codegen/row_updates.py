@@ -1,0 +1,140 @@
+"""Lazy updates of tables from the terms of their gradients, which are never stored.
+
+The entries are dealt into buckets. A thread sums the terms of a bucket's distinct rows on its stack, while those rows
+are on their way from memory, and then applies the rule to them. Each sum takes its terms in the order of the batch.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from nbtensor_ops.codegen.bound import CACHE_LINE, BoundSource
+from nbtensor_ops.codegen.buckets import CURSOR_GAP, MOST_ROWS, Buckets, Dealt, deal, parts_in
+from nbtensor_ops.codegen.entries import Entries
+from nbtensor_ops.codegen.row_steps import RowUpdate, TableWriter, padded, sums_in
+from nbtensor_ops.recording import DType, Recording
+from nbtensor_ops.summation import TERMS_PER_BLOCK
+
+# The sums of a bucket take at most this much of the stack, and their totals as much again.
+_SUM_BYTES = 1 << 16
+_FEWEST_SLOTS, _MOST_SLOTS, _CELLS_PER_SLOT = 4, 1024, 4
+# Each lengthens the kernel, and the time that it takes to compile.
+_MOST_TERMS = 8
+_STATE_BYTES_AHEAD = 1024
+
+
+def _terms(gradient: Any) -> list[Any]:
+    return [term for total in sums_in(gradient) for term in total.terms]
+
+
+def _slot_bytes(gradient: Any, shape: Sequence[int], dtype: DType) -> int:
+    return len(sums_in(gradient)) * padded(math.prod(shape[1:])) * dtype.itemsize
+
+
+def _fit(term_count: int, slot_bytes: int) -> bool:
+    return term_count <= _MOST_TERMS and slot_bytes * _FEWEST_SLOTS <= _SUM_BYTES
+
+
+def can_fuse(gradient: Any, shape: Sequence[int], dtype: DType) -> bool:
+    """Whether a `RowUpdate` may have this gradient for a weight of `shape` and `dtype`."""
+    are_alike = len({frozenset(term.entries for term in total.terms) for total in sums_in(gradient)}) == 1
+    return are_alike and shape[0] <= MOST_ROWS and _fit(len(_terms(gradient)), _slot_bytes(gradient, shape, dtype))
+
+
+def _sum_entry(source: BoundSource, tables: Sequence[TableWriter], entries: Entries, dealt: Dealt, slots: int) -> None:
+    """Find a slot for `entry`, and add its terms. If none is free, the entry is left for another round."""
+    pairs, mask = source.buffer("pairs", dealt.pairs, True), _CELLS_PER_SLOT * slots - 1
+    source.line(f"position, row = {pairs}[2 * entry], {pairs}[2 * entry + 1]")
+    for table in tables:
+        table.prefetch_weight("position")
+    # An empty cell names slot 0, so one test ends the search for a new row and for a known one.
+    source.line(f"positions[0], cell = position, position * 0x85EBCA6B >> {32 - mask.bit_length()} & {mask}")
+    with source.block("while positions[cells[cell]] != position"):
+        source.line(f"cell = cell + 1 & {mask}")
+    source.line("old = cells[cell]")
+    source.line("used += old == 0")
+    with source.block(f"if used > {slots}"):
+        source.line(f"{pairs}[2 * left], {pairs}[2 * left + 1] = position, row")
+        for values in [source.buffer("values", place, True) for place in dealt.values.values()]:
+            source.line(f"{values}[left] = {values}[entry]")
+        source.line(f"used, left, is_unfinished = {slots}, left + 1, True")
+        source.line("continue")
+    source.line("slot = old | used & old - 1 >> 63")  # `old or used`, where a branch would be unpredictable
+    source.line("cells[cell], positions[slot] = slot, position")
+    for table in tables:
+        table.add_terms(entries, dealt)
+
+
+def _sum_bucket(source: BoundSource, tables: Sequence[TableWriter], entries: Entries, dealt: Dealt, slots: int) -> None:
+    """Add the terms of those of `entries` that are in `bucket`, in blocks that ignore where the chunks end."""
+    starts, stops = source.buffer("starts", dealt.starts), source.buffer("stops", dealt.stops, True)
+    with source.block(f"for chunk in range({dealt.chunks(source)})"):
+        source.line(f"cursor = chunk * (buckets + {CURSOR_GAP}) + bucket")
+        source.line(f"start = left = {starts}[cursor]")
+        with source.block(f"while start < {stops}[cursor]"):
+            with source.block(f"if pending == {TERMS_PER_BLOCK}"):
+                for table in tables:
+                    table.settle()
+                source.line("pending, settled = 0, used + 1")
+            source.line(f"stop = min({stops}[cursor], start + {TERMS_PER_BLOCK} - pending)")
+            with source.block("for entry in range(start, stop)"):
+                _sum_entry(source, tables, entries, dealt, slots)
+            source.line("start, pending = stop, pending + stop - start")
+        source.line(f"{stops}[cursor] = left")
+
+
+def _group_bytes(updates: Sequence[RowUpdate]) -> int:
+    return sum(_slot_bytes(x.gradient, x.weight.shape, x.weight.dtype) for x in updates)
+
+
+def record_row_updates(recording: Recording, updates: Sequence[RowUpdate]) -> None:
+    """Record one of the groups that `in_groups` gives. No term may read an array that is updated."""
+    dtype, slot_bytes = updates[0].weight.dtype, _group_bytes(updates)
+    slots = min(1 << (_SUM_BYTES // slot_bytes).bit_length() - 1, _MOST_SLOTS)
+    terms = [term for update in updates for term in _terms(update.gradient)]
+    narrowest = min(math.prod(array.shape[1:]) for x in updates for array in (x.weight, *x.states)) * dtype.itemsize
+    values = {x.entries: {y.scales.values: 0 for y in terms if y.scales and y.entries == x.entries} for x in terms}
+    # Rows that share a cache line go to one thread.
+    shift = ((CACHE_LINE - 1) // narrowest).bit_length()
+    buckets = Buckets(sum(entries.positions.size for entries in values), slots // 2, shift)
+    dealt = {entries: deal(recording, entries, [*own], buckets) for entries, own in values.items()}
+
+    source = BoundSource("update_rows", dtype)
+    tables = [TableWriter(source, update, slots) for update in updates]
+    int32 = source.buffer("pairs", dealt[terms[0].entries].pairs, True)
+    source.line(f"cells, positions = stack({int32}, {_CELLS_PER_SLOT * slots}), stack({int32}, {slots + 1})")
+    source.line(f"buckets = {buckets.count(source)}")
+    source.line(f"bucket, last = {source.use(parts_in)}(lo, hi, {source.number('total', buckets.total)}, buckets)")
+    with source.block("while bucket < last"):
+        source.line("used, pending, settled, is_unfinished = 0, 0, 0, False")
+        with source.block("for cell in range(len(cells))"):
+            source.line("cells[cell] = 0")
+        for entries, own in dealt.items():
+            _sum_bucket(source, tables, entries, own, slots)
+        for table in tables:
+            table.add_totals()
+        with source.block("for slot in range(1, used + 1)"):
+            ahead = min(max(_STATE_BYTES_AHEAD // slot_bytes, 2), 16)
+            source.line(f"position, later = positions[slot], positions[min(slot + {ahead}, used)]")
+            for table in tables:
+                table.prefetch_states("later")
+            for table in tables:
+                table.step()
+        source.line("bucket += not is_unfinished")
+    source.launch(recording, buckets.total, slots)
+    for own in dealt.values():
+        own.release(recording)
+
+
+def in_groups(updates: Sequence[RowUpdate]) -> list[list[RowUpdate]]:
+    """The updates that share a kernel, and the grouping of their entries."""
+    groups: dict[Any, list[list[RowUpdate]]] = {}
+    for update in updates:
+        key = update.weight.dtype, frozenset(term.entries for term in _terms(update.gradient))
+        alike = groups.setdefault(key, [[]])
+        joined = [*alike[-1], update]
+        if _fit(sum(len(_terms(x.gradient)) for x in joined), _group_bytes(joined)):
+            alike[-1] = joined
+        else:
+            alike.append([update])
+    return [group for alike in groups.values() for group in alike]
