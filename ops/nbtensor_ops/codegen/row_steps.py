@@ -81,17 +81,11 @@ class TableWriter:
         with self._source.block(f"for j in range(0, {width}, {LANES})"):
             yield self._lanes and (f"{width} - j" if width > LANES and width % LANES else str(min(width, LANES)))
 
-    def _prefetch(self, buffer: str, row: str, width: int) -> None:
-        self._source.prefetch(buffer, f"{row} * {width}", width, width)
-
-    def prefetch_weight(self, position: str) -> None:
-        """Start loading a row of the weight."""
-        self._prefetch(self._weight, position, self._width)
-
-    def prefetch_states(self, position: str) -> None:
-        """Start loading a row of each state."""
-        for name, state in zip(self._states, self._update.states, strict=True):
-            self._prefetch(name, position, math.prod(state.shape[1:]))
+    def prefetch_rows(self) -> None:
+        """Start loading the row `later` of the weight and of each state."""
+        for name, array in zip([self._weight, *self._states], [self._update.weight, *self._update.states], strict=True):
+            width = math.prod(array.shape[1:])
+            self._source.prefetch(name, f"later * {width}", width, width)
 
     def _factors(self, term: Term, dealt: Dealt) -> tuple[str | None, str, str]:
         """The scale of `entry`, and the buffer and the start of its row."""
@@ -99,7 +93,8 @@ class TableWriter:
         rows, pairs = source.buffer("rows", term.rows), source.buffer("pairs", dealt.pairs, True)
         divided = f" * {source.number('inverse', 2**32 // term.repeat + 1)} >> 32" if term.repeat > 1 else ""
         if self._width > LANES:
-            self._prefetch(rows, f"({pairs}[2 * entry + {2 * ENTRIES_AHEAD + 1}]{divided})", self._width)
+            later = f"{pairs}[2 * entry + {2 * ENTRIES_AHEAD + 1}]{divided}"
+            source.prefetch(rows, f"({later}) * {self._width}", self._width, self._width)
         if term.scales:
             values = source.buffer("values", dealt.values[term.scales.values.address], True)
             scale = source.let("scale", written_out(source, term.scales.formula, f"{values}[entry]"))
@@ -157,12 +152,15 @@ class TableWriter:
             source.line(write(self._weight, f"position * {self._width} + j", lanes, new))
 
     def step(self) -> None:
-        """Apply the rule to the row at `position`, whose sums are in `slot`."""
+        """Apply the rule to the row at `position`, whose sums are in `slot`, and start loading the row `later`."""
         source, at, rule = self._source, f"position * {self._width} + j", self._update.rule
         if rule is update_rules.row_adagrad:
+            self.prefetch_rows()
             self._step_by_row()
             return
         for own, gradient, lanes in self._gradients():
+            for array in [self._weight, *self._states]:  # spread among the arithmetic, these do not queue
+                source.prefetch(array, f"later * {self._width} + j", min(self._width, LANES), self._width)
             states = ", ".join([*[read(state, at, lanes) for state in self._states], own, own, own][:3])
             new = source.let("new", f"{source.use(rule)}({own}, {gradient}, {states}, {self._hyper})")
             for number, array in enumerate([self._weight, *self._states]):

@@ -1,7 +1,7 @@
 """Lazy updates of tables from the terms of their gradients, which are never stored.
 
-The entries are dealt into buckets. A thread sums the terms of a bucket's distinct rows on its stack, while those rows
-are on their way from memory, and then applies the rule to them. Each sum takes its terms in the order of the batch.
+The entries are dealt into buckets. A thread sums the terms of a bucket's distinct rows on its stack, and then applies
+the rule to those rows. Each sum takes its terms in the order of the batch.
 """
 
 import math
@@ -20,7 +20,7 @@ _SUM_BYTES = 1 << 16
 _FEWEST_SLOTS, _MOST_SLOTS, _CELLS_PER_SLOT = 4, 1024, 4
 # Each lengthens the kernel, and the time that it takes to compile.
 _MOST_TERMS = 8
-_STATE_BYTES_AHEAD = 1024
+_BYTES_AHEAD, _MOST_SLOTS_AHEAD = 1024, 32
 
 
 def _terms(gradient: Any) -> list[Any]:
@@ -45,8 +45,6 @@ def _sum_entry(source: BoundSource, tables: Sequence[TableWriter], entries: Entr
     """Find a slot for `entry`, and add its terms. If none is free, the entry is left for another round."""
     pairs, mask = source.buffer("pairs", dealt.pairs, True), _CELLS_PER_SLOT * slots - 1
     source.line(f"position, row = {pairs}[2 * entry], {pairs}[2 * entry + 1]")
-    for table in tables:
-        table.prefetch_weight("position")
     # An empty cell names slot 0, so one test ends the search for a new row and for a known one.
     source.line(f"positions[0], cell = position, position * 0x85EBCA6B >> {32 - mask.bit_length()} & {mask}")
     with source.block("while positions[cells[cell]] != position"):
@@ -83,6 +81,17 @@ def _sum_bucket(source: BoundSource, tables: Sequence[TableWriter], entries: Ent
         source.line(f"{stops}[cursor] = left")
 
 
+def _step_slots(source: BoundSource, tables: Sequence[TableWriter], ahead: int) -> None:
+    with source.block(f"for slot in range(1, min({ahead}, used) + 1)"):
+        source.line("later = positions[slot]")
+        for table in tables:
+            table.prefetch_rows()
+    with source.block("for slot in range(1, used + 1)"):
+        source.line(f"position, later = positions[slot], positions[min(slot + {ahead}, used)]")
+        for table in tables:
+            table.step()
+
+
 def _group_bytes(updates: Sequence[RowUpdate]) -> int:
     return sum(_slot_bytes(x.gradient, x.weight.shape, x.weight.dtype) for x in updates)
 
@@ -113,13 +122,7 @@ def record_row_updates(recording: Recording, updates: Sequence[RowUpdate]) -> No
             _sum_bucket(source, tables, entries, own, slots)
         for table in tables:
             table.add_totals()
-        with source.block("for slot in range(1, used + 1)"):
-            ahead = min(max(_STATE_BYTES_AHEAD // slot_bytes, 2), 16)
-            source.line(f"position, later = positions[slot], positions[min(slot + {ahead}, used)]")
-            for table in tables:
-                table.prefetch_states("later")
-            for table in tables:
-                table.step()
+        _step_slots(source, tables, min(max(_BYTES_AHEAD // slot_bytes, 2), _MOST_SLOTS_AHEAD))
         source.line("bucket += not is_unfinished")
     source.launch(recording, buckets.total, slots)
     for own in dealt.values():
