@@ -164,13 +164,6 @@ class Recording:
                 words.append(argument)
         self._launches.append((entry, may_fail, words))
 
-    def produce(self, run: Callable[..., Any], out: Place, *arguments: Any) -> None:
-        """Record a call of a `launcher.producer`, with `out` in place of its new buffer."""
-        parts = launcher.producer_parts(run)
-        assert parts is not None
-        kernel, size, grain, fixed, shape, _ = parts
-        self.launch(kernel, size, grain, *arguments, *fixed, out.view(shape))
-
     def finish(self, on_failure: Callable[..., Any] = _never_fails) -> Callable[..., Any]:
         """The replay. If a launch fails, it returns `on_failure` of its arguments instead."""
         inputs, temporaries = 2 * len(self._inputs), len(self._temporaries)

@@ -60,7 +60,7 @@ def both_ways(script, tolerance=1e-5, **options):
         script(run)
     for got, want in zip(*[run.weights() for run in runs], strict=True):
         np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
-    assert (runs[0].net[0].weight.list_data()[0] != Run(False, **options).net[0].weight.list_data()[0]).sum() > 0
+    assert (runs[0].weights()[0] != Run(False, **options).net[0].weight.list_data()[-1].asnumpy()).any()
     return runs[0].step.explain()
 
 

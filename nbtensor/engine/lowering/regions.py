@@ -37,6 +37,7 @@ class _Region:
     def __init__(self, member: _Member, counts: set[int]) -> None:
         self.members, self.counts, self.length = [member], counts, len(member.statements)
         self.largest = max(math.prod(statement.target.shape) for statement in member.statements)
+        self.lookups = {(view.store, view.rows.store) for view in _reads(member.statements) if view.rows}
 
     @property
     def statements(self) -> list[Statement]:
@@ -84,17 +85,17 @@ class _Gatherer:
         self.need(call.inputs)
         self.steps.append(call)
 
-    def _place(self, member: _Member, result: Store, neighbours: Iterable[_Region] = ()) -> bool:
-        """Put a call in one region with those that it reads, as far as they agree on the samples."""
+    def _place(self, member: _Member, result: Store) -> bool:
+        """Join a call to the regions that it reads or that look up its rows, as far as they agree on the samples."""
         own = {statement.target.store for statement in member.statements}
         reads, counts = _reads(member.statements), set.intersection(*[s.sample_counts() for s in member.statements])
-        region = _Region(
-            member, counts.intersection(*[view.sample_counts(True) for view in reads if view.store in own])
-        )
+        counts = counts.intersection(*[view.sample_counts(True) for view in reads if view.store in own])
+        region = _Region(member, counts)
         if not _is_shareable(region.counts, region.largest):
             return False
         sources = dict.fromkeys(self._open[view.store] for view in reads if view.store in self._open)
-        for other in dict.fromkeys([*sources, *neighbours]):
+        others = dict.fromkeys(self._open.values()) if region.lookups else ()
+        for other in dict.fromkeys([*sources, *[x for x in others if x.lookups & region.lookups]]):
             shared = [view for view in reads if self._open.get(view.store) is other]
             counts = region.counts.intersection(other.counts, *[view.sample_counts(True) for view in shared])
             largest, is_early = max(region.largest, other.largest), any(view.store in self._totals for view in shared)
@@ -110,11 +111,9 @@ class _Gatherer:
 
     def _absorb(self, region: _Region, later: _Region, counts: set[int]) -> None:
         region.members += later.members
-        region.counts, region.length, region.largest = (
-            counts,
-            region.length + later.length,
-            max(region.largest, later.largest),
-        )
+        region.lookups |= later.lookups
+        region.counts, region.largest = counts, max(region.largest, later.largest)
+        region.length += later.length
         for member in later.members:
             if (store := member.statements[-1].target.store) in self._open:
                 self._open[store] = region
@@ -142,11 +141,8 @@ class _Gatherer:
             return
         view = self._views[entry]
         target = View.whole(Store(math.prod(view.shape)), view.shape)
-        # A region that looks up the same rows has them in its cache.
-        regions = dict.fromkeys(self._open.values()) if view.rows else ()
-        neighbours = [x for x in regions if any(read.store is view.store for read in _reads(x.statements))]
         del self._unplaced[entry]
-        if not self._place(_Member(call, [Statement(target, None, (view,))]), target.store, neighbours[-1:]):
+        if not self._place(_Member(call, [Statement(target, None, (view,))]), target.store):
             self._place_alone(call)
             self._whole(entry)
 

@@ -22,9 +22,9 @@ class SizedCache(dict[Hashable, Graph]):
     def keep(self, key: Hashable, graph: Graph) -> None:
         """Add or replace a graph."""
         if self.size > MAX_BYTES:
-            self.size = sum([older.size for older in [*self.values()]])  # threads or replacements may have miscounted
+            self.size = sum([older.size for older in [*self.values()]])  # threads may have miscounted
             for older in [*self]:
                 if self.size > MAX_BYTES * 7 // 8 and (dropped := self.pop(older, None)):
                     self.size -= dropped.size
-        self.size += graph.size
+        self.size += graph.size - (replaced.size if (replaced := self.get(key)) else 0)
         self[key] = graph

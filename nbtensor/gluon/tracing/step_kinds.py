@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
 from typing import Any
@@ -14,14 +16,18 @@ from nbtensor.gluon.nesting import Layout, constants_in, flatten, is_fixed, unfl
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.tracing.changes import changes
 from nbtensor.gluon.tracing.guards import Guards
-from nbtensor.gluon.tracing.sized_cache import SizedCache
+from nbtensor.gluon.tracing.sized_cache import MAX_BYTES, SizedCache
 from nbtensor.training.compiled import StepProgram
 from nbtensor.training.tracing import StepTrace
 
-# About what each operator or input of a traced step takes, with its share of the Program, and what the rest does.
-_BYTES_PER_NODE, _BYTES_PER_PROGRAM, _BYTES_PER_KIND = 3500, 16000, 4000
+# About what each operator or input of a traced step takes, with its share of the Program, and what a mere note does.
+_BYTES_PER_NODE, _BYTES_PER_KIND = 2500, 1000
+# Small programs are counted as this large, so that a few hundred are kept rather than thousands.
+_LEAST_PROGRAM_BYTES = 2**17
 # Tracing takes several plain steps' time. Beyond so many kinds of batch, it waits until a kind comes again.
 _FEW_KINDS = 8
+# Once the cache is nearly full, only one in so many of those is traced, or they would keep displacing each other.
+_CALLS_PER_ADMISSION = 64
 # After so many traces in a row that were never replayed, it pauses for ever more calls, up to the second number.
 _FEW_RETRACES, _LONGEST_PAUSE = 3, 256
 
@@ -63,6 +69,17 @@ class Kind:
         return is_same and program is not None and self.guards.hold() and program.is_current()
 
 
+class _Admissions:
+    """Says whether to trace a kind that has come again."""
+
+    def __init__(self, cache: SizedCache[Kind]) -> None:
+        self._cache, self._calls = weakref.ref(cache), itertools.count(1)
+
+    def __call__(self) -> bool:
+        cache = self._cache()
+        return cache is None or cache.size < MAX_BYTES * 3 // 4 or not next(self._calls) % _CALLS_PER_ADMISSION
+
+
 class Kinds(SizedCache[Kind]):
     """The kinds of call of one function. `compile` gives a new kind its program, from its trace."""
 
@@ -74,13 +91,14 @@ class Kinds(SizedCache[Kind]):
         # The plain loop is no stand-in for a trace that has spared it a function of a whole table.
         self._may_wait = True
         self._unrepeatable = ""
+        self._has_room = _Admissions(self)
 
     def renewed(self, known: Kind | None, layout: Layout, specs: list[Spec]) -> Kind:
         """What takes the place of a kind that is absent, unconfirmed, out of date or over."""
         if self._unrepeatable:
             return Kind(self._unrepeatable)
         if known is None and self._may_wait and len(self) >= _FEW_KINDS:
-            return Kind("its arguments vary, and those of the latest call had not been seen before", lambda: True)
+            return Kind("its arguments vary, and it has no trace for those of the latest call", self._has_room)
         if known is None or known.program is None:
             kind = self._traced(None, layout, specs)
             if known is not None and known.retraces:
@@ -132,7 +150,7 @@ class Kinds(SizedCache[Kind]):
         kind.outline, kind.strays, kind.arrays_replaced_at = outline, trace.strays, changes.arrays_replaced_at
         constants = sum(node.plan.spec.size * node.plan.dtype.itemsize for node in trace.constants)
         self._compile(kind, trace)
-        kind.size += _BYTES_PER_PROGRAM + _BYTES_PER_NODE * (len(trace.nodes) + len(trace.variables)) + constants
+        kind.size = max(_BYTES_PER_NODE * (len(trace.nodes) + len(trace.variables)) + constants, _LEAST_PROGRAM_BYTES)
         return kind
 
     def _obstacle(self, kind: Kind, trace: StepTrace) -> str:
