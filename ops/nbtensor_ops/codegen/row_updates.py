@@ -17,7 +17,7 @@ from nbtensor_ops.summation import TERMS_PER_BLOCK
 
 # The sums of a bucket take at most this much of the stack, and their totals as much again.
 _SUM_BYTES = 1 << 16
-_FEWEST_SLOTS, _MOST_SLOTS, _CELLS_PER_SLOT = 4, 1024, 4
+_FEWEST_SLOTS, _MOST_SLOTS, _CELLS_PER_SLOT = 4, 512, 4
 # Each lengthens the kernel, and the time that it takes to compile.
 _MOST_TERMS = 8
 _BYTES_AHEAD, _MOST_SLOTS_AHEAD = 1024, 32
@@ -124,7 +124,7 @@ def record_row_updates(recording: Recording, updates: Sequence[RowUpdate]) -> No
             table.add_totals()
         _step_slots(source, tables, min(max(_BYTES_AHEAD // slot_bytes, 2), _MOST_SLOTS_AHEAD))
         source.line("bucket += not is_unfinished")
-    source.launch(recording, buckets.total, slots)
+    source.launch(recording, buckets.total, buckets.size)
     for own in dealt.values():
         own.release(recording)
 
