@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from nbtensor.core.array import OVERWRITTEN, Array, Hollow, Tensor, alias, hollow, wrap
 from nbtensor.core.context import backend_of
-from nbtensor.core.graph import Entry, Node, ancestors, tick
+from nbtensor.core.dispatch import record
+from nbtensor.core.graph import Entry, Node, ancestors
 from nbtensor.core.modes import Scope, local
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan, prepared
@@ -26,8 +27,6 @@ Wanted = tuple[str | None, ...]
 _MOST_ONES_KEPT = 256
 # Finding what the gradient of each output reads takes a trace for each.
 _MOST_OUTPUTS_TRACED = 4
-
-_new = object.__new__
 
 
 class Backward(NamedTuple):
@@ -125,7 +124,8 @@ class Differentiable:
         key = head_stypes, wanted
         backward = self._backwards.get(key)
         if backward is None:
-            trace, outputs, reads, positions = self._graphs.pop(key, None) or self._traced(*key)
+            graph = self._graphs.pop(key, None)
+            trace, outputs, reads, positions = graph or self._traced(*key)
             if self.recomputed:
                 from nbtensor.engine.recomputation import recomputing
 
@@ -150,29 +150,17 @@ class Differentiable:
         return self.record(inputs) if local.mode.recording else self.forward.call(inputs)[0]
 
     def record(self, inputs: Sequence[Array]) -> list[Tensor]:
-        """A call while recording. It has `dispatch.record` unrolled, which halves its cost."""
+        """A call while recording."""
         outputs, slots = self.forward.call(inputs)
-        entries = []
-        for array in inputs:
-            entries.append(array._entry)
-        if any(entries):
-            call, node = _new(_Call), _new(Node)
-            call.function, call.slots = self, slots
-            node.op, node.inputs, node.time = call, entries, tick()
-            node.plan, node.values, node.cut_at = self._plan, inputs, 0
-            node.results, node.stamps = results, stamps = [], []
-            for out in outputs:
-                out._entry = node, len(results)
-                results.append(out._data)
-                stamps.append(out._stamp)
+        record(_Call(self, slots), self._plan, inputs, outputs)
         return outputs
 
 
 class _Call(GraphCall):
-    """One recorded call, holding the slots that its forward Program left. It is never planned, so it has no key."""
+    """One recorded call, holding the slots that its forward Program left."""
 
-    function: Differentiable
-    slots: list[Any]
+    def __init__(self, function: Differentiable, slots: list[Any]) -> None:
+        self.function, self.slots = function, slots  # it is never planned, so it needs no key
 
     def _values(self, step: Step, inputs: Sequence[Tensor]) -> dict[Entry, Tensor]:
         """The values that callers can reach, and so may have overwritten, and the views of any that they have."""
@@ -222,7 +210,8 @@ class _Call(GraphCall):
         """Unfold the call into a tape of its operators, with the values that it kept, and walk that."""
         forward, visible = self.function.forward, self._values(step, inputs)
         values: dict[Entry, Tensor] = {}
-        places: dict[Entry, Entry] = {}
+        # Constants get no place, as on any tape. A later pass would else need values that nothing has kept.
+        places: dict[Entry, Any] = {}
 
         def stored(entry: Entry) -> Storage | None:
             node = entry[0]
@@ -232,7 +221,7 @@ class _Call(GraphCall):
                 return None
             return prepared(node.plan).run(*[values[x]._data for x in node.inputs], *node.op.varying)
 
-        def place(entry: Entry, new_entry: Entry) -> None:
+        def place(entry: Entry, new_entry: Entry | None) -> None:
             places[entry] = new_entry
             spec, known = entry[0].plan.outputs[entry[1]], visible.get(entry)
             if known is not None and not isinstance(known, Hollow):
@@ -246,14 +235,16 @@ class _Call(GraphCall):
         gates = [Node(_PASS, [array._entry]) for array in inputs]
         for variable, gate, array in zip(forward.variables, gates, inputs, strict=True):
             gate.plan, gate.values = variable.plan, [array]
-            place((variable, 0), (gate, 0))
+            place((variable, 0), gate.inputs[0] and (gate, 0))
         for traced in self.function.nodes():
             node = Node(traced.op, [places[entry] for entry in traced.inputs])
-            node.plan, node.values, node.cut_at = traced.plan, [values[entry] for entry in traced.inputs], traced.cut_at
+            node.plan, node.values = traced.plan, [values[entry] for entry in traced.inputs]
+            is_constant = traced.cut_at or not any(node.inputs)
             for index in range(len(traced.plan.outputs)):
-                place((traced, index), (node, index))
+                place((traced, index), None if is_constant else (node, index))
             keep_results(node, [values[traced, index] for index in range(len(traced.plan.outputs))])
-        used = [(places[head], grad) for head, grad in zip(self.function.heads, grads, strict=True) if grad is not None]
+        ends = zip([places[head] for head in self.function.heads], grads, strict=True)
+        used = [(entry, grad) for entry, grad in ends if entry and grad is not None]
         targets = {(gate, 0): stype for gate, stype in zip(gates, wanted, strict=True) if stype}
         found, _ = backpropagate([entry for entry, _ in used], [grad for _, grad in used], targets, set(gates))
         return [found.get((gate, 0)) for gate in gates]

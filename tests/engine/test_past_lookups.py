@@ -145,6 +145,13 @@ def test_row_sparse_tables_cost_the_rows_in_use(function, lookup, whole_tables):
     assert whole_tables == []
 
 
+@pytest.mark.parametrize("lookup", ["take", "dot"])
+@pytest.mark.parametrize("function", [lambda t: t.v.tanh().sum(axis=1), lambda t: nd.stack(t.v, t.w.exp(), axis=-1)])
+def test_tables_with_one_axis_or_three(function, lookup, whole_tables):
+    assert_agree(lambda model, ids, x: LOOKUPS[lookup](function(model), ids, x))
+    assert whole_tables == []
+
+
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_every_storage_gives_the_eager_results(function):
     for lookup in ("take", "dot"):
@@ -263,6 +270,7 @@ def test_the_gradient_of_the_matrix(stype):
     np.testing.assert_allclose(*found, 1e-5, 1e-6)
 
 
+@pytest.mark.slow
 def test_means_of_float16_rows(whole_tables):
     model = Model(lambda t, ids, x: bag(x.astype("float16"), t.v.astype("float16").square(), mode="mean"))
     want = results(model, batch())[1].copy()
@@ -298,3 +306,20 @@ def test_export_saves_the_graph_as_written(tmp_path):
     block.export(str(tmp_path / "net"))
     nodes = json.loads((tmp_path / "net-symbol.json").read_text())["nodes"]
     assert [node["op"] for node in nodes if node["op"] != "null"] == ["square", "take"]
+
+
+def test_a_forward_may_ask_for_the_gradient_of_the_function():
+    def body(model, ids, x):
+        table = model.v.tanh()
+        rows = nd.take(table, ids)
+        return rows + autograd.grad(rows.square(), [table], create_graph=True)[0].sum()
+
+    assert_agree(body)
+
+
+@pytest.mark.parametrize("function", ["product", "sum"])
+def test_products_of_row_sparse_tables_keep_to_the_rows_in_use(function, whole_tables):
+    model, (ids, x) = Model(body_of(function, "dot"), "row_sparse"), batch()
+    assert results(model, (ids, x))[1].indices.asnumpy().tolist() == np.unique(x.indices.asnumpy()).tolist()
+    assert_agree(body_of(function, "dot"), stype="row_sparse")
+    assert whole_tables == []

@@ -5,11 +5,15 @@ from collections.abc import Collection, Sequence
 
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.graph import Entry
+from nbtensor.engine.lowering import dense, movement  # noqa: F401 (they register their rules)
 from nbtensor.engine.lowering.calls import Call
 from nbtensor.engine.lowering.lookups import split_lookups
+from nbtensor.engine.lowering.mapped_products import generate_mapped_products
+from nbtensor.engine.lowering.ordering import with_reductions_early
 from nbtensor.engine.lowering.regions import gather_regions
 from nbtensor.engine.lowering.replays import join_replays
 from nbtensor.engine.lowering.sparse import gather_products
+from nbtensor.engine.lowering.splits import with_splits_as_slices
 
 
 def generates_kernels() -> bool:
@@ -27,7 +31,7 @@ def lower(
     calls, same = split_lookups(calls, full_tables)
     needed = [same.get(entry, entry) for entry in needed]
     if generates_kernels():
-        calls, checked = gather_products(calls, needed, full_tables)
+        calls, checked = gather_products(generate_mapped_products(calls, full_tables), needed, full_tables)
         needed, same = [checked.get(entry, entry) for entry in needed], same | checked
-        calls = gather_regions(calls, needed)
-    return join_replays(calls, needed), same
+        calls = gather_regions(with_splits_as_slices(calls, needed), needed)
+    return join_replays(with_reductions_early(calls), needed), same

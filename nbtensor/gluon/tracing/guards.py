@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor.core.array import Array
 from nbtensor.core.graph import tick
 from nbtensor.gluon.tracing.changes import changes
-from nbtensor.gluon.tracing.reach import MISSING, Reach, Reader, is_same, read
+from nbtensor.gluon.tracing.model_reach import ModelReach
+from nbtensor.training.reading.reach import MISSING, Reader, is_same, read
 
 
 class Guards:
@@ -23,15 +25,15 @@ class Guards:
     """
 
     def __init__(self, function: object, *constants: object) -> None:
-        self._function, self._constants = function, constants
+        self._roots = [(function, "the function"), *[(item, "an argument") for item in _constants_in(constants)]]
         self._changed: str | None = None
-        reach = Reach(function, constants)
+        reach = ModelReach(self._roots)
         self._obstacle = reach.obstacle
         shared = [(random.getstate, "random"), (_numpy_state, "np.random")]
         self._generators = [(state, state(), name) for state, name in [*shared, *reach.generators.values()]]
         self._note(reach, is_weak=False)
 
-    def _note(self, reach: Reach, is_weak: bool) -> None:
+    def _note(self, reach: ModelReach, is_weak: bool) -> None:
         """Take the present values as the baseline."""
         self._dead: list[object] = []
         self._is_weak = is_weak
@@ -54,7 +56,7 @@ class Guards:
         """Why the function must run at every call, if it must. The present values become the baseline."""
         drawn = [name for state, before, name in self._generators if state() != before]
         written = self._differences()
-        reach = Reach(self._function, self._constants)
+        reach = ModelReach(self._roots)
         self._note(reach, is_weak=True)
         self._generators = []
         if written:  # the trace saw the old value
@@ -117,14 +119,23 @@ class Guards:
         return found
 
     def what_changed(self) -> str:
-        """The name of what made `hold` fail, such as `self.scale`."""
-        return self._changed or "nothing"
+        """The name of what made `hold` fail, such as `self.scale`. Empty while it holds."""
+        return self._changed or ""
 
     def watches(self, array: object) -> bool:
         """Whether `array` is a reached Parameter's, or `hold` would notice another array taking its place."""
         if self._arrays.get(id(array)) is array:
             return True
         return any(array is held for parameter in self._parameters for held in parameter._arrays.values())
+
+
+def _constants_in(nest: object) -> list[object]:
+    """The caller compares each call's lists and dicts itself, and the arrays in them must not be kept."""
+    if type(nest) is dict:
+        nest = [*nest.values()]
+    if type(nest) is list or type(nest) is tuple:
+        return [item for part in nest for item in _constants_in(part)]
+    return [] if isinstance(nest, Array) else [nest]
 
 
 def _numpy_state() -> bytes:

@@ -96,7 +96,10 @@ class Sum(Reduction, Guarded):
         return self.finish(plan, total).reshape(plan.shape)
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
-        shape, grad = x._spec.shape, densely(grad)
+        shape = x._spec.shape
+        # A row-sparse gradient keeps its own rows, so that a lazy update skips the rest of the table.
+        if not (grad._spec.stype == x._spec.stype == ROW_SPARSE and grad.size > 1 and 0 not in self.axes(x.ndim)):
+            grad = densely(grad)
         if grad._spec.dtype != x._spec.dtype:
             if not takes_gradient(step):
                 return [None]
@@ -181,7 +184,9 @@ def row_extremes(backend: Backend, x: Csr, is_largest: bool) -> HostArray:
     return (matrix.max(1) if is_largest else matrix.min(1)).toarray().ravel()
 
 
-class _Extreme(Reduction):
+class Extreme(Reduction):
+    """The largest or the smallest element, as `formula` chooses."""
+
     rearranges = True
     formula: ClassVar[Rule]
 
@@ -213,12 +218,12 @@ class _Extreme(Reduction):
         return [masked(view_as(grad, kept), densely(x) == view_as(step.result(), kept))]
 
 
-class _Max(_Extreme):
+class _Max(Extreme):
     name = "max"
     formula = formulas.maximum
 
 
-class _Min(_Extreme):
+class _Min(Extreme):
     name = "min"
     formula = formulas.minimum
 
