@@ -31,7 +31,8 @@ def lower(
     calls, same = split_lookups(calls, full_tables)
     needed = [same.get(entry, entry) for entry in needed]
     if generates_kernels():
-        calls, checked = gather_products(generate_mapped_products(calls, full_tables), needed, full_tables)
+        calls, checked = gather_products(calls, needed, full_tables)
         needed, same = [checked.get(entry, entry) for entry in needed], same | checked
+        calls = generate_mapped_products(calls, full_tables)
         calls = gather_regions(with_splits_as_slices(calls, needed), needed)
     return join_replays(with_reductions_early(calls), needed), same
