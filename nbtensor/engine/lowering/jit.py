@@ -8,6 +8,7 @@ from nbtensor.core.graph import Entry
 from nbtensor.engine.lowering import dense, movement  # noqa: F401 (they register their rules)
 from nbtensor.engine.lowering.calls import Call
 from nbtensor.engine.lowering.lookups import split_lookups
+from nbtensor.engine.lowering.mapped_products import generate_mapped_products
 from nbtensor.engine.lowering.ordering import with_reductions_early
 from nbtensor.engine.lowering.regions import gather_regions
 from nbtensor.engine.lowering.replays import join_replays
@@ -27,6 +28,7 @@ def lower(
 ) -> tuple[list[Call], dict[Entry, Entry]]:
     """Calls that give the `needed` entries, and for each entry that they leave out, an equal one if there is any."""
     calls, same = split_lookups(calls, full_tables)
+    calls = generate_mapped_products(calls, full_tables) if generates_kernels() else calls
     needed = [same.get(entry, entry) for entry in needed]
     if generates_kernels():
         calls = gather_regions(with_splits_as_slices(calls, needed), needed)
