@@ -12,6 +12,7 @@ from nbtensor.engine.lowering.mapped_products import generate_mapped_products
 from nbtensor.engine.lowering.ordering import with_reductions_early
 from nbtensor.engine.lowering.regions import gather_regions
 from nbtensor.engine.lowering.replays import join_replays
+from nbtensor.engine.lowering.sparse import gather_products
 from nbtensor.engine.lowering.splits import with_splits_as_slices
 
 
@@ -28,8 +29,9 @@ def lower(
 ) -> tuple[list[Call], dict[Entry, Entry]]:
     """Calls that give the `needed` entries, and for each entry that they leave out, an equal one if there is any."""
     calls, same = split_lookups(calls, full_tables)
-    calls = generate_mapped_products(calls, full_tables) if generates_kernels() else calls
     needed = [same.get(entry, entry) for entry in needed]
     if generates_kernels():
+        calls, checked = gather_products(generate_mapped_products(calls, full_tables), needed, full_tables)
+        needed, same = [checked.get(entry, entry) for entry in needed], same | checked
         calls = gather_regions(with_splits_as_slices(calls, needed), needed)
     return join_replays(with_reductions_early(calls), needed), same
