@@ -16,7 +16,7 @@ from nbtensor.operators.reductions.reduce import Mean
 from nbtensor_ops import formulas
 from nbtensor_ops.cpu import reductions, row_norms, softmaxes
 from nbtensor_ops.cpu.finite import fail_unless_finite
-from nbtensor_ops.cpu.movement.staged import can_convert, convert_into
+from nbtensor_ops.cpu.movement.conversion import can_convert, convert_into
 from nbtensor_ops.recording import Place, Recording
 from nbtensor_ops.routines import parts_of
 

@@ -18,7 +18,10 @@ from nbtensor.operators.shape.reshaping import Permuting
 from nbtensor.operators.shape.slicing import PlaceRegion, Slicing
 from nbtensor_ops import walks
 from nbtensor_ops.cpu.lookup import along
-from nbtensor_ops.cpu.movement.staged import can_convert, convert_into, fill_into, move_parts, walk_into
+from nbtensor_ops.cpu.movement.conversion import can_convert, convert_into
+from nbtensor_ops.cpu.movement.parts import prepare_move
+from nbtensor_ops.cpu.movement.runs import fill_all
+from nbtensor_ops.cpu.movement.strided import prepare_put
 from nbtensor_ops.recording import Place, Recording
 from nbtensor_ops.summation import TERMS_PER_BLOCK
 
@@ -29,12 +32,15 @@ _Steps = Callable[..., None]
 @dense_rule(Concat, _Stack)
 def _lower_join(op: Concat | _Stack, plan: Plan) -> Lowering:
     axis = (op.dim if isinstance(op, Concat) else op.axis) % len(plan.shape)
-    return lambda recording, outputs, *parts: move_parts(recording, outputs[0], parts, axis, True)
+    layout = plan.shape, axis, [part.shape for part in plan.inputs], plan.dtype
+    return lambda recording, outputs, *parts: prepare_move(True, *layout, recording)(outputs[0], parts)
 
 
 @dense_rule(Splitting)
 def _lower_split(op: Splitting, plan: Plan) -> Lowering:
-    return lambda recording, outputs, x: move_parts(recording, x, outputs, op.axis % len(x.shape), False)
+    shape = plan.inputs[0].shape
+    layout = shape, op.axis % len(shape), [part.shape for part in plan.outputs], plan.dtype
+    return lambda recording, outputs, x: prepare_move(False, *layout, recording)(x, outputs)
 
 
 @dense_rule(Permuting, Slicing)
@@ -44,8 +50,8 @@ def _lower_gather(op: Permuting | Slicing, plan: Plan) -> Lowering:
         shape, reading = walks.permuting(own, op.order(len(own)))
     else:
         shape, reading = walks.within(own, op.region(own, *others))
-    writing = 0, walks.strides_of(shape)
-    return lambda recording, outputs, x, *others: walk_into(recording, outputs[0], x, shape, reading, writing)
+    layout = shape, reading, (0, walks.strides_of(shape)), plan.dtype
+    return lambda recording, outputs, x, *others: prepare_put(*layout, False, recording)(x, outputs[0])
 
 
 @dense_rule(_Cast)
@@ -80,7 +86,7 @@ def _on_zeros(steps: _Steps | None) -> Lowering | None:
         return None
 
     def lower(recording: Recording, outputs: list[Place], *inputs: Place) -> None:
-        fill_into(recording, outputs[0], 0)
+        fill_all(outputs[0], 0, recording)
         steps(recording, outputs[0], *inputs)
 
     return lower
@@ -125,9 +131,8 @@ def _placing(op: Placing, specs: list[Spec], adds: bool) -> _Steps | None:
         return None
     if isinstance(op, PlaceRegion):
         shape, writing = walks.within(op.shape, op.spans)
-        return lambda recording, out, x: walk_into(
-            recording, out, x, shape, (0, walks.strides_of(shape)), writing, adds
-        )
+        layout = shape, (0, walks.strides_of(shape)), writing, specs[0].dtype
+        return lambda recording, out, x: prepare_put(*layout, adds, recording)(x, out)
     if not isinstance(op, PlaceAlong):
         return None
 

@@ -16,7 +16,7 @@ from nbtensor_ops.cpu.linalg.packing import size_when_packed
 from nbtensor_ops.cpu.linalg.thin import prepare_inner_products, prepare_paired_rows, prepare_weighted_rows
 from nbtensor_ops.cpu.linalg.zero_skipping import is_worth_sampling, skipping_zeros
 from nbtensor_ops.cpu.memory import Buffer, cast
-from nbtensor_ops.cpu.movement.staged import fill_into
+from nbtensor_ops.cpu.movement.runs import fill_all
 from nbtensor_ops.cpu.reductions import prepare_reduce
 from nbtensor_ops.kernel import FLOAT32, FLOATS
 from nbtensor_ops.launcher import empty
@@ -119,7 +119,7 @@ def prepare_matmul(
         wide = prepare_matmul(product, FLOAT32, shape, epilogue)
         return lambda *inputs: cast(wide(*[cast(x, FLOAT32) for x in inputs]), dtype)
     if not product.depth:
-        nothing = routine(lambda on, out, a, b: fill_into(on, out, 0), shape, dtype)
+        nothing = routine(lambda on, out, a, b: fill_all(out, 0, on), shape, dtype)
         return with_separate_epilogue(nothing, epilogue, product.columns, dtype)
     return _prepare_floats(product, dtype, shape, epilogue, is_packed)
 

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import numpy as np
 
 from nbtensor_ops.backend import DType, HostArray
-from nbtensor_ops.cpu.movement.runs import GRAIN
+from nbtensor_ops.cpu.movement.runs import GRAIN, copy_all
 from nbtensor_ops.kernel import FLOAT32, FLOAT64, Kernel
 from nbtensor_ops.language import Argument, Formula, Number, inline
+from nbtensor_ops.routines import Stage
 from nbtensor_ops.simd import LANES, convert, first_lanes, lane_bits, load, reinterpret, store
 
 _FLOAT16 = np.dtype("float16")
@@ -105,3 +106,17 @@ def convert_all(x: HostArray, out: HostArray) -> bool | None:
     if found is None or not (x.flags.c_contiguous and x.flags.aligned):
         return None
     return not found[0][found[1]](x.size, GRAIN, x, out)
+
+
+def can_convert(source: DType, target: DType) -> bool:
+    """Whether `convert_into` takes these dtypes."""
+    return source == target or (source, target) in _PREBUILT
+
+
+def convert_into(recording: Stage, out: Any, x: Any) -> None:
+    """Record a copy in the dtype of `out`, which fails if a number does not fit an integer dtype."""
+    if x.dtype == out.dtype:
+        copy_all(x, out, recording)
+    else:
+        converter, key = _PREBUILT[x.dtype, out.dtype]
+        recording.launch(converter[key], x.size, GRAIN, x, out, may_fail=out.dtype.kind != "f")

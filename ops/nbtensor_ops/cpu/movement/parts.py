@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from nbtensor_ops.backend import DType, HostArray
-from nbtensor_ops.cpu.movement.runs import GRAIN, TILE, WORD_OF_SIZE, WORDS, copy_runs
-from nbtensor_ops.kernel import INT64, Kernel, kernel
+from nbtensor_ops.cpu.movement.runs import GRAIN, TILE, WORD_OF_SIZE, WORDS, as_words, copy_runs
+from nbtensor_ops.kernel import INT64, kernel
 from nbtensor_ops.language import Flat, FlatOut, Ids, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.layout import Shape
+from nbtensor_ops.routines import AT_ONCE, Stage
 
 # The parts that one launch takes. Even parts of one column then fill a cache line of each row.
 _GROUP = 16
@@ -64,29 +65,30 @@ def _split(
 _NO_PARTS = {word: [np.empty(0, word)] * _GROUP for word in WORDS}
 
 
-def _prepare(
-    mover: Kernel, shape: Shape, axis: int, part_shapes: Sequence[Shape], dtype: DType
-) -> Callable[[HostArray, Sequence[HostArray]], None]:
+def prepare_move(
+    joins: bool, shape: Shape, axis: int, part_shapes: Sequence[Shape], dtype: DType, on: Stage = AT_ONCE
+) -> Callable[[Any, Sequence[Any]], None]:
+    """A function of the whole and the parts, which writes the first if it `joins`, and else the others."""
     rows, word = math.prod(shape[:axis]), WORD_OF_SIZE[dtype.itemsize]
     edges = [0, *itertools.accumulate([math.prod(part) // (rows or 1) for part in part_shapes])]
-    launch, width, needs_views, groups = mover[word], edges[-1], dtype != word, []
+    launch, width, needs_views, groups = (_join if joins else _split)[word], edges[-1], dtype != word, []
     for first in range(0, len(part_shapes), _GROUP):
         own = edges[first : first + _GROUP + 1]
         unused = _NO_PARTS[word][len(own) - 1 :]
         groups.append((rows * (own[-1] - own[0]), np.array(own, INT64), slice(first, first + _GROUP), unused))
 
-    def move(whole: HostArray, parts: Sequence[HostArray]) -> None:
+    def move(whole: Any, parts: Sequence[Any]) -> None:
         if needs_views:
-            whole, parts = whole.view(word), [part.view(word) for part in parts]
+            whole, parts = as_words(whole), [*map(as_words, parts)]
         for size, own_edges, chosen, unused in groups:
-            launch(size, GRAIN, whole, width, own_edges, *parts[chosen], *unused)
+            on.launch(launch, size, GRAIN, whole, width, own_edges, *parts[chosen], *unused)
 
     return move
 
 
 def prepare_join(shape: Shape, axis: int, part_shapes: Sequence[Shape], dtype: DType) -> Callable[..., HostArray]:
     """A function that joins parts along `axis` of `shape`. Only their sizes matter, so they may lack that axis."""
-    move = _prepare(_join, shape, axis, part_shapes, dtype)
+    move = prepare_move(True, shape, axis, part_shapes, dtype)
 
     def join(*parts: HostArray) -> HostArray:
         whole = empty(shape, dtype)
@@ -100,7 +102,7 @@ def prepare_split(
     shape: Shape, axis: int, part_shapes: Sequence[Shape], dtype: DType
 ) -> Callable[[HostArray], list[HostArray]]:
     """The inverse of `prepare_join`: a function that gives copies of the parts."""
-    move = _prepare(_split, shape, axis, part_shapes, dtype)
+    move = prepare_move(False, shape, axis, part_shapes, dtype)
 
     def split(whole: HostArray) -> list[HostArray]:
         parts = [empty(part, dtype) for part in part_shapes]

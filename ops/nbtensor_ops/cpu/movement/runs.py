@@ -13,6 +13,7 @@ from nbtensor_ops.kernel import FLOAT32, INT64, Kernel, kernel
 from nbtensor_ops.language import Flat, FlatOut, inline
 from nbtensor_ops.launcher import empty, producer
 from nbtensor_ops.layout import Shape
+from nbtensor_ops.routines import AT_ONCE, Stage
 from nbtensor_ops.simd import LANES, load, splat, store
 
 # Kernels that only move data see every dtype of one width as the same word. The usual dtypes then need no view.
@@ -101,12 +102,18 @@ def _fill(lo: int, hi: int, value: Flat, out: FlatOut) -> None:
     fill_run(out, lo, hi - lo, value[0])
 
 
-def copy_all(x: HostArray, out: HostArray) -> None:
+def as_words(buffer: Any) -> Any:
+    """A buffer of either stage, seen as words."""
+    word = WORD_OF_SIZE[buffer.dtype.itemsize]
+    if buffer.dtype == word:
+        return buffer
+    return buffer.view(word) if isinstance(buffer, np.ndarray) else buffer._replace(dtype=word)
+
+
+def copy_all(x: Any, out: Any, on: Stage = AT_ONCE) -> None:
     """Copy between two buffers of one size and dtype that do not overlap."""
-    word = WORD_OF_SIZE[x.itemsize]
-    if x.dtype != word:
-        x, out = x.view(word), out.view(word)
-    _copy[word](x.size, GRAIN, x, out)
+    x, out = as_words(x), as_words(out)
+    on.launch(_copy[x.dtype], x.size, GRAIN, x, out)
 
 
 def as_word(value: Any, dtype: DType) -> HostArray:
@@ -116,7 +123,7 @@ def as_word(value: Any, dtype: DType) -> HostArray:
     return number.view(WORD_OF_SIZE[dtype.itemsize])
 
 
-def fill_all(out: HostArray, value: Any) -> None:
+def fill_all(out: Any, value: Any, on: Stage = AT_ONCE) -> None:
     """Set every element of a buffer."""
     number = as_word(value, out.dtype)
-    _fill[number.dtype](out.size, GRAIN, number, out.view(number.dtype))
+    on.launch(_fill[number.dtype], out.size, GRAIN, number, as_words(out))

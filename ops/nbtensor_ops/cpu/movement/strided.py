@@ -15,6 +15,7 @@ from nbtensor_ops.cpu.movement.runs import (
     TILE,
     WORD_OF_SIZE,
     WORDS,
+    as_words,
     copy_column,
     copy_runs,
     divided,
@@ -24,6 +25,7 @@ from nbtensor_ops.cpu.movement.runs import (
 from nbtensor_ops.kernel import INT64, kernel
 from nbtensor_ops.language import Flat, FlatOut, IdRows, Ids, inline
 from nbtensor_ops.layout import Shape
+from nbtensor_ops.routines import AT_ONCE, Stage
 from nbtensor_ops.simd import LANES, load, load_columns, permute, store
 from nbtensor_ops.walks import Axis, Walk, merged_axes, strides_of
 
@@ -150,10 +152,12 @@ def prepare_gather(shape: Shape, reading: Walk, dtype: DType) -> Callable[[HostA
 
 
 def prepare_put(
-    shape: Shape, reading: Walk, writing: Walk, dtype: DType, accumulate: bool
-) -> Callable[[HostArray, HostArray], object]:
+    shape: Shape, reading: Walk, writing: Walk, dtype: DType, accumulate: bool, on: Stage = AT_ONCE
+) -> Callable[[Any, Any], Any]:
     """A function that copies or adds a strided array within one buffer to another, which must not overlap it."""
     count, grain, tables = _tiling(shape, reading, writing)
     word = dtype if accumulate else WORD_OF_SIZE[dtype.itemsize]
     launch = (_add_tiles if accumulate else _copy_tiles)[word]
-    return lambda x, out: launch(count, grain, x.view(word), *tables, out.view(word))
+    if word == dtype:
+        return lambda x, out: on.launch(launch, count, grain, x, *tables, out)
+    return lambda x, out: on.launch(launch, count, grain, as_words(x), *tables, as_words(out))
