@@ -146,7 +146,7 @@ class StepProgram:
             counts, num_update, numbers = optimizer._index_update_count.copy(), optimizer.num_update, []
             try:
                 for index in self._indices:
-                    numbers.append(optimizer._count_step(index, rescale_grad))
+                    numbers += optimizer._count_step(index, rescale_grad)
                 self._updates.run(*arguments, np.array(numbers, FLOAT64))
             except Exception:  # from a user's schedule, or for lack of memory; either way before any write
                 optimizer._index_update_count, optimizer.num_update = counts, num_update

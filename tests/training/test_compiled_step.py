@@ -1,7 +1,10 @@
 """`Trainer.compile` against the plain loop, where something unusual happens."""
 
+import contextlib
 import gc
+import itertools
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -11,7 +14,9 @@ import numpy as np
 import pytest
 
 import nbtensor as mx
+from interruption import LIBRARY
 from nbtensor import autograd, gluon, nd
+from nbtensor.core.modes import local
 from nbtensor.gluon import nn
 
 
@@ -424,3 +429,64 @@ def test_a_process_that_compiles_says_so_on_a_terminal(tmp_path):
     for _ in range(2):
         subprocess.run([sys.executable, "-c", SCRIPT, "9"], env=environment, stderr=terminal, check=True)
     assert os.read(reader, 4096).count(b"compiling") == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_at_any_line_leaves_the_step_whole_or_undone(number):
+    def contents():
+        return [weight.tobytes() for weight in run.weights()], run.trainer._updater.get_states()
+
+    def restore():
+        for param, value in zip(run.net.collect_params().values(), weights, strict=True):
+            param.set_data(value)
+        for state, values in zip(run.trainer._updater.states.values(), states, strict=True):
+            for array, value in zip(state, values, strict=True):
+                array[:] = value
+        run.trainer.optimizer._index_update_count.update(dict.fromkeys(run.trainer._updater.states, 4))
+        run.trainer.optimizer.num_update = 4
+
+    def on_line(frame, event, argument):
+        if event == "line" and next(lines) == moment:
+            signal.raise_signal(number)
+        return on_line
+
+    run, ids = Run(True, head=lambda: nn.BatchNorm(in_channels=4)), batch(9)
+    steps(run)
+    weights, states = run.weights(), [[x.copy() for x in state] for state in run.trainer._updater.states.values()]
+    before = contents()
+    run.step(*ids, batch_size=6)
+    after, outcomes = contents(), set()
+    previous, tracer = signal.signal(number, signal.default_int_handler), sys.gettrace()
+    try:
+        for moment in itertools.count(0, 3):
+            restore()
+            lines = itertools.count()
+            sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename.startswith(LIBRARY) else None)
+            with contextlib.suppress(KeyboardInterrupt):
+                run.step(*ids, batch_size=6)
+            sys.settrace(tracer)
+            local.mode.undo = local.mode.shared = None  # the lines that restore these make no calls
+            outcomes.add([before, after].index(contents()))
+            if next(lines) <= moment:
+                break
+    finally:
+        sys.settrace(tracer)
+        signal.signal(number, previous)
+    assert outcomes == {0, 1}
+
+
+def test_traces_of_many_shapes_stay_within_their_bound(monkeypatch):
+    monkeypatch.setattr("nbtensor.gluon.tracing.sized_cache.MAX_BYTES", 2**21)
+    monkeypatch.setattr("nbtensor.gluon.tracing.step_kinds.MAX_BYTES", 2**21)
+    replayed = []
+
+    def script(run):
+        step = run.step_for(run.loss)
+        for rows in 4 * [*range(20, 60)]:
+            step(*batch(rows, rows), batch_size=rows)
+            if run.compiled:
+                replayed.append("plain loop" not in step.explain())
+                assert sum(kind.program is not None for kind in step._kinds.values()) <= 17
+
+    both_ways(script, 1e-4, optimizer="sgd")
+    assert 8 <= sum(replayed[-40:]) <= 17

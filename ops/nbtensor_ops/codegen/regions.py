@@ -253,7 +253,7 @@ def record_region(
 
     weights = [1 + _LOOKUP_COST * sum(view.rows is not None for view in s.operands) for s in ordered]
     cost = sum(weight * math.prod(s.target.shape[1:]) for weight, s in zip(weights, ordered, strict=True))
-    recording.launch(writer.source.load(), tiles, grain_for(tile * cost // 4), *writer.arguments)
+    recording.launch(writer.source.load(), tiles, grain_for(tile * cost // 2), *writer.arguments)
     for statement in totals:
         sums, out = made[statement.target.store], places[statement.target.store]
         grain = LANES * grain_for(tiles * LANES)
