@@ -54,7 +54,7 @@ def test_distributed_code_runs_as_one_rank(tmp_path):
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
-    links = {page: re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()) for page in PAGES}
+    links = {page: re.findall(r"\]\((?!https?:)([^)#]+)", prose_of(page)) for page in PAGES}
     assert [(page.name, link) for page in PAGES for link in links[page] if not (page.parent / link).exists()] == []
     assert set(ROOT.glob("docs/*.md")) <= {ROOT / link for link in links[ROOT / "README.md"]}
 
