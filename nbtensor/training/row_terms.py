@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from nbtensor.core.array import TRACED, Tensor, hollow
@@ -100,15 +100,15 @@ class TermFinder:
         self._trace = trace
         self._known: dict[Any, Any] = {}
 
-    def _once(self, op: Any, inputs: list[Entry], *key: Any) -> list[Read]:
+    def _once(self, op: Any, inputs: Sequence[Entry], *key: Any) -> Any:
         """The outputs of a check, which tables with the same ids share."""
         if (key := (*inputs, *key)) not in self._known:
             outputs = apply(op, [*map(_array, inputs)])
             self._known[key] = [Read(x._entry) for x in (outputs if isinstance(outputs, list) else [outputs])]
-        return self._known[key]  # type: ignore[no-any-return]
+        return self._known[key]
 
-    def _computed(self, entry: Entry) -> Read:
-        """The value of `entry`, in memory that no update writes."""
+    def _computed(self, entry: Entry) -> Any:
+        """A `Read` of the value of `entry`, in memory that no update writes."""
         owner = entry
         while owner[0].plan.aliases:
             owner = owner[0].inputs[0]
@@ -119,10 +119,9 @@ class TermFinder:
         if op.mode in ("absent", "optional") or count > MOST_ROWS:
             return None
         check = Positions(limit=op.shape[0], mode=op.mode, caller=op.name)
-        entries: Any = Entries(*self._once(check, [ids], op.shape[0], op.mode))  # type: ignore[arg-type]
+        entries = Entries(*self._once(check, [ids], op.shape[0], op.mode))
         rows, scales, repeat = _factored(_before(rows, Reshaping), count) or (rows, None, 1)
-        factors: Any = self._computed(rows), scales and Scales(self._computed(scales))  # type: ignore[arg-type]
-        return Term(entries, *factors, repeat)
+        return Term(entries, self._computed(rows), Scales(self._computed(scales)) if scales else None, repeat)
 
     def _term(self, entry: Entry) -> Term | None:
         op, plan, inputs = entry[0].op, entry[0].plan, entry[0].inputs
@@ -142,7 +141,7 @@ class TermFinder:
             return None
         if plan.inputs[-1].stype != DENSE or plan.inputs[-1].shape[0] > MOST_ROWS:
             return None
-        return Term(Entries(*parts), self._computed(inputs[-1]), Scales(*values))  # type: ignore[arg-type]
+        return Term(Entries(*parts), self._computed(inputs[-1]), Scales(*values))
 
     def _is_weight(self, entry: Entry, weight: Tensor) -> bool:
         return self._trace.captured.get(entry[0]) is weight

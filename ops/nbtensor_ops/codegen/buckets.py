@@ -23,7 +23,7 @@ ENTRIES_AHEAD = 4
 # Between the cursors of two chunks, whose threads would otherwise fight over a cache line.
 CURSOR_GAP = 64
 _ENTRIES_PER_CHUNK = 4096
-_CHUNKS_PER_THREAD, _MOST_CHUNKS = 2, 32
+_CHUNKS_PER_THREAD, _MOST_CHUNKS = 4, 32
 
 
 class Buckets(NamedTuple):
@@ -33,13 +33,13 @@ class Buckets(NamedTuple):
     size: int
     shift: int
 
-    def count(self, source: BoundSource) -> str:
+    def number(self, source: BoundSource) -> str:
         """The text of their number."""
         return f"{source.number('total', self.total)} // {source.number('size', self.size)} + 1"
 
 
 class Dealt(NamedTuple):
-    """`count` entries by chunk and bucket. `pairs` has the position and the batch's row of each.
+    """`size` entries by chunk and bucket. `pairs` has the position and the batch's row of each.
 
     `starts` and `stops` have an element for each bucket of each chunk. `values` goes by the address of the original.
     """
@@ -48,12 +48,12 @@ class Dealt(NamedTuple):
     starts: Place
     stops: Place
     values: dict[Late, Place]
-    count: Count
+    size: Count
     most_chunks: int
 
     def chunks(self, source: BoundSource) -> str:
         """The text of the number of chunks."""
-        count, most = source.number("count", self.count), source.number("most", self.most_chunks)
+        count, most = source.number("count", self.size), source.number("most", self.most_chunks)
         return f"min({count} // {_ENTRIES_PER_CHUNK} + 1, {most})"
 
     def release(self, recording: Recording) -> None:
@@ -67,13 +67,13 @@ def parts_in(lo: int, hi: int, size: int, parts: int) -> tuple[int, int]:
     return (lo * parts + size // 2) // size, (hi * parts + size // 2) // size
 
 
-def _for_each_entry(source: BoundSource, entries: Entries, shift: int, stop: str, statements: Sequence[str]) -> None:
+def _for_each_entry(source: BoundSource, entries: Entries, stop: str, statements: Sequence[str]) -> None:
     with source.block(f"for entry in range(start, {stop})"):
         source.line(f"position = {source.buffer('positions', entries.positions)}[entry]")
         if entries.has_padding:
             with source.block("if position < 0"):
                 source.line("continue")
-        source.line(f"cursor = first + (((position >> {shift}) * 0x9E3779B1 & 0xFFFFFFFF) * buckets >> 32)")
+        source.line("cursor = first + (((position >> shift) * 0x9E3779B1 & 0xFFFFFFFF) * buckets >> 32)")
         for statement in statements:
             source.line(statement)
 
@@ -97,24 +97,24 @@ def deal(recording: Recording, entries: Entries, values: Sequence[Place], bucket
     for place in values:
         moved = source.buffer("moved", dealt.values[place.address], True)
         moves.append(f"{moved}[at] = {source.buffer('values', place)}[entry]")
-    source.line(f"count, chunks = {source.number('count', dealt.count)}, {dealt.chunks(source)}")
-    source.line(f"buckets = {buckets.count(source)}")
+    source.line(f"count, chunks = {source.number('count', dealt.size)}, {dealt.chunks(source)}")
+    source.line(f"buckets, shift = {buckets.number(source)}, {source.number('shift', buckets.shift)}")
     source.line(f"lo, hi = {source.use(parts_in)}(lo, hi, count + 1, chunks)")
     with source.block("for chunk in range(lo, hi)"):
         source.line("start, stop = count * chunk // chunks, count * (chunk + 1) // chunks")
         source.line(f"first, at = chunk * (buckets + {CURSOR_GAP}), start")
         with source.block("for cursor in range(first, first + buckets)"):
             source.line(f"{stops}[cursor] = 0")
-        _for_each_entry(source, entries, buckets.shift, "stop", [f"{stops}[cursor] += 1"])
+        _for_each_entry(source, entries, "stop", [f"{stops}[cursor] += 1"])
         with source.block("for cursor in range(first, first + buckets)"):
             source.line(f"{starts}[cursor], {stops}[cursor], at = at, at, at + {stops}[cursor]")
         if entries.indptr is None:
-            _for_each_entry(source, entries, buckets.shift, "stop", moves)
+            _for_each_entry(source, entries, "stop", moves)
         else:
             indptr = source.buffer("indptr", entries.indptr)
             source.line(f"row = {source.use(lower_bound)}({indptr}, 0, len({indptr}), start + 1) - 1")
             with source.block("while start < stop"):
-                _for_each_entry(source, entries, buckets.shift, f"min({indptr}[row + 1], stop)", moves)
+                _for_each_entry(source, entries, f"min({indptr}[row + 1], stop)", moves)
                 source.line(f"start, row = {indptr}[row + 1], row + 1")
-    source.launch(recording, dealt.count + 1, _ENTRIES_PER_CHUNK)  # one more, so that no entries get bounds too
+    source.launch(recording, dealt.size + 1, _ENTRIES_PER_CHUNK)  # one more, so that no entries get bounds too
     return dealt

@@ -32,16 +32,16 @@ class Pooling(NamedTuple):
 
 
 class _Columns(NamedTuple):
-    """`count` columns of a product, from the one that the text `first` gives."""
+    """`size` columns of a product, from the one that the text `first` gives."""
 
     pooling: Pooling
     first: str
-    count: int
+    size: int
 
     @property
     def room(self) -> int:
         """The bytes of vector registers that their sums take."""
-        return 0 if self.count == 1 else -(-self.count // LANES) * LANES * self.pooling.out.dtype.itemsize
+        return 0 if self.size == 1 else -(-self.size // LANES) * LANES * self.pooling.out.dtype.itemsize
 
 
 class _Piece(NamedTuple):
@@ -57,8 +57,8 @@ def _pieces(source: BoundSource, parts: Sequence[_Columns]) -> list[_Piece]:
     pieces = []
     for part in parts:
         out = source.buffer("out", part.pooling.out, True)
-        for offset in range(0, part.count, LANES):
-            lanes = None if part.count - offset == 1 else str(min(part.count - offset, LANES))
+        for offset in range(0, part.size, LANES):
+            lanes = None if part.size - offset == 1 else str(min(part.size - offset, LANES))
             pieces.append(_Piece(part, offset, lanes, source.let("sum", f"{'splat' if lanes else 'scalar'}({out}, 0)")))
     return pieces
 
@@ -67,7 +67,7 @@ def _add_entry(source: BoundSource, entries: Entries, parts: Sequence[_Columns],
     positions, room = source.buffer("positions", entries.positions), sum(part.room for part in parts)
     ahead = min(_BYTES_AHEAD // max(room, 1), _MOST_ENTRIES_AHEAD)
     source.line(f"position, later = {positions}[entry], {positions}[min(entry + {ahead}, len({positions}) - 1)]")
-    for table, first, count, width in {(x.pooling.table, x.first, x.count, x.pooling.width): 0 for x in parts}:
+    for table, first, count, width in {(x.pooling.table, x.first, x.size, x.pooling.width): 0 for x in parts}:
         if table.size > _CACHED_ELEMENTS:
             source.prefetch(source.buffer("table", table), f"later * {width} + {first}", count, width)
     if entries.has_padding:

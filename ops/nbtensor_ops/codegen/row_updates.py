@@ -18,6 +18,8 @@ from nbtensor_ops.summation import TERMS_PER_BLOCK
 # The sums of a bucket take at most this much of the stack, and their totals as much again.
 _SUM_BYTES = 1 << 16
 _FEWEST_SLOTS, _MOST_SLOTS, _CELLS_PER_SLOT = 4, 512, 4
+# A table with fewer blocks of neighbouring rows would fill the buckets unevenly.
+_FEWEST_BLOCKS = 512
 # Each lengthens the kernel, and the time that it takes to compile.
 _MOST_TERMS = 8
 _BYTES_AHEAD, _MOST_SLOTS_AHEAD = 1024, 32
@@ -96,23 +98,29 @@ def _group_bytes(updates: Sequence[RowUpdate]) -> int:
     return sum(_slot_bytes(x.gradient, x.weight.shape, x.weight.dtype) for x in updates)
 
 
+def _shift(updates: Sequence[RowUpdate], slots: int) -> int:
+    """Rows that share a cache line go to one thread. So do the wide rows of a large table that share page tables."""
+    arrays = [array for update in updates for array in (update.weight, *update.states)]
+    narrowest = min(math.prod(array.shape[1:]) for array in arrays) * arrays[0].dtype.itemsize
+    if narrowest > CACHE_LINE and arrays[0].shape[0] >= _FEWEST_BLOCKS * slots // 2:
+        return (slots // 2 - 1).bit_length()
+    return int((CACHE_LINE - 1) // narrowest).bit_length()
+
+
 def record_row_updates(recording: Recording, updates: Sequence[RowUpdate]) -> None:
     """Record one of the groups that `in_groups` gives. No term may read an array that is updated."""
     dtype, slot_bytes = updates[0].weight.dtype, _group_bytes(updates)
     slots = min(1 << (_SUM_BYTES // slot_bytes).bit_length() - 1, _MOST_SLOTS)
     terms = [term for update in updates for term in _terms(update.gradient)]
-    narrowest = min(math.prod(array.shape[1:]) for x in updates for array in (x.weight, *x.states)) * dtype.itemsize
     values = {x.entries: {y.scales.values: 0 for y in terms if y.scales and y.entries == x.entries} for x in terms}
-    # Rows that share a cache line go to one thread.
-    shift = ((CACHE_LINE - 1) // narrowest).bit_length()
-    buckets = Buckets(sum(entries.positions.size for entries in values), slots // 2, shift)
+    buckets = Buckets(sum(entries.positions.size for entries in values), slots // 2, _shift(updates, slots))
     dealt = {entries: deal(recording, entries, [*own], buckets) for entries, own in values.items()}
 
     source = BoundSource("update_rows", dtype)
     tables = [TableWriter(source, update, slots) for update in updates]
     int32 = source.buffer("pairs", dealt[terms[0].entries].pairs, True)
     source.line(f"cells, positions = stack({int32}, {_CELLS_PER_SLOT * slots}), stack({int32}, {slots + 1})")
-    source.line(f"buckets = {buckets.count(source)}")
+    source.line(f"buckets = {buckets.number(source)}")
     source.line(f"bucket, last = {source.use(parts_in)}(lo, hi, {source.number('total', buckets.total)}, buckets)")
     with source.block("while bucket < last"):
         source.line("used, pending, settled, is_unfinished = 0, 0, 0, False")
