@@ -117,7 +117,7 @@ def explained_after_agreeing(*settings, **options):
 )
 def test_tables_are_stepped_as_in_the_plain_loop(model, stype, groups):
     text = explained_after_agreeing(model, "sgd", stype, momentum=0.5, wd=0.1, clip_gradient=0.3)
-    assert [line.split(": ")[1] for line in text.splitlines() if "update_rows" in line] == groups
+    assert [line.partition("[")[0].strip() for line in text.splitlines() if "update_rows" in line] == groups
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "groupadagrad"])
