@@ -45,11 +45,12 @@ def _dependents(array: Array) -> _Dependents:
     return next(watcher for watcher in stamp[WATCHERS:] if type(watcher) is _Dependents)
 
 
-def forget_derived(array: Array) -> None:
-    """Drop what is kept of `array`. A write that is noted before it is made ends with this, for other threads."""
-    for watcher in array._stamp[WATCHERS:]:
-        if type(watcher) is _Dependents:
-            watcher()
+def forget_derived(*arrays: Array) -> None:
+    """Drop what is kept of `arrays`. A write that is noted before it is made ends with this, for other threads."""
+    for array in arrays:
+        for watcher in array._stamp[WATCHERS:]:
+            if type(watcher) is _Dependents:
+                watcher()
 
 
 def note_lent(array: Array) -> None:

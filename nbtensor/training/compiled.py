@@ -1,5 +1,8 @@
 """A traced step, ready to run: a Program for all that may fail, and then the writes, which cannot."""
 
+import functools
+import operator
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +10,7 @@ import numpy as np
 
 from nbtensor.core.arguments import FLOAT32, FLOAT64
 from nbtensor.core.array import Tensor, leaf_of
+from nbtensor.core.derived import forget_derived
 from nbtensor.core.graph import Entry, Leaf, Node
 from nbtensor.core.held_signals import uninterrupted
 from nbtensor.core.modes import Scope
@@ -19,6 +23,10 @@ from nbtensor.optimizer.rules import state_arrays, stores_every_row
 from nbtensor.optimizer.updater import Updater
 from nbtensor.training.tracing import StepTrace
 from nbtensor.training.updates import Target, record_updates
+from nbtensor_ops.launcher import IS_NATIVE
+from nbtensor_ops.update_rules import HYPERPARAMETERS
+
+_storage_of = operator.attrgetter("_data")
 
 
 def _why_not_native(updater: Updater, name: str, index: Index, weight: Tensor, gradient: Tensor) -> str | None:
@@ -70,6 +78,9 @@ class StepProgram:
             for name, weight in [weights[index]]
         ]
         self._arrays = [array for target in targets for array in target.arrays]
+        self._weights = [target.arrays[0] for target in targets]
+        self._numbers = np.zeros(HYPERPARAMETERS * len(targets))
+        self._pack_numbers = functools.partial(struct.Struct(f"{self._numbers.size}d").pack_into, self._numbers, 0)
         self._settings = (optimizer, optimizer.lazy_update, targets[0].rule) if targets else None
         with trace.active(), Scope(False, True):
             self._updates = record_updates(
@@ -137,24 +148,26 @@ class StepProgram:
                 leaf.is_fresh = True
         return outputs, slots
 
-    def update(self, slots: list[Any], rescale_grad: float, undo: list[Any]) -> None:
+    def update(self, slots: list[Any], rescale_grad: float, undo: list[Any], is_held: bool = IS_NATIVE) -> None:
         """Count the step, update the weights, and empty the log `undo`. Either all of that happens or none."""
+        if not is_held:  # the portable replay is Python, which a signal could stop half way
+            return uninterrupted(functools.partial(self.update, slots, rescale_grad, undo, True))
         optimizer: Any = self._updater._own_optimizer()
-        arguments = [slots[slot] for slot in self._reads] + [array._data for array in self._arrays]
-
-        def apply() -> None:
-            counts, num_update, numbers = optimizer._index_update_count.copy(), optimizer.num_update, []
-            try:
-                for index in self._indices:
-                    numbers += optimizer._count_step(index, rescale_grad)
-                self._updates.run(*arguments, np.array(numbers, FLOAT64))
-            except Exception:  # from a user's schedule, or for lack of memory; either way before any write
-                optimizer._index_update_count, optimizer.num_update = counts, num_update
-                raise
-            finally:
-                note_writes(self._arrays)
-            undo.clear()
+        counts, num_update = optimizer._index_update_count.copy(), optimizer.num_update
+        numbers: list[float] = []
+        done: list[object] = []
+        try:
+            for index in self._indices:
+                numbers += optimizer._count_step(index, rescale_grad)
+            self._pack_numbers(*numbers)
+            note_writes(self._arrays)
             for leaf in self._leaves:
                 leaf.is_fresh = False
-
-        uninterrupted(apply)
+            arguments = *map(slots.__getitem__, self._reads), *map(_storage_of, self._arrays), self._numbers
+            # One call into C, so that no signal handler runs until both have happened.
+            done.extend(map(operator.call, (functools.partial(self._updates.run, *arguments), undo.clear)))
+        except BaseException:
+            if not done:
+                optimizer._index_update_count, optimizer.num_update = counts, num_update
+            raise
+        forget_derived(*self._weights)  # another thread may have packed one meanwhile

@@ -34,14 +34,14 @@ class BoundSource(Source):
         self._arguments.append(value)
         return self.parameter(stem, Argument(None if isinstance(value, float) else "int64", 0))
 
-    def prefetch(self, buffer: str, at: str, count: int, width: int) -> None:
+    def prefetch(self, buffer: str, at: str, count: int, width: int, to_write: bool = False) -> None:
         """Start loading `count` elements from `at` on, which lie in rows of `width`."""
         step, start = CACHE_LINE // self.dtype.itemsize, self.let("ahead", at)
         columns = {*range(0, count, step)}
         if width % step and step % width:  # they may end in one more cache line
             columns.add(count - 1)
         for column in sorted(columns)[:_MOST_PREFETCHED_LINES]:
-            self.line(f"prefetch({buffer}, {start} + {column})")
+            self.line(f"{'claim' if to_write else 'prefetch'}({buffer}, {start} + {column})")
 
     def launch(self, recording: Recording, size: Count, grain: int) -> None:
         """Record the kernel's launch."""

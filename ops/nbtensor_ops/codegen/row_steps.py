@@ -82,10 +82,10 @@ class TableWriter:
             yield self._lanes and (f"{width} - j" if width > LANES and width % LANES else str(min(width, LANES)))
 
     def prefetch_rows(self) -> None:
-        """Start loading the row `later` of the weight and of each state."""
+        """Start claiming the row `later` of the weight and of each state."""
         for name, array in zip([self._weight, *self._states], [self._update.weight, *self._update.states], strict=True):
             width = math.prod(array.shape[1:])
-            self._source.prefetch(name, f"later * {width}", width, width)
+            self._source.prefetch(name, f"later * {width}", width, width, True)
 
     def _factors(self, term: Term, dealt: Dealt) -> tuple[str | None, str, str]:
         """The scale of `entry`, and the buffer and the start of its row."""
@@ -160,7 +160,7 @@ class TableWriter:
             return
         for own, gradient, lanes in self._gradients():
             for array in [self._weight, *self._states]:  # spread among the arithmetic, these do not queue
-                source.prefetch(array, f"later * {self._width} + j", min(self._width, LANES), self._width)
+                source.prefetch(array, f"later * {self._width} + j", min(self._width, LANES), self._width, True)
             states = ", ".join([*[read(state, at, lanes) for state in self._states], own, own, own][:3])
             new = source.let("new", f"{source.use(rule)}({own}, {gradient}, {states}, {self._hyper})")
             for number, array in enumerate([self._weight, *self._states]):

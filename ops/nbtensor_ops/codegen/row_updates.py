@@ -61,7 +61,9 @@ def _sum_entry(source: BoundSource, tables: Sequence[TableWriter], entries: Entr
         source.line("continue")
     source.line("slot = old | used & old - 1 >> 63")  # `old or used`, where a branch would be unpredictable
     source.line("cells[cell], positions[slot] = slot, position")
+    source.line("later = position")  # the memory is idle now; `step` asks again for what the processor drops
     for table in tables:
+        table.prefetch_rows()
         table.add_terms(entries, dealt)
 
 

@@ -14,7 +14,9 @@ from nbtensor_ops.language import Argument
 
 # Every kernel may use these without `Source.use`.
 _VOCABULARY: dict[str, Any] = {
-    **{name: getattr(simd, name) for name in ("load", "store", "splat", "scalar", "prefetch", "stack", "lane")},
+    **{
+        name: getattr(simd, name) for name in ("load", "store", "splat", "scalar", "prefetch", "claim", "stack", "lane")
+    },
     **{name: getattr(maths, name) for name in ("like", "where", "fma")},
     "first_lanes": simd.first_lanes,
 }
