@@ -93,6 +93,7 @@ class Model:
             nd.Embedding(ids, self.pick([first, second]), ROWS, width, sparse_grad=True),
         ]
         values.append(values[0] * values[3].expand_dims(1))
+        values.insert(4, nd.concat(values[2], values[0].flatten(), dim=1))
         for _ in range(self.rng.integers(3, 10)):
             values.append(self.grow(self.pick([*values[-2:], self.pick(values)]), values))
         loss = nd.add_n(*[(x + 1).square().reshape(0, -1).mean(1) for x in (*values[-2:], self.pick(values))])

@@ -1,6 +1,5 @@
 """Operators as statements of a generated kernel, or as mere views of what such statements read."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,7 +22,7 @@ from nbtensor.operators.reductions.factors import _ProductSum
 from nbtensor.operators.reductions.reduce import Mean, Sum, _SquareSum
 from nbtensor.operators.shape.broadcasting import _Broadcasting
 from nbtensor.operators.shape.creation import Full, Zeros, _OnesLike, _ZerosLike
-from nbtensor.operators.shape.joining import Concat, _Stack
+from nbtensor.operators.shape.joining import Concat, _spans, _Stack
 from nbtensor.operators.shape.reshaping import Reshaping
 from nbtensor.operators.shape.slicing import Slicing, along
 from nbtensor_ops import formulas, parametric_formulas
@@ -101,11 +100,11 @@ class _Builder:
         self.statements.append(statement)
         return self.apply(formulas.divide, total, self.constant(count * scale)) if is_mean else total
 
-    def join(self, parts: Sequence[View], axis: int) -> View:
-        shape = self.plan.shape
-        whole, ends = View.whole(Store(math.prod(shape)), shape), itertools.accumulate(x.shape[axis] for x in parts)
-        for part, end in zip(parts, ends, strict=True):
-            target = whole.sliced(along(shape, axis, range(end - part.shape[axis], end)))
+    def join(self, parts: Sequence[View], sizes: Sequence[int], axis: int) -> View:
+        """Each part has its one of `sizes` along `axis`, but may come in another shape."""
+        whole = View.whole(Store(self.plan.spec.size), self.plan.shape)
+        for part, span in zip(parts, _spans(sizes), strict=True):
+            target = _reshaped(whole.sliced(along(whole.shape, axis, span)), part.shape)
             self.statements.append(Statement(target, None, (part,)))
         return whole
 
@@ -177,10 +176,9 @@ def _expression(op: Op, build: _Builder, views: Sequence[View]) -> View | None:
     if type(op) is BatchDot:
         return _thin_products(op, build, *views)
     if isinstance(op, Concat):
-        return build.join(views, op.dim % len(plan.shape))
+        return build.join(views, [spec.shape[op.dim] for spec in plan.inputs], op.dim % len(plan.shape))
     if isinstance(op, _Stack):
-        axis = op.axis % len(plan.shape)
-        return build.join([_reshaped(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in views], axis)
+        return build.join(views, [1] * len(views), op.axis % len(plan.shape))
     return None
 
 

@@ -14,6 +14,8 @@ from nbtensor.engine.lowering.calls import Call, joined
 from nbtensor.engine.lowering.expressions import express
 from nbtensor.engine.lowering.rules import Lowered, lowering_of
 from nbtensor.operators.reductions.reduce import Sum
+from nbtensor.operators.shape.joining import Concat
+from nbtensor.operators.shape.reshaping import Reshaping
 from nbtensor_ops.codegen.regions import record_region
 from nbtensor_ops.codegen.statements import Statement, Store, View
 from nbtensor_ops.recording import Place, Recording
@@ -59,6 +61,8 @@ class _Gatherer:
         self._views: dict[Entry, View] = {}
         self._names: dict[Store, Entry] = {}
         self._unplaced: dict[Entry, Call] = {}  # the views that nothing has needed yet
+        # Reshaped lookups that strides cannot describe, with their views in the old shape.
+        self._misshapen: dict[Entry, View] = {}
         self._open: dict[Store, _Region] = {}  # by what they compute
         self._totals: set[Store] = set()
         self._needed: set[Store] = set()
@@ -69,13 +73,21 @@ class _Gatherer:
         self._names[view.store] = entry
         return view
 
-    def _view(self, entry: Entry) -> View:
+    def _view(self, entry: Entry, takes_any_shape: bool) -> View:
+        if entry in self._misshapen and entry in self._unplaced:
+            if takes_any_shape:
+                return self._misshapen[entry]
+            self.need([entry])
         return self._views.get(entry) or self._whole(entry)
 
     def add(self, call: Call) -> None:
         """Take the next call."""
         is_pinned = call.op.writes or any(entry in self._pinned for entry in (*call.inputs, *call.outputs))
-        found = None if is_pinned else express(call.op, call.plan, [*map(self._view, call.inputs)])
+        views = [] if is_pinned else [self._view(entry, isinstance(call.op, Concat)) for entry in call.inputs]
+        found = None if is_pinned else express(call.op, call.plan, views)
+        if found is None and views and isinstance(call.op, Reshaping) and views[0].rows and call.plan.aliases:
+            self._misshapen[call.outputs[0]], self._unplaced[call.outputs[0]] = views[0], call
+            return
         if found is not None and not found[0]:
             self._views[call.outputs[0]], self._unplaced[call.outputs[0]] = found[1], call
         elif found is None or not self._place(_Member(call, found[0]), found[1].store):

@@ -40,7 +40,7 @@ _BAND = 8 * TILE_ROWS
 _MOVE = 8
 _STEPS_PER_RUN = 8
 # Multiplications that are worth waking a second thread for, and that are worth a further part for each thread.
-_SHARED_WORK = 1 << 19
+_SHARED_WORK = 1 << 18
 _PART_WORK = 1 << 23
 _CORES = available_cores()
 
