@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import os
+import stat
 import zlib
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
@@ -23,10 +24,18 @@ def _folder_of(path: FilePath) -> str:
     return os.path.realpath(os.path.dirname(os.fsdecode(path)))
 
 
+def _is_special(path: FilePath) -> bool:
+    """Whether something other than a file is there. It looks once, since another save may remove the file meanwhile."""
+    try:
+        return not stat.S_ISREG(os.stat(path).st_mode)
+    except (OSError, ValueError):
+        return False
+
+
 @contextlib.contextmanager
 def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
     """A binary file that replaces `path` only once the `with` block has finished and the data is on disk."""
-    if os.path.exists(path) and not os.path.isfile(path):
+    if _is_special(path):
         with open(path, "wb") as stream:  # a pipe or a device has nothing to lose, and must not be replaced
             yield stream
         return

@@ -120,3 +120,18 @@ def test_a_journal_reaches_no_file_outside_its_folder(tmp_path):
     (folder / JOURNAL_NAME).write_text(json.dumps({"version": 1, "renames": [entry]}))
     finish_killed_save(folder / "model")
     assert not (tmp_path / "mine").exists() and not os.listdir(folder)
+
+
+def test_a_file_that_another_save_removes_meanwhile_is_not_taken_for_a_pipe(tmp_path, monkeypatch):
+    path, look = tmp_path / "model", os.stat
+    path.write_bytes(b"old")
+
+    def look_and_remove(name, **options):
+        status = look(name, **options)
+        if name == path:
+            path.unlink()
+        return status
+
+    monkeypatch.setattr(os, "stat", look_and_remove)
+    with atomic_write(path) as file:
+        assert file.name.endswith(".partial")

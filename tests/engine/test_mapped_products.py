@@ -64,7 +64,7 @@ def test_the_product_is_scipys(name, width, dtype):
         want = x.astype("float64") @ FUNCTIONS[name](np, *[each.astype("float64") for each in values])
         got = step(nd.array(x, dtype=dtype), batch_size=1)[1].asnumpy()
         np.testing.assert_allclose(got, want, 0, 200 * np.finfo(dtype).eps * abs(want).max(initial=1))
-    assert ("mapped_dot" in step.explain().replace("_mapped_dot", "")) == (name in GENERATED)
+    assert ("From Python: mapped_dot" not in step.explain()) == (name in GENERATED)
 
 
 @pytest.mark.parametrize("stype", [pytest.param("default", marks=slow), "row_sparse"])

@@ -137,7 +137,7 @@ def _placing(op: Placing, specs: list[Spec], adds: bool) -> _Steps | None:
         return None
 
     def add(recording: Recording, out: Any, values: Any, positions: Any) -> None:
-        along.add_along(out, values.view(op.lines()), positions, op.axis, recording)
+        along.add_along_into(recording, out, values.view(op.lines()), positions, op.axis)
 
     return _at_positions(add, specs[1], op.shape[op.axis], op.mode, op.name)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from nbtensor_ops import cell_formulas, maths
 from nbtensor_ops.cell_formulas import GRU, LSTM, MODES, RELU
-from nbtensor_ops.cpu.linalg.packing import PANEL, pack_factor
+from nbtensor_ops.cpu.linalg.packing import PANEL, pack_factors
 from nbtensor_ops.cpu.linalg.tiles import TILE_ROWS, multiply_strip, strip_width, tile_height
 from nbtensor_ops.cpu.memory import Buffer, copy
 from nbtensor_ops.formulas import relu, relu_slope, tanh_slope
@@ -149,7 +149,7 @@ def recurrent_forward(
     that each step writes, and is otherwise untouched. From `lengths[n]` (int64) on, sample `n` keeps its states.
     """
     (steps, samples, width), units = gates.shape, history.shape[2]
-    packed, launch = pack_factor(weight, units, units, True, width // units), _forward[gates.dtype]
+    packed, launch = pack_factors(weight, units, units, True, width // units), _forward[gates.dtype]
     for part in _schedule(steps, samples, units, width):
         launch(*part, MODES.index(mode), reverse, lengths, packed, bias, gates, history, memory)
 
@@ -257,7 +257,7 @@ def recurrent_backward(
     by_input = empty(gates.shape, gates.dtype)
     by_state = empty(gates.shape, gates.dtype) if mode == "gru" else by_input
     state_grad, cell_grad = copy(state_grad), copy(cell_grad)
-    saved = lengths, pack_factor(weight, width, units, False), gates, history, memory
+    saved = lengths, pack_factors(weight, width, units, False, 1), gates, history, memory
     launch = _backward[gates.dtype]
     for part in _schedule(steps + 1, samples, units, width):
         launch(*part, MODES.index(mode), reverse, *saved, output_grad, state_grad, cell_grad, by_input, by_state)

@@ -105,8 +105,13 @@ def size_when_packed(depth: int, columns: int) -> int:
     return depth * -(-columns // PANEL) * PANEL
 
 
-def pack_factor(b: Buffer, depth: int, columns: int, transposed: bool, stack: int = 1) -> Buffer:
-    """The right factor of a product, or several in turn, in the form that `prepare_matmul` takes with `is_packed`."""
+def pack_factor(b: Buffer, depth: int, columns: int, transposed: bool) -> Buffer:
+    """The right factor of a product, in the form that `prepare_matmul` takes with `is_packed`."""
+    return pack_factors(b, depth, columns, transposed, 1)
+
+
+def pack_factors(b: Buffer, depth: int, columns: int, transposed: bool, stack: int) -> Buffer:
+    """`pack_factor` for a `stack` of matrices in turn."""
     out = empty((stack * size_when_packed(depth, columns),), b.dtype)
     _pack_whole[b.dtype](stack * -(-columns // PANEL), grain_for(depth * PANEL), b, depth, columns, transposed, out)
     return out

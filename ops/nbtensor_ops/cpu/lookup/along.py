@@ -94,8 +94,13 @@ def _add_along(
             at, within = (at, within + 1) if within + 1 < width else (at + inner, 0)
 
 
-def add_along(target: Buffer, values: Buffer, positions: Buffer, axis: int, on: Stage = AT_ONCE) -> None:
+def add_along(target: Buffer, values: Buffer, positions: Buffer, axis: int) -> None:
     """Add `values` to `target` at `positions` along `axis`; -1 adds nothing. The other sizes of all three agree."""
+    add_along_into(AT_ONCE, target, values, positions, axis)
+
+
+def add_along_into(on: Stage, target: Buffer, values: Buffer, positions: Buffer, axis: int) -> None:
+    """The steps of `add_along`."""
     _scatter(on, _add_along, target, values, positions, axis)
 
 
