@@ -3,7 +3,7 @@
 import functools
 import operator
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from nbtensor.training.updates import Target, record_updates
 from nbtensor_ops.launcher import IS_NATIVE
 from nbtensor_ops.update_rules import HYPERPARAMETERS
 
+_call: Callable[[Any], object] = operator.call
 _storage_of = operator.attrgetter("_data")
 
 
@@ -80,7 +81,7 @@ class StepProgram:
         self._arrays = [array for target in targets for array in target.arrays]
         self._weights = [target.arrays[0] for target in targets]
         self._numbers = np.zeros(HYPERPARAMETERS * len(targets))
-        self._pack_numbers = functools.partial(struct.Struct(f"{self._numbers.size}d").pack_into, self._numbers, 0)
+        self._pack_numbers = functools.partial(struct.Struct(f"{self._numbers.size}d").pack_into, self._numbers.data, 0)
         self._settings = (optimizer, optimizer.lazy_update, targets[0].rule) if targets else None
         with trace.active(), Scope(False, True):
             self._updates = record_updates(
@@ -165,7 +166,7 @@ class StepProgram:
                 leaf.is_fresh = False
             arguments = *map(slots.__getitem__, self._reads), *map(_storage_of, self._arrays), self._numbers
             # One call into C, so that no signal handler runs until both have happened.
-            done.extend(map(operator.call, (functools.partial(self._updates.run, *arguments), undo.clear)))
+            done.extend(map(_call, (functools.partial(self._updates.run, *arguments), undo.clear)))
         except BaseException:
             if not done:
                 optimizer._index_update_count, optimizer.num_update = counts, num_update

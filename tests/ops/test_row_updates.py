@@ -77,6 +77,7 @@ def threads():
         pytest.param(update_rules.row_adagrad, 1, "float32", marks=SLOW),
         pytest.param(update_rules.row_adagrad, 35, "float64", marks=SLOW),
         pytest.param(update_rules.ftrl, 1, "float64", marks=SLOW),
+        pytest.param(update_rules.adagrad, 2, "float32", marks=SLOW),
         pytest.param(update_rules.ftml, 3, "float32", marks=SLOW),
         pytest.param(update_rules.sgd_momentum, 1000, "float32", marks=SLOW),
     ],
@@ -94,11 +95,12 @@ def test_a_fused_step_is_that_of_the_stored_gradient(rule, width, dtype):
             assert np.array_equal(got[unused], before[unused])
 
 
-def test_a_bucket_with_more_rows_than_slots_steps_each_row_once():
+@pytest.mark.parametrize(("width", "shift"), [(21, 0), (1, 4)])
+def test_a_bucket_with_more_rows_than_slots_steps_each_row_once(width, shift):
     candidates = np.arange(200_000)
-    crowded = candidates[(candidates * 0x9E3779B1 & 0xFFFFFFFF) < 2**32 // 100]  # these all hash to the first bucket
+    crowded = candidates[((candidates >> shift) * 0x9E3779B1 & 0xFFFFFFFF) < 2**32 // 100]  # all in the first bucket
     batch = bags(0, 6000, 50, 0, ids=np.random.RandomState(0).choice(crowded, 6000))
-    source, tables = operands(update_rules.adam, 50, len(candidates), 21)
+    source, tables = operands(update_rules.adam, 50, len(candidates), width)
     results = [step(update_rules.adam, batch, source, tables) for step in (fused_step, stored_step)]
     for got, want in zip(*results, strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)

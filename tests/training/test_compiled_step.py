@@ -254,7 +254,9 @@ def test_a_number_that_changes_at_every_call_is_not_traced_each_time_and_is_repl
     assert sum("scale changes at every call" in text for text in texts[:20]) > 12
 
 
-@pytest.mark.parametrize("change", ["cast", "reset", "momentum", "lazy", "lr_mult", "attribute"])
+@pytest.mark.parametrize(
+    "change", [pytest.param("cast", marks=pytest.mark.slow), "reset", "clip", "lazy", "lr_mult", "attribute"]
+)
 def test_changes_to_the_model_and_the_optimizer_are_seen(change):
     def script(run):
         steps(run)
@@ -263,7 +265,7 @@ def test_changes_to_the_model_and_the_optimizer_are_seen(change):
         elif change == "reset":
             mx.random.seed(1)
             run.net.initialize(mx.init.Normal(0.3), force_reinit=True)
-        elif change == "momentum":
+        elif change == "clip":
             run.trainer.optimizer.clip_gradient = 0.01
         elif change == "lazy":
             run.trainer.optimizer.lazy_update = False

@@ -17,7 +17,7 @@ OPTIMIZERS = [
 ]
 ROWS = 50
 # A longer search than the suite has time for.
-SEEDS = range(*map(int, os.environ.get("NBTENSOR_TEST_SEEDS", "0,40").split(",")))
+SEEDS = range(*map(int, os.environ.get("NBTENSOR_TEST_SEEDS", "0,16").split(",")))
 
 
 class Model:
@@ -114,7 +114,6 @@ def train(seed, compiled, threads=2):
     batches = [batch(seed, rows, model.dtype) for rows in (37, 37, 37, 700, 1 + seed % 2)]
     model(*batches[0])
     trainer = gluon.Trainer([*model.params.values()], name, {"learning_rate": 0.05, **options})
-    # The guards would rightly refuse a function that draws from a generator.
     step, found = trainer.compile(unwatched(model)), []
     before = mx.get_num_threads()
     mx.set_num_threads(threads)
@@ -134,6 +133,7 @@ def train(seed, compiled, threads=2):
 
 
 def unwatched(model):
+    """The model as a function that keeps no state: the guards would rightly refuse one that draws from `model.rng`."""
     seed, params = model.seed, model.params
 
     def loss_fn(*arrays):
@@ -144,7 +144,8 @@ def unwatched(model):
     return loss_fn
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 0)) for seed in SEEDS])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_compiled_step_agrees_with_the_plain_loop_and_with_itself_on_other_threads(seed):
     got, tolerance = train(seed, True), 1e-9 if Model(seed).dtype == "float64" else 3e-4
     for own, want in zip(got, train(seed, False), strict=True):

@@ -57,7 +57,7 @@ def padded(width: int) -> int:
 
 
 class TableWriter:
-    """Writes the statements for one table. Its sums have `slots` for distinct rows, after a slot 0 of zeros."""
+    """Writes the statements for one table. Its sums have so many `slots`, of which the first starts as zeros."""
 
     def __init__(self, source: BoundSource, update: RowUpdate, slots: int) -> None:
         self._source, self._update, self._width = source, update, math.prod(update.weight.shape[1:])
@@ -68,12 +68,16 @@ class TableWriter:
         hyper = source.buffer("hyper", update.hyper)
         numbers = [f"scalar({self._weight}, {hyper}[{at}])" for at in range(update_rules.HYPERPARAMETERS)]
         self._hyper = source.let("h", ", ".join(numbers))
-        room = f"stack({self._weight}, {(slots + 1) * self._stride})"
+        room = f"stack({self._weight}, {slots * self._stride})"
         # The recent terms of each sum, and the total of its earlier blocks.
         self._sums = {x: (source.let("recent", room), source.let("total", room)) for x in sums_in(update.gradient)}
+        self.clear(1)
+
+    def clear(self, slots: int) -> None:
+        """Zero the sums in the first `slots`."""
         for recent, _ in self._sums.values():
-            with source.block(f"for j in range({self._stride})"):
-                source.line(f"{recent}[j] = 0")
+            with self._source.block(f"for j in range({slots * self._stride})"):
+                self._source.line(f"{recent}[j] = 0")
 
     def _pieces(self) -> Iterator[str | None]:
         """Open a loop of `j` over a row, and yield the lanes of each piece."""
@@ -111,13 +115,13 @@ class TableWriter:
                     value = f"fma({scale}, {piece}, {value})" if scale else f"{value} + {piece}"
                 self._source.line(write(recent, f"slot * {self._stride} + j", self._lanes, value))
 
-    def settle(self) -> None:
-        """End a block of terms in the `used` slots, of which those below `settled` have totals already."""
+    def settle(self, in_use: str) -> None:
+        """End a block of terms in the slots `in_use`, of which those below `settled` have totals already."""
         source = self._source
         for recent, total in self._sums.values():
-            with source.block(f"for j in range(settled * {self._stride}, (used + 1) * {self._stride})"):
+            with source.block(f"for j in range(settled * {self._stride}, {in_use} * {self._stride})"):
                 source.line(f"{total}[j] = 0")
-            with source.block(f"for j in range((used + 1) * {self._stride})"):
+            with source.block(f"for j in range({in_use} * {self._stride})"):
                 source.line(f"{total}[j], {recent}[j] = {source.use(settle)}({total}[j], {recent}[j])")
 
     def add_totals(self) -> None:

@@ -12,12 +12,11 @@ from nbtensor_ops.codegen.bound import CACHE_LINE, BoundSource
 from nbtensor_ops.codegen.buckets import CURSOR_GAP, MOST_ROWS, Buckets, Dealt, deal, parts_in
 from nbtensor_ops.codegen.entries import Entries
 from nbtensor_ops.codegen.row_steps import RowUpdate, TableWriter, padded, sums_in
+from nbtensor_ops.codegen.slots import SUM_BYTES, Slots, slots_for
 from nbtensor_ops.recording import DType, Recording
 from nbtensor_ops.summation import TERMS_PER_BLOCK
 
-# The sums of a bucket take at most this much of the stack, and their totals as much again.
-_SUM_BYTES = 1 << 16
-_FEWEST_SLOTS, _MOST_SLOTS, _CELLS_PER_SLOT = 4, 512, 4
+_FEWEST_SLOTS = 4
 # A table with fewer blocks of neighbouring rows would fill the buckets unevenly.
 _FEWEST_BLOCKS = 512
 # Each lengthens the kernel, and the time that it takes to compile.
@@ -34,7 +33,7 @@ def _slot_bytes(gradient: Any, shape: Sequence[int], dtype: DType) -> int:
 
 
 def _fit(term_count: int, slot_bytes: int) -> bool:
-    return term_count <= _MOST_TERMS and slot_bytes * _FEWEST_SLOTS <= _SUM_BYTES
+    return term_count <= _MOST_TERMS and slot_bytes * _FEWEST_SLOTS <= SUM_BYTES
 
 
 def can_fuse(gradient: Any, shape: Sequence[int], dtype: DType) -> bool:
@@ -43,31 +42,29 @@ def can_fuse(gradient: Any, shape: Sequence[int], dtype: DType) -> bool:
     return are_alike and shape[0] <= MOST_ROWS and _fit(len(_terms(gradient)), _slot_bytes(gradient, shape, dtype))
 
 
-def _sum_entry(source: BoundSource, tables: Sequence[TableWriter], entries: Entries, dealt: Dealt, slots: int) -> None:
+def _sum_entry(
+    source: BoundSource, tables: Sequence[TableWriter], entries: Entries, dealt: Dealt, slots: Slots
+) -> None:
     """Find a slot for `entry`, and add its terms. If none is free, the entry is left for another round."""
-    pairs, mask = source.buffer("pairs", dealt.pairs, True), _CELLS_PER_SLOT * slots - 1
+    pairs = source.buffer("pairs", dealt.pairs, True)
     source.line(f"position, row = {pairs}[2 * entry], {pairs}[2 * entry + 1]")
-    # An empty cell names slot 0, so one test ends the search for a new row and for a known one.
-    source.line(f"positions[0], cell = position, position * 0x85EBCA6B >> {32 - mask.bit_length()} & {mask}")
-    with source.block("while positions[cells[cell]] != position"):
-        source.line(f"cell = cell + 1 & {mask}")
-    source.line("old = cells[cell]")
-    source.line("used += old == 0")
-    with source.block(f"if used > {slots}"):
+    slots.find()
+    with source.block(f"if used > {slots.most}"):
         source.line(f"{pairs}[2 * left], {pairs}[2 * left + 1] = position, row")
         for values in [source.buffer("values", place, True) for place in dealt.values.values()]:
             source.line(f"{values}[left] = {values}[entry]")
-        source.line(f"used, left, is_unfinished = {slots}, left + 1, True")
+        source.line(f"used, left, is_unfinished = {slots.most}, left + 1, True")
         source.line("continue")
-    source.line("slot = old | used & old - 1 >> 63")  # `old or used`, where a branch would be unpredictable
-    source.line("cells[cell], positions[slot] = slot, position")
+    slots.take()
     source.line("later = position")  # the memory is idle now; `step` asks again for what the processor drops
     for table in tables:
         table.prefetch_rows()
         table.add_terms(entries, dealt)
 
 
-def _sum_bucket(source: BoundSource, tables: Sequence[TableWriter], entries: Entries, dealt: Dealt, slots: int) -> None:
+def _sum_bucket(
+    source: BoundSource, tables: Sequence[TableWriter], entries: Entries, dealt: Dealt, slots: Slots
+) -> None:
     """Add the terms of those of `entries` that are in `bucket`, in blocks that ignore where the chunks end."""
     starts, stops = source.buffer("starts", dealt.starts), source.buffer("stops", dealt.stops, True)
     with source.block(f"for chunk in range({dealt.chunks(source)})"):
@@ -76,8 +73,8 @@ def _sum_bucket(source: BoundSource, tables: Sequence[TableWriter], entries: Ent
         with source.block(f"while start < {stops}[cursor]"):
             with source.block(f"if pending == {TERMS_PER_BLOCK}"):
                 for table in tables:
-                    table.settle()
-                source.line("pending, settled = 0, used + 1")
+                    table.settle(slots.in_use)
+                source.line(f"pending, settled = 0, {slots.in_use}")
             source.line(f"stop = min({stops}[cursor], start + {TERMS_PER_BLOCK} - pending)")
             with source.block("for entry in range(start, stop)"):
                 _sum_entry(source, tables, entries, dealt, slots)
@@ -85,13 +82,14 @@ def _sum_bucket(source: BoundSource, tables: Sequence[TableWriter], entries: Ent
         source.line(f"{stops}[cursor] = left")
 
 
-def _step_slots(source: BoundSource, tables: Sequence[TableWriter], ahead: int) -> None:
-    with source.block(f"for slot in range(1, min({ahead}, used) + 1)"):
-        source.line("later = positions[slot]")
+def _step_rows(source: BoundSource, tables: Sequence[TableWriter], slots: Slots, ahead: int) -> None:
+    with source.block(f"for number in range(1, min({ahead}, used) + 1)"):
+        source.line(f"later = {slots.position_of('number')}")
         for table in tables:
             table.prefetch_rows()
-    with source.block("for slot in range(1, used + 1)"):
-        source.line(f"position, later = positions[slot], positions[min(slot + {ahead}, used)]")
+    with source.block("for number in range(1, used + 1)"):
+        source.line(f"slot, position = {slots.slot_of('number')}, {slots.position_of('number')}")
+        source.line(f"later = {slots.position_of(f'min(number + {ahead}, used)')}")
         for table in tables:
             table.step()
 
@@ -112,27 +110,28 @@ def _shift(updates: Sequence[RowUpdate], slots: int) -> int:
 def record_row_updates(recording: Recording, updates: Sequence[RowUpdate]) -> None:
     """Record one of the groups that `in_groups` gives. No term may read an array that is updated."""
     dtype, slot_bytes = updates[0].weight.dtype, _group_bytes(updates)
-    slots = min(1 << (_SUM_BYTES // slot_bytes).bit_length() - 1, _MOST_SLOTS)
+    kind, most_rows = slots_for(slot_bytes)
     terms = [term for update in updates for term in _terms(update.gradient)]
     values = {x.entries: {y.scales.values: 0 for y in terms if y.scales and y.entries == x.entries} for x in terms}
-    buckets = Buckets(sum(entries.positions.size for entries in values), slots // 2, _shift(updates, slots))
+    buckets = Buckets(sum(entries.positions.size for entries in values), most_rows // 2, _shift(updates, most_rows))
     dealt = {entries: deal(recording, entries, [*own], buckets) for entries, own in values.items()}
 
     source = BoundSource("update_rows", dtype)
-    tables = [TableWriter(source, update, slots) for update in updates]
-    int32 = source.buffer("pairs", dealt[terms[0].entries].pairs, True)
-    source.line(f"cells, positions = stack({int32}, {_CELLS_PER_SLOT * slots}), stack({int32}, {slots + 1})")
+    slots = kind(source, most_rows, source.buffer("pairs", dealt[terms[0].entries].pairs, True))
+    tables = [TableWriter(source, update, slots.count) for update in updates]
     source.line(f"buckets = {buckets.number(source)}")
     source.line(f"bucket, last = {source.use(parts_in)}(lo, hi, {source.number('total', buckets.total)}, buckets)")
     with source.block("while bucket < last"):
         source.line("used, pending, settled, is_unfinished = 0, 0, 0, False")
         with source.block("for cell in range(len(cells))"):
             source.line("cells[cell] = 0")
+        for table in tables if slots.needs_zeros else ():
+            table.clear(slots.count)
         for entries, own in dealt.items():
             _sum_bucket(source, tables, entries, own, slots)
         for table in tables:
             table.add_totals()
-        _step_slots(source, tables, min(max(_BYTES_AHEAD // slot_bytes, 2), _MOST_SLOTS_AHEAD))
+        _step_rows(source, tables, slots, min(max(_BYTES_AHEAD // slot_bytes, 2), _MOST_SLOTS_AHEAD))
         source.line("bucket += not is_unfinished")
     source.launch(recording, buckets.total, buckets.size)
     for own in dealt.values():
