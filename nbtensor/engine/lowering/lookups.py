@@ -7,10 +7,10 @@ import numpy as np
 
 from nbtensor.core.arguments import FLOAT32, FLOAT64, INT64, DType, Shape
 from nbtensor.core.graph import Entry
-from nbtensor.core.op import ANY, Op, kernel
+from nbtensor.core.op import Op, kernel
 from nbtensor.core.plan import Plan, traced_plan
 from nbtensor.core.spec import CSR, DENSE, Spec
-from nbtensor.core.storage import Storage, as_dense
+from nbtensor.core.storage import to_dense
 from nbtensor.engine.fusion.graph import spec_at
 from nbtensor.engine.lowering.calls import Call, new_entry
 from nbtensor.engine.lowering.rules import Lowering, lowering_of
@@ -89,17 +89,19 @@ def _lower_rows(op: Rows, plan: Plan) -> Lowering:
     return lower
 
 
-class _AllRows(Op):
-    """A row-sparse table as a dense one, with no copy if it stores every row."""
+class AllRows(Op):
+    """A row-sparse table as a dense one, with no copy if it stores every row. See `all_rows`."""
 
     name = "_all_rows"
 
-    def infer_shape(self, table: Spec) -> Shape:
-        return table.shape
 
-    @kernel(ANY)
-    def stored_rows(self, plan: Plan, table: Storage) -> Buffer:
-        return as_dense(plan.backend, table)
+def all_rows(table: Entry, label: str) -> Call:
+    """The call of `AllRows`. An ordinary kernel would first take a snapshot, which costs more than all the rest."""
+    op, spec = AllRows(), spec_at(table)
+    plan = Plan([spec], [spec.stored_as(DENSE)], False)
+    backend, height = plan.backend, spec.shape[0]
+    plan.run = lambda rows: values if len(values := rows.values) == height else to_dense(backend, rows)
+    return Call(op, plan, [table], [new_entry(op, plan, [table])], label)
 
 
 def _as_lookup(call: Call) -> tuple[Entry, Entry, str, str] | None:
@@ -135,7 +137,7 @@ def split_lookups(calls: Sequence[Call], full_tables: Collection[Entry]) -> tupl
         return known[key]
 
     def dense(table: Entry, like: Call) -> Entry:
-        return once((table,), planned(_AllRows(), [table], like, True), first) if table in full_tables else table
+        return once((table,), all_rows(table, like.label), first) if table in full_tables else table
 
     for call in calls:
         call = call._replace(inputs=[same.get(entry, entry) for entry in call.inputs])

@@ -9,9 +9,9 @@ from nbtensor.core.spec import DENSE
 from nbtensor.engine.fusion.graph import spec_at
 from nbtensor.engine.fusion.past_lookups.functions import Function
 from nbtensor.engine.fusion.past_lookups.operators import MappedDot
-from nbtensor.engine.lowering.calls import Call, joined, new_entry
+from nbtensor.engine.lowering.calls import Call, joined
 from nbtensor.engine.lowering.expressions import express
-from nbtensor.engine.lowering.lookups import _AllRows
+from nbtensor.engine.lowering.lookups import all_rows
 from nbtensor.engine.lowering.rules import CsrPlace, Lowered
 from nbtensor.operators.elementwise.casting import Identity
 from nbtensor_ops.codegen.mapped_products import can_apply, record_mapped_product
@@ -50,8 +50,7 @@ def generate_mapped_products(calls: Sequence[Call], full_tables: Collection[Entr
     def dense(entry: Entry, label: str) -> Entry:
         if entry not in full_tables:
             return entry
-        op, plan = _AllRows(), traced_plan(_AllRows(), [spec_at(entry)])
-        first.append(Call(op, plan, [entry], [new_entry(op, plan, [entry])], label))
+        first.append(all_rows(entry, label))
         return first[-1].outputs[0]
 
     for call in calls:

@@ -13,7 +13,7 @@ from nbtensor.engine.fusion.past_lookups.functions import Function
 from nbtensor.engine.fusion.past_lookups.operators import MappedDot
 from nbtensor.engine.lowering.bags import CheckedBags
 from nbtensor.engine.lowering.calls import Call, joined, new_entry
-from nbtensor.engine.lowering.lookups import _AllRows
+from nbtensor.engine.lowering.lookups import AllRows, all_rows
 from nbtensor.engine.lowering.rules import CsrPlace, Lowered, Lowering, lowering_of
 from nbtensor.operators.elementwise.binary import Binary
 from nbtensor.operators.elementwise.scalar import WithScalar
@@ -124,7 +124,7 @@ class _Gatherer:
         self.steps: list[Call | _Products] = []
         self._makers = {entry: call for call in calls for entry in call.outputs}
         self._full_tables = full_tables
-        self._dense = {call.inputs[0]: call.outputs[0] for call in calls if type(call.op) is _AllRows}
+        self._dense = {call.inputs[0]: call.outputs[0] for call in calls if type(call.op) is AllRows}
         self._checked: dict[Any, tuple[Entry, ...]] = {}
         self._open: dict[Any, _Products] = {}
         # For each output of a repeated check, that of the first.
@@ -137,7 +137,7 @@ class _Gatherer:
 
     def _all_rows(self, table: Entry, label: str) -> Entry:
         if table in self._full_tables and table not in self._dense:
-            self.first.append(self._planned(_AllRows(), [table], label))
+            self.first.append(all_rows(table, label))
             self._dense[table] = self.first[-1].outputs[0]
         return self._dense.get(table, table)
 
@@ -173,7 +173,7 @@ class _Gatherer:
         padding = getattr(call.op, "padding", None)
         pattern = self._bags(call) if type(call.op) is _Pool else (product.weights,)
         earlier = self._open.get(key := (pattern, product.weights))
-        is_ready = product.table[0].op is None or type(product.table[0].op) is _AllRows
+        is_ready = product.table[0].op is None or type(product.table[0].op) is AllRows
         if earlier and is_ready and len(earlier.members) < _MOST_PRODUCTS:
             earlier.members.append(product)
         else:

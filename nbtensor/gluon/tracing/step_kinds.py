@@ -9,8 +9,9 @@ from types import ModuleType
 from typing import Any
 
 from nbtensor.core import random_keys
-from nbtensor.core.array import Array, Tensor
+from nbtensor.core.array import TRACED, Array, Tensor
 from nbtensor.core.errors import MXNetError, NeedsValues, WrongType
+from nbtensor.core.modes import READS_VALUES
 from nbtensor.core.spec import Spec
 from nbtensor.gluon.nesting import Layout, constants_in, flatten, is_fixed, unflatten
 from nbtensor.gluon.parameter import Parameter
@@ -136,7 +137,7 @@ class Kinds(SizedCache[Kind]):
                 raise NeedsValues("a table is sharded over the ranks")
             trace = StepTrace(call, specs)
         except Exception as error:  # whatever user code raises for want of values; the plain loop shows any other fault
-            problem = str(error).partition(": a hybridized")[0] if isinstance(error, MXNetError) else repr(error)
+            problem = str(error).replace(TRACED, READS_VALUES) if isinstance(error, MXNetError) else repr(error)
             return Kind(f"the function cannot be traced: {problem}", getattr(error, "is_over", None) or kind.is_over)
         self._may_wait &= not trace.bypassed
         kind.reason = self._obstacle(kind, trace) or "the function sets a random seed" * (seeds != random_keys.seeds())
