@@ -38,6 +38,22 @@ def middle_layers(kind):
     return [gluon.rnn.LSTM(2, layout="NTC")] if kind == "lstm" else [nn.Dense(4, activation="tanh"), nn.Dropout(0.3)]
 
 
+def test_a_compiled_step_trains_to_the_cpus_weights():
+    def train(ctx):
+        net = gluon.nn.HybridSequential()
+        net.add(gluon.nn.Embedding(20, 4, sparse_grad=True), gluon.nn.Dense(2, "tanh", in_units=12))
+        net.initialize(mx.init.Xavier(), ctx=ctx)
+        parameters, loss = list(net.collect_params().values()), gluon.loss.SoftmaxCrossEntropyLoss()
+        before = [parameter.data().asnumpy() for parameter in parameters]
+        step = gluon.Trainer(parameters, "adam", {"learning_rate": 0.1}).compile(lambda x, y: loss(net(x), y))
+        for ids, labels in zip(IDS, LABELS, strict=True):
+            step(nd.array(ids, ctx=ctx), nd.array(labels, ctx=ctx), batch_size=len(ids))
+        assert "plain loop" not in step.explain()
+        return before, [parameter.data().asnumpy() for parameter in parameters]
+
+    assert_same_training(train)
+
+
 @pytest.mark.parametrize(
     "kind,optimizer,hybridize",
     [("dense", "adam", False), ("dense", "adagrad", True), ("convolution", "sgd", True), ("lstm", "sgd", False)],

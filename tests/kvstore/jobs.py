@@ -97,6 +97,27 @@ def gluon_matches_one_process():
             gluon.Trainer(Model().collect_params(), name, kvstore=store)
 
 
+def compiled_steps_match_one_process():
+    """With a sharded table the step is the plain loop. Without, only the update is."""
+    store = mx.kv.create("dist_sync")
+    share = slice(store.rank, None, store.num_workers)
+    for is_sharded in (True, False):
+        results = []
+        for kvstore, rows in ((store, share), (None, slice(None))):
+            mx.random.seed(0)
+            net = Model()
+            net.initialize(mx.init.Xavier())
+            params = net.collect_params() if is_sharded else net.collect_params("replicated|out")
+            forward = net if is_sharded else lambda ids, net=net: net.out(net.replicated(ids))
+            trainer = gluon.Trainer(params, "adam", OPTIMIZERS["adam"], kvstore=kvstore)
+            step = trainer.compile(lambda ids, labels, forward=forward: (forward(ids) - labels).square())
+            for ids, labels in map(batch, range(4)):
+                step(nd.array(ids[rows], dtype="int64"), nd.array(labels[rows]), batch_size=BATCH)
+            assert ("plain loop" in step.explain()) == (is_sharded and kvstore is store), step.explain()
+            results.append(forward(nd.arange(ROWS)).asnumpy())
+        np.testing.assert_allclose(*results, atol=1e-5)
+
+
 def unequal_batches():
     """Rank r has r batches, then comes an empty one on all but the last rank. The last layer's shape is deferred."""
     store = mx.kv.create("dist_sync")

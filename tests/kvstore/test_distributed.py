@@ -58,9 +58,10 @@ def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
         (2, f"{MATCHING}+traffic+two_contexts_and_a_second_trainer", LOOPBACK),
         (3, f"{MATCHING}+unequal_batches", SHARED_MEMORY),
         (2, "drawn_values_are_shared_before_use+dropped_objects_are_freed", SHARED_MEMORY),
+        (2, "compiled_steps_match_one_process", SHARED_MEMORY),
         (3, "small_messages+gluon_matches_one_process+store_api+unequal_batches", SHARED_MEMORY),
     ],
-    ids=["no mpiexec", "2 over tcp", "3 on shared memory", "lifetimes", "in pieces"],
+    ids=["no mpiexec", "2 over tcp", "3 on shared memory", "lifetimes", "compiled", "in pieces"],
 )
 def test_ranks_match_one_process(launch, ranks, jobs, transport):
     launch(ranks, JOBS, jobs, transport=transport)
