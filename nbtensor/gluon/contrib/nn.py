@@ -11,8 +11,9 @@ from nbtensor.core.spec import ROW_SPARSE
 from nbtensor.gluon.base_block import Naming
 from nbtensor.gluon.block import HybridBlock
 from nbtensor.gluon.initial_values import InitLike
-from nbtensor.gluon.nn.basic_layers import Table, positive_size
+from nbtensor.gluon.nn.basic_layers import positive_size
 from nbtensor.gluon.nn.containers import HybridSequential, Sequential
+from nbtensor.gluon.nn.embeddings import Table
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.missing import explain_missing
 

@@ -1,0 +1,109 @@
+"""Tables that have a row for each id in a fixed range."""
+
+from types import ModuleType
+from typing import Any, Unpack
+
+from nbtensor.core.arguments import DTypeLike, as_bool, as_choice, as_optional_int
+from nbtensor.core.array import T
+from nbtensor.core.spec import DENSE, ROW_SPARSE
+from nbtensor.gluon.base_block import Naming
+from nbtensor.gluon.block import HybridBlock
+from nbtensor.gluon.initial_values import InitLike
+from nbtensor.gluon.nn.basic_layers import positive_size
+from nbtensor.gluon.parameter import Parameter
+from nbtensor.gluon.v1.naming import named
+from nbtensor.operators.lookup.bags import embedding_bag
+
+
+class Table(HybridBlock):
+    """A block whose `weight` has a row of `output_dim` numbers for each of `input_dim` ids."""
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        dtype: DTypeLike,
+        init: InitLike,
+        stypes: tuple[str, str],
+        **kwargs: Unpack[Naming],
+    ) -> None:
+        super().__init__(**kwargs)
+        shape = positive_size(input_dim, "input_dim"), positive_size(output_dim, "output_dim")
+        self._input_dim, self._output_dim = shape
+        self._sparse_grad = stypes[1] == ROW_SPARSE
+        self.weight = Parameter("weight", shape=shape, dtype=dtype, init=init, stype=stypes[0], grad_stype=stypes[1])
+
+    def _look_up(self, F: ModuleType, ids: T, weight: T) -> T:
+        sizes = {"input_dim": self._input_dim, "output_dim": self._output_dim}
+        return F.Embedding(ids, weight, **sizes, dtype=self.weight.dtype, sparse_grad=self._sparse_grad, **named(F))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._input_dim} -> {self._output_dim}, {self.weight.dtype})"
+
+
+class Embedding(Table):
+    """The row of `weight` for each id.
+
+    With `sparse_grad` the gradient is row-sparse. An id out of range is an error, except that without `sparse_grad`
+    the padding -1 reads the first row.
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        dtype: DTypeLike = "float32",
+        weight_initializer: InitLike = None,
+        sparse_grad: bool = False,
+        **kwargs: Unpack[Naming],
+    ) -> None:
+        stypes = DENSE, ROW_SPARSE if as_bool(sparse_grad, "sparse_grad") else DENSE
+        super().__init__(input_dim, output_dim, dtype, weight_initializer, stypes, **kwargs)
+
+    def hybrid_forward(self, F: ModuleType, x: Any, weight: Any) -> Any:
+        """The rows, in an array with one more axis than `x`."""
+        return self._look_up(F, x, weight)
+
+
+class EmbeddingBag(Table):
+    """The `sum` or `mean` of the rows of `weight` in each bag of ids. An empty bag gives zeros.
+
+    Call it as `bag(ids, offsets=None, weights=None)`, where `ids` is one of:
+
+    - a matrix with a bag in each row;
+    - a vector, in which bag `i` starts at `offsets[i]`;
+    - a CSR matrix with `input_dim` columns, whose values are the weights.
+
+    Each row is multiplied by its id's weight, and `mean` divides by the number of ids. Ids equal to
+    `padding_idx`, which may be -1, are left out. Any other id out of range is an error.
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        mode: str = "sum",
+        dtype: DTypeLike = "float32",
+        weight_initializer: InitLike = None,
+        sparse_grad: bool = True,
+        padding_idx: int | None = None,
+        **kwargs: Unpack[Naming],
+    ) -> None:
+        self._mode = as_choice(mode, "mode", ("sum", "mean"))
+        self._padding_idx = as_optional_int(padding_idx, "padding_idx")
+        stypes = DENSE, ROW_SPARSE if as_bool(sparse_grad, "sparse_grad") else DENSE
+        super().__init__(input_dim, output_dim, dtype, weight_initializer, stypes, **kwargs)
+
+    def hybrid_forward(self, F: ModuleType, ids: Any, offsets: Any = None, weights: Any = None, *, weight: Any) -> Any:
+        """A row for each bag."""
+        return embedding_bag(
+            ids,
+            weight,
+            *[given for given in (offsets, weights) if given is not None],
+            mode=self._mode,
+            padding_idx=self._padding_idx,
+            sparse_grad=self._sparse_grad,
+            use_offsets=offsets is not None,
+            use_weights=weights is not None,
+            **named(F),
+        )
