@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from nbtensor.core.array import TRACED, Tensor, hollow
 from nbtensor.core.graph import Entry, Node
 from nbtensor.core.op import Op
 from nbtensor.core.plan import traced_plan
@@ -15,6 +16,11 @@ Call = tuple[Op, Sequence[Entry]]
 def spec_at(entry: Entry) -> Spec:
     """The spec of one output of a traced node."""
     return entry[0].plan.outputs[entry[1]]
+
+
+def array_at(entry: Entry) -> Tensor:
+    """One output of a traced node, as an array that operators can be applied to."""
+    return hollow(spec_at(entry), TRACED, entry)
 
 
 def _planned(op: Op, inputs: Sequence[Entry]) -> Node:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbtensor.core.arguments import FLOAT32, FLOAT64
-from nbtensor.core.array import TRACED, Tensor, hollow
+from nbtensor.core.array import Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
-from nbtensor.core.graph import Entry, Node
+from nbtensor.core.graph import Node
 from nbtensor.core.modes import local
 from nbtensor.core.op import Op
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
-from nbtensor.engine.fusion.graph import spec_at
+from nbtensor.engine.fusion.graph import array_at
 from nbtensor.engine.fusion.past_lookups.functions import Found, Function, find_row_function
 from nbtensor.engine.fusion.past_lookups.gradient_rows import IN_USE, Flow, NonzeroRows, flows_of
 from nbtensor.engine.fusion.past_lookups.operators import GatherFirst, MappedDot, MappedRows, PoolMapped
@@ -30,10 +30,6 @@ _LOOKUPS: dict[type[Op], tuple[int, int]] = {
     _Pool: (3, 0),
 }
 REWRITTEN = frozenset({*_LOOKUPS, AddN})
-
-
-def _array(entry: Entry) -> Tensor:
-    return hollow(spec_at(entry), TRACED, entry)
 
 
 def _reads_few_rows(node: Node) -> bool:
@@ -68,8 +64,12 @@ def _is_product_with_square_sums(node: Node, function: Function) -> bool:
 
 
 def _moved(node: Node, found: Found, function: Function, flows: tuple[Flow, ...], labels: Sequence[str]) -> Tensor:
-    op, inputs = node.op, [*map(_array, node.inputs)]
-    index, tables, shared = inputs[_LOOKUPS[type(op)][1]], [*map(_array, found.tables)], [*map(_array, found.shared)]
+    op, inputs = node.op, [*map(array_at, node.inputs)]
+    index, tables, shared = (
+        inputs[_LOOKUPS[type(op)][1]],
+        [*map(array_at, found.tables)],
+        [*map(array_at, found.shared)],
+    )
     keeps_storage = any(map(_skips_unstored_rows, found.nodes))
     fields: dict[str, Any] = {"function": function, "flows": flows, "keeps_storage": keeps_storage}
     if type(op) is Dot:
@@ -96,8 +96,8 @@ def _looked_up_first(trace: Any, node: Node, new_trace: Callable[[], Any]) -> Te
     if any(later.op.writes and later.time > found.nodes[0].time for later in trace.nodes):
         return None  # an operand may have changed since the function read it
     if type(node.op) is _PoolCsr:
-        matrix = _array(node.inputs[0])
-        return apply2(Dot(transpose_a=False, transpose_b=False), matrix, _array(table).astype(matrix.dtype))
+        matrix = array_at(node.inputs[0])
+        return apply2(Dot(transpose_a=False, transpose_b=False), matrix, array_at(table).astype(matrix.dtype))
     function = Function.of(found.nodes, [*found.tables, *found.shared], table, len(found.tables))
     flows: tuple[Flow, ...] | None = (Flow(IN_USE),) * len(function.operands)
     if local.mode.recording:
@@ -112,7 +112,7 @@ def _looked_up_first(trace: Any, node: Node, new_trace: Callable[[], Any]) -> Te
     trace.bypassed.update(found.nodes)
     if getattr(trace, "is_step", False) and _is_product_with_square_sums(node, function):
         # With the sum last, the gradient's terms are as wide as the table, and an update can add them up itself.
-        products = apply2(node.op, _array(node.inputs[0]), _array(found.tables[0]).square())
+        products = apply2(node.op, array_at(node.inputs[0]), array_at(found.tables[0]).square())
         return view_as(products.sum(1), node.plan.shape)
     return _moved(node, found, function, flows, [trace.labels[each] for each in found.nodes])
 
@@ -122,7 +122,7 @@ def _summed_first(node: Node) -> Tensor | None:
     terms = [entry[0].inputs[0] if getattr(entry[0].op, "stands_for_dense", False) else entry for entry in node.inputs]
     if terms == node.inputs or node.plan.spec.stype != ROW_SPARSE:
         return None
-    return apply1(NonzeroRows(stands_for_dense=True), apply(node.op, [*map(_array, terms)]))
+    return apply1(NonzeroRows(stands_for_dense=True), apply(node.op, [*map(array_at, terms)]))
 
 
 def rewritten(trace: Any, node: Node, new_trace: Callable[[], Any]) -> Tensor | None:
