@@ -18,7 +18,7 @@ from nbtensor.core.context import backend_of
 from nbtensor.core.errors import MXNetError, NeedsValues
 from nbtensor.core.graph import tick
 from nbtensor.core.modes import local
-from nbtensor.core.spec import DENSE, ROW_SPARSE
+from nbtensor.core.spec import DENSE, ROW_SPARSE, spec_of
 from nbtensor.core.storage import RowSparse, Sparse, Storage
 from nbtensor_ops.backend import Buffer
 
@@ -105,13 +105,13 @@ def note_write(target: Array, rows: Buffer | None = None) -> None:
             watcher(target, rows)
 
 
-def note_writes(targets: Sequence[Array]) -> None:
-    """`note_write` for arrays of which any row may have changed."""
+def note_writes(targets: Sequence[Array], rows_of: Callable[[int], Buffer | None]) -> None:
+    """`note_write` for several arrays. `rows_of(position)` is asked only about those that are watched."""
     now = tick()
-    for target in targets:
+    for position, target in enumerate(targets):
         target._stamp[WRITTEN_AT] = now
         if len(target._stamp) > WATCHERS:
-            note_write(target)
+            note_write(target, rows_of(position))
 
 
 def keep_for_undo(target: Array) -> None:
@@ -182,6 +182,13 @@ def move_into(target: Array, source: Array) -> None:
 def replace_storage(target: Array, data: Storage) -> None:
     """Point `target` at `data`, without a copy. Views of `target` stay on the old storage."""
     target._data = data
+    note_write(target)
+
+
+def reshape_storage(target: Array, data: Storage) -> None:
+    """`replace_storage` with storage of another shape, which `target` takes."""
+    spec = target._spec
+    target._data, target._spec = data, spec_of(data.shape, spec.dtype, spec.stype, spec.ctx)
     note_write(target)
 
 

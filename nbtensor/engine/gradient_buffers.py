@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from nbtensor.core import storage, writes
-from nbtensor.core.array import Array, Tensor
+from nbtensor.core.array import Array, Tensor, adopt
 from nbtensor.core.context import backend_of
 from nbtensor.core.graph import Leaf
 from nbtensor.core.spec import DENSE
@@ -52,6 +52,8 @@ def store_gradient(buffer: Tensor, grad: Tensor | None, grad_req: str, is_dispos
         if grad._spec.stype != spec.stype:
             grad, is_disposable = grad.tostype(spec.stype), True
         if grad_req == "add":
+            if grad._spec.shape != spec.shape:  # that of a hashed table's stand-in
+                grad = adopt(storage.RowSparse(grad._data.values, grad._data.indices, spec.shape), spec.ctx)
             grad, is_disposable = sum_of([buffer, grad]), True
         writes.overwrite(buffer, grad._data, is_disposable)
 

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, Self, TypedDict
 
-from nbtensor import ndarray as nd
 from nbtensor.core.arguments import DTypeLike, as_dtype
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
@@ -16,7 +15,7 @@ from nbtensor.core.graph import tick
 from nbtensor.core.modes import local, refuse_in_step
 from nbtensor.core.observation import OBSERVER
 from nbtensor.gluon.initial_values import Contexts, InitLike
-from nbtensor.gluon.loading import load_values, read_named
+from nbtensor.gluon.loading import load_values, read_named, save_named
 from nbtensor.gluon.parameter import Parameter, symbolic_call
 from nbtensor.gluon.parameter_dict import CollectedParameters, ParameterDict, as_parameters, reconcile
 from nbtensor.gluon.summary import LayerCall, shapes_in, summary_table
@@ -374,9 +373,9 @@ class Block:
         parameters = self._by_saved_name()
         for name, parameter in parameters.items():
             names.setdefault(parameter, []).append(name)
-        values = {parameter: parameter._average() for parameter in names}
+        values = {parameter: parameter._saved() for parameter in names}
         kept = {name: values[item] for name, item in parameters.items() if not deduplicate or name == names[item][0]}
-        nd.save(filename, kept)
+        save_named(filename, kept)
 
     def load_parameters(
         self,
@@ -423,10 +422,10 @@ class Block:
     def save_params(self, filename: FilePath) -> None:
         """Save the parameters under their 1.x names, less this block's prefix. Prefer `save_parameters`."""
         parameters = self.collect_params()._distinct()
-        values = {item.name.removeprefix(self.params.prefix): item._average() for item in parameters}
+        values = {item.name.removeprefix(self.params.prefix): item._saved() for item in parameters}
         if len(values) < len(parameters):
             raise InvalidArgument("some parameters have the same 1.x name; use save_parameters")
-        nd.save(filename, values)
+        save_named(filename, values)
 
     def load_params(
         self, filename: FilePath, ctx: Contexts = None, allow_missing: bool = False, ignore_extra: bool = False

@@ -1,7 +1,9 @@
 """A Trainer's parameters across the ranks of an MPI job."""
 
 import weakref
+import zlib
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from nbtensor.core.array import Tensor, leaf_of
 from nbtensor.core.errors import InvalidArgument, MXNetError
 from nbtensor.core.modes import Scope
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, spec_of
+from nbtensor.gluon.hashed_weight import HashedWeight
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.tracing.changes import changes
 from nbtensor.initializer.filling import Recipe
@@ -22,6 +25,7 @@ from nbtensor.kvstore.world import READ, STEP
 from nbtensor.ndarray.streamed import stream_into, streamed
 from nbtensor.optimizer import Optimizer
 from nbtensor.training.step import Gradients
+from nbtensor_ops.backend import HostArray
 
 
 def _is_table(param: Parameter) -> bool:
@@ -42,11 +46,33 @@ class ParameterStore(DistributedStore):
         self._adoption = self._world.register(READ, self._serve_adoption)
         self._summing = self._world.register(STEP, self._serve_sums)
         self._summed_step = self._world.register(STEP, self._serve_summed_step)
+        self._admission = self._world.register(READ, self._serve_ids)
         self._world.meet(f"a Trainer of {[(param.stype, param.dtype.name) for param in params.values()]}")
         self.set_optimizer(optimizer)
         self._serve_adoption(None)
         for param in params.values():
             param._share_drawn = weakref.WeakMethod(self._share_drawn)
+            if isinstance(param, HashedWeight) and self._world.size > 1:
+                param._share_ids = weakref.WeakMethod(self._share_ids)
+
+    def _share_ids(self, param: Parameter, ids: HostArray) -> None:
+        """Have every rank's copy of a hashed table count these ids, with those of the ranks that are here too."""
+        self.adopt_new()
+        self._world.ask(self._admission, ids, (next(int(at) for at, x in self._params.items() if x is param), 0))
+
+    def _serve_ids(self, ids: HostArray | None, index: int, _: int) -> None:
+        own, param = np.empty(0, np.int64) if ids is None else ids, cast(HashedWeight, self._params[index])
+        joined = self._world.gather_rows(own, self._world.gather(np.array([len(own)]))[:, 0])
+        if len(joined):
+            param._admit(joined, param._map.held.find(joined)[0], lambda drawn: self._world.broadcast(drawn, 0))
+
+    def _check_same_ids(self, param: HashedWeight) -> None:
+        checksums = [zlib.crc32(array.data) for array in param._companions().values()]
+        if np.ptp(self._world.gather(np.array(checksums)), axis=0).any():
+            raise MXNetError(
+                f"the ranks have different ids in the HashEmbedding {param.name!r}; create the Trainer before the "
+                "first call in training mode, and give every rank the same file to load"
+            )
 
     def _new_shapes(self) -> dict[Key, Shape]:
         """The parameters that have been given values, but not yet the same ones on every rank."""
@@ -70,6 +96,8 @@ class ParameterStore(DistributedStore):
         self._redrawn.clear()
         for index in sorted(set().union(*offers)):
             param, shapes = self._params[index], [tuple(offer[index]) for offer in offers if index in offer]
+            if isinstance(param, HashedWeight):
+                self._check_same_ids(param)
             if len(set(shapes)) > 1:
                 raise InvalidArgument(f"the ranks disagree on the shape of the parameter {param.name!r}: {shapes}")
             if not param._arrays:

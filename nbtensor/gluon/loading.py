@@ -1,8 +1,8 @@
-"""Setting parameters from named arrays: all of them or none."""
+"""Parameters as named arrays: saving them, and setting all of them or none."""
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NoReturn
 
 import numpy as np
@@ -18,7 +18,7 @@ from nbtensor.gluon.initial_values import Contexts, as_contexts
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.tracing.changes import changes
 from nbtensor.ndarray.file_rows import file_source_of
-from nbtensor.ndarray.files import read_file
+from nbtensor.ndarray.files import read_file, save
 from nbtensor.ndarray.streamed import RowSource, row_spans, stream_into
 from nbtensor_ops.backend import HostArray
 
@@ -37,6 +37,11 @@ def read_named(filename: FilePath) -> dict[str, Tensor]:
     if not isinstance(values, dict) and values:
         raise FormatError(f"{filename} holds a list of arrays without names, so it is not a parameter file")
     return dict(values)
+
+
+def save_named(filename: FilePath, saved: Mapping[str, Mapping[str, Tensor]]) -> None:
+    """Write a parameter file, given what `Parameter._saved` returns under each name."""
+    save(filename, {name + ending: x for name, arrays in saved.items() for ending, x in arrays.items()})
 
 
 def _listed(names: list[str]) -> str:
@@ -90,7 +95,8 @@ def load_values(
     matches = _match(parameters, list(values), prefix, aliases or {})
     matched = set(matches.values())
     missing = [key for key, parameter in parameters.items() if parameter not in matched]
-    extra = [name for name in values if name not in matches and not name.startswith(f"arg:{CONSTANT_PREFIX}")]
+    known = {name + ending for name, parameter in matches.items() for ending in ("", *parameter._saved_beside)}
+    extra = [name for name in values if name not in known and not name.startswith(f"arg:{CONSTANT_PREFIX}")]
     if missing and not allow_missing:
         others = f" It has {_listed(extra)}, which match no parameter." if extra else ""
         raise ParameterMismatch(
@@ -102,10 +108,11 @@ def load_values(
             "pass ignore_extra=True to skip it"
         )
     chosen: dict[Parameter, tuple[str, Tensor]] = {}
+    loaders: dict[Parameter, Callable[..., None]] = {}
     for name, parameter in matches.items():
         value = values[name]
         try:
-            _check(parameter, name, value, cast_dtype)
+            loaders[parameter] = _checked_loader(parameter, name, values, cast_dtype)
         except InvalidArgument as error:
             raise ParameterMismatch(f"cannot load {source}: {error}") from None
         earlier_name, earlier = chosen.setdefault(parameter, (name, value))
@@ -114,7 +121,7 @@ def load_values(
     # A value that is another parameter's array must be read before that is written.
     held = {memory_id(array) for parameter in chosen for array in parameter._arrays.values()}
     safe = {parameter: x.copy() if memory_id(x) in held else x for parameter, (_, x) in chosen.items()}
-    _set_all(safe, contexts, cast_dtype and dtype_source == "saved", is_disposable)
+    _set_all(safe, loaders, contexts, cast_dtype and dtype_source == "saved", is_disposable)
 
 
 class _HalfLoaded(RowSource):
@@ -132,7 +139,11 @@ def _versions(parameters: Iterable[Parameter]) -> list[tuple[int, int]]:
 
 
 def _set_all(
-    values: Mapping[Parameter, Tensor], contexts: list[Context] | None, takes_dtype: bool, is_disposable: bool
+    values: Mapping[Parameter, Tensor],
+    loaders: Mapping[Parameter, Callable[..., None]],
+    contexts: list[Context] | None,
+    takes_dtype: bool,
+    is_disposable: bool,
 ) -> None:
     """Write in place, where there is no way back: an interrupted load is finished, or else its arrays are barred."""
     before, attempted = _versions(values), set()
@@ -143,7 +154,7 @@ def _set_all(
         attempted.add(parameter)
         if takes_dtype:
             parameter.cast(value.dtype)
-        parameter._assign(value, contexts, is_disposable)
+        loaders[parameter](value, contexts, is_disposable)
 
     def bar_all() -> None:
         if _versions(values) != before:
@@ -153,15 +164,20 @@ def _set_all(
     run_to_end([functools.partial(set_one, *item) for item in values.items()], bar_all)
 
 
-def _check(parameter: Parameter, name: str, value: object, cast_dtype: bool) -> None:
-    if not isinstance(value, Tensor):
-        raise WrongType(f"the value of parameter {name!r} must be an NDArray, not {type(value).__name__}")
-    parameter._check_value(value, name)
+def _checked_loader(
+    parameter: Parameter, name: str, values: Mapping[str, Tensor], cast_dtype: bool
+) -> Callable[..., None]:
+    value, beside = values[name], {end: values[name + end] for end in parameter._saved_beside if name + end in values}
+    for given in (value, *beside.values()):
+        if not isinstance(given, Tensor):
+            raise WrongType(f"the value of parameter {name!r} must be an NDArray, not {type(given).__name__}")
+    loader = parameter._loader(name, value, beside)
     if value.dtype != parameter.dtype and not cast_dtype:
         raise InvalidArgument(
             f"parameter {name!r} has dtype {parameter.dtype}, but got dtype {value._spec.dtype}; "
             "pass cast_dtype=True to convert it"
         )
+    return loader
 
 
 def _are_equal(a: Tensor, b: Tensor) -> bool:

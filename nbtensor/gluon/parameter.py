@@ -7,7 +7,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from nbtensor.core.arguments import DType, DTypeLike, Shape, as_choice, as_dtype, as_ints
@@ -29,6 +29,8 @@ from nbtensor.operators.shape.creation import zeros_of
 if TYPE_CHECKING:
     from nbtensor.initializer.base import Filler
     from nbtensor.kvstore.sharding import Table
+    from nbtensor.optimizer.base import Index
+    from nbtensor.optimizer.updater import Updater
     from nbtensor.symbol import Symbol
 
 __all__ = ["DeferredInitializationError", "Parameter"]
@@ -69,6 +71,8 @@ class Parameter:
     # Set once a distributed Trainer has sharded the values. The arrays then have only their gradients.
     _table: Table | None = None
     _is_indexed = False
+    # A file of parameters may have further arrays for this one, under its name with these endings.
+    _saved_beside: tuple[str, ...] = ()
     # A distributed Trainer's way to make newly drawn values the same on every rank.
     _share_drawn: weakref.WeakMethod[Callable[[Parameter], None]] | None = None
 
@@ -321,6 +325,24 @@ class Parameter:
             if self._grad_req != "null" or self._dtype.kind != "f" or not others:
                 return alias(first, None)
             return first + sum([other - first for other in others[1:]], others[0] - first) / (1 + len(others))
+
+    # ---- what a parameter with more state than its values overrides
+
+    def _traced_arrays(self) -> Iterable[Tensor]:
+        """The arrays that a trace captures when it reads this parameter."""
+        return self._arrays.values()
+
+    def _follow(self, updater: Updater, index: Index) -> None:
+        """Learn that `updater` keeps this parameter's optimizer state, under `index`."""
+
+    def _saved(self) -> dict[str, Tensor]:
+        """The arrays for a file of parameters, by what follows this parameter's name there."""
+        return {"": self._average()}
+
+    def _loader(self, label: str, value: Tensor, beside: Mapping[str, Tensor]) -> Callable[..., None]:
+        """Check what was `_saved` under `label`. Returns a function like `_assign` that takes it."""
+        self._check_value(value, label)
+        return self._assign
 
     # ---- reading
 

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from nbtensor import ndarray as nd
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument, WrongType
@@ -16,7 +15,7 @@ from nbtensor.core.files import FilePath
 from nbtensor.core.spec import DENSE
 from nbtensor.gluon.constant import Constant
 from nbtensor.gluon.initial_values import Contexts, InitLike, as_contexts, as_initializer
-from nbtensor.gluon.loading import load_values, read_named
+from nbtensor.gluon.loading import load_values, read_named, save_named
 from nbtensor.gluon.parameter import Parameter, renamings
 
 # What `setattr` may change on each parameter.
@@ -207,8 +206,8 @@ class ParameterDict(dict[str, Parameter]):
             name = next((name for name in (key, parameter.name) if name.startswith(strip_prefix)), None)
             if name is None:
                 raise InvalidArgument(f"the name of parameter {key!r} does not start with {strip_prefix!r}")
-            values[name.removeprefix(strip_prefix)] = parameter._average()
-        nd.save(filename, values)
+            values[name.removeprefix(strip_prefix)] = parameter._saved()
+        save_named(filename, values)
 
     def load(
         self,

@@ -83,11 +83,16 @@ class Trainer:
         self._shares_statistics_next = bool(kvstore) and self._store is None
         self._optimizer, self._scale = optimizer, optimizer.rescale_grad
         self._updater = optimizers.Updater(optimizer) if self._store is None else self._store._optimizer_updater()
-        self._updater._impose(param_dict=self._params)
+        self._introduce_parameters()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._updater._impose(param_dict=self._params)  # a copy of an optimizer has none
+        self._introduce_parameters()  # a copy of an optimizer knows none
+
+    def _introduce_parameters(self) -> None:
+        self._updater._impose(param_dict=self._params)
+        for index, param in self._params.items():
+            param._follow(self._updater, index)
 
     @property
     def optimizer(self) -> Any:

@@ -7,6 +7,7 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply1, apply2
 from nbtensor.core.op import Common, Op, PartialShape, builds
 from nbtensor.operators.elementwise.pointwise import unify
+from nbtensor.operators.lookup import bags, fields, padded  # noqa: F401 (only layers call their builders)
 from nbtensor.operators.lookup.indexing import ReplaceRows
 from nbtensor.operators.shape.broadcasting import Stretch
 from nbtensor.operators.shape.reshaping import _ViewAs

@@ -30,7 +30,7 @@ _call: Callable[[Any], object] = operator.call
 _storage_of = operator.attrgetter("_data")
 
 
-def _why_not_native(updater: Updater, name: str, index: Index, weight: Tensor, gradient: Tensor) -> str | None:
+def _why_not_native(updater: Updater, index: Index, name: str, weight: Tensor) -> str | None:
     optimizer, leaf = updater._own_optimizer(), leaf_of(weight)
     is_own = "update" in vars(optimizer) or type(optimizer).update_multi_precision is not Fused.update_multi_precision
     if not isinstance(optimizer, Fused) or optimizer._has_own_update or is_own:
@@ -39,7 +39,7 @@ def _why_not_native(updater: Updater, name: str, index: Index, weight: Tensor, g
         return f"the gradient of {name} is added to an earlier one"
     if weight.ctx.device_type == "gpu" or weight._spec.dtype not in (FLOAT32, FLOAT64) or not weight.size * weight.ndim:
         return f"{name} is not a float32 or float64 array with axes on the CPU"
-    updater._prepare(index, gradient, weight)
+    updater._prepare(index, leaf.grad, weight)
     if index in updater._allocating or not stores_every_row(weight):
         return f"the update of {name} is not lazy, or its arrays store only some rows"
     return None
@@ -60,12 +60,12 @@ class StepProgram:
         reason: str | None = None,
         extras: Sequence[Tensor] = (),
     ) -> None:
-        self._updater, node_of = updater, {id(trace.captured[node]): node for node in trace.gradients}
-        self.stepped = {index: node_of[id(weight)] for index, (_, weight) in weights.items() if id(weight) in node_of}
-        for index, node in self.stepped.items():
-            reason = reason or _why_not_native(
-                updater, weights[index][0], index, weights[index][1], trace.gradients[node]
-            )
+        self._updater, node_of = updater, {leaf_of(trace.captured[node]): node for node in trace.gradients}
+        self.stepped = {
+            at: node_of[leaf] for at, (_, weight) in weights.items() if (leaf := leaf_of(weight)) in node_of
+        }
+        for index in self.stepped:
+            reason = reason or _why_not_native(updater, index, *weights[index])
         self.reason = reason
         native = {} if reason else self.stepped
         self._indices, self._leaves = [*native], [self._leaf(trace, node) for node in native.values()]
@@ -80,6 +80,9 @@ class StepProgram:
         ]
         self._arrays = [array for target in targets for array in target.arrays]
         self._weights = [target.arrays[0] for target in targets]
+        self._target_of = [at for at, target in enumerate(targets) for _ in target.arrays]
+        # A hashed table grows in place, and so may during `compute`.
+        self._growing = [(x.arrays[0], x.arrays[0]._spec) for x in targets if x.gradient.shape != x.arrays[0].shape]
         self._numbers = np.zeros(HYPERPARAMETERS * len(targets))
         self._pack_numbers = functools.partial(struct.Struct(f"{self._numbers.size}d").pack_into, self._numbers.data, 0)
         self._settings = (optimizer, optimizer.lazy_update, targets[0].rule) if targets else None
@@ -87,7 +90,8 @@ class StepProgram:
             self._updates = record_updates(
                 trace, [x._replace(gradient=self._apart(trace, x.gradient)) for x in targets]
             )
-        buffered = [node for node in trace.gradients if node not in {*native.values()}]
+        updated = {*native.values()}
+        buffered = [node for node in trace.gradients if node not in updated]
         self._buffered = [self._leaf(trace, node) for node in buffered]
         arrays = [*extras, *[trace.gradients[node] for node in buffered]]
         frozen = {node for node, array in trace.captured.items() if array._entry is None}
@@ -95,7 +99,7 @@ class StepProgram:
         self.program = Program(trace, outputs, self._updates.reads, frozen, jit=True)
         self._reads = [self.program.slot_of[entry] for entry in self._updates.reads]
         self._captured = [*trace.captured.values()]
-        self._history = [(x, x._entry, (leaf := leaf_of(x)), leaf and leaf.grad_req) for x in self._captured]
+        self._history = [(x, x._spec, x._entry, (leaf := leaf_of(x)), leaf and leaf.grad_req) for x in self._captured]
 
     @staticmethod
     def _leaf(trace: StepTrace, node: Node) -> Leaf:
@@ -118,8 +122,8 @@ class StepProgram:
 
     def is_current(self) -> bool:
         """Whether the same arrays need gradients as when it was made, and the optimizer's rule and states stand."""
-        for array, entry, leaf, grad_req in self._history:
-            if array._entry is not entry or (leaf and leaf.grad_req != grad_req):
+        for array, spec, entry, leaf, grad_req in self._history:
+            if array._entry is not entry or array._spec is not spec or (leaf and leaf.grad_req != grad_req):
                 return False
         if self._settings is None:
             return True
@@ -153,6 +157,9 @@ class StepProgram:
         """Count the step, update the weights, and empty the log `undo`. Either all of that happens or none."""
         if not is_held:  # the portable replay is Python, which a signal could stop half way
             return uninterrupted(functools.partial(self.update, slots, rescale_grad, undo, True))
+        if self._growing and any(weight._spec is not spec for weight, spec in self._growing):
+            self._updates = self._updates.recorded_again()
+            self._growing = [(weight, weight._spec) for weight, _ in self._growing]
         optimizer: Any = self._updater._own_optimizer()
         counts, num_update = optimizer._index_update_count.copy(), optimizer.num_update
         numbers: list[float] = []
@@ -161,10 +168,10 @@ class StepProgram:
             for index in self._indices:
                 numbers += optimizer._count_step(index, rescale_grad)
             self._pack_numbers(*numbers)
-            note_writes(self._arrays)
+            arguments = *map(slots.__getitem__, self._reads), *map(_storage_of, self._arrays), self._numbers
+            note_writes(self._arrays, lambda at: self._updates.rows_of(self._target_of[at], arguments))
             for leaf in self._leaves:
                 leaf.is_fresh = False
-            arguments = *map(slots.__getitem__, self._reads), *map(_storage_of, self._arrays), self._numbers
             # One call into C, so that no signal handler runs until both have happened.
             done.extend(map(_call, (functools.partial(self._updates.run, *arguments), undo.clear)))
         except BaseException:

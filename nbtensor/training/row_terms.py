@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from nbtensor.core.array import TRACED, Tensor, hollow
+from nbtensor.core.array import Tensor
 from nbtensor.core.dispatch import apply
 from nbtensor.core.graph import Entry
 from nbtensor.core.spec import DENSE, ROW_SPARSE
-from nbtensor.engine.fusion.graph import spec_at
+from nbtensor.engine.fusion.graph import array_at, spec_at
 from nbtensor.engine.lowering.bags import CheckedBags
 from nbtensor.engine.lowering.lookups import Positions
 from nbtensor.engine.lowering.sparse import LONGEST_FORMULA, as_formula, stored_values
@@ -17,6 +17,7 @@ from nbtensor.engine.tracing import Trace
 from nbtensor.operators.elementwise.binary import AddN, Binary
 from nbtensor.operators.linalg.dot import BatchDot, Dot
 from nbtensor.operators.lookup.bags import _Spread
+from nbtensor.operators.lookup.padded import SumsAtSlots
 from nbtensor.operators.lookup.rows import ScatterRows
 from nbtensor.operators.shape.broadcasting import _Broadcasting
 from nbtensor.operators.shape.reshaping import Reshaping
@@ -44,10 +45,6 @@ def with_places(found: Any, place_of: Callable[[Read], Any]) -> Any:
         return found
     parts = [with_places(part, place_of) for part in found]
     return tuple(parts) if type(found) is tuple else type(found)(*parts)
-
-
-def _array(entry: Entry) -> Tensor:
-    return hollow(spec_at(entry), TRACED, entry)
 
 
 def _before(entry: Entry, kind: type) -> Entry:
@@ -103,7 +100,7 @@ class TermFinder:
     def _once(self, op: Any, inputs: Sequence[Entry], *key: Any) -> Any:
         """The outputs of a check, which tables with the same ids share."""
         if (key := (*inputs, *key)) not in self._known:
-            outputs = apply(op, [*map(_array, inputs)])
+            outputs = apply(op, [*map(array_at, inputs)])
             self._known[key] = [Read(x._entry) for x in (outputs if isinstance(outputs, list) else [outputs])]
         return self._known[key]
 
@@ -112,21 +109,26 @@ class TermFinder:
         owner = entry
         while owner[0].plan.aliases:
             owner = owner[0].inputs[0]
-        return Read(self._trace.entry_of(_array(entry) * 1) if owner[0].op is None else entry)
+        return Read(self._trace.entry_of(array_at(entry) * 1) if owner[0].op is None else entry)
 
-    def _scattered(self, op: ScatterRows, rows: Entry, ids: Entry) -> Term | None:
+    def _scattered(self, op: ScatterRows | SumsAtSlots, rows: Entry, ids: Entry) -> Term | None:
         count = spec_at(ids).size
-        if op.mode in ("absent", "optional") or count > MOST_ROWS:
+        if count > MOST_ROWS:
             return None
-        check = Positions(limit=op.shape[0], mode=op.mode, caller=op.name)
-        entries = Entries(*self._once(check, [ids], op.shape[0], op.mode))
+        if isinstance(op, SumsAtSlots):
+            entries = Entries(self._computed(ids), None, True)
+        elif op.mode in ("absent", "optional"):
+            return None
+        else:
+            check = Positions(limit=op.shape[0], mode=op.mode, caller=op.name)
+            entries = Entries(*self._once(check, [ids], op.shape[0], op.mode))
         rows, scales, repeat = _factored(_before(rows, Reshaping), count) or (rows, None, 1)
         return Term(entries, self._computed(rows), Scales(self._computed(scales)) if scales else None, repeat)
 
     def _term(self, entry: Entry) -> Term | None:
         op, plan, inputs = entry[0].op, entry[0].plan, entry[0].inputs
         parts: Any
-        if type(op) is ScatterRows:
+        if type(op) is ScatterRows or type(op) is SumsAtSlots:
             return self._scattered(op, *inputs)
         if type(op) is _Spread:
             parts = (

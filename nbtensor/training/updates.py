@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nbtensor.core.arguments import FLOAT64, INT64
 from nbtensor.core.array import Tensor
 from nbtensor.core.graph import Entry
@@ -14,7 +16,8 @@ from nbtensor.engine.tracing import Trace
 from nbtensor.operators.elementwise.pointwise import Rule
 from nbtensor.training.row_terms import Read, TermFinder, with_places
 from nbtensor_ops import update_rules
-from nbtensor_ops.codegen.row_steps import RowUpdate
+from nbtensor_ops.backend import HostArray
+from nbtensor_ops.codegen.row_steps import RowUpdate, sums_in
 from nbtensor_ops.codegen.row_updates import can_fuse, in_groups, record_row_updates
 from nbtensor_ops.cpu import updates
 from nbtensor_ops.cpu.lookup.grouping import NO_IDS
@@ -40,9 +43,28 @@ class Updates(NamedTuple):
     `launches` has the name of each launch's kernel, and of the weights that it serves.
     """
 
+    targets: Sequence[Target]
+    gradients: list[Any]
     reads: list[Entry]
     run: Callable[..., Any]
     launches: list[tuple[str, str]]
+
+    def recorded_again(self) -> "Updates":
+        """The same updates, for arrays whose heights have changed."""
+        return _recorded(self.targets, self.gradients)
+
+    def rows_of(self, target: int, values: Sequence[Any]) -> HostArray | None:
+        """The rows that a target's update changes, with repeats, given the `values` of `reads`. None is all."""
+        gradient = self.gradients[target]
+        if type(gradient) is _Stored:
+            reads: set[Any] = {gradient.rows}
+        else:
+            reads = {term.entries.positions for total in sums_in(gradient) for term in total.terms}
+        if None in reads:
+            return None
+        found = [(values[self.reads.index(entry)], attribute) for entry, attribute in reads]
+        rows = np.concatenate([getattr(x, attribute) if attribute else x for x, attribute in found], axis=None)
+        return rows[rows >= 0]
 
 
 class _Stored(NamedTuple):
@@ -90,8 +112,12 @@ def _record_stored(recording: Recording, update: RowUpdate) -> None:
 
 def record_updates(trace: Trace, targets: Sequence[Target]) -> Updates:
     """The updates of `targets`. Call it in the active `trace`, to which it may add what the updates read."""
-    finder, wanted = TermFinder(trace), list[Read]()
-    gradients = [_gradient(finder, trace.entry_of(target.gradient), target.arrays[0]) for target in targets]
+    finder = TermFinder(trace)
+    return _recorded(targets, [_gradient(finder, trace.entry_of(x.gradient), x.arrays[0]) for x in targets])
+
+
+def _recorded(targets: Sequence[Target], gradients: list[Any]) -> Updates:
+    wanted = list[Read]()
     with_places((*gradients,), wanted.append)
     reads = {entry: at for at, entry in enumerate(dict.fromkeys(read.entry for read in wanted))}
     recording, arguments, count = Recording(), itertools.count(len(reads)), update_rules.HYPERPARAMETERS
@@ -112,4 +138,4 @@ def record_updates(trace: Trace, targets: Sequence[Target]) -> Updates:
             record_row_updates(recording, group)
         served = ", ".join([names[step.weight] for step in group])
         launches += [(kernel, served) for kernel in recording.kernel_names[len(launches) :]]
-    return Updates([*reads], recording.finish(), launches)
+    return Updates(targets, gradients, [*reads], recording.finish(), launches)

@@ -68,6 +68,11 @@ def test_ranks_match_one_process(launch, ranks, jobs, transport):
 
 
 @pytest.mark.slow
+def test_hashed_tables_match_one_process(launch):
+    launch(3, Path(__file__).with_name("hashed_job.py"))
+
+
+@pytest.mark.slow
 def test_slurm_tasks_without_a_common_mpi_are_refused(launch):
     script = "import nbtensor as mx; mx.kv.create('dist_sync')"
     refused = launch(1, "-c", script, transport=SHARED_MEMORY | {"SLURM_STEP_NUM_TASKS": "3"}, must_pass=False)

@@ -16,6 +16,7 @@ from nbtensor.engine.lowering.calls import Call, new_entry
 from nbtensor.engine.lowering.rules import Lowering, lowering_of
 from nbtensor.operators.linalg.dot import Dot
 from nbtensor.operators.lookup.ids import first_ambiguous, positions_of
+from nbtensor.operators.lookup.padded import RowsAtSlots
 from nbtensor.operators.lookup.rows import Embedding, GatherRows
 from nbtensor.operators.lookup.take import Take
 from nbtensor_ops.backend import Buffer
@@ -80,7 +81,7 @@ class Rows(Op):
 
 
 @lowering_of.register
-def _lower_rows(op: Rows, plan: Plan) -> Lowering:
+def _lower_rows(op: Rows | RowsAtSlots, plan: Plan) -> Lowering:
     def lower(recording: Recording, outputs: list[Place], table: Place, positions: Place) -> None:
         width = math.prod(table.shape[1:])
         out = outputs[0].view((positions.size, width))

@@ -13,6 +13,7 @@ from nbtensor.gluon.nn.basic_layers import positive_size
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.v1.naming import named
 from nbtensor.operators.lookup.bags import embedding_bag
+from nbtensor.operators.lookup.padded import as_padding, padded_embedding
 
 
 class Table(HybridBlock):
@@ -45,7 +46,8 @@ class Embedding(Table):
     """The row of `weight` for each id.
 
     With `sparse_grad` the gradient is row-sparse. An id out of range is an error, except that without `sparse_grad`
-    the padding -1 reads the first row.
+    the padding -1 reads the first row. The id `padding_idx`, which may be -1, reads zeros and gives no gradient; with
+    one, every other id must be in range.
     """
 
     def __init__(
@@ -55,14 +57,18 @@ class Embedding(Table):
         dtype: DTypeLike = "float32",
         weight_initializer: InitLike = None,
         sparse_grad: bool = False,
+        padding_idx: int | None = None,
         **kwargs: Unpack[Naming],
     ) -> None:
         stypes = DENSE, ROW_SPARSE if as_bool(sparse_grad, "sparse_grad") else DENSE
         super().__init__(input_dim, output_dim, dtype, weight_initializer, stypes, **kwargs)
+        self._padding_idx = None if padding_idx is None else as_padding(padding_idx, self._input_dim)
 
     def hybrid_forward(self, F: ModuleType, x: Any, weight: Any) -> Any:
         """The rows, in an array with one more axis than `x`."""
-        return self._look_up(F, x, weight)
+        if self._padding_idx is None:
+            return self._look_up(F, x, weight)
+        return padded_embedding(x, weight, self._padding_idx, self._sparse_grad, **named(F))
 
 
 class EmbeddingBag(Table):

@@ -103,7 +103,7 @@ def trace_block(
 def _parameter_arrays(blocks: Iterable[Block]) -> set[int]:
     """The ids of the arrays of the blocks' parameters."""
     held = [value for block in blocks for value in (*vars(block).values(), *block.params.values())]
-    return {id(array) for value in held if isinstance(value, Parameter) for array in value._arrays.values()}
+    return {id(array) for value in held if isinstance(value, Parameter) for array in value._traced_arrays()}
 
 
 class _Graph:

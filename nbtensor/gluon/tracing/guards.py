@@ -126,7 +126,7 @@ class Guards:
         """Whether `array` is a reached Parameter's, or `hold` would notice another array taking its place."""
         if self._arrays.get(id(array)) is array:
             return True
-        return any(array is held for parameter in self._parameters for held in parameter._arrays.values())
+        return any(array is held for parameter in self._parameters for held in parameter._traced_arrays())
 
 
 def _constants_in(nest: object) -> list[object]:

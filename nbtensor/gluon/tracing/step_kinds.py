@@ -159,7 +159,7 @@ class Kinds(SizedCache[Kind]):
         reason = kind.guards.settle()
         if trace.strays or not is_fixed(kind.layout):
             return "the function keeps arrays that it has computed, or returns them inside other objects"
-        own = {id(array) for param in self._params for array in param._arrays.values()}
+        own = {id(array) for param in self._params for array in param._traced_arrays()}
         for node, array in trace.captured.items():
             if not (node in trace.constants or id(array) in own or kind.guards.watches(array)):
                 return reason or f"the function reads an array of shape {array.shape} that may be replaced unnoticed"

@@ -1,0 +1,100 @@
+"""A hash map from any int64 key to a number that is not negative.
+
+Each row of `cells` holds a key and its number plus 1, so zeros are empty and no key is reserved. Their count is a power
+of two. A search starts at the first cell of a cache line, and goes on in order until it meets an empty cell.
+"""
+
+import numpy as np
+
+from nbtensor_ops.cpu.memory import Buffer
+from nbtensor_ops.kernel import INT64, index_kernel
+from nbtensor_ops.language import IdRows, IdRowsOut, Ids, IdsOut, inline
+from nbtensor_ops.launcher import empty
+from nbtensor_ops.random_bits import bits
+from nbtensor_ops.simd import claim, prefetch
+
+CELLS_PER_LINE = 4
+# So many cache lines are asked for before the first of them is read.
+_KEYS_AHEAD = 48
+_KEYS_PER_TASK = 1024
+
+
+@inline
+def _home(cells: IdRows, key: int) -> int:
+    return int(np.int64(bits(0, np.uint64(key)))) & (len(cells) - CELLS_PER_LINE)
+
+
+@inline
+def _cell_for(cells: IdRows, key: int) -> int:
+    """The cell that holds `key`, or else the one that would."""
+    at = _home(cells, key)
+    while cells[at, 1] != 0 and cells[at, 0] != key:
+        at = at + 1 & len(cells) - 1
+    return at
+
+
+@inline
+def _held_in_line(cells: IdRows, first: int, key: int) -> int:
+    """Looks at every cell, since a branch on each would be mispredicted."""
+    held = 0
+    for at in range(CELLS_PER_LINE):
+        held |= cells[first + at, 1] * (cells[first + at, 0] == key)
+    return held
+
+
+@index_kernel
+def _find(lo: int, hi: int, cells: IdRows, keys: Ids, out: IdsOut) -> int:
+    for i in range(lo, hi):
+        out[i] = _home(cells, keys[i])
+    for i in range(lo, min(lo + _KEYS_AHEAD, hi)):
+        prefetch(cells, (out[i], 0))
+    any_absent = 0
+    for i in range(lo, hi):
+        prefetch(cells, (out[min(i + _KEYS_AHEAD, hi - 1)], 0))
+        first = out[i]
+        held = _held_in_line(cells, first, keys[i])
+        while held == 0 and cells[first + CELLS_PER_LINE - 1, 1] != 0:
+            first = first + CELLS_PER_LINE & len(cells) - 1
+            held = _held_in_line(cells, first, keys[i])
+        out[i] = held - 1
+        any_absent |= held == 0
+    return any_absent
+
+
+def find(cells: Buffer, keys: Buffer) -> tuple[Buffer, bool]:
+    """The number of each key, or -1; and whether there is any -1."""
+    out = empty(keys.shape, INT64)
+    return out, bool(_find(keys.size, _KEYS_PER_TASK, cells, keys, out))
+
+
+@index_kernel
+def _put(lo: int, hi: int, cells: IdRowsOut, keys: Ids, numbers: Ids) -> None:
+    for i in range(lo, hi):
+        claim(cells, (_home(cells, keys[min(i + _KEYS_AHEAD, hi - 1)]), 0))
+        at = _cell_for(cells, keys[i])
+        cells[at, 0], cells[at, 1] = keys[i], numbers[i] + 1
+
+
+def put(cells: Buffer, keys: Buffer, numbers: Buffer) -> None:
+    """Give each key its number. The caller sees to it that some cells stay empty."""
+    _put(keys.size, 0, cells, keys, numbers)
+
+
+@index_kernel
+def _remove(lo: int, hi: int, cells: IdRowsOut, keys: Ids) -> None:
+    """Later keys move up into the gap, so that removals leave no marks that would lengthen searches."""
+    mask = len(cells) - 1
+    for i in range(lo, hi):
+        claim(cells, (_home(cells, keys[min(i + _KEYS_AHEAD, hi - 1)]), 0))
+        gap = _cell_for(cells, keys[i])
+        at = gap + 1 & mask
+        while cells[at, 1] != 0:
+            if at - _home(cells, cells[at, 0]) & mask >= at - gap & mask:
+                cells[gap, 0], cells[gap, 1], gap = cells[at, 0], cells[at, 1], at
+            at = at + 1 & mask
+        cells[gap, 1] = 0
+
+
+def remove(cells: Buffer, keys: Buffer) -> None:
+    """Take out the keys, which must be distinct and present."""
+    _remove(keys.size, 0, cells, keys)
