@@ -63,8 +63,13 @@ class HashedWeight(Parameter):
     def _forget_links(self) -> None:
         self._stand_ins: dict[Context, Tensor] = {}
         self._updaters: weakref.WeakKeyDictionary[Updater, Index] = weakref.WeakKeyDictionary()
-        fields: Any = {"name": "HashEmbedding", "table": weakref.ref(self), "evicts": self._map.max_rows is not None}
-        self._operators = [HashedLookup(**fields, is_training=is_training) for is_training in (False, True)]
+        evicts = self._map.max_rows is not None
+        fields: Any = {
+            "table": weakref.ref(self),
+            "evicts": evicts,
+            "admits_all": not evicts and self._map.min_count == 1,
+        }
+        self._operators = [HashedLookup(name="HashEmbedding", is_training=x, **fields) for x in (False, True)]
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | dict.fromkeys(("_stand_ins", "_updaters", "_operators", "_share_ids"))
@@ -106,11 +111,13 @@ class HashedWeight(Parameter):
         """Refuse: a symbol has no way to name the map."""
         raise MXNetError("a HashEmbedding cannot run on symbols or be exported; save it with save_parameters")
 
-    def _look_up(self, ids: HostArray, ctx: Context, is_training: bool) -> tuple[Buffer, Buffer]:
+    def _look_up(self, ids: HostArray, ctx: Context, is_training: bool, reads: bool) -> tuple[Buffer, Buffer]:
         with _lookups:
             slots, any_absent = self._map.held.find(ids)
             if is_training and self._note(ids.reshape(-1), slots.reshape(-1), any_absent):
                 slots = self._map.held.find(ids)[0]
+            if not reads:
+                return self._arrays[ctx]._data, slots
             backend = backend_of(ctx)
             placed = backend.from_host(slots, INT64) if ctx.device_type == "gpu" else slots
             return backend.gather_rows(self._arrays[ctx]._data, placed), placed

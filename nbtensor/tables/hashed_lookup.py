@@ -21,7 +21,7 @@ from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Step
 from nbtensor.core.storage import RowSparse
 from nbtensor.operators.lookup.ids import refuse_rounded_on_host
-from nbtensor.operators.lookup.padded import sums_at_slots
+from nbtensor.operators.lookup.padded import FindsRows, sums_at_slots
 from nbtensor.tables.id_map import MOST_SLOTS, IdMap
 from nbtensor_ops.backend import Buffer, HostArray
 
@@ -33,8 +33,8 @@ class HashedTable(Protocol):
 
     _map: IdMap
 
-    def _look_up(self, ids: HostArray, ctx: Context, is_training: bool) -> tuple[Buffer, Buffer]:
-        """The rows and the slots of int64 `ids`."""
+    def _look_up(self, ids: HostArray, ctx: Context, is_training: bool, reads: bool) -> tuple[Buffer, Buffer]:
+        """The slots of int64 `ids`, after their rows or else, if it `reads` none, after all rows."""
 
 
 def stand_in_for(rows: Spec) -> Tensor:
@@ -51,7 +51,7 @@ def _as_keys(plan: Plan, ids: Buffer) -> HostArray:
     return keys.astype(INT64, copy=False)
 
 
-class HashedLookup(Op):
+class HashedLookup(FindsRows):
     """The rows of the ids, and for the gradient their slots. It takes the ids and the stand-in."""
 
     name: str
@@ -59,9 +59,14 @@ class HashedLookup(Op):
     table: weakref.ref[HashedTable]  # plans outlive tables
     is_training: bool
     evicts: bool
+    admits_all: bool
+    reads: bool = True
+
+    def without_reading(self) -> Op | None:
+        return self.replace(reads=False) if self.is_training and self.admits_all else None
 
     def infer_shape(self, ids: Spec, stand_in: Spec) -> list[Shape]:
-        return [ids.shape + stand_in.shape[1:], ids.shape]
+        return [ids.shape + stand_in.shape[1:] if self.reads else stand_in.shape, ids.shape]
 
     def infer_dtype(self, ids: DType, stand_in: DType) -> list[DType]:
         return [stand_in, INT64]
@@ -70,7 +75,7 @@ class HashedLookup(Op):
     def rows_and_slots(self, plan: Plan, ids: Buffer, stand_in: RowSparse) -> tuple[Buffer, Buffer]:
         table = self.table()
         assert table is not None
-        return table._look_up(_as_keys(plan, ids), plan.inputs[1].ctx, self.is_training)
+        return table._look_up(_as_keys(plan, ids), plan.inputs[1].ctx, self.is_training, self.reads)
 
     def gradient(self, step: Step, grads: list[Tensor], ids: Tensor, stand_in: Tensor) -> list[Tensor | None]:
         if not step.needs[1]:

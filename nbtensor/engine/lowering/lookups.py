@@ -16,7 +16,7 @@ from nbtensor.engine.lowering.calls import Call, new_entry
 from nbtensor.engine.lowering.rules import Lowering, lowering_of
 from nbtensor.operators.linalg.dot import Dot
 from nbtensor.operators.lookup.ids import first_ambiguous, positions_of
-from nbtensor.operators.lookup.padded import RowsAtSlots
+from nbtensor.operators.lookup.padded import FindsRows, RowsAtSlots
 from nbtensor.operators.lookup.rows import Embedding, GatherRows
 from nbtensor.operators.lookup.take import Take
 from nbtensor_ops.backend import Buffer
@@ -154,6 +154,10 @@ def split_lookups(calls: Sequence[Call], full_tables: Collection[Entry]) -> tupl
             rest.append(
                 planned(Rows(), [table, once((ids, limit, mode), planned(check, [ids], call, True), rest)], call)
             )
+        elif isinstance(op, FindsRows) and (finder := op.without_reading()):
+            found = planned(finder, call.inputs, call, True)
+            rest.append(found._replace(outputs=[*found.outputs, call.outputs[1]]))
+            rest.append(planned(Rows(), rest[-1].outputs, call._replace(outputs=call.outputs[:1])))
         elif type(op) is Dot and call.plan.inputs[0].stype == CSR and call.inputs[1] in full_tables:
             rest.append(planned(op, [call.inputs[0], dense(call.inputs[1], call)], call))
         else:

@@ -9,10 +9,11 @@ from nbtensor.core.arguments import INT64
 from nbtensor.core.graph import Entry
 from nbtensor.core.op import Op
 from nbtensor.core.plan import prepared
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 from nbtensor.engine.fusion.graph import spec_at
 from nbtensor.engine.lowering.calls import Call, joined
 from nbtensor.engine.lowering.rules import CsrPlace, Lowered, Lowering, lowering_of
+from nbtensor.operators.lookup.padded import FindsRows
 from nbtensor_ops.recording import Place, Recording
 
 # A call and how to record it. A view needs no launch, and has None.
@@ -38,7 +39,10 @@ def _lowering(call: Call) -> Lowering | None:
     return lowering_of(op, plan)
 
 
-def _input(recording: Recording, argument: int, spec: Spec) -> Place | CsrPlace:
+def _input(recording: Recording, argument: int, entry: Entry) -> Place | CsrPlace:
+    spec = spec_at(entry)
+    if isinstance(entry[0].op, FindsRows):  # a table that grows has no fixed size to check
+        return recording.input(argument, None, None, spec.dtype).view(spec.shape)
     if spec.stype != CSR:
         return recording.input(argument, None, spec.shape, spec.dtype)
     indices = recording.input(argument, "indices", None, INT64)
@@ -63,7 +67,7 @@ def _recorded(items: Sequence[_Item], results: dict[Entry, Entry], may_fail: boo
     inputs = [*dict.fromkeys(entry for call, _ in items for entry in call.inputs if entry not in made)]
     recording = Recording()
     launches: list[tuple[str, tuple[str, ...]]] = []
-    places: dict[Entry, Any] = {entry: _input(recording, at, spec_at(entry)) for at, entry in enumerate(inputs)}
+    places: dict[Entry, Any] = {entry: _input(recording, at, entry) for at, entry in enumerate(inputs)}
     for entry, name in results.items():
         places[entry] = recording.output(spec_at(name).shape, spec_at(name).dtype).view(spec_at(entry).shape)
     owners, last_use = _owners(items), {}

@@ -60,6 +60,17 @@ def _rows_at_slots(table: Tensor, slots: Tensor, sparse_grad: bool) -> Tensor:
     return apply2(cached_op(RowsAtSlots, mode="optional", caller=_CALLER, sparse_grad=sparse_grad), table, slots)
 
 
+class FindsRows(Op):
+    """Gives the rows of a table that grows, and their slots."""
+
+    def without_reading(self) -> Op | None:
+        """An operator that gives the table in place of the rows, if they may be read later and no slot is -1.
+
+        That buffer has fewer rows than its spec says, so only the rows at the slots may be read.
+        """
+        raise NotImplementedError
+
+
 class SumsAtSlots(Op):
     """See `sums_at_slots`."""
 

@@ -11,7 +11,7 @@ from nbtensor_ops.kernel import INT64, index_kernel
 from nbtensor_ops.language import IdRows, IdRowsOut, Ids, IdsOut, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.random_bits import bits
-from nbtensor_ops.simd import claim, prefetch
+from nbtensor_ops.simd import claim, prefetch, stack
 
 CELLS_PER_LINE = 4
 # So many cache lines are asked for before the first of them is read.
@@ -42,22 +42,34 @@ def _held_in_line(cells: IdRows, first: int, key: int) -> int:
     return held
 
 
+@inline
+def _find_block(lo: int, hi: int, cells: IdRows, keys: Ids, out: IdsOut, homes: IdsOut, missed: IdsOut) -> int:
+    """Each round reads one line for each key that is left, so that the cache misses of long searches overlap too."""
+    left, any_absent = hi - lo, 0
+    for at in range(left):
+        homes[at], missed[at] = _home(cells, keys[lo + at]), lo + at
+    while left:
+        count, left = left, 0
+        for at in range(min(_KEYS_AHEAD, count)):
+            prefetch(cells, (homes[at], 0))
+        for at in range(count):
+            prefetch(cells, (homes[min(at + _KEYS_AHEAD, count - 1)], 0))
+            first, i = homes[at], missed[at]
+            held = _held_in_line(cells, first, keys[i])
+            out[i] = held - 1
+            if held == 0:
+                if cells[first + CELLS_PER_LINE - 1, 1] == 0:
+                    any_absent = 1
+                else:
+                    homes[left], missed[left], left = first + CELLS_PER_LINE & len(cells) - 1, i, left + 1
+    return any_absent
+
+
 @index_kernel
 def _find(lo: int, hi: int, cells: IdRows, keys: Ids, out: IdsOut) -> int:
-    for i in range(lo, hi):
-        out[i] = _home(cells, keys[i])
-    for i in range(lo, min(lo + _KEYS_AHEAD, hi)):
-        prefetch(cells, (out[i], 0))
-    any_absent = 0
-    for i in range(lo, hi):
-        prefetch(cells, (out[min(i + _KEYS_AHEAD, hi - 1)], 0))
-        first = out[i]
-        held = _held_in_line(cells, first, keys[i])
-        while held == 0 and cells[first + CELLS_PER_LINE - 1, 1] != 0:
-            first = first + CELLS_PER_LINE & len(cells) - 1
-            held = _held_in_line(cells, first, keys[i])
-        out[i] = held - 1
-        any_absent |= held == 0
+    homes, missed, any_absent = stack(keys, _KEYS_PER_TASK), stack(keys, _KEYS_PER_TASK), 0
+    for start in range(lo, hi, _KEYS_PER_TASK):
+        any_absent |= _find_block(start, min(start + _KEYS_PER_TASK, hi), cells, keys, out, homes, missed)
     return any_absent
 
 
