@@ -10,7 +10,7 @@ from nbtensor.core.arguments import FLOAT16
 from nbtensor.core.array import ARRAY_CLASSES, Hollow, adopt
 from nbtensor.core.context import Context, backend_of
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.core.modes import READS_VALUES, local, refuse_in_step
+from nbtensor.core.modes import READS_VALUES, local, refuse_in_step, refuse_tracing
 from nbtensor.core.spec import CSR, ROW_SPARSE
 from nbtensor.core.storage import Csr, Sparse
 from nbtensor.engine.tape import record_with
@@ -36,8 +36,14 @@ class BaseSparseNDArray(NDArray):
 
     __slots__ = ()
 
-    def _copy_of(self, buffer: Buffer) -> NDArray:
+    def _stored(self) -> Any:
+        """The buffers as they are now. No trace knows their sizes, so a block that asks for them runs without one."""
         refuse_in_step(READS_VALUES)
+        if isinstance(self, Hollow):
+            refuse_tracing("reading the parts of a sparse array")
+        return self._data.snapshot()
+
+    def _copy_of(self, buffer: Buffer) -> NDArray:
         return adopt(backend_of(self.ctx).copy(buffer), self.ctx)
 
     def _on_host(self, *buffers: Buffer) -> list[HostArray]:
@@ -46,7 +52,7 @@ class BaseSparseNDArray(NDArray):
     @property
     def data(self) -> NDArray:
         """A copy of the stored values, which passes gradients back to this array."""
-        stored, ctx = self._data.snapshot(), self.ctx
+        stored, ctx = self._stored(), self.ctx
         values = self._copy_of(stored.values)
         if local.mode.recording:
             record_with(lambda grad: [_on_pattern(grad, stored, ctx)], [self], values)
@@ -55,7 +61,7 @@ class BaseSparseNDArray(NDArray):
     @property
     def indices(self) -> NDArray:
         """An int64 copy of the column of each entry (CSR), or of the stored rows (row-sparse)."""
-        return self._copy_of(self._data.indices)
+        return self._copy_of(self._stored().indices)
 
     def check_format(self, full_check: bool = True) -> None:
         """Raise if the indices are not canonical, as only a write to memory shared with SciPy could make them."""
@@ -77,7 +83,7 @@ class CSRNDArray(BaseSparseNDArray):
     @property
     def indptr(self) -> NDArray:
         """An int64 copy of where each row's entries start, followed by their number."""
-        return self._copy_of(self._data.indptr)
+        return self._copy_of(self._stored().indptr)
 
     def asscipy(self, copy: bool = True) -> Any:
         """This matrix as a `scipy.sparse.csr_matrix`. SciPy has no float16, so that becomes float32.

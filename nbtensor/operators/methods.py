@@ -10,6 +10,7 @@ from nbtensor.core.op import OMITTED
 from nbtensor.operators import api
 from nbtensor.operators.elementwise import binary, unary
 from nbtensor.operators.elementwise.scalar import combine
+from nbtensor.operators.linalg.entries import with_data
 
 Rest = ParamSpec("Rest")
 
@@ -178,6 +179,7 @@ class Methods(Value):
     topk = _method(api.topk)
     transpose = _method(api.transpose)
     trunc = _method(api.trunc)
+    with_data = _method(with_data)
     zeros_like = _method(api.zeros_like)
 
 

@@ -76,6 +76,7 @@ from nbtensor.operators.api import (
     where,
     zeros_like,
 )
+from nbtensor.operators.linalg.entries import row_softmax, with_data
 from nbtensor.operators.lookup.rows import retain
 from nbtensor.operators.updates import adagrad_update
 
@@ -86,7 +87,7 @@ __all__ = [
     "broadcast_plus", "broadcast_sub", "cast_storage", "cbrt", "ceil", "clip", "concat", "cos", "cosh", "degrees",
     "divide", "dot", "elemwise_add", "elemwise_div", "elemwise_mul", "elemwise_sub", "exp", "expm1", "fix", "floor",
     "ftrl_update", "gamma", "gammaln", "log", "log10", "log1p", "log2", "make_loss", "mean", "multiply", "negative",
-    "norm", "radians", "relu", "retain", "rint", "round", "rsqrt", "sgd_mom_update", "sgd_update", "sigmoid", "sign",
-    "sin", "sinh", "slice", "sqrt", "square", "stop_gradient", "subtract", "sum", "tan", "tanh", "trunc", "where",
-    "zeros_like",
+    "norm", "radians", "relu", "retain", "rint", "round", "row_softmax", "rsqrt", "sgd_mom_update", "sgd_update",
+    "sigmoid", "sign", "sin", "sinh", "slice", "sqrt", "square", "stop_gradient", "subtract", "sum", "tan", "tanh",
+    "trunc", "where", "with_data", "zeros_like",
 ]  # fmt: skip

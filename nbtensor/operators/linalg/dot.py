@@ -210,7 +210,7 @@ class _SampledDot(Op):
         return pattern.with_values(plan.backend.sampled_dot(pattern.indptr, indices, as_dense(plan.backend, a), rows))
 
     def gradient(self, step: Step, grad: Tensor, pattern: Tensor, a: Tensor, b: Tensor) -> list[Tensor | None]:
-        grad = apply2(_Restrict(), grad, pattern)
+        grad = restricted(grad, pattern)
         return [
             None,
             dot(grad, b) if step.needs[1] else None,
@@ -233,6 +233,11 @@ class _Restrict(Op):
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor, pattern: Tensor) -> list[Tensor | None]:
         return [apply2(self, grad, pattern), None]
+
+
+def restricted(x: Tensor, pattern: Tensor) -> Tensor:
+    """The CSR matrix that has the values of `x` wherever the CSR matrix `pattern` stores an entry."""
+    return apply2(_Restrict(), x, pattern)
 
 
 class _StoredDot(Op):

@@ -68,8 +68,10 @@ from nbtensor_ops.cuda.scans import running_totals
 from nbtensor_ops.cuda.softmaxes import softmax, softmax_gradient
 from nbtensor_ops.cuda.sparse.patterns import entry_rows, locate_entries, pattern_union
 from nbtensor_ops.cuda.sparse.products import csr_dot, csr_transposed_dot, sampled_dot, sum_by_position
+from nbtensor_ops.cuda.sparse.row_softmax import csr_softmax
 from nbtensor_ops.cuda.sparse.rows import csr_rows, csr_times_csr, csr_to_dense, repeat_by_row
 from nbtensor_ops.cuda.special_steps import langevin_step, step_lengths
+from nbtensor_ops.cuda.unseen import draw_unseen, draw_unseen_by_gaps, draw_unseen_by_trials, weight_tree
 from nbtensor_ops.cuda.updates import update, update_by_row
 from nbtensor_ops.cuda.vision.convolution import convolve, convolve_transposed, convolve_weight_gradient
 from nbtensor_ops.cuda.vision.pooling import gather_chosen, max_pool, scatter_chosen

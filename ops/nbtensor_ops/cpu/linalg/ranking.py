@@ -12,9 +12,10 @@ from nbtensor_ops.cpu.linalg.gemm import order_of_sums
 from nbtensor_ops.cpu.linalg.packing import pack_strips
 from nbtensor_ops.cpu.linalg.tiles import TILE_ROWS, multiply_strip, strip_width, tile_height
 from nbtensor_ops.cpu.lookup.candidates import GROUP, LARGEST_KEY, list_size, offer, read_lists, start_list
+from nbtensor_ops.cpu.lookup.grouping import NO_IDS
 from nbtensor_ops.cpu.reductions import inner_product
 from nbtensor_ops.kernel import FLOAT32, INT64, kernel
-from nbtensor_ops.language import Flat, FlatOut, IdRowsOut, Real, inline
+from nbtensor_ops.language import Flat, FlatOut, IdRowsOut, Ids, Real, inline
 from nbtensor_ops.launcher import get_num_threads
 from nbtensor_ops.products import Epilogue, Product
 from nbtensor_ops.routines import Stage
@@ -59,7 +60,7 @@ def _offer_scores(
     lo: int, hi: int, scratch: FlatOut, packed: Flat, a: Flat, b: Flat, bias: Flat, residual: Flat,
     low: Real, high: Real, steps: int, rows: int, depth: int, columns: int, a_row: int, a_step: int, b_form: int,
     stretch: int, block: int, band: int, piece: int, parts: int, count: int, direction: int, nan_key: int,
-    lists: IdRowsOut,
+    indptr: Ids, indices: Ids, offset: int, lists: IdRowsOut,
 ) -> None:  # fmt: skip
     """The range is of `parts`, as in `blocks`. `packed` is `scratch` again. A `stretch` of 0 takes inner products."""
     bands, own, strip = (rows + band - 1) // band, scratch.size // parts * lo, strip_width(scratch)
@@ -98,8 +99,8 @@ def _offer_scores(
                 if steps != NOTHING:
                     finish_block((bias, residual, low, high, steps), scratch, own, height, width, column, block)
                 for i in range(height):
-                    line = first_list + row + i
-                    offer(scratch, own + i * block, width, column, lists, line, (count, direction, nan_key))
+                    line, skipped = first_list + row + i, (indptr, indices, row + i, offset)
+                    offer(scratch, own + i * block, width, column, lists, line, (count, direction, nan_key), skipped)
                 row += height
 
 
@@ -108,6 +109,11 @@ def can_rank(product: Product, epilogue: Epilogue, count: int) -> bool:
     stack, rows, depth, columns = product[:4]
     fits = stack == 1 and rows > 0 and 0 < depth <= _DEEPEST and 0 < count <= columns < LARGEST_KEY and columns > 1
     return fits and not epilogue.has_residual and order_of_sums(product, FLOAT32) is not None
+
+
+def most_rows(count: int) -> int:
+    """How many rows to give `rank_into` at once, so that their lists stay within half the limit."""
+    return max(_MOST_LIST_BYTES // (16 * list_size(count)), 1)
 
 
 def _cut(product: Product, count: int, block: int) -> tuple[int, int]:
@@ -131,9 +137,12 @@ def _cut(product: Product, count: int, block: int) -> tuple[int, int]:
 
 def rank_into(
     on: Stage, values: Any, places: Any, inputs: Any, product: Product, epilogue: Epilogue, is_packed: bool,
-    ranking: Ranking,
+    ranking: Ranking, skipped: tuple[Any, Any, int] | None = None,
 ) -> None:  # fmt: skip
-    """Write the first elements of each row of what `prepare_matmul` makes of `inputs`, and their int64 columns."""
+    """Write the first elements of each row of what `prepare_matmul` makes of `inputs`, and their int64 columns.
+
+    `skipped` is the indptr and indices of the entries to pass over, and the index that stands for the first column.
+    """
     (_, rows, depth, columns, transpose_a, transpose_b), (count, is_ascending, is_nan_first) = product, ranking
     stretch, block = (
         order_of_sums(product, FLOAT32),
@@ -145,7 +154,8 @@ def rank_into(
     scratch, lists = on.temporary((parts, room), FLOAT32), on.temporary((pieces * rows, list_size(count)), INT64)
     forms = *((1, rows) if transpose_a else (depth, 1)), _PACKED if is_packed else int(transpose_b)
     order = count, 1 if is_ascending else -1, -LARGEST_KEY if is_nan_first else LARGEST_KEY
+    pattern = skipped or (NO_IDS, NO_IDS, 0)
     fixed = *kernel_arguments(epilogue, FLOAT32), rows, depth, columns, *forms, stretch, block, band, piece, parts
-    on.launch(_offer_scores[FLOAT32], parts, 1, scratch, scratch, *inputs, *fixed, *order, lists)
+    on.launch(_offer_scores[FLOAT32], parts, 1, scratch, scratch, *inputs, *fixed, *order, *pattern, lists)
     read_lists(on, lists, values, places)
     on.release(scratch, lists)

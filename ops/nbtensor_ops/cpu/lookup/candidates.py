@@ -5,10 +5,12 @@ ties keep their order, and the result does not depend on that of the blocks. A l
 number of its candidates, a word that a new one must be below, and then the candidates. A full list is cut back.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 
+from nbtensor_ops.cpu.lookup.indexing import lower_bound
 from nbtensor_ops.kernel import FLOAT32, grain_for, kernel
 from nbtensor_ops.language import Flat, FlatOut, IdRowsOut, Number, RowsOut, inline
 from nbtensor_ops.maths import like, where
@@ -70,10 +72,22 @@ def _worst_score(lists: IdRowsOut, line: int, model: Number) -> Number:
 
 
 @inline
-def offer(scores: Flat, at: int, width: int, place: int, lists: IdRowsOut, line: int, order: Any) -> None:
+def _skipped_lanes(skipped: Any, place: int) -> int:
+    """A bit for each of the LANES places from `place` on that must be passed over."""
+    indptr, indices, row, offset = skipped
+    first, stop, lanes = place + offset, indptr[row + 1], 0
+    at = lower_bound(indices, indptr[row], stop, first)
+    while at < stop and indices[at] < first + LANES:
+        lanes, at = lanes | 1 << indices[at] - first, at + 1
+    return lanes
+
+
+@inline
+def offer(scores: Flat, at: int, width: int, place: int, lists: IdRowsOut, line: int, order: Any, skipped: Any) -> None:
     """Show a list the `width` scores from `at` on, of which the first has `place` in its line.
 
     `order` is how many to keep, the direction (1 for the least first, -1 for the largest), and the key of NaN.
+    `skipped` is the indptr and indices of a CSR pattern, which may be empty, the line's row, and the column of place 0.
     """
     count, direction, nan_key = order
     worst = _worst_score(lists, line, load(scores, at, LANES))
@@ -89,6 +103,8 @@ def offer(scores: Flat, at: int, width: int, place: int, lists: IdRowsOut, line:
             keys = where(size > _INFINITY, like(bits, nan_key), where(bits < 0, -size, size) * direction)
             is_after = int(place + j > (limit & 0xFFFFFFFF) >> 1)  # then a tie loses
             hits = lane_bits((keys <= (limit >> 32) - is_after) & first_lanes(width - j))
+            if hits and len(skipped[1]):
+                hits &= ~_skipped_lanes(skipped, place + j)
             while hits:
                 i, hits = lowest_bit(hits), hits & (hits - 1)
                 word = int(np.int64(lane(keys, i))) << 32 | (place + j + i) << 1 | int(lane(bits, i) < 0)
@@ -117,19 +133,23 @@ def _read_lists(lo: int, hi: int, lists: IdRowsOut, values: RowsOut, places: IdR
         for other in range(line + lines, len(lists), lines):
             for i in range(lists[other, _USED]):
                 _admit(lists, line, lists[other, _HEAD + i], count)
-        _cut_back(lists, line, count)
-        _sort(lists, line * lists.shape[1] + _HEAD, count)
-        for i in range(0, count, LANES):
+        if lists[line, _USED] > count:
+            _cut_back(lists, line, count)
+        found = lists[line, _USED]
+        _sort(lists, line * lists.shape[1] + _HEAD, found)
+        for i in range(found, count):
+            values[line, i], places[line, i] = -math.inf, -1
+        for i in range(0, found, LANES):
             words = load(lists, (line, _HEAD + i), LANES)
             bits = where(words < 0, -(words >> 32), words >> 32) | (words & 1) << 31
-            store(values, (line, i), count - i, reinterpret(values, convert(np.int32(0), bits)))
-            store(places, (line, i), count - i, (words & 0xFFFFFFFF) >> 1)
+            store(values, (line, i), found - i, reinterpret(values, convert(np.int32(0), bits)))
+            store(places, (line, i), found - i, (words & 0xFFFFFFFF) >> 1)
 
 
 def read_lists(on: Stage, lists: Any, values: Any, places: Any) -> None:
     """Write each line's first scores and their places, as rows. `lists` has all lines for each piece of them in turn.
 
-    A line's lists must together have been offered as many scores as are wanted.
+    If a line's lists have taken fewer scores than are wanted, the rest of its row has -inf and -1.
     """
     lines, count = places.shape
     on.launch(_read_lists[FLOAT32], lines, grain_for(64 * count * (lists.shape[0] // lines)), lists, values, places)

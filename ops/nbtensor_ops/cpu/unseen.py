@@ -1,0 +1,80 @@
+"""Random columns that rows of a CSR pattern do not store. `unseen_draws` has the methods, and describes trees."""
+
+from nbtensor_ops.cpu.memory import Buffer, assign, cast
+from nbtensor_ops.kernel import FLOAT64, INT64, grain_for, index_kernel, kernel
+from nbtensor_ops.language import Flat, FlatOut, Ids, IdsOut
+from nbtensor_ops.launcher import empty
+from nbtensor_ops.unseen_draws import tree_levels, tried_unseen, uniform_unseen, weigh_gaps, weighted_unseen
+
+_GRAIN = 1024
+
+
+@index_kernel
+def _draw_uniformly(
+    lo: int, hi: int, key: int, indptr: Ids, indices: Ids, columns: int, rows: Ids, count: int, out: IdsOut
+) -> None:
+    for i in range(lo, hi):
+        row = rows[i // count]
+        out[i] = uniform_unseen(key, i, (indices, indptr[row], indptr[row + 1]), columns)
+
+
+def draw_unseen(key: int, indptr: Buffer, indices: Buffer, columns: int, rows: Buffer, count: int) -> Buffer:
+    """For each of `rows` in turn, `count` uniform draws from the columns that it does not store, or -1 if none."""
+    out = empty((len(rows) * count,), INT64)
+    _draw_uniformly(len(out), _GRAIN, key, indptr, indices, columns, rows, count, out)
+    return out
+
+
+@kernel([FLOAT64])
+def _add_children(lo: int, hi: int, first: int, tree: FlatOut) -> None:
+    for node in range(first + lo, first + hi):
+        tree[node] = tree[2 * node] + tree[2 * node + 1]
+
+
+def weight_tree(weights: Buffer) -> Buffer:
+    """The tree of a vector of weights. Its element 1 is their sum, and element 0 is unused."""
+    tree = empty((2 * len(weights),), FLOAT64)
+    assign(tree[len(weights) :], cast(weights, FLOAT64))
+    for level in tree_levels(len(weights)):
+        _add_children[FLOAT64](len(level), grain_for(2), level.start, tree)
+    return tree
+
+
+@kernel([FLOAT64])
+def _draw_by_trials(
+    lo: int, hi: int, key: int, indptr: Ids, indices: Ids, tree: Flat, rows: Ids, count: int, out: IdsOut
+) -> None:
+    for i in range(lo, hi):
+        row = rows[i // count]
+        out[i] = tried_unseen(key, i, (indices, indptr[row], indptr[row + 1]), tree, len(tree) // 2)
+
+
+def draw_unseen_by_trials(key: int, indptr: Buffer, indices: Buffer, tree: Buffer, rows: Buffer, count: int) -> Buffer:
+    """`draw_unseen` in proportion to weights. It gives up with -1 the more often, the more weight a row has seen."""
+    out = empty((len(rows) * count,), INT64)
+    _draw_by_trials[FLOAT64](len(out), _GRAIN // 4, key, indptr, indices, tree, rows, count, out)
+    return out
+
+
+@kernel([FLOAT64])
+def _weigh_gaps(lo: int, hi: int, indptr: Ids, indices: Ids, tree: Flat, totals: FlatOut) -> None:
+    for row in range(lo, hi):
+        weigh_gaps((indices, indptr[row], indptr[row + 1]), tree, len(tree) // 2, totals, row)
+
+
+@kernel([FLOAT64])
+def _draw_by_gaps(
+    lo: int, hi: int, key: int, indptr: Ids, indices: Ids, tree: Flat, totals: Flat, rows: Ids, out: IdsOut
+) -> None:
+    for i in range(lo, hi):
+        row = rows[i]
+        out[i] = weighted_unseen(key, i, (indices, indptr[row], indptr[row + 1]), tree, len(tree) // 2, totals, row)
+
+
+def draw_unseen_by_gaps(key: int, indptr: Buffer, indices: Buffer, tree: Buffer, rows: Buffer) -> Buffer:
+    """One weighted draw for each of `rows`, or -1 if its unseen columns have no weight. It reads the whole pattern."""
+    height = len(indptr) - 1
+    totals, out = empty((len(indices) + height,), FLOAT64), empty(rows.shape, INT64)
+    _weigh_gaps[FLOAT64](height, grain_for(16 * len(totals) // max(height, 1)), indptr, indices, tree, totals)
+    _draw_by_gaps[FLOAT64](len(out), _GRAIN // 4, key, indptr, indices, tree, totals, rows, out)
+    return out
