@@ -1,10 +1,10 @@
 """Random columns that rows of a CSR pattern do not store. `unseen_draws` has the methods, and describes trees."""
 
 from nbtensor_ops.cpu.memory import Buffer, assign, cast
+from nbtensor_ops.cpu.unseen_draws import tree_levels, tried_unseen, uniform_unseen, weigh_gaps, weighted_unseen
 from nbtensor_ops.kernel import FLOAT64, INT64, grain_for, index_kernel, kernel
 from nbtensor_ops.language import Flat, FlatOut, Ids, IdsOut
 from nbtensor_ops.launcher import empty
-from nbtensor_ops.unseen_draws import tree_levels, tried_unseen, uniform_unseen, weigh_gaps, weighted_unseen
 
 _GRAIN = 1024
 

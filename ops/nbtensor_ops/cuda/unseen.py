@@ -1,11 +1,11 @@
 """Random columns that rows of a CSR pattern do not store, from the same streams as on the CPU."""
 
+from nbtensor_ops.cpu.unseen_draws import tree_levels, tried_unseen, uniform_unseen, weigh_gaps, weighted_unseen
 from nbtensor_ops.cuda.kernel import index_kernel, kernel
 from nbtensor_ops.cuda.language import Flat, FlatOut, Ids, IdsOut, own_tasks, split
 from nbtensor_ops.cuda.memory import assign, cast, empty
 from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.kernel import FLOAT64, INT64
-from nbtensor_ops.unseen_draws import tree_levels, tried_unseen, uniform_unseen, weigh_gaps, weighted_unseen
 
 
 @index_kernel
