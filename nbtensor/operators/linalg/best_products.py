@@ -13,7 +13,7 @@ from nbtensor.core.dispatch import apply
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, kernel, on_cpu
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec, computing_dtype, expect_shape
+from nbtensor.core.spec import Spec, computing_dtype, expect_shape
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, RowSparse, Storage, as_dense, read_rows, to_csr
 from nbtensor.operators.elementwise.pointwise import densely, unify
@@ -48,12 +48,17 @@ def _overwrite(backend: Backend, x: Buffer, flat_positions: Buffer, value: float
     backend.put_rows(x.reshape(x.size), flat_positions, backend.full(flat_positions.shape, x.dtype, value))
 
 
+def _has_all_rows(x: Storage) -> bool:
+    return x.is_full if type(x) is RowSparse else type(x) is not Csr
+
+
 def _block(backend: Backend, x: Storage, span: range, dtype: DType) -> Buffer:
-    """Some rows of a dense or row-sparse matrix in `dtype`, as a view if possible."""
-    if type(x) is RowSparse and not x.is_full:
-        rows = read_rows(backend, x, _plus(backend, backend.arange(len(span)), span.start))
-    else:
+    """Some rows of a matrix, dense and in `dtype`, as a view if possible."""
+    if _has_all_rows(x):
         rows = as_dense(backend, x)[span.start : span.stop]
+    else:
+        ids = _plus(backend, backend.arange(len(span)), span.start)
+        rows = as_dense(backend, x.take_rows(backend, ids)) if type(x) is Csr else read_rows(backend, x, ids)
     return rows if rows.dtype == dtype else backend.cast(rows, dtype)
 
 
@@ -144,17 +149,14 @@ class _TopKDot(Op):
         if len(inputs) > 2 and queries and items:
             inputs[2] = unify(inputs[2], (queries[0], items[0]))
 
-    @kernel(DENSE, DENSE)
-    @kernel(DENSE, ROW_SPARSE)
-    @kernel(DENSE, DENSE, ANY)
-    @kernel(DENSE, ROW_SPARSE, ANY)
-    def by_blocks(self, plan: Plan, queries: Buffer, items: Storage, exclude: Storage | None = None) -> list[Buffer]:
+    @kernel(ANY, ...)  # a fallback would make `exclude` dense too, and lose its stored zeros
+    def by_blocks(self, plan: Plan, queries: Storage, items: Storage, exclude: Storage | None = None) -> list[Buffer]:
         backend, count = plan.backend, min(self.k, items.shape[0])
         outputs = [backend.full(plan.shape, plan.dtype, -math.inf), backend.full(plan.shape, INT64, -1)]
-        if not (count and len(queries)):
+        if not (count and queries.shape[0]):
             return outputs
         search = _Search(plan, count, on_cpu(self, plan.spec), None if exclude is None else to_csr(backend, exclude))
-        bands, pieces = search.blocks(plan.dtype == search.dtype and (type(items) is not RowSparse or items.is_full))
+        bands, pieces = search.blocks(plan.dtype == search.dtype and _has_all_rows(queries) and _has_all_rows(items))
         for band in bands:
             own = _block(backend, queries, band, search.dtype)
             found = (search.best_in(own, _block(backend, items, piece, search.dtype), band, piece) for piece in pieces)
@@ -166,11 +168,10 @@ class _TopKDot(Op):
         (queries, items, *_), found = inputs, list[Tensor | None]([None] * len(inputs))
         if grads[0] is not None:
             weights = spread_columns(grads[0], step.result(1), items.shape[0])
-            if step.needs[0]:
-                found[0] = dot(weights, items)
-            if step.needs[1]:
-                rows = dot(weights, queries, transpose_a=True)
-                found[1] = rows if step.wants(1) == ROW_SPARSE else densely(rows)
+            for at, other in enumerate((items, queries)):
+                if step.needs[at]:
+                    product = dot(weights, other, transpose_a=at == 1)
+                    found[at] = product if product.stype == step.wants(at) else densely(product)
         return found
 
 

@@ -29,6 +29,7 @@ from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, RowSparse, Storage, as_dense, convert, read_rows, to_dense, values_of
 from nbtensor.operators.elementwise.pointwise import check_dtype, densely
 from nbtensor.operators.reductions.overflow import Guarded
+from nbtensor.operators.shape.broadcasting import unbroadcast
 from nbtensor.operators.shape.reshaping import move_axis, view_as
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
@@ -219,7 +220,7 @@ class _SampledDot(Op):
 
 
 class _Restrict(Op):
-    """An array's values where a CSR matrix stores entries."""
+    """A broadcast array's values where a CSR matrix stores entries."""
 
     name = "_restrict"
     free_inputs = (1,)
@@ -232,7 +233,7 @@ class _Restrict(Op):
         return pattern.with_values(plan.backend.broadcast(values_at(plan.backend, x, pattern), pattern.indices.shape))
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor, pattern: Tensor) -> list[Tensor | None]:
-        return [apply2(self, grad, pattern), None]
+        return [unbroadcast(apply2(self, grad, pattern), x.shape), None]
 
 
 def restricted(x: Tensor, pattern: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from nbtensor.core.arguments import Shape
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1, apply2
 from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.graph import Entry
 from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, Spec, computing_dtype
@@ -16,6 +17,11 @@ from nbtensor.operators.elementwise.pointwise import SameShape
 from nbtensor.operators.linalg.dot import restricted
 from nbtensor_ops.backend import Buffer
 
+# The inputs whose entries each elementwise kernel keeps. Elsewhere, its result does not depend on the other inputs.
+_PATTERN_INPUTS = {
+    "stored_entries": slice(1), "left_entries": slice(1), "right_entries": slice(1, 2), "union_of_entries": slice(None),
+}  # fmt: skip
+
 
 class _OfCsr(Op):
     """An operator that has no meaning unless its first input is CSR. Symbols infer shapes before that is known."""
@@ -24,6 +30,20 @@ class _OfCsr(Op):
         if inputs[0].stype != CSR:
             raise InvalidArgument(f"needs a csr array, not a {inputs[0].stype} one; convert it with tostype('csr')")
         return super().infer(*inputs)
+
+
+def needs_only_stored_gradient(matrix: Entry | None) -> bool:
+    """Whether a CSR matrix comes elementwise from operators of this module, which read no other part of a gradient."""
+    waiting, seen = [matrix], set()
+    for entry in waiting:
+        if entry is None or entry in seen or entry[0].cut_at or isinstance(entry[0].op, _OfCsr):
+            continue
+        seen.add(entry)
+        node = entry[0]
+        if node.op is None or node.plan.kernel_name not in _PATTERN_INPUTS:
+            return False
+        waiting += node.inputs[_PATTERN_INPUTS[node.plan.kernel_name]]
+    return True
 
 
 class _WithData(_OfCsr):

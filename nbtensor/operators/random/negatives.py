@@ -13,8 +13,8 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.random_keys import next_key
-from nbtensor.core.spec import DENSE, Spec, expect_shape
-from nbtensor.core.storage import Csr, Storage, to_csr
+from nbtensor.core.spec import Spec, expect_shape
+from nbtensor.core.storage import Csr, Storage, as_dense, to_csr
 from nbtensor.operators.elementwise.pointwise import unify
 from nbtensor.operators.linalg.column_lists import negative_positions
 from nbtensor.operators.lookup.ids import positions_of
@@ -68,19 +68,18 @@ class _SampleNegatives(Op):
         if len(inputs) > 2 and inputs[0] and len(inputs[0]) == 2:
             inputs[2] = unify(inputs[2], inputs[0][1:])
 
-    @kernel(ANY, DENSE)
-    @kernel(ANY, DENSE, DENSE)
-    def unseen_columns(self, plan: Plan, matrix: Storage, ids: Buffer, weights: Buffer | None = None) -> Buffer:
+    @kernel(ANY, ...)  # a fallback would make the matrix dense too, and lose its stored zeros
+    def unseen_columns(self, plan: Plan, matrix: Storage, *others: Storage) -> Buffer:
         backend, ctx = plan.backend, plan.spec.ctx
-        seen = to_csr(backend, matrix)
+        seen, (ids, *weights) = to_csr(backend, matrix), [as_dense(backend, x) for x in others]
         rows = positions_of(backend, ids, seen.shape[0], "raise", "sample_negatives").reshape(ids.size)
-        if weights is None or not weights.size:
+        if not (weights and seen.shape[1]):
             drawn = backend.draw_unseen(next_key(ctx), seen.indptr, seen.indices, seen.shape[1], rows, self.count)
         else:
-            drawn = _weighted_draws(backend, ctx, seen, rows, self.count, weights)
+            drawn = _weighted_draws(backend, ctx, seen, rows, self.count, weights[0])
         if len(missed := negative_positions(backend, drawn)):
             row = backend.to_host(rows)[backend.to_host(missed)[0] // self.count]
-            columns = "every column" if weights is None else "every column whose weight is above 0"
+            columns = "every column whose weight is above 0" if weights else "every column"
             raise InvalidArgument(f"sample_negatives: row {row} has nothing to draw, since it stores {columns}")
         return drawn.reshape(plan.shape)
 

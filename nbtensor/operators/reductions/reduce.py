@@ -33,6 +33,8 @@ from nbtensor.core.storage import Csr, RowSparse, Sparse, Storage, to_dense, val
 from nbtensor.operators.elementwise.binary import masked
 from nbtensor.operators.elementwise.casting import cast, stop_gradient
 from nbtensor.operators.elementwise.pointwise import Rule, densely
+from nbtensor.operators.linalg.dot import restricted
+from nbtensor.operators.linalg.entries import needs_only_stored_gradient
 from nbtensor.operators.reductions.base import Reduction
 from nbtensor.operators.reductions.lengths import Lengths, lengths_of
 from nbtensor.operators.reductions.overflow import Guarded, Prepare, Run, in_float64, total_dtype
@@ -106,6 +108,8 @@ class Sum(Reduction, Guarded):
             grad = cast(grad, x._spec.dtype)
         if grad._spec.size != 1 or grad._spec.ndim > len(shape):  # a single number broadcasts as it is
             grad = view_as(grad, self.kept_shape(shape))
+        if x._spec.stype == CSR and needs_only_stored_gradient(step.node.inputs[0]):
+            return [restricted(grad, x)]
         return [stretch(grad, shape)]
 
 

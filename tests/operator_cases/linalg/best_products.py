@@ -25,7 +25,7 @@ def without_indices(function):
 
 SHAPES = (3, 4), (5, 4)
 CASES = [
-    Case("topk_dot", without_indices(call), SHAPES, without_indices(best), sparse={(D, R): D}),
+    Case("topk_dot", without_indices(call), SHAPES, without_indices(best), sparse={(D, R): D, (C, D): D}),
     Case("topk_dot_exclude", without_indices(call), (*SHAPES, SEEN), without_indices(best), sparse={(D, D, C): D}),
     Case("topk_dot_indices", call, (*SHAPES, SEEN), best, gradient=False),
 ]

@@ -24,6 +24,12 @@ def attention(graph, values):
 CASES = [
     Case("with_data", lambda F, *x: F.cast_storage(on_edges(F, *x), "default"), (GRAPH, VALUES), placed),
     Case(
+        "with_data_sums",
+        lambda F, *x: [F.sum(F.square(on_edges(F, *x)), axis=axis) for axis in (None, 0, 1)],
+        (GRAPH, VALUES),
+        lambda *x: [np.atleast_1d(np.sum(placed(*x) ** 2, axis)) for axis in (None, 0, 1)],
+    ),
+    Case(
         "row_softmax",
         lambda F, graph, values, x: F.dot(F.sparse.row_softmax(on_edges(F, graph, values)), x),
         (GRAPH, VALUES, (4, 3)),

@@ -25,7 +25,7 @@ def stored_zeros(seen):
 
 
 def check(queries, items, k, seen, dtype="float32", stype="default"):
-    arrays = nd.array(queries, dtype=dtype), nd.array(items, dtype=dtype).tostype(stype)
+    arrays = [nd.array(x, dtype=dtype).tostype(stype) for x in (queries, items)]
     with nd.sparse.strict_mode():
         found = nd.topk_dot(*arrays, k, stored_zeros(seen) if seen.any() else None)
     assert [x.dtype for x in found] == [np.dtype(dtype), np.int64]
@@ -50,7 +50,7 @@ def test_whole_scores_with_ties_and_exclusions(seed):
     if seed % 4 == 0:
         items[rng.integers(0, columns, 3), 0] = np.nan, np.inf, -np.inf
     seen = rng.random((rows, columns)) < rng.choice([0, 0.1, 0.999, 1], (rows, 1)) * (seed % 5 > 0)
-    dtype, stype = ("float32", "float64", "float32")[seed % 3], "row_sparse" if seed % 7 < 2 else "default"
+    dtype, stype = ("float32", "float64", "float32")[seed % 3], {0: "row_sparse", 1: "csr"}.get(seed % 7, "default")
     check(queries, items, rng.choice([1, 5, 40, 900]), seen, dtype, stype)
 
 

@@ -33,6 +33,27 @@ def test_with_data_keeps_zeros_and_copies_the_values():
     assert matrix.dtype == np.int64 and matrix.data.asnumpy().tolist() == [0, 5]
 
 
+def test_sums_of_a_huge_matrix_give_gradients_on_its_pattern():
+    size = 300_000
+    graph, values = nd.sparse.csr_matrix(([1, 1], ([0, 0], [3, 9])), shape=(size, size)), nd.array([1, 3])
+    values.attach_grad()
+    with autograd.record(), nd.sparse.strict_mode():
+        matrix = graph.with_data(values)
+        (matrix / (matrix.sum(1, keepdims=True) + 1)).square().sum().backward()
+    # The slopes of (a**2 + b**2) / (a + b + 1)**2.
+    np.testing.assert_allclose(values.grad.asnumpy(), [2 / 25 - 20 / 125, 6 / 25 - 20 / 125], 1e-5)
+
+
+def test_a_sum_still_gives_an_ordinary_term_its_gradient_everywhere():
+    values, other = nd.ones(2), nd.eye(2)
+    values.attach_grad()
+    other.attach_grad()
+    with autograd.record():
+        total = (nd.eye(2).tostype("csr").with_data(values) + other.tostype("csr")).sum()
+    total.backward()
+    assert other.grad.asnumpy().tolist() == [[1, 1], [1, 1]] and values.grad.asnumpy().tolist() == [1, 1]
+
+
 @pytest.mark.parametrize(
     "call,message",
     [
@@ -68,6 +89,7 @@ def trained(mode, size=300_000, reads_indices=False):
     net.initialize(mx.init.Normal(1))
     net.hybridize(mode in ("hybridized", "jit"), jit=mode == "jit")
     trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": size / 100})
+    start = net.weight.data().asnumpy()
 
     def plain(*batch, batch_size):
         with autograd.record():
@@ -83,6 +105,7 @@ def trained(mode, size=300_000, reads_indices=False):
         with nd.sparse.strict_mode():
             step(graph, *ids, nd.random.uniform(shape=(size, 3)), batch_size=1)
     assert mode != "compiled" or ("plain loop" in step.explain()) == reads_indices
+    assert 0.01 < np.abs(net.weight.data().asnumpy() - start).max() < 10
     return net.weight.data().asnumpy()
 
 
