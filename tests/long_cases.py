@@ -122,6 +122,8 @@ REDUCTIONS = [
     operator("nanprod", BALANCED, head=1, shorter=10),
     operator("softmax", (N,), head=1000),
     operator("softmin", (N,), head=1000),
+    operator("logsumexp", (N,), head=1000, shorter=4),
+    operator("sparse.row_softmax", Terms((1, N), stype=C), head=1000, shorter=4),
     operator("log_softmax", (N, 2), axis=0),
 ]
 PRODUCTS = [
@@ -138,6 +140,7 @@ PRODUCTS = [
     products("csr-csr", (1, N), (N, 1), (C, C)),
     products("row-sparse", (1, N), (N, 1), (R, D)),
     products("", (2, 1, N), (2, N, 1), name="batch_dot"),
+    Long("topk_dot", lambda *x: nd.topk_dot(*x, 1)[0], (Terms((1, N), FACTOR), Terms((1, N), FACTOR)), FACTOR),
     operator("linalg.gemm2", (1, N), (N, 1), head=1000, alpha=2**-10),
     operator("linalg.gemm", (1, N), (N, 1), (1, 1), head=1000, alpha=2**-10),
     operator("linalg.syrk", (1, N), head=1000, alpha=2**-10),

@@ -46,6 +46,10 @@ def test_graph_convolution_learns():
     assert score("graph_convolution", "--seeds", 1) > 0.85  # chance is 0.25
 
 
+def test_graph_attention_learns():
+    assert score("graph_attention", "--seeds", 1, "--epochs", 100) > 0.7  # chance is 0.25
+
+
 def test_language_model_learns_to_spell():
     assert score("language_model", "--hidden", 32, "--epochs", 2) < 1.3  # letter frequencies give about 2.7
 

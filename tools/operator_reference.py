@@ -22,8 +22,8 @@ PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 INTRODUCTION = """\
 # Operators
 
-Every operator is in both `nd` and `sym`, and `help` gives its arguments. `python tools/operator_reference.py` writes
-this page from the definitions.
+Every operator but `unique` works in both `nd` and `sym`, and `help` gives its arguments.
+`python tools/operator_reference.py` writes this page from the definitions.
 
 **Sparse storage** lists the storage types of the inputs and of the first output: `d` is dense, `csr` is CSR and `rsp`
 is row_sparse. It holds for matrices and default attributes. Other attributes can choose another kernel, as
@@ -41,7 +41,7 @@ MATRIX = (2, 2)
 REQUIRED = {
     "a_min": -1, "a_max": 1, "axis": 0, "begin": 0, "end": 1, "shape": MATRIX, "stype": "csr",
     "low": 0, "high": 2, "lr": 0.1, "num_hidden": 2, "input_dim": 2, "output_dim": 2, "act_type": "relu",
-    "num_outputs": 2, "indices_or_sections": 2,
+    "num_outputs": 2, "indices_or_sections": 2, "k": 1, "count": 0,
 }  # fmt: skip
 # The shapes of the inputs and further attributes, where a matrix for each required input will not do.
 SAMPLES: dict[str, tuple[list[tuple[int, ...]], dict[str, Any]]] = {
@@ -66,6 +66,8 @@ SAMPLES: dict[str, tuple[list[tuple[int, ...]], dict[str, Any]]] = {
     "flip": ([MATRIX], {"axis": 0}),
     "contrib.rand_zipfian": ([(2,)], {"num_sampled": 2, "range_max": 3}),
     "take": ([MATRIX, (2,)], {}),
+    "sample_negatives": ([MATRIX, (2,)], {}),
+    "sparse.with_data": ([MATRIX, (4,)], {}),
     "sparse.retain": ([MATRIX, (1,)], {}),
     "contrib.group_adagrad_update": ([MATRIX, MATRIX, (2, 1)], {}),
 }
