@@ -50,6 +50,13 @@ def as_initializer(init: InitLike) -> Filler:
     return init
 
 
+def fill_weight(init: Filler, name: str, zeros: Tensor) -> None:
+    """`initial_value`, written into a dense array of zeros."""
+    from nbtensor.initializer.deferred import as_weight
+
+    init(as_weight(init, name), zeros)
+
+
 def initial_value(init: Filler, name: str, spec: Spec) -> Tensor:
     """A new dense or streamed array filled by `init`, which treats it as a weight whatever its name ends in."""
     from nbtensor.initializer.deferred import as_weight, deferred_table

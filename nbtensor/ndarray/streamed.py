@@ -58,6 +58,9 @@ class RowSource:
     def check_whole(self) -> None:
         """Raise if the array must not be put together in memory."""
 
+    def check_destination(self, path: FilePath) -> None:
+        """Raise if saving the array to `path` would destroy the source."""
+
     def write_once(self, path: FilePath, write: Callable[[], None]) -> None:
         """Call `write`, unless another rank is about to write the same file."""
         write()
@@ -133,5 +136,8 @@ def row_number_blocks(count: int) -> Iterator[HostArray]:
 
 def write_once(arrays: Iterable[Any], path: FilePath, write: Callable[[], None]) -> None:
     """Call `write`, which saves `arrays` to `path`, on one rank only if some are sharded."""
-    live = [source for source in map(source_of, arrays) if source is not None and not source.is_fixed]
+    sources = [source for source in map(source_of, arrays) if source is not None]
+    for source in sources:
+        source.check_destination(path)
+    live = [source for source in sources if not source.is_fixed]
     (live[0] if live else RowSource()).write_once(path, write)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from nbtensor.core import storage, writes
-from nbtensor.core.arguments import FLOAT16, FLOAT32, Shape, as_bool, as_float, as_int
+from nbtensor.core.arguments import FLOAT16, FLOAT32, DType, Shape, as_bool, as_float, as_int
 from nbtensor.core.array import Array, Tensor, adopt
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
@@ -17,6 +17,7 @@ from nbtensor.operators.shape.creation import zeros
 from nbtensor.operators.updates import prepare_step
 from nbtensor.optimizer.room import Room
 from nbtensor.optimizer.rules import refresh_master, state_dtype, stores_every_row, widened
+from nbtensor.tables.mapped import copy_beside, mapping_of, zeros_beside
 
 if TYPE_CHECKING:
     from nbtensor.optimizer.books import Books
@@ -54,9 +55,17 @@ def decay_rate(value: float, what: str) -> float:
 
 
 def zero_state(weight: Tensor, shape: Shape | None = None) -> Tensor:
-    """Zeros to hold state for `weight`. Dense ones take memory only where they are written."""
-    stype = DENSE if stores_every_row(weight) else weight.stype
-    return zeros(weight.shape if shape is None else shape, weight.ctx, state_dtype(weight), stype)
+    """Zeros to hold state for `weight`. Dense ones take memory only where they are written, or lie beside its file."""
+    shape = weight.shape if shape is None else shape
+    if (mapping := mapping_of(weight)) is not None:
+        return zeros_beside(mapping.path, shape, state_dtype(weight), weight.ctx)
+    return zeros(shape, weight.ctx, state_dtype(weight), DENSE if stores_every_row(weight) else weight.stype)
+
+
+def copied_state(weight: Tensor, dtype: DType) -> Tensor:
+    """State that starts as a copy of `weight` in `dtype`. It is in a file if the weight is."""
+    mapping = mapping_of(weight)
+    return weight.detach().astype(dtype) if mapping is None else copy_beside(mapping.path, weight, dtype, weight.ctx)
 
 
 def check_pair(weight: Tensor, grad: Tensor) -> None:
@@ -184,7 +193,7 @@ class Optimizer:
         """`create_state`, or the pair of a float32 copy and its state if `multi_precision` applies."""
         if not (self.multi_precision and weight._spec.dtype == FLOAT16):
             return self.create_state(index, weight)
-        master = weight.detach().astype(FLOAT32)
+        master = copied_state(weight, FLOAT32)
         return master, self.create_state(index, master)
 
     def update_multi_precision(self, index: Index, weight: Tensor, grad: Tensor, state: Any) -> None:

@@ -24,6 +24,9 @@ from nbtensor.optimizer import archive
 from nbtensor.optimizer.base import Index, Optimizer, check_pair
 from nbtensor.optimizer.books import Books
 from nbtensor.optimizer.room import Room, check_room
+from nbtensor.tables.file_state import in_files, to_save
+from nbtensor.tables.mapped import check_not_table
+from nbtensor.tables.table_files import Claim, file_of
 
 # The shape of a weight, and the name of its dtype.
 Layout = tuple[tuple[int, ...], str]
@@ -73,6 +76,7 @@ class Updater:
         self._layouts: dict[Index, Layout] = {}
         self._checked: dict[Index, tuple[Spec, Spec]] = {}
         self._allocating: set[Index] = set()  # the weights whose steps need memory
+        self._claims: dict[Index, Claim] = {}  # keep other processes from training the weights that are in files
         self._books = Books(optimizer)
 
     def __del__(self) -> None:
@@ -142,12 +146,16 @@ class Updater:
         optimizer = self.optimizer
         try:
             check_pair(weight, grad)
+            if (file := file_of(weight)) is not None:
+                self._claims[index] = file.claim()
+            path = None if file is None else file.path
             if index not in self.states:
-                state = optimizer.create_state_multi_precision(index, weight)
+                state = in_files(optimizer.create_state_multi_precision(index, weight), path)
             else:
                 state, made_for = self.states[index], self._layouts.get(index, layout_of(weight))
                 if state is not None and made_for != layout_of(weight):
                     raise InvalidArgument(f"its state was made for {made_for}, but it is {layout_of(weight)}")
+                state = in_files(state, path)
                 assemble_all(state)  # in case a load was cut short
                 state = self.sync_state_context(state, weight.ctx)
             if self._has_master(weight):
@@ -181,7 +189,7 @@ class Updater:
     def get_states(self, dump_optimizer: bool = False) -> bytes:
         """The states and step counts as bytes; with `dump_optimizer` also the hyperparameters and the schedule."""
         stream = io.BytesIO()
-        archive.write_tree(stream, self._snapshot(dump_optimizer))
+        archive.write_tree(stream, self._to_save(dump_optimizer))
         return stream.getvalue()
 
     def set_states(self, states: bytes) -> None:
@@ -192,7 +200,17 @@ class Updater:
 
     def _save(self, path: FilePath, dump_optimizer: bool = False) -> None:
         """`get_states`, streamed to a file."""
-        archive.write_file(path, self._snapshot(dump_optimizer))
+        for index in self._own_optimizer().param_dict:
+            check_not_table(path, self._path_of(index))
+        archive.write_file(path, self._to_save(dump_optimizer))
+
+    def _to_save(self, dump_optimizer: bool) -> dict[str, Any]:
+        snapshot = self._snapshot(dump_optimizer)
+        return snapshot | {"states": {index: to_save(state) for index, state in snapshot["states"].items()}}
+
+    def _path_of(self, index: Index) -> str | None:
+        """The file of the parameter with this index, if it lives in one."""
+        return getattr(self._own_optimizer().param_dict.get(index), "_path", None)
 
     def _load(self, path: FilePath, weights: Mapping[Index, Layout | None] | None = None) -> None:
         """`set_states`, streamed from a file. `weights` are those that it may have state for."""
@@ -249,6 +267,8 @@ class Updater:
 
     def _restore(self, snapshot: Any, name: str, weights: Mapping[Index, Layout | None] | None = None) -> None:
         self._check_snapshot(snapshot, name, weights)
+        states = {index: in_files(state, self._path_of(index)) for index, state in snapshot["states"].items()}
+        snapshot = snapshot | {"states": states}
         run_to_end([lambda: self._take_snapshot(snapshot)])
         assemble_all(snapshot)  # only now, so that the old state has made room
 
