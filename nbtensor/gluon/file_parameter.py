@@ -17,7 +17,7 @@ from nbtensor.gluon.parameter import Parameter, _first_values
 from nbtensor.gluon.stored_values import write_values
 from nbtensor.gluon.tracing.changes import changes
 from nbtensor.ndarray.streamed import source_of
-from nbtensor.tables.mapped import blocks_of, read_in_order, requested, zeros_beside
+from nbtensor.tables.mapped import array_beside, blocks_of, read_in_order, requested
 from nbtensor.tables.table_files import check_file, create_table, file_of, open_table, overwrite_table
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ class FileParameter(Parameter):
         spec, draw = self._spec_on(contexts), functools.partial(fill_weight, init, self.name)
 
         def redraw(table: Tensor) -> None:
-            drawn = zeros_beside(self._path, spec.shape, spec.dtype, spec.ctx)  # an initializer may fail half way
+            drawn = array_beside(self._path, spec.shape, spec.dtype, spec.ctx)  # an initializer may fail half way
             draw(drawn)
             _copy_rows(drawn, table)
 

@@ -5,8 +5,8 @@ import math
 import mmap
 import os
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -17,12 +17,12 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.files import FilePath
 from nbtensor.core.spec import DENSE, Spec
 from nbtensor.core.storage import Storage
-from nbtensor.ndarray.file_rows import copy_used_pages
 from nbtensor.ndarray.streamed import RowSource, row_spans, source_of, streamed
 from nbtensor_ops.backend import HostArray
 
 # Linux cuts a request for pages down to the device's limit, which is usually no less than this.
 _LARGEST_REQUEST = 1 << 17
+_LARGEST_CACHED = 32 << 20
 
 
 class Mapping(mmap.mmap):
@@ -51,7 +51,7 @@ _states: dict[str, list[weakref.ref[Mapping]]] = {}
 
 
 def state_mappings(path: str) -> list[Mapping]:
-    """The live maps that `zeros_beside` has made for the table at `path`."""
+    """The live maps that `array_beside` has made for the table at `path`."""
     return [mapping for reference in _states.get(path, ()) if (mapping := reference()) is not None]
 
 
@@ -91,17 +91,39 @@ def reserve(descriptor: int, size: int, path: str) -> None:
         raise OSError(error.errno, problem, path) from None
 
 
-def zeros_beside(path: str, shape: Shape, dtype: DType, ctx: Context) -> Tensor:
-    """Zeros in the folder of the table at `path`, in a file that has no name and so goes when the array does."""
+def _write_through(file: BinaryIO, blocks: Iterable[HostArray]) -> None:
+    """Write `blocks` to the disk, and keep few of them cached: such pages are large, and so are their later writes."""
+    settled = 0
+    for block in blocks:
+        file.write(block.reshape(-1).view(np.uint8).data)
+        if file.tell() - settled >= _LARGEST_CACHED and hasattr(os, "posix_fadvise"):
+            file.flush()
+            os.fdatasync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            settled = file.tell()
+    file.flush()
+
+
+def array_beside(path: str, shape: Shape, dtype: DType, ctx: Context, blocks: Iterable[HostArray] = ()) -> Tensor:
+    """`blocks` and then zeros, in the folder of the table at `path`. The file has no name, and goes with the array."""
     import tempfile  # slow to import
 
     size = math.prod(shape) * dtype.itemsize
     with tempfile.TemporaryFile(dir=os.path.dirname(path)) as file:
         reserve(file.fileno(), size, path)
+        _write_through(file, blocks)
         mapping = Mapping(file.fileno(), size)
     mapping.path, mapping.start = path, 0
     _states[path] = [*map(weakref.ref, (*state_mappings(path), mapping))]
     return adopt(mapping.values(shape, dtype), ctx)
+
+
+def zeros_beside(path: str, shape: Shape, dtype: DType, ctx: Context) -> Tensor:
+    """An `array_beside` of zeros, for rows that will be written in any order."""
+    # Reserved space would read as zeros too. But each row written there splits the file system's record of it, and a
+    # file in a million pieces takes minutes to remove.
+    blocks = (np.zeros((stop - start, *shape[1:]), dtype) for start, stop in row_spans(shape))
+    return array_beside(path, shape, dtype, ctx, blocks)
 
 
 def check_not_table(destination: FilePath, path: str | None) -> None:
@@ -144,8 +166,5 @@ def blocks_of(array: Tensor, dtype: DType) -> Iterator[tuple[slice, Any]]:
 
 
 def copy_beside(path: str, array: Tensor, dtype: DType, ctx: Context) -> Tensor:
-    """`zeros_beside`, with the values of a dense or streamed `array`. Pages of zeros are not written."""
-    copy = zeros_beside(path, array.shape, dtype, ctx)
-    for span, rows in blocks_of(array, dtype):
-        copy_used_pages(copy._data[span].reshape(-1).view(np.uint8), rows.reshape(-1).view(np.uint8))
-    return copy
+    """An `array_beside` with the values of a dense or streamed `array`."""
+    return array_beside(path, array.shape, dtype, ctx, (rows for _, rows in blocks_of(array, dtype)))
