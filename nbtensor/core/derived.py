@@ -26,7 +26,7 @@ class _Kept:
 class _Dependents(dict[Hashable, _Kept]):
     """What is kept of one block of memory. It lives among the watchers of its stamp, and dies with it."""
 
-    is_lent = False
+    is_lent = keeps_nothing = False
 
     def __call__(self, written: Array | None = None, rows: Buffer | None = None) -> None:
         while self:
@@ -55,8 +55,14 @@ def forget_derived(*arrays: Array) -> None:
 
 def note_lent(array: Array) -> None:
     """Never again keep anything of `array`, whose memory another library can write unnoticed."""
+    _dependents(array).is_lent = True
+    keep_nothing_of(array)
+
+
+def keep_nothing_of(array: Array) -> None:
+    """Work out anew at each use whatever is derived from `array`."""
     dependents = _dependents(array)
-    dependents.is_lent = True
+    dependents.keeps_nothing = True
     dependents()
 
 
@@ -90,7 +96,7 @@ class Derivation:
             for owner in owners:  # first, so that a write during the computation drops its result
                 owner.keep(key, kept)
             value = kept.value = self._compute(*sources)
-            if kept.sources is None or any(owner.is_lent for owner in owners):
+            if kept.sources is None or any(owner.keeps_nothing for owner in owners):
                 kept.drop()
         self._latest = kept
         return value

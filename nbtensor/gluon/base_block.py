@@ -340,6 +340,8 @@ class Block:
     def cast(self, dtype: DTypeLike) -> None:
         """Convert all parameters to `dtype`."""
         as_dtype(dtype)
+        for parameter in self._collected().values():
+            parameter._check_change(dtype=as_dtype(dtype))
         for child in self._children.values():
             child.cast(dtype)
         for parameter in self.params.values():

@@ -39,6 +39,8 @@ class ParameterStore(DistributedStore):
         for param in params.values():
             if CSR in (param.stype, param.grad_stype):
                 raise InvalidArgument(f"a distributed kvstore cannot train the csr parameter {param.name!r}")
+            if param._path is not None:
+                raise InvalidArgument(f"a distributed kvstore cannot train {param.name!r}, which lives in a file")
         self._check_optimizer(optimizer, any(map(_is_table, params.values())))
         super().__init__(kind)
         self._params = params

@@ -115,6 +115,8 @@ def load_values(
             loaders[parameter] = _checked_loader(parameter, name, values, cast_dtype)
         except InvalidArgument as error:
             raise ParameterMismatch(f"cannot load {source}: {error}") from None
+        parameter._check_change(value._spec.dtype if cast_dtype and dtype_source == "saved" else None, contexts)
+        parameter._check_assignable()
         earlier_name, earlier = chosen.setdefault(parameter, (name, value))
         if earlier is not value and not _are_equal(earlier, value):
             raise ParameterMismatch(f"{earlier_name!r} and {name!r} are one tied parameter, but differ in {source}")

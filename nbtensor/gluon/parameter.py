@@ -70,6 +70,7 @@ class Parameter:
 
     # Set once a distributed Trainer has sharded the values. The arrays then have only their gradients.
     _table: Table | None = None
+    _path: str | None = None  # of the file that holds the values, for a FileParameter
     _is_indexed = False
     # A file of parameters may have further arrays for this one, under its name with these endings.
     _saved_beside: tuple[str, ...] = ()
@@ -221,6 +222,12 @@ class Parameter:
                 f"cannot initialize parameter {self.name!r}, whose shape {self._shape} is not fully known; "
                 "give every size, or pass allow_deferred_init=True"
             )
+
+    def _check_change(self, dtype: DType | None = None, contexts: list[Context] | None = None) -> None:
+        """Raise if the values cannot have this dtype or these contexts. A block asks before it changes any."""
+
+    def _check_assignable(self) -> None:
+        """Raise if the values cannot be overwritten."""
 
     def _draw(self, init: Filler, contexts: list[Context]) -> None:
         with real_arrays():

@@ -167,6 +167,7 @@ class ParameterDict(dict[str, Parameter]):
         default = as_initializer("uniform" if init is None else init)
         for parameter in self._distinct():
             parameter._check_initializable()
+            parameter._check_change(contexts=as_contexts(ctx))
             if parameter.init is not None:
                 as_initializer(parameter.init)
         for parameter in self._distinct():
@@ -183,6 +184,8 @@ class ParameterDict(dict[str, Parameter]):
         """Move every parameter to one context or a list of them."""
         as_contexts(ctx)
         self.list_ctx()  # raises for an uninitialized parameter, before any has moved
+        for parameter in self._distinct():
+            parameter._check_change(contexts=as_contexts(ctx))
         for parameter in self._distinct():
             parameter.reset_ctx(ctx)
 

@@ -2,11 +2,13 @@
 
 ARRAYS_START = b"\x12\x01\0\0\0\0\0\0"
 STATES_START = b"NBTSTATE"
+TABLE_START = b"NBTTABLE"
 ZIP_STARTS = b"PK\3\4", b"PK\5\6"  # the second is an empty one
 
 _KINDS = {
     ARRAYS_START: "a file of arrays, such as parameters",
     STATES_START: "a file of optimizer state",
+    TABLE_START: "the file of a table, which a layer opens with path=",
     b"\x1f\x8b": "compressed with gzip",
     b"PK": "a zip archive, such as .npz or a PyTorch file",
     b"\x93NUMPY": "a NumPy .npy file",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from nbtensor.core.array import Tensor
 from nbtensor.operators.elementwise.pointwise import Rule
-from nbtensor.optimizer.base import Index, at_least_zero, decay_rate, register, zero_state
+from nbtensor.optimizer.base import Index, at_least_zero, copied_state, decay_rate, register, zero_state
 from nbtensor.optimizer.fused import Fused, Numbers, State
 from nbtensor.optimizer.rules import state_arrays, state_dtype
 from nbtensor_ops import update_rules
@@ -153,7 +153,7 @@ class DCASGD(Fused):
 
     def create_state(self, index: Index, weight: Tensor) -> Any:
         """The momentum or None, and the weight before the last step."""
-        return zero_state(weight) if self.momentum else None, weight.detach().astype(state_dtype(weight))
+        return zero_state(weight) if self.momentum else None, copied_state(weight, state_dtype(weight))
 
     def _upgraded(self, state: Any) -> Any:
         return super()._upgraded((None, *state) if type(state) is tuple and len(state) == 1 else state)

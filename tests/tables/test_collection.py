@@ -110,3 +110,10 @@ def test_padding_reads_zeros_and_is_never_stepped(way, padding, sparse_grad):
 def test_padding_outside_the_table_is_refused(padding):
     with pytest.raises(ValueError, match="padding_idx"):
         nn.Embedding(4, 3, padding_idx=padding)
+
+
+def test_a_collection_may_live_in_a_file(tmp_path):
+    tables = nn.EmbeddingCollection([2, 3], 1, path=tmp_path / "fields")
+    tables.initialize(mx.init.One())
+    trained(tables, "compiled", [(ids([[1, 0]]), np.ones((1, 2, 1)))])
+    assert np.frombuffer((tmp_path / "fields").read_bytes()[-20:], "f4").tolist() == [1, 0.5, 0.5, 1, 1]

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 from nbtensor.core.arguments import DTypeLike, as_int, as_items
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument, OutOfRange
+from nbtensor.core.files import FilePath
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 from nbtensor.gluon.base_block import Naming
 from nbtensor.gluon.initial_values import InitLike
@@ -21,7 +22,7 @@ class EmbeddingCollection(Table):
 
     It takes ids of shape `(batch, fields)`, or a list with a CSR matrix `(batch, sizes[field])` for each field, whose
     values weight a sum of rows. An id outside its own field's size is an error. The tables lie one after another in
-    `weight`, so a step has one lookup, one row-sparse gradient and one update.
+    `weight`, so a step has one lookup, one row-sparse gradient and one update. With `path` they live in that file.
     """
 
     def __init__(
@@ -30,13 +31,14 @@ class EmbeddingCollection(Table):
         dim: int,
         dtype: DTypeLike = "float32",
         weight_initializer: InitLike = None,
+        path: FilePath | None = None,
         **kwargs: Unpack[Naming],
     ) -> None:
         self._sizes = tuple([positive_size(size, "each of sizes") for size in as_items(sizes)])
         if not self._sizes:
             raise InvalidArgument("sizes must name at least one field")
         shape = sum(self._sizes), positive_size(dim, "dim")
-        super().__init__(*shape, dtype, weight_initializer, (DENSE, ROW_SPARSE), **kwargs)
+        super().__init__(*shape, dtype, weight_initializer, (DENSE, ROW_SPARSE), path, **kwargs)
 
     def hybrid_forward(self, F: ModuleType, x: Any, weight: Any) -> Any:
         """A row for each field of each sample."""
@@ -47,7 +49,7 @@ class EmbeddingCollection(Table):
         for field, bags in enumerate(x):
             if isinstance(bags, Tensor) and bags.stype != CSR:
                 raise InvalidArgument(f"{type(self).__name__} needs a list of CSR matrices, but field {field} is not")
-        pooled = embedding_bag(field_bags(*x, sizes=self._sizes), weight)
+        pooled = embedding_bag(self._requested(field_bags(*x, sizes=self._sizes), weight), weight)
         return F.reshape(pooled, shape=(-1, len(self._sizes), self._output_dim))
 
     def field_weight(self, field: int) -> Tensor:
