@@ -222,3 +222,20 @@ class NegativeLogLikelihood(CrossEntropy):
         self, eps: float = 1e-12, name: str = "nll-loss", output_names: Names = None, label_names: Names = None
     ) -> None:
         super().__init__(eps, name, output_names, label_names)
+
+
+@register
+@alias("log_loss")
+class LogLoss(PerPair):
+    """The mean of `-log(p)`, where `p` is the probability given to the label.
+
+    As in scikit-learn, `p` is kept from 0 and 1 by the machine epsilon of the predictions' dtype.
+    """
+
+    def __init__(self, name: str = "logloss", output_names: Names = None, label_names: Names = None) -> None:
+        super().__init__(name, output_names, label_names)
+
+    def _score(self, label: HostArray, pred: HostArray) -> tuple[float, int]:
+        chances = predictions.chances_of_labels(label, pred)
+        margin = float(np.finfo(pred.dtype if pred.dtype.kind == "f" else np.float64).eps)
+        return -float(np.log(chances.clip(margin, 1 - margin)).sum()), len(chances)

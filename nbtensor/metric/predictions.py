@@ -112,6 +112,21 @@ def scores(label: HostArray, pred: HostArray) -> tuple[HostArray, HostArray]:
     return _as_two_classes(_flat_labels(label, pred.size, pred)), np.column_stack([1 - chances, chances])
 
 
+def scores_of_class_one(label: HostArray, pred: HostArray) -> tuple[HostArray, HostArray]:
+    """Labels of 0 and 1 as a vector, and for each a number that rises with the chance of a 1, such as a logit."""
+    if has_nan(pred):
+        raise NotClasses("a score is NaN, and so has no rank; training may have diverged")
+    if _is_one_column(label, pred, -1):
+        return _as_two_classes(_flat_labels(label, pred.size, pred)), pred.reshape(-1)
+    truth, rows = _rows(label, pred, -1)
+    if rows.shape[1] != 2:
+        raise InvalidArgument(f"the metric is for two classes, but the predictions have the shape {pred.shape}")
+    _check_probabilities(rows)
+    if (np.abs(rows.sum(1, dtype=np.float64) - 1) > _ROUNDING_SLACK).any():
+        raise NotClasses("two columns of predictions must add up to 1; apply softmax to scores first")
+    return _as_two_classes(truth), rows[:, 1]
+
+
 def chances_of_labels(label: HostArray, pred: HostArray, axis: int = -1, ignored: int | None = None) -> HostArray:
     """The probability given to each label that is not `ignored`, in float64."""
     if _is_one_column(label, pred, axis):

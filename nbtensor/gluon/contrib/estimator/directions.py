@@ -18,9 +18,9 @@ _NEGATING = re.compile(r"neg|negative|negated|minus|inverse|inv|not")
 
 _CLASS_SIGNS = {
     **dict.fromkeys((metric.Accuracy, metric.TopKAccuracy, metric.F1, metric.MCC, metric.PCC), 1),
-    metric.PearsonCorrelation: 1,
+    **dict.fromkeys((metric.PearsonCorrelation, metric.AUC, metric.RecallAtK, metric.NDCG), 1),
     **dict.fromkeys((metric.Loss, metric.MAE, metric.MSE, metric.RMSE, metric.Perplexity, metric.CrossEntropy), -1),
-    metric.NegativeLogLikelihood: -1,
+    **dict.fromkeys((metric.NegativeLogLikelihood, metric.LogLoss), -1),
 }
 
 
