@@ -10,10 +10,10 @@ from types import ModuleType
 from typing import Any, TypeVar, Unpack
 
 from nbtensor.core.arguments import FLOAT16, as_bool, as_choice, as_float, as_int
-from nbtensor.core.array import Array, Value
+from nbtensor.core.array import Array
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.gluon.base_block import Naming
-from nbtensor.gluon.block import HybridBlock
+from nbtensor.gluon.loss_base import Loss, _apply_weighting
 from nbtensor.gluon.loss_inputs import (
     fitted_weight,
     in_dtype_of,
@@ -23,30 +23,22 @@ from nbtensor.gluon.loss_inputs import (
     spared_classes,
     weight_of_each,
 )
+from nbtensor.gluon.loss_retrieval import BPRLoss, SampledSoftmaxLoss
 from nbtensor.operators.methods import Methods
 from nbtensor.operators.nn.class_loss import class_loss
 from nbtensor.operators.nn.weighting import spared, weighted
 
 __all__ = [
-    "CTCLoss", "CosineEmbeddingLoss", "HingeLoss", "HuberLoss", "KLDivLoss", "L1Loss", "L2Loss", "LogisticLoss",
-    "Loss", "PoissonNLLLoss", "SDMLLoss", "SigmoidBCELoss", "SigmoidBinaryCrossEntropyLoss", "SoftmaxCELoss",
-    "SoftmaxCrossEntropyLoss", "SquaredHingeLoss", "TripletLoss",
+    "BPRLoss", "CTCLoss", "CosineEmbeddingLoss", "HingeLoss", "HuberLoss", "KLDivLoss", "L1Loss", "L2Loss",
+    "LogisticLoss", "Loss", "PoissonNLLLoss", "SDMLLoss", "SampledSoftmaxLoss", "SigmoidBCELoss",
+    "SigmoidBinaryCrossEntropyLoss", "SoftmaxCELoss", "SoftmaxCrossEntropyLoss", "SquaredHingeLoss", "TripletLoss",
 ]  # fmt: skip
 
 _TINY = 1e-12
 # An array or a symbol, with its arithmetic.
 _Operand = TypeVar("_Operand", bound=Methods)
 
-
-# Losses in MXNet programs import these two helpers, so they keep its names and arguments.
-def _apply_weighting(F: ModuleType, loss: Any, weight: float | None = None, sample_weight: Value | None = None) -> Any:
-    if sample_weight is not None:
-        factors = fitted_weight(sample_weight, loss)
-        is_castable = isinstance(factors, Array) and loss._spec.dtype.kind == "f"
-        loss = weighted(loss, factors.astype(loss.dtype, copy=False) if is_castable else factors)
-    return loss if weight is None or weight == 1 else loss * weight
-
-
+# Losses in MXNet programs import this and `_apply_weighting`, so both keep MXNet's names and arguments.
 _reshape_like = shaped_like
 
 
@@ -79,22 +71,6 @@ def _direction(F: ModuleType, x: Any) -> Any:
     """The vectors along the last axis, scaled to a length of 1 unless they are 0."""
     length = F.norm(x, axis=-1, keepdims=True)
     return F.broadcast_div(x, length + (length == 0))
-
-
-class Loss(HybridBlock):
-    """The base of losses. `batch_axis` is the axis along which samples lie."""
-
-    def __init__(self, weight: float | None, batch_axis: int, **kwargs: Unpack[Naming]) -> None:
-        super().__init__(**kwargs)
-        self._weight = None if weight is None else as_float(weight, "weight")
-        self._batch_axis = None if batch_axis is None else as_int(batch_axis, "batch_axis")
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(batch_axis={self._batch_axis}, w={self._weight})"
-
-    def _per_sample(self, F: ModuleType, pred: Any, loss: Any, sample_weight: Any) -> Any:
-        loss = _apply_weighting(F, loss, self._weight, sample_weight)
-        return in_dtype_of(pred, F.mean(loss, axis=self._batch_axis, exclude=True))
 
 
 class L2Loss(Loss):
