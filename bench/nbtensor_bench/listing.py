@@ -1,8 +1,9 @@
-"""Name the benchmarks that `run` has."""
+"""Name the benchmarks and measures that `run` has."""
 
 import argparse
 
 from nbtensor_bench.suite.problems import BENCHMARKS
+from nbtensor_bench.tables.measures import MEASURES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,6 +11,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    """Print each benchmark's name and what it does."""
-    for name, benchmark in BENCHMARKS.items():
+    """Print each one's name and what it does."""
+    for name, benchmark in (*BENCHMARKS.items(), *MEASURES.items()):
         print(f"{name:<23}{benchmark.summary}")

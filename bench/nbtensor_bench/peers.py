@@ -25,19 +25,21 @@ class Peer(NamedTuple):
 
 _PREDICTIONS = ("resnet_inference", "mobilenet_inference", "top_k", "serving")
 _PRODUCTS = ("csr_dot", "csr_t_dot")
+_TABLES = ("collection", "retrieval")
 PEERS = {
     "torch": Peer(("torch",), BENCHMARKS),
     "inductor": Peer(("torch",), ("logistic_regression", "mlp", "dlrm", "skipgram", "transformer", *_PREDICTIONS)),
-    "jax": Peer(("jax",), BENCHMARKS.keys() - {*_PRODUCTS, "graph_network"}, ("cpu",)),
+    "jax": Peer(("jax",), BENCHMARKS.keys() - {*_PRODUCTS, *_TABLES, "graph_network"}, ("cpu",)),
     "onnxruntime": Peer(("onnxruntime", "onnx"), _PREDICTIONS, ("cpu",), ("float32",)),
-    "mxnet": Peer(("mxnet",), BENCHMARKS),
-    "fbgemm": Peer(("fbgemm_gpu",), ("embedding_bags", "dlrm"), dtypes=("float32",)),
+    "mxnet": Peer(("mxnet",), BENCHMARKS.keys() - {*_TABLES}),
+    "fbgemm": Peer(("fbgemm_gpu",), ("embedding_bags", "collection", "dlrm"), dtypes=("float32",)),
+    "implicit": Peer(("implicit",), ("retrieval",), ("cpu",), ("float32",)),
     "scipy": Peer(("scipy",), _PRODUCTS, ("cpu",)),
 }
 # nbtensor enters twice: plain, and compiled in the benchmarks that have a model to compile.
 OURS = {
     "nbtensor": BENCHMARKS.keys(),
-    "compiled": BENCHMARKS.keys() - {"gather", "embedding_gradient", "lazy_adam", *_PRODUCTS},
+    "compiled": BENCHMARKS.keys() - {"gather", "embedding_gradient", "lazy_adam", *_PRODUCTS, "retrieval"},
 }
 # The last is JAX's.
 _THREAD_VARIABLES = ("NBTENSOR_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PJRT_NPROC")

@@ -14,7 +14,7 @@ _LOSS = "firebrick"
 
 
 def _draw_benchmarks(axes: Axes, rows: dict[str, Any]) -> None:
-    for number, (peer, marker) in enumerate(zip([*PEERS, "compiled"], "osD^vPX*", strict=True)):
+    for number, (peer, marker) in enumerate(zip([*PEERS, "compiled"], "osD^vPhX*", strict=True)):
         times = {place: row["ms"] for place, row in enumerate(rows.values()) if peer in row["ms"]}
         if times:
             ratios = [ms[peer] / ms["nbtensor"] for ms in times.values()]

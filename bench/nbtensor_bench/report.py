@@ -143,3 +143,15 @@ def sweep_text(summary: dict[str, Any]) -> str:
     if compared < len(lines):
         text.append(f"{len(lines) - compared} lines had no peer. The sweep's peers are torch, and scipy for CSR.")
     return "\n".join(text)
+
+
+def measure_text(name: str, row: dict[str, Any]) -> str:
+    """A measure's figures, one on each line, or the reason why it has none."""
+    if row["skipped"] or row["failure"]:
+        return f"{name} is skipped: {row['skipped']}" if row["skipped"] else f"{name} failed: {row['failure']}"
+    cells = [
+        [f"  {key.replace('_', ' ')}", f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"]
+        for key, value in row["figures"].items()
+    ]
+    options = {"disable_numparse": True, "preserve_whitespace": True, "colalign": ["left", "right"]}
+    return f"{name}\n{tabulate(cells, tablefmt='plain', **options)}"

@@ -1,4 +1,4 @@
-"""Time kernels, models and single operators, beside whichever peers are installed."""
+"""Time kernels, models and single operators beside whichever peers are installed, and measure tables."""
 
 import argparse
 import json
@@ -17,7 +17,9 @@ from nbtensor_bench.peers import OURS, PEERS, WorkerError, Workers
 from nbtensor_bench.report import Timings
 from nbtensor_bench.suite import operator_cases
 from nbtensor_bench.suite.problems import BENCHMARKS
+from nbtensor_bench.tables.measures import MEASURES, why_skipped
 
+_NAMES = (*BENCHMARKS, *MEASURES)
 _SETTINGS = ("size", "threads", "dtype", "device")
 # A peer that took more than this multiple of the fastest peer's time cannot decide the lead, and is not timed again.
 _CONTENDING = 1.5
@@ -34,8 +36,8 @@ def _positive(kind: type) -> Any:
 
 
 def _benchmark(name: str) -> str:
-    if name not in BENCHMARKS:
-        raise argparse.ArgumentTypeError(f"no benchmark is called {name!r}; choose from {', '.join(BENCHMARKS)}")
+    if name not in _NAMES:
+        raise argparse.ArgumentTypeError(f"no benchmark is called {name!r}; choose from {', '.join(_NAMES)}")
     return name
 
 
@@ -49,7 +51,11 @@ def _peer(text: str) -> tuple[str, str]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options of `run`."""
     parser.add_argument(
-        "names", nargs="*", type=_benchmark, metavar="NAME", help="the benchmarks to run (default: all, and the sweep)"
+        "names",
+        nargs="*",
+        type=_benchmark,
+        metavar="NAME",
+        help="the benchmarks and measures to run (default: all, and the sweep)",
     )
     parser.add_argument(
         "--operators", nargs="*", metavar="WORD", help="run the operator sweep, or its lines that hold one of the words"
@@ -78,9 +84,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _chosen(options: argparse.Namespace) -> tuple[list[str], dict[str, str]]:
-    """The benchmarks to run, and the lines of the sweep with their peers."""
+    """The benchmarks and measures to run, and the lines of the sweep with their peers."""
     if options.operators is None:
-        return (options.names, {}) if options.names else (list(BENCHMARKS), operator_cases.lines([]))
+        return (options.names, {}) if options.names else (list(_NAMES), operator_cases.lines([]))
     for word in options.operators:
         if not operator_cases.lines([word]):
             raise CommandError(f"no line of the operator sweep has {word!r} in its name")
@@ -128,14 +134,33 @@ def _time_all(
     return timings
 
 
+def _measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
+    """A measure's figures, or why it has none. Each round has a new process, whose memory nothing else has used."""
+    if reason := why_skipped(name, options.device, options.dtype):
+        return {"figures": {}, "skipped": reason, "failure": None}
+    rounds = []
+    try:
+        for _ in range(options.rounds if MEASURES[name].is_timed else 1):
+            with Workers({"nbtensor": sys.executable}, options.threads) as workers:
+                rounds.append(_work(workers, "nbtensor", name, options))
+    except WorkerError as error:
+        return {"figures": {}, "skipped": None, "failure": str(error)}
+    # The two sides of a ratio must come from one process, so the quickest round counts as a whole.
+    best = min(rounds, key=lambda figures: sum(value for key, value in figures.items() if key.endswith("_ms")))
+    return {"figures": best, "skipped": None, "failure": None}
+
+
 def run(options: argparse.Namespace) -> None:
-    """Print the tables. Raises if the libraries' results disagree."""
+    """Print the tables. Raises if the libraries' results disagree, or a measure fails."""
     if options.plot and not peers.is_installed(sys.executable, "matplotlib"):
         raise CommandError("--plot needs matplotlib: pip install matplotlib")
     for path in filter(None, (options.json, options.plot)):
         if not path.parent.is_dir():  # found now, and not after minutes of timing
             raise CommandError(f"cannot write {path}: there is no folder {path.parent}")
-    names, lines = _chosen(options)
+    chosen, lines = _chosen(options)
+    names = [name for name in chosen if name in BENCHMARKS]
+    if options.plot and not (names or lines):
+        raise CommandError("--plot draws benchmarks and the sweep, and only measures were named")
     interpreters, left_out = peers.choose(options.peer, options.device, options.dtype)
     if left_out:
         print("Left out: " + ", ".join(f"{peer} ({reason})" for peer, reason in left_out.items()))
@@ -159,10 +184,14 @@ def run(options: argparse.Namespace) -> None:
             _time_all({line: ["nbtensor", peer] for line, peer in lines.items()}, interpreters, options)
         )
         print("\n" + report.sweep_text(sweep))
+    measured = {}
+    for name in filter(MEASURES.__contains__, chosen):
+        measured[name] = _measure(name, options)
+        print("\n" + report.measure_text(name, measured[name]))
 
     results = {key: getattr(options, key) for key in _SETTINGS}
     results |= {"machine": platform.machine(), "version": mx.__version__, "bytes_per_second": bandwidth}
-    results |= {"left_out": left_out, "benchmarks": rows, "operators": sweep}
+    results |= {"left_out": left_out, "benchmarks": rows, "operators": sweep, "measures": measured}
     if options.json:
         # JSON has no NaN or infinity, which a run that diverged gives as its result.
         finite = json.loads(json.dumps(results), parse_constant=lambda _: None)
@@ -175,3 +204,5 @@ def run(options: argparse.Namespace) -> None:
     disagreements += [name for name, line in (sweep["lines"] if sweep else {}).items() if not line["agree"]]
     if disagreements:
         raise CommandError(f"the libraries' results differ: {'; '.join(disagreements)}")
+    if failures := [f"{name} failed: {row['failure']}" for name, row in measured.items() if row["failure"]]:
+        raise CommandError("; ".join(failures))

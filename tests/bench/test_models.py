@@ -9,7 +9,7 @@ from scipy import sparse, special
 
 from nbtensor_bench.suite import convnets, worker
 from nbtensor_bench.suite.data import Data, converted, leaves, padded
-from nbtensor_bench.suite.problems import BENCHMARKS, BEST, HEAD_WIDTH, HEADS
+from nbtensor_bench.suite.problems import BENCHMARKS, BEST, HEAD_WIDTH, HEADS, RETRIEVED
 
 SIZE = 0.005
 CONVNETS = ["resnet_inference", "mobilenet_inference"]
@@ -102,15 +102,27 @@ def top_k(weights, users):
     return np.argsort(-users @ weights[0].T)[:, :BEST]
 
 
+def retrieval(weights, queries, seen):
+    return np.argsort(np.where(seen.toarray(), np.inf, -queries @ weights[0].T))[:, :RETRIEVED]
+
+
+def collection(weights, ids, _):
+    return np.stack([table[own] for table, own in zip(weights, ids.T, strict=True)], 1)
+
+
 def serving(weights, *requests):
     numbers, ids = map(np.concatenate, zip(*requests, strict=True))
     return special.expit(perceptron(np.hstack([numbers, weights[0][ids].reshape(len(ids), -1)]), weights[1]))
 
 
-REFERENCES = {
-    function.__name__: function
-    for function in (factorization_machine, dlrm, skipgram, graph_network, transformer, top_k, serving)
-} | dict.fromkeys(CONVNETS, convnet)
+REFERENCES = (
+    {
+        function.__name__: function
+        for function in (factorization_machine, dlrm, skipgram, graph_network, transformer, top_k, serving)
+    }
+    | {"retrieval": retrieval, "collection": collection}
+    | dict.fromkeys(CONVNETS, convnet)
+)
 
 
 def set_up(name, dtype):
@@ -126,7 +138,7 @@ def test_the_first_step_gives_what_numpy_gives(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["factorization_machine", "matrix_factorization", "serving"])
+@pytest.mark.parametrize("name", ["factorization_machine", "matrix_factorization", "collection", "serving"])
 def test_a_compiled_benchmark_computes_what_the_plain_one_does(name):
     request = {"name": name, "size": SIZE, "device": "cpu", "seconds": 0, "dtype": "float32"}
     plain, compiled = (worker.measure({**request, "library": side})["result"] for side in ("nbtensor", "compiled"))
@@ -160,6 +172,13 @@ def test_the_convnets_have_their_published_sizes(network, published):
     named = dict.fromkeys(["relu", "relu6", "pool"])
     convnets.assemble(layers, lambda layer: sizes.extend(values.size for values in trained(layer)), named)
     assert sum(sizes) + sum(values.size for values in leaves(classify)) == published
+
+
+def test_a_search_that_keeps_seen_items_disagrees():
+    problem = BENCHMARKS["retrieval"].problem(Data(SIZE, "float32"))
+    ((queries, seen),) = problem.batches
+    right, wrong = (problem.judge(retrieval(problem.weights, queries, skipped)) for skipped in (seen, 0 * seen))
+    assert wrong > 1.02 * right
 
 
 def test_padding_a_matrix_adds_no_value_and_names_no_new_id():

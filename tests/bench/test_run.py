@@ -6,6 +6,7 @@ import pytest
 from nbtensor_bench import peers
 from nbtensor_bench.cli import main
 from nbtensor_bench.suite.problems import BENCHMARKS
+from nbtensor_bench.tables.measures import MEASURES
 
 QUICK = ["--size", "0.01", "--rounds", "1", "--seconds", "0.001"]
 
@@ -16,6 +17,8 @@ def run_with(monkeypatch, tmp_path, capsys):
 
     def run(outcome, *arguments):
         def work(workers, library, name, options):
+            if name in MEASURES:
+                return outcome(library, name)
             return {"bytes_per_second": 1} if name == "bandwidth" else {"traffic": 1, **outcome(library, name)}
 
         monkeypatch.setattr("nbtensor_bench.run._work", work)
@@ -27,7 +30,11 @@ def run_with(monkeypatch, tmp_path, capsys):
 
 
 def taking(times, others=100):
-    return lambda library, name: {"ms": times.get(library, others), "result": 1 if name in BENCHMARKS else [[1, 1]]}
+    def outcome(library, name):
+        timing = {"ms": times.get(library, others), "result": 1 if name in BENCHMARKS else [[1, 1]]}
+        return {"ratio": 1} if name in MEASURES else timing
+
+    return outcome
 
 
 def test_run_compares_with_a_peer_and_writes_json(tmp_path, capsys):
@@ -86,7 +93,41 @@ def test_the_sweep_counts_slow_lines_and_gives_their_geometric_mean(run_with):
 def test_a_plain_run_has_every_benchmark_and_the_sweep(run_with):
     _, _, report = run_with(taking({}))
     assert list(report["benchmarks"]) == list(BENCHMARKS) and report["operators"]["compared"] > 130
-    assert run_with(taking({}), "mlp")[2]["operators"] is None
+    assert list(report["measures"]) == list(MEASURES)
+    _, _, report = run_with(taking({}), "mlp")
+    assert report["operators"] is None and report["measures"] == {}
+
+
+def test_a_timed_measure_reports_its_quickest_round_whole(run_with):
+    rounds = [{"hash_ms": 3, "embedding_ms": 4, "ratio": 0.75}, {"hash_ms": 4, "embedding_ms": 2, "ratio": 2}]
+    answers = [*rounds, {"full_bytes": 1234567}]
+    status, text, report = run_with(lambda *_: answers.pop(0), "hash_table", "checkpoint_share")
+    assert status == 0 and report["benchmarks"] == {} and report["measures"]["hash_table"]["figures"] == rounds[1]
+    assert "hash_table hash ms 4 embedding ms 2 ratio 2 checkpoint_share full bytes 1,234,567" in " ".join(text.split())
+
+
+@pytest.mark.parametrize("setting", ["--dtype float64", "--device gpu"])
+def test_a_measure_that_cannot_honour_a_setting_is_skipped(run_with, setting):
+    status, text, report = run_with(taking({}), "hash_table", *setting.split())
+    assert status == 0 and f"hash_table is skipped: not run with {setting}" in text
+    assert report["measures"]["hash_table"] == {"figures": {}, "skipped": f"not run with {setting}", "failure": None}
+
+
+def test_a_measure_that_fails_lets_the_rest_run_and_fails_the_command(run_with):
+    def outcome(library, name):
+        if name == "hash_table":
+            raise peers.WorkerError("out of memory")
+        return {"share": 0.01}
+
+    status, text, report = run_with(outcome, "hash_table", "checkpoint_share")
+    assert status == 1 and "error: hash_table failed: out of memory" in text
+    assert report["measures"]["checkpoint_share"]["figures"] == {"share": 0.01}
+
+
+def test_measures_alone_cannot_be_plotted(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(peers, "is_installed", lambda *_: True)
+    assert main(["run", "hash_table", "--plot", str(tmp_path / "out.png")]) == 1
+    assert "only measures" in capsys.readouterr().err
 
 
 def test_a_word_that_matches_nothing_and_a_missing_folder_are_refused(tmp_path, capsys):
@@ -98,7 +139,10 @@ def test_a_word_that_matches_nothing_and_a_missing_folder_are_refused(tmp_path, 
 
 @pytest.mark.parametrize(
     ("setting", "expected"),
-    [("--dtype float64", {"onnxruntime", "fbgemm"}), ("--device gpu", {"jax", "onnxruntime", "scipy"})],
+    [
+        ("--dtype float64", {"onnxruntime", "fbgemm", "implicit"}),
+        ("--device gpu", {"jax", "onnxruntime", "implicit", "scipy"}),
+    ],
 )
 def test_peers_that_cannot_honour_a_setting_are_named_and_left_out(run_with, setting, expected):
     _, text, report = run_with(taking({}), "serving", "dlrm", "csr_dot", *setting.split())
@@ -159,7 +203,7 @@ def test_plot(run_with, tmp_path, arguments):
 
 def test_list_names_every_benchmark(capsys):
     main(["list"])
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(BENCHMARKS)
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == [*BENCHMARKS, *MEASURES]
 
 
 def test_the_json_of_a_run_that_diverged_has_no_nan(run_with):

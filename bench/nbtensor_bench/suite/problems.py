@@ -1,5 +1,6 @@
 """What each benchmark computes, and its inputs as NumPy and SciPy data that every library is given."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ DLRM_RATE, TRANSFORMER_RATE = 1e-3, 1e-4
 # Where dlrm's sums of squared gradients start. MXNet's API has the same effect from an epsilon under the root.
 DLRM_ACCUMULATOR = 0.1
 TOKENS, HEADS, HEAD_WIDTH = 96, 6, 32
-BEST = 20
+BEST, RETRIEVED = 20, 10
 
 
 def _touched(table: Any, source: Any) -> int:
@@ -80,9 +81,26 @@ def _vectors(data: Data) -> Problem:
     return Problem(weights, batches, 2 * sum(weight.nbytes for weight in weights) + batches[0][0].nbytes)
 
 
+def _field_tables(data: Data) -> list[Any]:
+    return [data.dense(data.count(round(20 * 1.54**field)), 16) for field in range(26)]
+
+
+def _fields(data: Data) -> Problem:
+    """A batch is an id for each example and field, and the gradient for their rows. A step's result is those rows."""
+    tables, batch = _field_tables(data), data.count(2048)
+    head = data.normal(batch, len(tables), 16)
+    batches = [[np.stack([data.ids(batch, len(table)) for table in tables], 1), head] for _ in range(BATCHES)]
+
+    def descent(rows: Any) -> float:
+        """How far the rows have moved against their gradient, which is mostly the work of the updates."""
+        return -float((rows.reshape(head.shape) * head).sum(dtype=np.float64))
+
+    return Problem(tables, batches, 4 * sum(map(_touched, tables, batches[0][0].T)) + 2 * head.nbytes, descent)
+
+
 def _impressions(data: Data) -> Problem:
     """Tables and two stacks of layers. `pairs` picks each pair of different vectors from all their products."""
-    tables = [data.dense(data.count(round(20 * 1.54**field)), 16) for field in range(26)]
+    tables = _field_tables(data)
     batch, pairs = data.count(1024), np.ravel_multi_index(np.triu_indices(27, 1), (27, 27))
     layers = [data.layers(13, 512, 256, 64, 16), data.layers(16 + len(pairs), 512, 256, 1)]
     batches = [  # the clicks can be learnt, so that a wrong update shows in the loss
@@ -135,15 +153,25 @@ def _images(data: Data, network: Callable[[Data], list[Any]]) -> Problem:
     return Problem(weights, [[images]], bytes_in(weights, images))
 
 
+def _total_score(items: Any, users: Any, chosen: Any) -> float:
+    """Rounding may swap two items that nearly tie, which changes the ids but not this."""
+    return float((items[chosen] * users[:, None]).sum(dtype=np.float64))
+
+
 def _catalogue(data: Data) -> Problem:
     items = data.rng.normal(size=(max(BEST, data.count(60_000)), 48)).astype(data.dtype)
     users = data.normal(data.count(384), 48)
+    return Problem([items], [[users]], bytes_in(items, users), functools.partial(_total_score, items, users))
 
-    def total_score(chosen: Any) -> float:
-        """Rounding may swap two items that nearly tie, which changes the ids but not this."""
-        return float((items[chosen] * users[:, None]).sum(dtype=np.float64))
 
-    return Problem([items], [[users]], bytes_in(items, users), total_score)
+def _large_catalogue(data: Data) -> Problem:
+    """Each query has seen some items, and is near one of them, so that a search which kept those would differ."""
+    items = data.rng.normal(size=(max(100, data.count(1_000_000)), WIDTH)).astype(data.dtype)
+    seen = data.matrix(data.count(512), len(items), 50)
+    queries = items[seen.indices[seen.indptr[1:] - 1]] + data.normal(seen.shape[0], WIDTH)
+    return Problem(
+        [items], [[queries, seen]], bytes_in(items, queries), functools.partial(_total_score, items, queries)
+    )
 
 
 def _requests(data: Data) -> Problem:
@@ -177,6 +205,7 @@ BENCHMARKS = {
     ),
     "matrix_factorization": Benchmark("step: 4,096 ratings, a million users, 64 factors, lazy Adam", _ratings),
     "embedding_bags": Benchmark("step: four tables of 500,000 rows, 2,048 bags of 20, AdaGrad", _bags),
+    "collection": Benchmark("step: 26 tables of width 16, 2,048 ids for each, lookup, backward and AdaGrad", _fields),
     "mlp": Benchmark("step: a dense 784-512-256-10 network on 256 examples, SGD", _vectors),
     "dlrm": Benchmark("step: 1,024 examples, 26 tables of up to a million rows, 7 layers, AdaGrad", _impressions),
     "skipgram": Benchmark("step: 2,048 of 300,000 words, each with 5 negative samples, width 100, SGD", _word_pairs),
@@ -189,5 +218,6 @@ BENCHMARKS = {
         "prediction: MobileNetV2 on the same", lambda data: _images(data, convnets.mobilenet)
     ),
     "top_k": Benchmark("prediction: the best 20 of 60,000 items for each of 384 users", _catalogue),
+    "retrieval": Benchmark("prediction: the best 10 unseen of a million items for 512 queries", _large_catalogue),
     "serving": Benchmark("prediction: a click model on 300 requests of 1 to 300 rows, NumPy in and out", _requests),
 }

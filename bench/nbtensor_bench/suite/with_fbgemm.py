@@ -35,6 +35,19 @@ class Steps(with_torch.Steps):
             batches=[[sparse.vstack(batch[:4], "csr"), batch[4]] for batch in self._problem.batches],
         )
 
+    def collection(self) -> Step:
+        tables = self._tables(self._problem.weights, problems.LEARNING_RATE)
+        offsets = self._tensor(np.arange(self._problem.batches[0][0].size + 1))  # each bag has one id
+
+        def work(ids: Any, head: Any) -> Any:
+            rows = tables(ids, offsets)
+            rows.backward(head)
+            return rows
+
+        return self._each_batch(
+            work, [[ids.T.ravel(), head.reshape(len(ids), -1)] for ids, head in self._problem.batches]
+        )
+
     def dlrm(self) -> Step:
         tables = self._tables(self._problem.weights[0], problems.DLRM_RATE, problems.DLRM_ACCUMULATOR)
         (loss, optimizer), fields = self._dlrm_layers(), self._problem.batches[0][0]

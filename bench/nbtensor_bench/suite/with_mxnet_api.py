@@ -9,8 +9,10 @@ from scipy import sparse
 
 from nbtensor_bench.suite import problems
 from nbtensor_bench.suite.convnets import NORM_EPSILON, Convolution, assemble
-from nbtensor_bench.suite.data import Problem, Step, converted, in_turn, leaves
-from nbtensor_bench.suite.problems import HEAD_WIDTH, HEADS, LEARNING_RATE, TOKENS
+from nbtensor_bench.suite.data import Problem, Step, converted, in_turn, joined, leaves
+from nbtensor_bench.suite.problems import HEAD_WIDTH, HEADS, LEARNING_RATE, RETRIEVED, TOKENS
+
+_COLLECTION_ADAGRAD = {"learning_rate": LEARNING_RATE, "eps": problems.ADAGRAD_EPSILON**2}
 
 
 class _Builder:
@@ -161,6 +163,23 @@ class Steps(_Builder):
         self._take_weights()
         return self._training(loss, "adagrad", False, eps=problems.ADAGRAD_EPSILON**2)  # it is added under the root
 
+    def _collection(self) -> Any:
+        tables = self._nn.EmbeddingCollection([len(table) for table in self._weights], self._weights[0].shape[1])
+        return self._layer(tables, joined(self._weights)[0])
+
+    def collection(self) -> Step:
+        tables = self._collection()
+        trainer = self._mx.gluon.Trainer(tables.collect_params(), "adagrad", _COLLECTION_ADAGRAD)
+
+        def work(ids: Any, head: Any) -> Any:
+            with self._mx.autograd.record():
+                rows = tables(ids)
+            rows.backward(head)
+            trainer.step(1)
+            return rows
+
+        return self._each_batch(work)
+
     def mlp(self) -> Step:
         layers = self._perceptron([[weight] for weight in self._weights])
         return self._training(lambda F, x, y: _cross_entropy(F, layers(x), y), "sgd")
@@ -251,6 +270,10 @@ class Steps(_Builder):
         score = self._dense(self._weights)
         return self._each_batch(self._finished(lambda F, users: score(users).topk(k=problems.BEST, dtype="int32")))
 
+    def retrieval(self) -> Step:
+        items = self._array(self._weights[0])
+        return self._each_batch(lambda queries, seen: self._nd.topk_dot(queries, items, RETRIEVED, exclude=seen)[1])
+
     def serving(self) -> Step:
         table, layers = self._embedding(self._weights[0]), self._perceptron(self._weights[1], "sigmoid")
         model = self._finished(lambda F, numbers, ids: layers(F.concat(numbers, table(ids).flatten(), dim=1)))
@@ -281,6 +304,17 @@ class CompiledSteps(Steps):
 
         self._take_weights()
         return self._training(loss, "adam")
+
+    def collection(self) -> Step:
+        tables = self._collection()
+
+        def loss_and_rows(ids: Any, head: Any) -> tuple[Any, Any]:
+            # A compiled step starts from a loss. This one gives the rows the gradient `head`.
+            rows = tables(ids)
+            return (rows * head).sum(), rows
+
+        step = self._mx.gluon.Trainer(tables.collect_params(), "adagrad", _COLLECTION_ADAGRAD).compile(loss_and_rows)
+        return self._each_batch(lambda ids, head: step(ids, head, batch_size=1)[1])
 
 
 def _log_losses(F: Any, score: Any, label: Any) -> Any:

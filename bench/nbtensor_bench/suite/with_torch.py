@@ -12,7 +12,7 @@ from torch.nn import functional
 from nbtensor_bench.suite import problems
 from nbtensor_bench.suite.convnets import NORM_EPSILON, Convolution, assemble
 from nbtensor_bench.suite.data import Problem, Step, converted, in_turn, joined, leaves, padded
-from nbtensor_bench.suite.problems import HEADS, LEARNING_RATE
+from nbtensor_bench.suite.problems import HEADS, LEARNING_RATE, RETRIEVED
 
 DLRM_ADAGRAD = {"lr": problems.DLRM_RATE, "initial_accumulator_value": problems.DLRM_ACCUMULATOR}
 
@@ -136,6 +136,20 @@ class Steps(_Builder):
 
         return self._training(loss, torch.optim.Adagrad(self._weights, LEARNING_RATE, eps=problems.ADAGRAD_EPSILON))
 
+    def collection(self) -> Step:
+        values, starts = joined(self._problem.weights)
+        table = self._parameters(values)
+        adagrad = torch.optim.Adagrad([table], LEARNING_RATE, eps=problems.ADAGRAD_EPSILON)
+
+        def work(ids: Any, head: Any) -> Any:
+            rows = _look_up(table, ids)
+            rows.backward(head)
+            adagrad.step()
+            adagrad.zero_grad(set_to_none=True)
+            return rows
+
+        return self._each_batch(work, [[ids + starts, head] for ids, head in self._problem.batches])
+
     def mlp(self) -> Step:
         layers = [[weight] for weight in self._weights]
         loss = self._compiled(lambda x, y: functional.cross_entropy(_perceptron(layers, x), y))
@@ -223,6 +237,32 @@ class Steps(_Builder):
         model = self._compiled(lambda users: functional.linear(users, items).topk(problems.BEST).indices)
         return self._each_batch(torch.inference_mode()(model))
 
+    def retrieval(self) -> Step:
+        """Keeps only the best score of each group of items, and scores the best groups again.
+
+        That is exact, and much faster than `topk` on all the scores, or on each block of them.
+        """
+        (values,), ((queries, seen),) = self._problem.weights, self._problem.batches
+        group = min(32, len(values) // RETRIEVED)
+        block = 64 * group
+        items = self._tensor(np.pad(values, [(0, -len(values) % group), (0, 0)]))
+        hidden = sparse.hstack([seen, np.ones((len(queries), len(items) - len(values)))], "csc").T
+        starts = range(0, len(items), block)
+        places = [tuple(self._tensor(np.int64(hidden[start : start + block].nonzero()))) for start in starts]
+        skipped, members = self._tensor(padded(hidden.T.tocsr())[0]), torch.arange(group, device=self._device)
+
+        def search(queries: Any) -> Any:
+            peaks, lowest = [], queries.new_tensor(-torch.inf)
+            for part, where in zip(items.split(block), places, strict=True):
+                peaks.append(_products(part, queries).index_put_(where, lowest).unflatten(0, (-1, group)).amax(1))
+            best_groups = torch.cat(peaks).T.topk(RETRIEVED).indices
+            ids = (group * best_groups[..., None] + members).flatten(1)
+            scores = functional.embedding(ids, items).bmm(queries[..., None])[..., 0]
+            scores.masked_fill_((ids[..., None] == skipped[:, None]).any(2), -torch.inf)
+            return ids.gather(1, scores.topk(RETRIEVED).indices)
+
+        return self._each_batch(torch.inference_mode()(search), [[queries]])
+
     def serving(self) -> Step:
         table, layers = self._weights
 
@@ -267,6 +307,13 @@ class _FixedProduct(torch.autograd.Function):
 
 def _look_up(table: Any, ids: Any) -> Any:
     return functional.embedding(ids, table, sparse=True)
+
+
+def _products(left: Any, right: Any) -> Any:
+    """`left @ right.T`, if possible by oneDNN, as `torch.compile` calls it. MKL takes twice as long on some CPUs."""
+    if left.is_cpu and left.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return functional.linear(left, right)
 
 
 def _pool(table: Any, bags: list[Any]) -> Any:

@@ -16,6 +16,7 @@ import numpy as np
 from nbtensor_bench.suite import operator_steps, with_mxnet_api
 from nbtensor_bench.suite.data import Data, Problem, Step, in_turn
 from nbtensor_bench.suite.problems import BENCHMARKS
+from nbtensor_bench.tables import measures
 
 _FEWEST_STEPS = 5
 
@@ -44,6 +45,10 @@ def build(problem: Problem, request: dict[str, Any]) -> Step:
         from nbtensor_bench.suite import with_onnxruntime
 
         steps = with_onnxruntime.Steps(problem, request["threads"])
+    elif library == "implicit":
+        from nbtensor_bench.suite import with_implicit
+
+        steps = with_implicit.Steps(problem, request["threads"])
     elif library == "compiled":
         steps = with_mxnet_api.CompiledSteps(importlib.import_module("nbtensor"), problem, device)
     else:
@@ -100,10 +105,12 @@ def _median_ms(step: Callable[[int], Any], seconds: float, request: dict[str, An
 
 
 def measure(request: dict[str, Any]) -> dict[str, Any]:
-    """The result and the median time of a benchmark, or of a line of the operator sweep."""
+    """The result and the median time of a benchmark or of a line of the operator sweep, or a measure's figures."""
     name, data = request["name"], Data(request["size"], request["dtype"])
     if name == "bandwidth":
         return _bandwidth(request)
+    if name in measures.MEASURES:
+        return measures.take(name, request["size"], request["seconds"])
     if name not in BENCHMARKS:
         call, signatures = operator_steps.prepare(name, request["library"], data, request["device"])
         return {"ms": _median_ms(lambda _: call(), request["seconds"] / 10, request), "result": signatures}
