@@ -12,5 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     """Print each one's name and what it does."""
-    for name, benchmark in (*BENCHMARKS.items(), *MEASURES.items()):
-        print(f"{name:<23}{benchmark.summary}")
+    for entries in (BENCHMARKS, MEASURES):
+        for name, entry in entries.items():
+            print(f"{name:<23}{entry.summary}")

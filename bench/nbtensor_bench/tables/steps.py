@@ -3,7 +3,7 @@
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ class _Side:
         return loss
 
 
-def alternating_ms(steps: list[Callable[[], Any]], seconds: float) -> list[float]:
+def alternating_ms(steps: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
     """The median time of each step. They take turns in bursts, for `seconds` each, so a noisy spell hits all alike."""
     times: list[list[float]] = [[] for _ in steps]
     while len(times[0]) < _FEWEST_BURSTS * _BURST or min(map(sum, times)) < seconds:
@@ -59,7 +59,7 @@ def alternating_ms(steps: list[Callable[[], Any]], seconds: float) -> list[float
 
 def _compare(sides: dict[str, _Side], seconds: float, tolerance: float) -> dict[str, float]:
     """Each side's time, and the first's over the second's, by the plain loop and compiled."""
-    figures = {}
+    figures: dict[str, float] = {}
     for suffix, is_compiled in (("", False), ("_compiled", True)):
         steps = [functools.partial(side.step, is_compiled) for side in sides.values()]
         # The first pass touches every page that the timed ones will. The batch after it shows the updates.
