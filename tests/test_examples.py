@@ -42,6 +42,20 @@ def test_matrix_factorization_reads_a_file(tmp_path):
     assert score("matrix_factorization", tmp_path / "ratings.gz") < 0.3
 
 
+def test_two_towers_retrieve_held_out_items_from_a_file(tmp_path):
+    """Each of 40 users rates all 21 items of one of eight genres, in an order of their own."""
+    rng = np.random.RandomState(0)
+    lines = [f"{user},{1000 * (user % 8) + item},4.5,0\n" for user in range(40) for item in rng.permutation(21)]
+    (tmp_path / "ratings.gz").write_bytes(
+        gzip.compress("".join(["userId,movieId,rating,timestamp\n", *lines]).encode())
+    )
+    assert score("two_tower", tmp_path / "ratings.gz") > 0.9  # chance is 0.07
+
+
+def test_two_towers_learn_generated_data():
+    assert score("two_tower", "--validate") > 0.15  # chance is 0.04, and the truth gives 0.28
+
+
 def test_graph_convolution_learns():
     assert score("graph_convolution", "--seeds", 1) > 0.85  # chance is 0.25
 
