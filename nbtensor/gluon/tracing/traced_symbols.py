@@ -84,7 +84,7 @@ def _opened(twins: Sequence[Node], inputs: list[Symbol], axes: InputAxes, name: 
 
 def is_own_loss(block: Block) -> bool:
     """Whether `block` is one of our losses. On symbols they have further operators, since they cannot read dtypes."""
-    return type(block).__module__ == "nbtensor.gluon.loss"
+    return type(block).__module__ in ("nbtensor.gluon.loss", "nbtensor.gluon.loss_retrieval")
 
 
 def _run_with_symbolic_losses(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
