@@ -129,7 +129,7 @@ def grad(
         found, nodes = backpropagate(entries, given, targets)
         results, taken = [], {memory_id(array) for array in given}
         for array in arrays:
-            result = found[array._entry] if array._entry in found else zeros_of(array)
+            result = found[array._entry] if array._entry in found else zeros_of(array._spec.for_gradient())
             results.append(result.copy() if memory_id(result) in taken else result)
             taken.add(memory_id(result))
         if create_graph and local.mode.builder is None:

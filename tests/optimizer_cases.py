@@ -2,7 +2,7 @@
 
 import nbtensor as mx
 
-PLAIN = "sgd adam adagrad groupadagrad ftrl rmsprop adadelta adamax nadam ftml lamb signum sgld dcasgd lbsgd"
+PLAIN = "sgd adam adamw adagrad groupadagrad ftrl rmsprop adadelta adamax nadam ftml lamb signum sgld dcasgd lbsgd"
 OPTIMIZERS = {name: (name, {}) for name in PLAIN.split()} | {
     "momentum": ("sgd", {"momentum": 0.9}),
     "nag": ("nag", {"momentum": 0.9}),

@@ -1,5 +1,6 @@
 """Checks that turn what users pass into the canonical, hashable attributes of operators."""
 
+import contextlib
 import numbers
 import operator
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.core.errors import InvalidArgument, WrongType
+from nbtensor_ops.dtypes import bfloat16, dtype_named, is_bfloat16
 
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
@@ -17,6 +19,7 @@ DTypeLike = str | type | DType | None
 
 FLOAT16, FLOAT32, FLOAT64, INT32, INT64, BOOL = map(np.dtype, ("f2", "f4", "f8", "i4", "i8", "?"))
 _INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
+# bfloat16 joins them when it is first named.
 DTYPES: dict[DType, DType] = {dtype: dtype for dtype in (FLOAT16, FLOAT32, FLOAT64, BOOL, *_INTEGERS)}
 MAX_RANK = 32
 
@@ -26,9 +29,17 @@ def as_dtype(dtype: DTypeLike, default: DType = FLOAT32) -> DType:
     try:
         return default if dtype is None else DTYPES[np.dtype(dtype)]
     except (KeyError, TypeError):
+        with contextlib.suppress(TypeError):
+            if is_bfloat16(dtype_named(dtype)):
+                return DTYPES.setdefault(bfloat16(), bfloat16())
         raise WrongType(
-            f"unsupported dtype {dtype!r}: use float16, float32, float64, an integer type or bool"
+            f"unsupported dtype {dtype!r}: use float16, float32, float64, bfloat16, an integer type or bool"
         ) from None
+
+
+def is_float(dtype: DType) -> bool:
+    """Whether `dtype` is a floating-point one. NumPy's `kind` does not say so of bfloat16."""
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def as_int(value: Any, what: str) -> int:

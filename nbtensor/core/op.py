@@ -128,6 +128,8 @@ class Op:
     follows_data: ClassVar[tuple[int, ...]] = ()
     # By position, the dtype of an input about which nothing else in a symbol says anything.
     default_dtypes: ClassVar[dict[int, DType]] = {}
+    # The inputs that may be bfloat16. If it is None, no output may be either.
+    bfloat16_inputs: ClassVar[tuple[int, ...] | None] = None
     float_only: ClassVar[bool] = False
     # Whether the output is the first input with its elements moved, chosen or replaced, so that a mask stays one.
     rearranges: ClassVar[bool] = False

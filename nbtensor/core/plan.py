@@ -12,7 +12,7 @@ from nbtensor.core.errors import InvalidArgument, MXNetError
 from nbtensor.core.fallback import report_fallback
 from nbtensor.core.observation import OBSERVER
 from nbtensor.core.op import KernelEntry, Op
-from nbtensor.core.spec import DENSE, Spec, spec_of
+from nbtensor.core.spec import DENSE, Spec, check_bfloat16, spec_of
 from nbtensor.core.storage import to_dense
 
 # What the cached plans may take, and about what one takes with its key, besides a word or two for each input.
@@ -137,12 +137,14 @@ def _one_at_a_time(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _make_plan(op: Op, specs: Sequence[Spec]) -> Plan:
+    check_bfloat16(op.bfloat16_inputs, specs)
     ctx, inferred = _context(op, specs), op.infer(*specs)
     chosen = _choose(op, specs)
     if chosen is None:
         return _on_dense_copies(op, specs)
     entry, stypes = chosen
     metas = inferred if isinstance(inferred, list) else [inferred]
+    check_bfloat16(op.bfloat16_inputs, (), [dtype for _, dtype in metas])
     stypes = (stypes,) * len(metas) if isinstance(stypes, str) else stypes
     is_mask = op.gives_mask(*specs)
     outputs = [spec_of(shape, dtype, stype, ctx, is_mask) for (shape, dtype), stype in zip(metas, stypes, strict=True)]

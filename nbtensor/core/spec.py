@@ -4,11 +4,15 @@ import math
 import weakref
 from collections.abc import Sequence
 
-from nbtensor.core.arguments import FLOAT16, FLOAT32, DType, Shape
+from nbtensor.core.arguments import DType, Shape
 from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument
+from nbtensor_ops.dtypes import computing_dtype as computing_dtype
+from nbtensor_ops.dtypes import is_bfloat16, working_dtype
 
 DENSE, CSR, ROW_SPARSE = STYPES = ("default", "csr", "row_sparse")
+
+ONLY_STORED = "bfloat16 only stores tables, for lookups and CSR products; cast the array with astype('float32')"
 
 _MAX_INTERNED = 8192
 
@@ -33,6 +37,11 @@ class Spec:
         """This spec with another storage type."""
         return spec_of(self.shape, self.dtype, stype, self.ctx, self.is_mask)
 
+    def for_gradient(self) -> "Spec":
+        """The spec of this array's gradient, which is float32 for bfloat16."""
+        dtype = working_dtype(self.dtype)
+        return self if dtype is self.dtype else spec_of(self.shape, dtype, self.stype, self.ctx)
+
     def unmasked(self) -> "Spec":
         """This spec for ordinary numbers."""
         return spec_of(self.shape, self.dtype, self.stype, self.ctx) if self.is_mask else self
@@ -53,6 +62,8 @@ def spec_of(shape: Shape, dtype: DType, stype: str, ctx: Context, is_mask: bool 
             raise InvalidArgument(f"the storage type must be one of {', '.join(STYPES)}, not {stype!r}")
         if (stype == CSR and len(shape) != 2) or (stype == ROW_SPARSE and not shape):
             raise InvalidArgument(f"a {stype} array cannot have shape {shape}")
+        if stype == CSR and is_bfloat16(dtype):
+            raise InvalidArgument("a csr array cannot have the dtype bfloat16, which only stores tables")
         if not all(0 <= size < 2**63 for size in shape):
             raise InvalidArgument(f"sizes must be from 0 to 2**63 - 1, but the shape is {shape}")
         if len(_interned) >= _MAX_INTERNED:
@@ -73,15 +84,19 @@ def one_dtype(dtypes: Sequence[DType]) -> DType:
 
 
 def require_float(dtype: DType) -> DType:
-    """`dtype`, which must be a floating-point one."""
+    """`dtype`, which must be a floating-point one to compute in."""
+    if is_bfloat16(dtype):
+        raise InvalidArgument(ONLY_STORED)
     if dtype.kind != "f":
         raise InvalidArgument(f"needs a floating-point dtype, not {dtype}")
     return dtype
 
 
-def computing_dtype(dtype: DType) -> DType:
-    """The dtype in which arithmetic on `dtype` is done: float16 is only a way to store numbers."""
-    return FLOAT32 if dtype == FLOAT16 else dtype
+def check_bfloat16(allowed: Sequence[int] | None, inputs: Sequence[Spec], outputs: Sequence[DType] = ()) -> None:
+    """Refuse bfloat16 except at the `allowed` positions among the inputs, and unless that is None, in the outputs."""
+    others = [spec.dtype for at, spec in enumerate(inputs) if at not in (allowed or ())]
+    if any(map(is_bfloat16, [*others, *(outputs if allowed is None else ())])):
+        raise InvalidArgument(ONLY_STORED)
 
 
 def common_shape(specs: Sequence[Spec]) -> Shape:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from nbtensor.core.arguments import is_float
 from nbtensor.core.array import OVERWRITTEN, TRACED, WRITTEN_AT, Array, Hollow, Tensor, alias, hollow, wrap
 from nbtensor.core.errors import MXNetError
 from nbtensor.core.graph import Entry, Leaf, Node
@@ -130,12 +131,12 @@ def takes_gradient(step: Step, position: int = 0) -> bool:
 
     Those that come from floating-point numbers are constant in them, and need not be able to hold a gradient.
     """
-    if step.node.values[position]._spec.dtype.kind == "f":
+    if is_float(step.node.values[position]._spec.dtype):
         return True
     entries = [step.node.inputs[position]]
     seen = set(entries)
     for node, index in filter(None, entries):
-        if node.cut_at or (node.grad._spec if type(node) is Leaf else node.plan.outputs[index]).dtype.kind == "f":
+        if node.cut_at or is_float((node.grad._spec if type(node) is Leaf else node.plan.outputs[index]).dtype):
             continue
         if node.op is None:
             return True

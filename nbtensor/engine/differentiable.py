@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from nbtensor.core.arguments import is_float
 from nbtensor.core.array import OVERWRITTEN, Array, Hollow, Tensor, alias, hollow, wrap
 from nbtensor.core.context import backend_of
 from nbtensor.core.dispatch import record
@@ -87,7 +88,7 @@ class Differentiable:
         self.kept = {entry: None for entry in reads if entry not in self.recomputed}
         trained = {node for node, stype in zip(trace.variables, wanted or (), strict=False) if stype}
         # What a pass to all leaves will want, unless integers make that depend on where they came from.
-        is_known = wanted is not None and all(node.plan.dtype.kind == "f" for node in trained)
+        is_known = wanted is not None and all(is_float(node.plan.dtype) for node in trained)
         self.usually_wanted = tuple(wanted or ()) if is_known else None
         self.forward = Program(trace, self.heads, self.kept, {*weights} - trained, jit=jit)
         self._plan = Plan([node.plan.spec for node in trace.variables], self.specs, True)
@@ -96,7 +97,7 @@ class Differentiable:
         trace = Trace()
         trace.forward_labels = self.trace.labels
         used = [index for index, stype in enumerate(head_stypes) if stype]
-        head_grads = [trace.variable(self.specs[index].stored_as(head_stypes[index] or DENSE)) for index in used]
+        head_grads = [trace.variable(self.specs[at].for_gradient().stored_as(head_stypes[at] or DENSE)) for at in used]
         variables = [(node, 0) for node in self.trace.variables]
         targets = {entry: stype for entry, stype in zip(variables, wanted, strict=True) if stype}
         with Scope(False, None), trace.active():
@@ -140,7 +141,7 @@ class Differentiable:
 
     def _plan_usual(self, index: int) -> _Usual | None:
         if self.usually_wanted is not None:
-            spec = self.specs[index].stored_as(DENSE).unmasked()
+            spec = self.specs[index].for_gradient().stored_as(DENSE).unmasked()
             ones = backend_of(spec.ctx).full(spec.shape, spec.dtype, 1) if spec.size <= _MOST_ONES_KEPT else None
             self._usual[index] = _Usual(self.backward(self._from_one(index), self.usually_wanted), spec, ones)
         return self._usual[index]

@@ -70,8 +70,9 @@ def seeds(heads: Any, head_grads: Any) -> tuple[list[Entry], list[Tensor]]:
                 raise MXNetError(ALREADY_FREED)
             if grad is not None:
                 check_fits(array_list(grad, "head gradients")[0], array, "the head gradient")
+                grad = grad.astype(array._spec.for_gradient().dtype, copy=False)
             entries.append(array._entry)
-            grads.append(ones_of(array) if grad is None else grad.as_in_context(array.ctx))
+            grads.append(ones_of(array._spec.for_gradient()) if grad is None else grad.as_in_context(array.ctx))
     if not entries:
         raise MXNetError(
             "cannot differentiate an array that is not in a recorded graph: compute it inside "

@@ -100,6 +100,8 @@ class Executor:
         self._position = {name: position for position, name in enumerate(graph.specs)}
         self._inputs = [bound[name] for name in graph.specs]
         stored = {name: grad for name, grad in grads.items() if grad_reqs[name] != "null"}
+        if halves := [name for name, grad in stored.items() if grad._spec is not grad._spec.for_gradient()]:
+            raise InvalidArgument(f"{halves[0]!r} is bfloat16, which only Gluon trains; give it the grad_req 'null'")
         self._destinations = [(self._position[name], grad, grad_reqs[name]) for name, grad in stored.items()]
         # Integers beside floating-point weights are data, such as pixels, whose buffers could not hold a gradient.
         wanted = {name: grad for name, grad in stored.items() if grad._spec.dtype.kind == "f"} or stored

@@ -23,11 +23,13 @@ from nbtensor.gluon.initial_values import InitLike, as_initializer, initial_valu
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.stored_values import write_values
 from nbtensor.ndarray.streamed import assemble_all
+from nbtensor.operators.lookup.rows import look_up
 from nbtensor.operators.shape.creation import zeros
 from nbtensor.tables.hashed_lookup import HashedLookup, stand_in_for
 from nbtensor.tables.id_map import IdMap
 from nbtensor.tables.row_changes import arrays_in, drop_rows, restart_rows, set_height
 from nbtensor_ops.backend import Buffer, HostArray
+from nbtensor_ops.dtypes import working_dtype
 
 if TYPE_CHECKING:
     from nbtensor.initializer.base import Filler
@@ -46,6 +48,7 @@ os.register_at_fork(after_in_child=_lookups._at_fork_reinit)  # type: ignore[att
 class HashedWeight(Parameter):
     """A dense array with a row for each slot of `_map`, and then spare rows. It grows in place, by doubling."""
 
+    _rounds_at_random = True
     _saved_beside = (_IDS, _LAST_USED)
     # A distributed Trainer's way to have every rank `_admit` the ids of all.
     _share_ids: weakref.WeakMethod[Callable[[Parameter, HostArray], None]] | None = None
@@ -58,7 +61,7 @@ class HashedWeight(Parameter):
         self._forget_links()
         shape = len(id_map.held.records), width
         super().__init__("weight", shape=shape, dtype=dtype, init=init, grad_stype=ROW_SPARSE)
-        require_float(self._dtype)
+        require_float(working_dtype(self._dtype))
 
     def _forget_links(self) -> None:
         self._stand_ins: dict[Context, Tensor] = {}
@@ -120,7 +123,7 @@ class HashedWeight(Parameter):
                 return self._arrays[ctx]._data, slots
             backend = backend_of(ctx)
             placed = backend.from_host(slots, INT64) if ctx.device_type == "gpu" else slots
-            return backend.gather_rows(self._arrays[ctx]._data, placed), placed
+            return look_up(backend, self._arrays[ctx]._data, placed), placed
 
     def _note(self, ids: HostArray, slots: HostArray, any_absent: bool) -> bool:
         """Count a training call, and return whether that may have changed a slot."""

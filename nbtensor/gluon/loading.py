@@ -17,10 +17,11 @@ from nbtensor.core.writes import last_write, memory_id
 from nbtensor.gluon.initial_values import Contexts, as_contexts
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.tracing.changes import changes
-from nbtensor.ndarray.file_rows import file_source_of
+from nbtensor.ndarray.file_rows import file_source_of, holds_bfloat16
 from nbtensor.ndarray.files import read_file, save
 from nbtensor.ndarray.streamed import RowSource, row_spans, stream_into
 from nbtensor_ops.backend import HostArray
+from nbtensor_ops.dtypes import is_bfloat16
 
 _MAX_NAMES_SHOWN = 8
 # In an exported graph, the variables for arrays that forward used but that are not parameters.
@@ -154,7 +155,7 @@ def _set_all(
         if parameter in attempted:
             changes.note_replaced_arrays()  # the first attempt may have stopped just short of that
         attempted.add(parameter)
-        if takes_dtype:
+        if takes_dtype and not _has_dtype_of(parameter, value):
             parameter.cast(value.dtype)
         loaders[parameter](value, contexts, is_disposable)
 
@@ -166,6 +167,11 @@ def _set_all(
     run_to_end([functools.partial(set_one, *item) for item in values.items()], bar_all)
 
 
+def _has_dtype_of(parameter: Parameter, value: Tensor) -> bool:
+    """bfloat16 comes out of a file as float32."""
+    return value.dtype == parameter.dtype or (is_bfloat16(parameter.dtype) and holds_bfloat16(value))
+
+
 def _checked_loader(
     parameter: Parameter, name: str, values: Mapping[str, Tensor], cast_dtype: bool
 ) -> Callable[..., None]:
@@ -174,7 +180,7 @@ def _checked_loader(
         if not isinstance(given, Tensor):
             raise WrongType(f"the value of parameter {name!r} must be an NDArray, not {type(given).__name__}")
     loader = parameter._loader(name, value, beside)
-    if value.dtype != parameter.dtype and not cast_dtype:
+    if not cast_dtype and not _has_dtype_of(parameter, value):
         raise InvalidArgument(
             f"parameter {name!r} has dtype {parameter.dtype}, but got dtype {value._spec.dtype}; "
             "pass cast_dtype=True to convert it"

@@ -74,6 +74,8 @@ class Parameter:
     _is_indexed = False
     # A file of parameters may have further arrays for this one, under its name with these endings.
     _saved_beside: tuple[str, ...] = ()
+    # Set by the layers that hold tables: whether steps round float16 values at random. bfloat16 ones always are.
+    _rounds_at_random = False
     # A distributed Trainer's way to make newly drawn values the same on every rank.
     _share_drawn: weakref.WeakMethod[Callable[[Parameter], None]] | None = None
 
@@ -165,7 +167,7 @@ class Parameter:
 
     @property
     def dtype(self) -> DType:
-        """The NumPy dtype of the values and the gradient. Assigning is `cast`."""
+        """The NumPy dtype of the values, and unless it is bfloat16, of the gradient. Assigning is `cast`."""
         return self._dtype
 
     @dtype.setter
@@ -262,7 +264,8 @@ class Parameter:
             array._entry = None
             return
         with real_arrays():
-            array._entry = Leaf(zeros_of(array, self._grad_stype) if grad is None else grad, self._grad_req), 0
+            grad = zeros_of(array._spec.for_gradient(), self._grad_stype) if grad is None else grad
+            array._entry = Leaf(grad, self._grad_req), 0
 
     def set_data(self, data: Any) -> None:
         """Copy `data`, of any storage type and dtype, into the values on every context."""
@@ -301,7 +304,7 @@ class Parameter:
         with real_arrays():
             for ctx, old in self._arrays.items():
                 new = arrays[ctx] = old.astype(dtype)
-                self._attach(new, None if old.grad is None else old.grad.astype(dtype))
+                self._attach(new, None if old.grad is None else old.grad.astype(new._spec.for_gradient().dtype))
                 if (old_leaf := leaf_of(old)) and (new_leaf := leaf_of(new)):
                     new_leaf.is_fresh = old_leaf.is_fresh
         self._dtype, self._arrays, self._var = dtype, arrays, None

@@ -17,6 +17,7 @@ from nbtensor.ndarray.conversion import as_host, check_integers_fit
 from nbtensor.ndarray.streamed import RowSource, row_spans
 from nbtensor_ops import random_bits
 from nbtensor_ops.backend import Buffer, HostArray
+from nbtensor_ops.dtypes import working_dtype
 from nbtensor_ops.language import Formula
 
 # Makes a block from the random key, its first row and its shape.
@@ -86,13 +87,15 @@ def fill_with(arr: Fillable, value: Any) -> None:
 
 
 def _draw(arr: Fillable, distribution: Formula, offset: float, scale: float) -> None:
-    backend, dtype = backend_of(arr.ctx), as_dtype(arr.dtype)
+    backend, stored = backend_of(arr.ctx), as_dtype(arr.dtype)
+    dtype = working_dtype(stored)
     if dtype.kind != "f":
         raise InvalidArgument(f"a random initializer needs a floating-point array, not {dtype}")
 
     def make_block(key: int, start: int, shape: Shape) -> Buffer:
         own_key = int.from_bytes(hashlib.blake2b(b"%d %d" % (key, start), digest_size=8).digest()) >> 1
-        return backend.sample(distribution, own_key, shape, dtype, float(offset), float(scale))
+        block = backend.sample(distribution, own_key, shape, dtype, float(offset), float(scale))
+        return block if dtype == stored else backend.cast(block, stored)
 
     _fill(arr, make_block, next_key(arr.ctx))
 

@@ -91,6 +91,8 @@ class DistributedStore(KVStore):
         for key, value in values.items():
             if value.stype == CSR:
                 raise InvalidArgument(f"a distributed kvstore cannot hold the csr value of {key!r}")
+            if value._spec is not value._spec.for_gradient():
+                raise InvalidArgument(f"the value of {key!r} is bfloat16, which only a Trainer shares among ranks")
             self._check_optimizer(getattr(self._updater, "optimizer", None), value.stype == ROW_SPARSE)
         self._world.meet(f"init of {[(key, value.stype, *layout_of(value)) for key, value in values.items()]}")
         self._values.update({key: self._shared(value) for key, value in values.items()})

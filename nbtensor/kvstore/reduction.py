@@ -22,7 +22,7 @@ _SMALL_BYTES = 1 << 18
 
 def _dense_values(pushed: Tensor | None, stored: Tensor) -> HostArray:
     if pushed is None:
-        values = np.zeros(stored.size, stored.dtype)
+        values = np.zeros(stored.size, stored._spec.for_gradient().dtype)
     else:
         backend = backend_of(pushed.ctx)
         values = backend.to_host(storage.as_dense(backend, pushed._data)).reshape(-1)
@@ -39,14 +39,14 @@ def _sum_dense(world: World, stored: Mapping[Key, Tensor], pushed: Mapping[Key, 
         parts, start = list(batch.values()), 0
         total = world.sum(parts[0] if len(parts) == 1 else np.concatenate(parts))
         for key in batch:
-            spec = stored[key]._spec
+            spec = stored[key]._spec.for_gradient()
             values = total[start : start + spec.size].reshape(spec.shape)
             sums[key], start = adopt(backend_of(spec.ctx).from_host(values, spec.dtype), spec.ctx), start + spec.size
     return sums
 
 
 def _sum_rows(world: World, stored: Tensor, pushed: Tensor | None, counts: HostArray) -> Tensor:
-    nothing = np.empty(0, INT64), np.empty((0, *stored.shape[1:]), stored.dtype)
+    nothing = np.empty(0, INT64), np.empty((0, *stored.shape[1:]), stored._spec.for_gradient().dtype)
     rows, values = nothing if pushed is None else host_rows(pushed)
     return sum_of_parts(stored._spec, world.gather_rows(rows, counts), world.gather_rows(values, counts), counts)
 

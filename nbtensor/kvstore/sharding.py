@@ -45,6 +45,7 @@ def host_rows(array: Tensor) -> HostRows:
 
 def sum_of_parts(spec: Spec, rows: HostArray, values: HostArray, counts: HostArray) -> Tensor:
     """The row_sparse sum, in the order of the ranks, of the `counts[r]` rows that came from each rank r."""
+    spec = spec.for_gradient()
     backend, bounds = backend_of(spec.ctx), counts.cumsum()[:-1]
     ids, data = backend.from_host(rows, INT64), backend.from_host(values, spec.dtype)
     spans = zip([0, *bounds.tolist()], counts.tolist(), strict=True)
@@ -96,8 +97,8 @@ class Table:
         received = self.world.exchange_counts(sent)
         return order, sent, received, self.world.exchange_rows(rows[order] // self.world.size, sent, received)
 
-    def _deliver(self, part: HostRows | None) -> tuple[HostArray, HostArray, HostArray]:
-        rows, values = part or (_NO_ROWS, np.empty((0, *self.shape[1:]), self.dtype))
+    def _deliver(self, part: HostRows | None, spec: Spec) -> tuple[HostArray, HostArray, HostArray]:
+        rows, values = part or (_NO_ROWS, np.empty((0, *self.shape[1:]), spec.dtype))
         order, sent, received, positions = self._address(rows)
         return positions, self.world.exchange_rows(values.take(order, 0), sent, received), received
 
@@ -118,7 +119,7 @@ class Table:
 
     def sum_for_shard(self, part: HostRows | None) -> Tensor:
         """The sum of what every rank has for this rank's rows, as a row_sparse array in the shape of `shard`."""
-        return sum_of_parts(self.shard._spec, *self._deliver(part))
+        return sum_of_parts(self.shard._spec, *self._deliver(part, self._spec.for_gradient()))
 
     def scatter(self, value: Tensor, root: int = 0) -> None:
         """Take the values that `root` has. `value` is not looked at on the other ranks."""
@@ -133,7 +134,7 @@ class Table:
             if not self.world.gather(np.array([rows is not None])).any():
                 return
             part = None if rows is None or values is None else (rows, values.astype(self.dtype, copy=False))
-            self._put(self.shard, *self._deliver(part)[:2])
+            self._put(self.shard, *self._deliver(part, self._spec)[:2])
 
     def assign(self, value: Tensor) -> None:
         """Meet the other ranks, and take the values that rank 0 has."""

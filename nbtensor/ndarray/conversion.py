@@ -11,6 +11,7 @@ from nbtensor.core.context import Context, backend_of
 from nbtensor.core.errors import InvalidArgument, WrongType, user_frame, warn_of_rounded_integer
 from nbtensor.core.modes import local
 from nbtensor_ops.backend import HostArray
+from nbtensor_ops.dtypes import is_bfloat16
 
 
 def is_pandas(source: Any) -> bool:
@@ -39,7 +40,7 @@ def as_host(source: Any, what: str = "the source") -> HostArray:
             values = values.astype(np.float64)
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidArgument(f"{what} is not a rectangular array of numbers: {error}") from None
-    if values.dtype.kind not in "fiub":
+    if values.dtype.kind not in "fiub" and not is_bfloat16(values.dtype):
         raise WrongType(f"{what} must hold real numbers, but is a {type(source).__name__} of {values.dtype}")
     return values
 

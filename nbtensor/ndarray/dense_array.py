@@ -288,7 +288,7 @@ class NDArray(Array, Methods):
 
     def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
         """Give the array a gradient buffer of zeros, by default in its own storage type, and cut its history."""
-        self._entry = Leaf(zeros_of(self, stype), as_choice(grad_req, "grad_req", GRAD_REQS)), 0
+        self._entry = Leaf(zeros_of(self._spec.for_gradient(), stype), as_choice(grad_req, "grad_req", GRAD_REQS)), 0
 
     @property
     def grad(self) -> Any:

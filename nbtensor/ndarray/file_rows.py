@@ -8,14 +8,16 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from nbtensor.core.arguments import INT64, DType, Shape
+from nbtensor.core.arguments import FLOAT32, INT64, DType, Shape
+from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context, backend_of
 from nbtensor.core.errors import FormatError
 from nbtensor.core.launch import launched_ranks
 from nbtensor.core.spec import DENSE, Spec
-from nbtensor.core.storage import RowSparse, Storage
+from nbtensor.core.storage import RowSparse, Storage, values_of
 from nbtensor.ndarray.streamed import BLOCK_ELEMENTS, RowSource, row_spans, source_of
 from nbtensor_ops.backend import Buffer, HostArray
+from nbtensor_ops.dtypes import bfloat16
 
 BLOCK_BYTES = 1 << 22
 _PAGE_BYTES = 1 << 12
@@ -99,6 +101,16 @@ class FileRows(RowSource):
         return last < count
 
 
+class Bfloat16FileRows(FileRows):
+    """The rows of a float32 array that its file holds as bfloat16. They go to a bfloat16 table as they are."""
+
+    def __init__(self, file: HeldFile, offset: int, shape: Shape) -> None:
+        super().__init__(file, offset, shape, bfloat16())
+
+    def block(self, start: int, stop: int) -> HostArray:
+        return super().block(start, stop).astype(FLOAT32)
+
+
 class SomeFileRows(RowSource):
     """The `values` of the rows with the rising `numbers`. All other rows are zero."""
 
@@ -112,8 +124,9 @@ class SomeFileRows(RowSource):
 
     def block(self, start: int, stop: int) -> HostArray:
         span = self._stored_before(start), self._stored_before(stop)
-        rows = np.zeros((stop - start, *self._values.shape[1:]), self._values.dtype)
-        rows[self._numbers.block(*span) - start] = self._values.block(*span)
+        stored = self._values.block(*span)
+        rows = np.zeros((stop - start, *self._values.shape[1:]), stored.dtype)
+        rows[self._numbers.block(*span) - start] = stored
         return rows
 
     def write_to(self, values: Buffer, ctx: Context, is_zeroed: bool = False) -> None:
@@ -145,6 +158,19 @@ def file_source_of(array: Any) -> RowSource | None:
     """The source of an array that is still in its file."""
     source = source_of(array)
     return source if isinstance(source, FileRows | SomeFileRows) else None
+
+
+def holds_bfloat16(array: Tensor) -> bool:
+    """Whether `array` is float32 that bfloat16 holds exactly, as it is if a file had it as that."""
+    source = source_of(array)
+    if array._spec.dtype != FLOAT32 or isinstance(source, Bfloat16FileRows):
+        return array._spec.dtype == FLOAT32
+    if source is not None:
+        blocks = (source.block(*span) for span in row_spans(array.shape))
+    else:
+        flat = values_of(array._data).reshape(-1)
+        blocks = (backend_of(array.ctx).to_host(flat[start:stop]) for start, stop in row_spans(flat.shape))
+    return not any((block.view(np.uint32) & 0xFFFF).any() for block in blocks)
 
 
 def source_to_read_now(array: Any) -> RowSource | None:

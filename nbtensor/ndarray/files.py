@@ -21,10 +21,11 @@ from nbtensor.core.storage import snapshot, values_of
 from nbtensor.ndarray.canonical import as_indices, from_compressed, from_rows
 from nbtensor.ndarray.dense_array import RECORD_READER, NDArray
 from nbtensor.ndarray.file_kinds import ARRAYS_START, ZIP_STARTS, known_kind
-from nbtensor.ndarray.file_rows import FileRows, HeldFile, is_worth_leaving, sparse_rows
+from nbtensor.ndarray.file_rows import Bfloat16FileRows, FileRows, HeldFile, is_worth_leaving, sparse_rows
 from nbtensor.ndarray.streamed import full_source_of, row_number_blocks, row_spans, streamed, write_once
 from nbtensor_ops import cpu as host
 from nbtensor_ops.backend import HostArray
+from nbtensor_ops.dtypes import is_bfloat16
 
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 
@@ -32,6 +33,7 @@ _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _STYPES = (DENSE, ROW_SPARSE, CSR)
 _DTYPES = tuple(map(np.dtype, ("f4", "f8", "f2", "u1", "i4", "i1", "i8", "?", "i2", "u2", "u4", "u8")))
 _BFLOAT16 = len(_DTYPES)
+_LOADED_AS = (*_DTYPES, FLOAT32)
 
 _INDEX_FIELDS = {DENSE: (), ROW_SPARSE: ("indices",), CSR: ("indptr", "indices")}
 _SMALLEST_RECORD = 20
@@ -83,6 +85,10 @@ def _packed_shape(shape: Shape) -> bytes:
     return struct.pack(f"<i{len(shape)}q", len(shape), *shape)
 
 
+def _stored_bytes(shape: Shape, code: int) -> int:
+    return math.prod(shape) * (2 if code == _BFLOAT16 else _DTYPES[code].itemsize)
+
+
 def _bytes_of(buffer: HostArray) -> Any:
     return buffer.reshape(-1).view(np.uint8)
 
@@ -102,7 +108,8 @@ def _write_record(file: BinaryIO, array: NDArray, version: int) -> None:
     if parts[1:]:
         file.write(_packed_shape(parts[0][0]))
     file.write(_packed_shape(array.shape))
-    file.write(struct.pack("<3i", array.ctx.device_typeid, array.ctx.device_id, _DTYPES.index(array._spec.dtype)))
+    code = _BFLOAT16 if is_bfloat16(array._spec.dtype) else _DTYPES.index(array._spec.dtype)
+    file.write(struct.pack("<3i", array.ctx.device_typeid, array.ctx.device_id, code))
     for shape, _ in parts[1:]:
         file.write(struct.pack("<i", _DTYPES.index(INT64)) + _packed_shape(shape))
     for _, blocks in parts:
@@ -113,7 +120,7 @@ def _write_record(file: BinaryIO, array: NDArray, version: int) -> None:
 def load(fname: FilePath) -> Any:
     """Read a list or a dict of arrays that `save`, or any version of MXNet, wrote.
 
-    Arrays go to the GPU that they were saved from if this machine has it, else to the CPU.
+    Arrays go to the GPU that they were saved from if this machine has it, else to the CPU. bfloat16 becomes float32.
     A damaged file raises an error that names it and the cause.
     """
     return read_file(fname, is_for_refill=False)
@@ -263,29 +270,30 @@ class _Reader:
         shape = self.shape(may_be_scalar=version == _V3) if version in (_V1, _V2, _V3) else self.shape(version, "I")
         ctx, code = self.context(), self.dtype_code()
         if self.may_leave(shape, code, has_every_row=True):
-            return streamed(spec_of(shape, _DTYPES[code], DENSE, ctx), self.skipped(shape, _DTYPES[code]))
+            return streamed(spec_of(shape, _LOADED_AS[code], DENSE, ctx), self.skipped(shape, code))
         return adopt(self.values(shape, code), cpu()).as_in_context(ctx)
 
     def may_leave(self, shape: Shape, code: int, has_every_row: bool) -> bool:
-        if code == _BFLOAT16 or math.prod(shape) * _DTYPES[code].itemsize > self.left:
+        if _stored_bytes(shape, code) > self.left:
             return False
-        return is_worth_leaving(self.file, shape, _DTYPES[code], self.is_for_refill, has_every_row)
+        return is_worth_leaving(self.file, shape, _LOADED_AS[code], self.is_for_refill, has_every_row)
 
     @functools.cached_property
     def held(self) -> HeldFile:
         return HeldFile(self.file)
 
-    def skipped(self, shape: Shape, dtype: DType) -> FileRows:
-        rows, size = FileRows(self.held, self.file.tell(), shape, dtype), math.prod(shape) * dtype.itemsize
+    def skipped(self, shape: Shape, code: int) -> FileRows:
+        place, size = (self.held, self.file.tell(), shape), _stored_bytes(shape, code)
+        rows = Bfloat16FileRows(*place) if code == _BFLOAT16 else FileRows(*place, _DTYPES[code])
         self.claim(size)
         self.file.seek(size, os.SEEK_CUR)
         return rows
 
-    def rows_left_in_file(self, spec: Spec, stored: Shape) -> NDArray | None:
+    def rows_left_in_file(self, spec: Spec, stored: Shape, code: int) -> NDArray | None:
         """A row_sparse array; or None, with nothing read, if its rows have to be sorted or refused."""
         position, left = self.file.tell(), self.left
-        values = self.skipped(stored + spec.shape[1:], spec.dtype)
-        source = sparse_rows(self.skipped(stored, INT64), values, spec.shape[0])
+        values = self.skipped(stored + spec.shape[1:], code)
+        source = sparse_rows(self.skipped(stored, _DTYPES.index(INT64)), values, spec.shape[0])
         if source is not None:
             return streamed(spec, source)
         self.file.seek(position)
@@ -305,7 +313,7 @@ class _Reader:
         stored = headers[-1][0]
         has_plain_rows = stype == ROW_SPARSE and headers[0][1] == INT64
         if has_plain_rows and self.may_leave(stored + shape[1:], code, stored == shape[:1]):
-            left = self.rows_left_in_file(spec_of(shape, _DTYPES[code], stype, ctx), stored)
+            left = self.rows_left_in_file(spec_of(shape, _LOADED_AS[code], stype, ctx), stored, code)
             if left is not None:
                 return left
         values = self.values(stored if stype == CSR else stored + shape[1:], code)

@@ -26,6 +26,7 @@ from nbtensor.operators.elementwise.pointwise import Rule, unify
 from nbtensor.operators.shape.slicing import shifted
 from nbtensor_ops import update_rules
 from nbtensor_ops.backend import Buffer
+from nbtensor_ops.dtypes import computing_dtype, working_dtype
 
 # A step over all rows makes a row-sparse gradient dense this many elements at a time.
 _BLOCK = 1 << 20
@@ -161,8 +162,9 @@ class Update(Op):
         inputs[:count] = [unify(*inputs[:count], outputs[0])] * count
 
     def infer_dtype(self, *inputs: DType) -> DType | list[DType]:
-        states = [FLOAT16 if inputs[0] == FLOAT16 and dtype == FLOAT32 else dtype for dtype in inputs[2:]]
-        return super().infer_dtype(*inputs[:2], *states)
+        own, wide = working_dtype(inputs[0]), computing_dtype(inputs[0])
+        super().infer_dtype(own, inputs[1], *[own if dtype == wide else dtype for dtype in inputs[2:]])
+        return inputs[0]
 
     def gradient(self, step: Step, grad: Tensor, *inputs: Tensor) -> NoReturn:
         raise MXNetError(f"{self.name} has no gradient; detach its inputs, or write the update with other operators")
@@ -228,6 +230,12 @@ class _UpdateInPlace(Update):
         elif len(grad.indices):
             plan.backend.update(self.rule, grad.indices, grad.values, weight, rest[:-1], rest[-1])
         return weight
+
+
+class OptimizerStep(_UpdateInPlace):
+    """An optimizer counts its steps, and so has the key that a bfloat16 weight needs to be rounded at random."""
+
+    bfloat16_inputs = (0,)
 
 
 def _update(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from nbtensor.core import storage, writes
-from nbtensor.core.arguments import FLOAT16, FLOAT32, DType, Shape, as_bool, as_float, as_int
+from nbtensor.core.arguments import FLOAT32, DType, Shape, as_bool, as_float, as_int
 from nbtensor.core.array import Array, Tensor, adopt
 from nbtensor.core.context import backend_of
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
@@ -16,8 +16,9 @@ from nbtensor.lr_scheduler import starting_at
 from nbtensor.operators.shape.creation import zeros
 from nbtensor.operators.updates import prepare_step
 from nbtensor.optimizer.room import Room
-from nbtensor.optimizer.rules import refresh_master, state_dtype, stores_every_row, widened
+from nbtensor.optimizer.rules import refresh_master, rounding_key, state_dtype, stores_every_row, widened
 from nbtensor.tables.mapped import copy_beside, mapping_of, zeros_beside
+from nbtensor_ops.dtypes import is_bfloat16, is_half, working_dtype
 
 if TYPE_CHECKING:
     from nbtensor.optimizer.books import Books
@@ -73,7 +74,8 @@ def check_pair(weight: Tensor, grad: Tensor) -> None:
     for what, array in (("weight", weight), ("gradient", grad)):
         if not isinstance(array, Array):
             raise WrongType(f"the {what} must be an NDArray, not {type(array).__name__}")
-    if weight.shape != grad.shape or weight.dtype != grad.dtype or backend_of(weight.ctx) is not backend_of(grad.ctx):
+    is_alike = (weight.shape, working_dtype(weight._spec.dtype)) == (grad.shape, grad._spec.dtype)
+    if not is_alike or backend_of(weight.ctx) is not backend_of(grad.ctx):
         raise InvalidArgument(f"the weight is {_describe(weight)}, but its gradient is {_describe(grad)}")
 
 
@@ -87,8 +89,8 @@ class Optimizer:
     Gradients are multiplied by `rescale_grad`, then limited to a positive `clip_gradient` either way. An `lr_scheduler`
     starts from `learning_rate`, if that is given. Per-weight multipliers of the rate and of the decay `wd` come from
     `param_dict` (Gluon parameters), or else `set_lr_mult`, `set_wd_mult` and the attributes of `sym`. Of the names
-    in `param_idx2name`, only those that end in `_weight` or `_gamma` decay. With `multi_precision`, a float16
-    weight is stepped in a float32 copy.
+    in `param_idx2name`, only those that end in `_weight` or `_gamma` decay. With `multi_precision`, a float16 or
+    bfloat16 weight is stepped in a float32 copy.
     """
 
     opt_registry: dict[str, type] = {}
@@ -191,14 +193,14 @@ class Optimizer:
 
     def create_state_multi_precision(self, index: Index, weight: Tensor) -> Any:
         """`create_state`, or the pair of a float32 copy and its state if `multi_precision` applies."""
-        if not (self.multi_precision and weight._spec.dtype == FLOAT16):
+        if not (self.multi_precision and is_half(weight._spec.dtype)):
             return self.create_state(index, weight)
         master = copied_state(weight, FLOAT32)
         return master, self.create_state(index, master)
 
     def update_multi_precision(self, index: Index, weight: Tensor, grad: Tensor, state: Any) -> None:
         """`update`, for a state from `create_state_multi_precision`."""
-        if not (self.multi_precision and weight._spec.dtype == FLOAT16):
+        if not (self.multi_precision and is_half(weight._spec.dtype)):
             self.update(index, weight, grad, state)
             return
         master, state = state
@@ -253,6 +255,15 @@ class Optimizer:
             counts[key] = count = counts.get(key, self.begin_num_update) + 1
             if count + self._earlier_updates > self.num_update:
                 self.num_update = count + self._earlier_updates
+
+    def _rounding_key(self, index: Index, weight: Tensor) -> int:
+        """For the step that has just been counted; 0 if `weight` is rounded to the nearest, or not at all."""
+        dtype = weight._spec.dtype
+        if dtype.itemsize != 2 or not (
+            getattr(self.param_dict.get(index), "_rounds_at_random", 0) or is_bfloat16(dtype)
+        ):
+            return 0
+        return rounding_key(index, self._index_update_count[index])
 
     def _multiplier(self, index: Index, table: Mapping[Index, float]) -> float:
         return table[index] if index in table else table.get(self.idx2name.get(index, index), 1.0)

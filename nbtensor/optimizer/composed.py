@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Unpack
 
 from nbtensor.core import storage, writes
-from nbtensor.core.arguments import as_bool, as_choice, as_int
+from nbtensor.core.arguments import FLOAT32, as_bool, as_choice, as_int, is_float
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context, backend_of
 from nbtensor.core.derived import forget_derived
@@ -16,12 +16,15 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import Scope
 from nbtensor.core.random_keys import next_key
 from nbtensor.core.spec import CSR, DENSE
+from nbtensor.ndarray.streamed import row_spans
 from nbtensor.operators.updates import Piece, dense_pieces
 from nbtensor.optimizer.base import Index, LazyOptimizer, at_least_zero, check_pair, decay_rate, register, zero_state
 from nbtensor.optimizer.fused import SGD, Numbers
 from nbtensor.optimizer.room import Room
 from nbtensor.optimizer.rules import state_arrays, state_dtype, stores_every_row, widened
 from nbtensor_ops import update_rules
+from nbtensor_ops.backend import Buffer
+from nbtensor_ops.dtypes import is_half
 
 if TYPE_CHECKING:
     from nbtensor.optimizer.settings import LazySettingsButPrecision, LazySettingsButRate, Settings
@@ -30,8 +33,19 @@ Pieces = Callable[[], Iterable[Piece]]
 
 
 def _norm(array: Tensor) -> float:
-    values, hyper = storage.values_of(array._data), (0.0,) * update_rules.HYPERPARAMETERS
-    return backend_of(array.ctx).step_lengths(update_rules.raw_gradient, None, values, values, (), hyper)[0]
+    backend, values, hyper = (
+        backend_of(array.ctx),
+        storage.values_of(array._data),
+        (0.0,) * update_rules.HYPERPARAMETERS,
+    )
+
+    def length(x: Buffer) -> float:
+        return backend.step_lengths(update_rules.raw_gradient, None, x, x, (), hyper)[0]
+
+    if not is_half(values.dtype):
+        return length(values)
+    flat = values.reshape(values.size)
+    return math.hypot(*[length(backend.cast(flat[start:stop], FLOAT32)) for start, stop in row_spans(flat.shape)])
 
 
 class _InPieces(LazyOptimizer):
@@ -43,7 +57,7 @@ class _InPieces(LazyOptimizer):
         super().__init__(lazy_update, **kwargs)
 
     def _check(self, weight: Tensor, grad: Tensor, state: Any) -> None:
-        if weight._spec.dtype.kind != "f":
+        if not is_float(weight._spec.dtype):
             raise InvalidArgument(f"{type(self).__name__} needs a floating-point weight, not {weight._spec.dtype}")
         wanted = weight.shape, state_dtype(weight), weight.stype == CSR
         if [(x.shape, x.dtype, x.stype == CSR) for x in state_arrays(state)] != [wanted] * self._state_count:
@@ -56,7 +70,7 @@ class _InPieces(LazyOptimizer):
     def _make_room(self, weight: Tensor, grad: Tensor, state: Any) -> Room:
         return Room(weight.ctx, self._prepare_tables(weight, grad, state_arrays(state)))
 
-    def _step(self, index: Index, ctx: Context, pieces: Pieces) -> None:
+    def _step(self, index: Index, ctx: Context, pieces: Pieces, rounding_key: int) -> None:
         raise NotImplementedError
 
     def update(self, index: Index, weight: Tensor, grad: Tensor, state: Any) -> None:
@@ -69,7 +83,8 @@ class _InPieces(LazyOptimizer):
         for array in arrays:
             writes.note_write(array, grad._data.indices if is_lazy else None)
         tables, backend = [array._data for array in arrays], backend_of(weight.ctx)
-        self._step(index, weight.ctx, functools.partial(dense_pieces, backend, grad._data, tables, is_lazy))
+        pieces = functools.partial(dense_pieces, backend, grad._data, tables, is_lazy)
+        self._step(index, weight.ctx, pieces, self._rounding_key(index, weight))
         forget_derived(weight)
 
 
@@ -105,7 +120,7 @@ class LAMB(_InPieces):
     def create_state(self, index: Index, weight: Tensor) -> Any:
         return zero_state(weight), zero_state(weight)
 
-    def _step(self, index: Index, ctx: Context, pieces: Pieces) -> None:
+    def _step(self, index: Index, ctx: Context, pieces: Pieces, rounding_key: int) -> None:
         backend, steps = backend_of(ctx), self._index_update_count[index]
         first, second = (1 - self.beta1**steps, math.sqrt(1 - self.beta2**steps)) if self.bias_correction else (1, 1)
         shared = self._get_wd(index), self.rescale_grad, self.clip_gradient or 0.0
@@ -117,7 +132,7 @@ class LAMB(_InPieces):
         size = min(max(size, self.lower_bound or 0), self.upper_bound or math.inf)
         rate = self._get_lr(index) * (size / length if size and length else 1)
         for rows, grad, (weight, *states) in pieces():
-            backend.update(update_rules.lamb, rows, grad, weight, states, (rate, *hyper))
+            backend.update(update_rules.adamw, rows, grad, weight, states, (rate, *hyper, rounding_key))
 
 
 @register
@@ -127,12 +142,12 @@ class SGLD(_InPieces):
     _is_random = True
     _state_count = 0
 
-    def _step(self, index: Index, ctx: Context, pieces: Pieces) -> None:
+    def _step(self, index: Index, ctx: Context, pieces: Pieces, rounding_key: int) -> None:
         rate = at_least_zero(self._get_lr(index), "the learning rate of SGLD")
         hyper = rate / 2, self._get_wd(index), self.rescale_grad, self.clip_gradient or 0.0, math.sqrt(rate)
         key, drawn = next_key(ctx), 0
         for rows, grad, (weight,) in pieces():
-            backend_of(ctx).langevin_step(rows, grad, weight, key, drawn, hyper)
+            backend_of(ctx).langevin_step(rows, grad, weight, key, drawn, (*hyper, 0.0, 0.0, 0.0, rounding_key))
             drawn += grad.size
 
 
@@ -225,7 +240,7 @@ class LBSGD(SGD):
                     gathered[:] = [summed]
                     self._update_count(index)
                     return
-                mean = (summed / self.batch_scale).astype(weight.dtype, copy=False)
+                mean = (summed / self.batch_scale).astype(grad.dtype, copy=False)
             # As in MXNet, the rate is the one from before the step is counted.
             self._scaled_rate = self._get_lr(index) * self._multiple(index, weight, mean, seen)
         super().update(index, weight, mean, momentum)

@@ -73,11 +73,12 @@ class Fused(LazyOptimizer):
             return Room(weight.ctx)
         return Room(weight.ctx, self._prepare_tables(weight, grad, self._state_arrays(state)))
 
-    def _count_step(self, index: Index, rescale_grad: float) -> tuple[float, ...]:
-        """Count a step of one weight, and return its hyperparameters as `update_rules` takes them."""
+    def _count_step(self, index: Index, weight: Tensor, rescale_grad: float) -> tuple[float, ...]:
+        """Count a step of one weight, and return the `STEP_NUMBERS` of `update_rules`."""
         self._update_count(index)
         rate, a, b, c, d = self._numbers(index)
-        return rate, self._get_wd(index), rescale_grad, self.clip_gradient or 0.0, a, b, c, d
+        key = self._rounding_key(index, weight) if weight._spec.dtype.itemsize == 2 else 0
+        return rate, self._get_wd(index), rescale_grad, self.clip_gradient or 0.0, a, b, c, d, key
 
     def update(self, index: Index, weight: Tensor, grad: Tensor, state: Any) -> None:
         """Step `weight` and `state` in place. The step is never recorded."""
@@ -85,7 +86,7 @@ class Fused(LazyOptimizer):
         plan = self._plan(self._rule(state), weight, grad, states)
         if local.mode.builder is not None:
             check_writable(weight)
-        hyper = self._count_step(index, self.rescale_grad)
+        hyper = self._count_step(index, weight, self.rescale_grad)
         buffers = [weight._data, grad._data]
         rows = None if grad._spec.stype == DENSE or not self._is_lazy(weight, grad) else grad._data.indices
         note_write(weight, rows)
@@ -155,6 +156,34 @@ class Adam(Fused):
         steps = self._index_update_count[index]
         rate = self._get_lr(index) * math.sqrt(1 - self.beta2**steps) / (1 - self.beta1**steps)
         return rate, 1 - self.beta1, 1 - self.beta2, self.epsilon, 0.0
+
+
+@register
+class AdamW(Adam):
+    """Adam whose decay shrinks the weight by `learning_rate * wd`, outside the averages. `wd` is 0.01 by default.
+
+    As in PyTorch, `epsilon` is added after the bias correction.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float | None = None,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        lazy_update: bool = True,
+        **kwargs: Unpack[SettingsButRate],
+    ) -> None:
+        kwargs.setdefault("wd", 0.01)
+        super().__init__(learning_rate, beta1, beta2, epsilon, lazy_update, **kwargs)
+
+    def _rule(self, state: State) -> Rule:
+        return update_rules.adamw
+
+    def _numbers(self, index: Index) -> Numbers:
+        steps = self._index_update_count[index]
+        first, second = 1 - self.beta1**steps, math.sqrt(1 - self.beta2**steps)
+        return self._get_lr(index), 1 - self.beta1, 1 - self.beta2, self.epsilon * second, second / first
 
 
 @register

@@ -1,6 +1,7 @@
 """Applying the compiled update rules to arrays."""
 
 import functools
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,13 @@ from nbtensor.core.op import Op
 from nbtensor.core.plan import plan_for
 from nbtensor.core.spec import DENSE, ROW_SPARSE
 from nbtensor.operators.elementwise.pointwise import Rule
-from nbtensor.operators.updates import _UpdateInPlace
+from nbtensor.operators.updates import OptimizerStep
 from nbtensor_ops import update_rules
+from nbtensor_ops.dtypes import computing_dtype, is_bfloat16, working_dtype
+
+# The numbers of `refresh_master`.
+_FLOAT16_LIMITS = (0.0, 0.0, 0.0, 0.0, 2.0**-13, 2.0**-25, 65520.0, 0.0)
+_BFLOAT16_LIMITS = (0.0, 0.0, 0.0, 0.0, 2.0**-16, 2.0**-134, (2 - 2.0**-8) * 2.0**127, 0.0)
 
 
 @functools.cache
@@ -26,7 +32,7 @@ def step_operator(rule: Rule, lazy: bool | None, state_count: int) -> Op:
             "the state was made by another optimizer, or with other settings"
         )
     states = ("state",) * state_count
-    return _UpdateInPlace(name=f"the {name} step", rule=rule, state_names=states, lazy=lazy, hyper=(), options={})
+    return OptimizerStep(name=f"the {name} step", rule=rule, state_names=states, lazy=lazy, hyper=(), options={})
 
 
 def state_arrays(state: Any) -> Sequence[Tensor]:
@@ -36,7 +42,12 @@ def state_arrays(state: Any) -> Sequence[Tensor]:
 
 def state_dtype(weight: Tensor) -> DType:
     """The dtype of the state of `weight`. float16 cannot hold the squares of ordinary gradients."""
-    return FLOAT32 if weight._spec.dtype == FLOAT16 else weight._spec.dtype
+    return computing_dtype(weight._spec.dtype)
+
+
+def rounding_key(index: int | str, step: int) -> int:
+    """The key with which one step of one weight rounds at random. It is the same in every process, and never 0."""
+    return int.from_bytes(hashlib.blake2b(f"{index} {step}".encode(), digest_size=4).digest()) or 1
 
 
 def widened(state: Any) -> Any:
@@ -57,9 +68,11 @@ def refresh_master(master: Tensor, weight: Tensor, lazy_grad: Tensor | None) -> 
     Only the rows of `lazy_grad` are looked at, if it is given. Comparing values also finds the writes of other
     libraries, and keeps the extra digits when the weights of a checkpoint are loaded after its states.
     """
-    pattern = weight if lazy_grad is None else lazy_grad
+    dtype = weight._spec.dtype
+    pattern = lazy_grad if lazy_grad is not None else master if is_bfloat16(dtype) else weight
     if lazy_grad is None and weight.stype == ROW_SPARSE and not weight._data.is_full:
-        pattern = weight + master.astype(FLOAT16).tostype(ROW_SPARSE)  # has the rows that either stores
+        own = working_dtype(dtype)
+        pattern = weight.astype(own) + master.astype(own).tostype(ROW_SPARSE)  # has the rows that either stores
     arrays = weight, pattern, master
     plan = plan_for(step_operator(update_rules.refresh_master, True, 1), [array._spec for array in arrays])
-    plan.run(*[array._data for array in arrays], (0.0,) * update_rules.HYPERPARAMETERS)
+    plan.run(*[array._data for array in arrays], _BFLOAT16_LIMITS if is_bfloat16(dtype) else _FLOAT16_LIMITS)

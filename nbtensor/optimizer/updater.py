@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from nbtensor import lr_scheduler
-from nbtensor.core.arguments import FLOAT16, FLOAT32, DTypeLike, Shape
+from nbtensor.core.arguments import FLOAT32, DTypeLike, Shape
 from nbtensor.core.array import Tensor, hollow
 from nbtensor.core.completion import run_to_end
 from nbtensor.core.context import Context
@@ -27,6 +27,7 @@ from nbtensor.optimizer.room import Room, check_room
 from nbtensor.tables.file_state import in_files, to_save
 from nbtensor.tables.mapped import check_not_table
 from nbtensor.tables.table_files import Claim, file_of
+from nbtensor_ops.dtypes import is_half
 
 # The shape of a weight, and the name of its dtype.
 Layout = tuple[tuple[int, ...], str]
@@ -132,7 +133,7 @@ class Updater:
         uninterrupted(apply)
 
     def _has_master(self, weight: Tensor) -> bool:
-        return self.optimizer.multi_precision and weight._spec.dtype == FLOAT16
+        return self.optimizer.multi_precision and is_half(weight._spec.dtype)
 
     def _make_room(self, index: Index, grad: Tensor, weight: Tensor) -> Room:
         optimizer, state = self.optimizer, self.states[index]

@@ -6,8 +6,6 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from nbtensor.core.arguments import MAX_RANK, DType, DTypeLike, as_choice, as_dtype, as_ints, as_shape
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import BUILDERS, Op, PartialShape
@@ -19,7 +17,7 @@ BARE_KEYS = ("lr_mult", "wd_mult", "ctx_group", "force_mirroring", "mirror_stage
 # The position of each is its number in MXNet's files.
 _STYPES = (DENSE, ROW_SPARSE, CSR)
 _DTYPES = ("float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool")
-_DTYPES_BY_NUMBER = {str(n): np.dtype(name) for n, name in enumerate((*_DTYPES, "int16", "uint16", "uint32", "uint64"))}
+_DTYPES_BY_NUMBER = {str(n): x for n, x in enumerate((*_DTYPES, "int16", "uint16", "uint32", "uint64", "bfloat16"))}
 _NUMBERS_BY_DTYPE = {dtype: number for number, dtype in _DTYPES_BY_NUMBER.items()}
 
 # A tuple has at most two numbers for each axis, except for the places at which to split.
@@ -97,7 +95,7 @@ def partial_shape(shape: Any, what: str) -> PartialShape:
 
 def dtype_number(dtype: DTypeLike) -> str:
     """The value of `__dtype__` for a dtype."""
-    return _NUMBERS_BY_DTYPE[as_dtype(dtype)]
+    return _NUMBERS_BY_DTYPE[as_dtype(dtype).name]
 
 
 def stype_number(stype: str) -> str:
@@ -112,7 +110,8 @@ def declared_shape(attrs: Mapping[str, str]) -> PartialShape:
 
 def declared_dtype(attrs: Mapping[str, str]) -> DType | None:
     """The dtype in a variable's attributes."""
-    return _DTYPES_BY_NUMBER.get(as_choice(attrs.get("__dtype__", "-1"), "__dtype__", ("-1", *_DTYPES_BY_NUMBER)))
+    name = _DTYPES_BY_NUMBER.get(as_choice(attrs.get("__dtype__", "-1"), "__dtype__", ("-1", *_DTYPES_BY_NUMBER)))
+    return None if name is None else as_dtype(name)
 
 
 def declared_stype(attrs: Mapping[str, str]) -> str:

@@ -24,6 +24,7 @@ from nbtensor.operators.lookup.ids import refuse_rounded_on_host
 from nbtensor.operators.lookup.padded import FindsRows, sums_at_slots
 from nbtensor.tables.id_map import MOST_SLOTS, IdMap
 from nbtensor_ops.backend import Buffer, HostArray
+from nbtensor_ops.dtypes import working_dtype
 
 _CALLER = "HashEmbedding"
 
@@ -56,6 +57,7 @@ class HashedLookup(FindsRows):
 
     name: str
     free_inputs = (0,)
+    bfloat16_inputs = (1,)
     table: weakref.ref[HashedTable]  # plans outlive tables
     is_training: bool
     evicts: bool
@@ -69,7 +71,7 @@ class HashedLookup(FindsRows):
         return [ids.shape + stand_in.shape[1:] if self.reads else stand_in.shape, ids.shape]
 
     def infer_dtype(self, ids: DType, stand_in: DType) -> list[DType]:
-        return [stand_in, INT64]
+        return [working_dtype(stand_in) if self.reads else stand_in, INT64]
 
     @kernel(DENSE, ROW_SPARSE)
     def rows_and_slots(self, plan: Plan, ids: Buffer, stand_in: RowSparse) -> tuple[Buffer, Buffer]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.core.arguments import FLOAT32, FLOAT64
+from nbtensor.core.arguments import is_float
 from nbtensor.core.array import Tensor, leaf_of
 from nbtensor.core.derived import forget_derived
 from nbtensor.core.graph import Entry, Leaf, Node
@@ -24,7 +24,7 @@ from nbtensor.optimizer.updater import Updater
 from nbtensor.training.tracing import StepTrace
 from nbtensor.training.updates import Target, record_updates
 from nbtensor_ops.launcher import IS_NATIVE
-from nbtensor_ops.update_rules import HYPERPARAMETERS
+from nbtensor_ops.update_rules import STEP_NUMBERS
 
 _call: Callable[[Any], object] = operator.call
 _storage_of = operator.attrgetter("_data")
@@ -37,8 +37,10 @@ def _why_not_native(updater: Updater, index: Index, name: str, weight: Tensor) -
         return f"the optimizer {type(optimizer).__name__} has Python in its update"
     if leaf is None or leaf.grad_req != "write":
         return f"the gradient of {name} is added to an earlier one"
-    if weight.ctx.device_type == "gpu" or weight._spec.dtype not in (FLOAT32, FLOAT64) or not weight.size * weight.ndim:
-        return f"{name} is not a float32 or float64 array with axes on the CPU"
+    if weight.ctx.device_type == "gpu" or not is_float(weight._spec.dtype) or not weight.size * weight.ndim:
+        return f"{name} is not a floating-point array with axes on the CPU"
+    if updater._has_master(weight):
+        return f"{name} is not a float32 or float64 array, and multi_precision steps a copy of it"
     updater._prepare(index, leaf.grad, weight)
     if index in updater._allocating or not stores_every_row(weight):
         return f"the update of {name} is not lazy, or its arrays store only some rows"
@@ -83,7 +85,7 @@ class StepProgram:
         self._target_of = [at for at, target in enumerate(targets) for _ in target.arrays]
         # A hashed table grows in place, and so may during `compute`.
         self._growing = [(x.arrays[0], x.arrays[0]._spec) for x in targets if x.gradient.shape != x.arrays[0].shape]
-        self._numbers = np.zeros(HYPERPARAMETERS * len(targets))
+        self._numbers = np.zeros(STEP_NUMBERS * len(targets))
         self._pack_numbers = functools.partial(struct.Struct(f"{self._numbers.size}d").pack_into, self._numbers.data, 0)
         self._settings = (optimizer, optimizer.lazy_update, targets[0].rule) if targets else None
         with trace.active(), Scope(False, True):
@@ -165,8 +167,8 @@ class StepProgram:
         numbers: list[float] = []
         done: list[object] = []
         try:
-            for index in self._indices:
-                numbers += optimizer._count_step(index, rescale_grad)
+            for index, weight in zip(self._indices, self._weights):  # noqa: B905 (strict is slower)
+                numbers += optimizer._count_step(index, weight, rescale_grad)
             self._pack_numbers(*numbers)
             arguments = *map(slots.__getitem__, self._reads), *map(_storage_of, self._arrays), self._numbers
             note_writes(self._arrays, lambda at: self._updates.rows_of(self._target_of[at], arguments))

@@ -15,6 +15,7 @@ from nbtensor.engine.lowering.lookups import Positions
 from nbtensor.engine.lowering.sparse import LONGEST_FORMULA, as_formula, stored_values
 from nbtensor.engine.tracing import Trace
 from nbtensor.operators.elementwise.binary import AddN, Binary
+from nbtensor.operators.elementwise.casting import _Cast
 from nbtensor.operators.linalg.dot import BatchDot, Dot
 from nbtensor.operators.lookup.bags import _Spread
 from nbtensor.operators.lookup.padded import SumsAtSlots
@@ -25,6 +26,7 @@ from nbtensor_ops import formulas
 from nbtensor_ops.codegen.buckets import MOST_ROWS
 from nbtensor_ops.codegen.entries import OWN, Applied, Entries, Scales
 from nbtensor_ops.codegen.row_steps import Sum, Term
+from nbtensor_ops.dtypes import computing_dtype
 
 # For the elementwise kernels that store just the rows of one input, the position of the other, which is read there.
 _READS_AT_STORED_ROWS = {"left_entries": 1, "left_rows": 1, "right_entries": 0}
@@ -152,11 +154,12 @@ class TermFinder:
         """The gradient of a `RowUpdate` of `weight` that equals the row-sparse `entry`, with `Read`s; or None."""
         node = entry[0]
         op, plan = node.op, node.plan
-        if op is None or plan.is_fallback or not depth or (plan.spec.stype, plan.dtype) != (ROW_SPARSE, weight.dtype):
+        is_alike = computing_dtype(plan.dtype) == computing_dtype(weight._spec.dtype)
+        if op is None or plan.is_fallback or not depth or plan.spec.stype != ROW_SPARSE or not is_alike:
             return None
         if term := self._term(entry):
             return Sum((term,))
-        if isinstance(op, Reshaping):
+        if isinstance(op, Reshaping | _Cast):
             return self.gradient(node.inputs[0], weight, depth)
         own = _READS_AT_STORED_ROWS.get(plan.kernel_name)
         if own is None and plan.kernel_name not in ("union_of_rows", "union_of_entries", "stored_entries"):

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from nbtensor.core.array import TRACED, Hollow, Tensor, alias, hollow, leaf_of
+from nbtensor.core.array import Hollow, Tensor, alias, leaf_of
 from nbtensor.core.errors import NeedsValues
 from nbtensor.core.graph import Entry, Leaf, Node
 from nbtensor.core.modes import Scope
@@ -78,12 +78,12 @@ class StepTrace(Trace):
             if (leaf := leaf_of(array)) is not None and leaves.setdefault(leaf, node) is not node:
                 raise NeedsValues("it reads one parameter through two arrays")
         targets = {(node, 0): leaf.grad.stype for leaf, node in leaves.items()}
-        seeds = [ones_of(hollow(node.plan.outputs[at], TRACED, None)) for node, at in heads]
+        seeds = [ones_of(node.plan.outputs[at].for_gradient()) for node, at in heads]
         found, reached = backpropagate(heads, seeds, targets)
         for node in [node for node in reached if (node, 0) in targets]:
             stype, gradient = targets[node, 0], found.get((node, 0))
             if gradient is None:
-                gradient = zeros_of(node.plan.spec, stype)
+                gradient = zeros_of(node.plan.spec.for_gradient(), stype)
             self.gradients[node] = gradient if gradient.stype == stype else gradient.tostype(stype)
         if not self.gradients:
             raise NeedsValues("its loss depends on no parameter")

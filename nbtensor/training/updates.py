@@ -26,7 +26,7 @@ from nbtensor_ops.recording import Place, Recording
 
 
 class Target(NamedTuple):
-    """A float32 or float64 weight on the CPU that stores every row, with states that do too, and its traced gradient.
+    """A floating-point weight on the CPU that stores every row, with states that do too, and its traced gradient.
 
     A row-sparse gradient steps only its own rows.
     """
@@ -98,16 +98,13 @@ def _gradient(finder: TermFinder, entry: Entry, weight: Tensor) -> Any:
 
 def _record_stored(recording: Recording, update: RowUpdate) -> None:
     rule, weight, states, hyper, (values, rows) = update
-    numbers, width = [hyper.cell(at) for at in range(update_rules.HYPERPARAMETERS)], weight.size // weight.shape[0]
+    numbers, width = [hyper.cell(at) for at in range(update_rules.STEP_NUMBERS)], weight.size // weight.shape[0]
     size, grain = weight.shape[0] if rows is None else rows.size, grain_for(2 * width + 16)
     arguments = NO_IDS if rows is None else rows, values.view((size, width)), weight
-    if rule is update_rules.row_adagrad:
-        recording.launch(updates._update_by_row[weight.dtype], size, grain, *arguments, *states, *numbers[:5])
-        return
-    if rows is None:
+    if rows is None and rule is not update_rules.row_adagrad:
         size, grain = -(-weight.size // updates._DENSE_SPAN), 16
-    launch, spare = updates._update[weight.dtype, rule, len(states)], [states[0] if states else weight] * 3
-    recording.launch(launch, size, grain, *arguments, *[*states, *spare][:3], *numbers)
+    launch, others = updates.step_kernel(rule, weight, states, numbers)
+    recording.launch(launch, size, grain, *arguments, *others)
 
 
 def record_updates(trace: Trace, targets: Sequence[Target]) -> Updates:
@@ -120,7 +117,7 @@ def _recorded(targets: Sequence[Target], gradients: list[Any]) -> Updates:
     wanted = list[Read]()
     with_places((*gradients,), wanted.append)
     reads = {entry: at for at, entry in enumerate(dict.fromkeys(read.entry for read in wanted))}
-    recording, arguments, count = Recording(), itertools.count(len(reads)), update_rules.HYPERPARAMETERS
+    recording, arguments, count = Recording(), itertools.count(len(reads)), update_rules.STEP_NUMBERS
     places = {x: _place_of(recording, reads[x.entry], spec_at(x.entry), x.attribute) for x in dict.fromkeys(wanted)}
     tables = [[_all_rows(recording, next(arguments), array._spec) for array in target.arrays] for target in targets]
     hyper = recording.input(next(arguments), None, (len(targets), count), FLOAT64)

@@ -2,7 +2,8 @@
 
 A buffer is C-contiguous. It has `shape`, `size` and `len`, and takes one index per axis or a
 single flat index; negative indices do not wrap. An array with surplus axes folds them into the
-last. float16 elements are read as float32 and rounded when written.
+last. float16 and bfloat16 elements are read as float32. A write rounds to the nearest float16, but
+cuts a number off to bfloat16, so a kernel first applies one of the formulas in `rounding`.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Argument(NamedTuple):
-    """A run-time argument: a buffer, or at rank 0 a scalar. No dtype means the variant's."""
+    """A run-time argument: a buffer, or at rank 0 a scalar.
+
+    No dtype means the variant's, and `working` and `computing` mean what `dtypes` makes of that.
+    """
 
     dtype: str | None
     rank: int
@@ -29,6 +33,13 @@ Ids = Annotated[Any, Argument("int64", 1)]
 IdsOut = Annotated[Any, Argument("int64", 1, writes=True)]
 IdRows = Annotated[Any, Argument("int64", 2)]
 IdRowsOut = Annotated[Any, Argument("int64", 2, writes=True)]
+# What goes with a table of the variant's dtype: the numbers taken from it, its gradient and their factors.
+WorkingFlat = Annotated[Any, Argument("working", 1)]
+WorkingFlatOut = Annotated[Any, Argument("working", 1, writes=True)]
+WorkingRows = Annotated[Any, Argument("working", 2)]
+WorkingRowsOut = Annotated[Any, Argument("working", 2, writes=True)]
+WideFlatOut = Annotated[Any, Argument("computing", 1, writes=True)]
+WideRowsOut = Annotated[Any, Argument("computing", 2, writes=True)]
 # A Python float that arrives in the type that the variant computes in.
 Real = Annotated[Any, Argument(None, 0)]
 

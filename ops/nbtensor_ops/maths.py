@@ -36,6 +36,21 @@ def divide(a: Number, b: Number) -> Number:
     return np.divide(a, b)
 
 
+def bits_of(x: Number) -> Number:
+    """The uint32 that holds a float32."""
+    return np.float32(x).view(np.uint32)
+
+
+def from_bits(bits: Number) -> Number:
+    """The float32 that the last 32 bits of an integer hold."""
+    return np.uint32(int(bits) % 2**32).view(np.float32)
+
+
+def lane_numbers(model: Number) -> Number:
+    """The number of each lane of `model`, as uint32. A scalar is lane 0."""
+    return np.uint32(0)
+
+
 def erf(x: Number) -> Number:
     """The error function."""
     return type(x)(math.erf(x))

@@ -131,9 +131,9 @@ class Recording:
         """Say that no later launch uses these temporaries. Other places are left alone."""
         self._released += [number for place in places for role, number in place.address.terms if role == _TEMPORARY]
 
-    def _buffer_words(self, buffer: Any, rank: int, dtype: DType, writes: bool) -> list[Any]:
-        if buffer.dtype != dtype:
-            raise TypeError(f"a kernel takes {dtype}, but was given {buffer.dtype}")
+    def _buffer_words(self, buffer: Any, kind: str, itemsize: int, rank: int, writes: bool) -> list[Any]:
+        if (buffer.dtype.kind, buffer.dtype.itemsize) != (kind, itemsize):
+            raise TypeError(f"a kernel takes the dtype {kind}{itemsize}, but was given {buffer.dtype}")
         if isinstance(buffer, Place):
             address: Count = buffer.address
             for role, number in buffer.address.terms if writes else ():
@@ -157,7 +157,7 @@ class Recording:
         words = [size, grain]
         for argument, (kind, itemsize, rank, writes) in zip(arguments, entry.layout, strict=True):
             if rank:
-                words += self._buffer_words(argument, rank, np.dtype(f"{kind}{itemsize}"), writes)
+                words += self._buffer_words(argument, kind, itemsize, rank, writes)
             elif kind == "f" and not isinstance(argument, Cell):
                 words += struct.unpack("q", struct.pack("d", argument))
             else:

@@ -2,10 +2,11 @@
 
 A rule maps the weight, the gradient, three states and the hyperparameters to the new weight and
 states; it passes on the states that it does not use. `h` is `(lr, wd, rescale, clip, a, b, c, d)`,
-where a `clip` of 0 or less means none and each rule names the rest. The states of a float16 weight
-are float32, since float16 cannot hold the squares of ordinary gradients.
+where a `clip` of 0 or less means none and each rule names the rest. The states of a float16 or bfloat16
+weight are float32, since neither can hold a long average of the squares of ordinary gradients.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from nbtensor_ops.formulas import maximum, sign
@@ -13,8 +14,15 @@ from nbtensor_ops.language import Number, inline
 from nbtensor_ops.maths import fabs, like, sqrt, where
 
 HYPERPARAMETERS = 8
+# A backend takes one more number after those, if it is given: the key with which `rounding` stores a half weight.
+STEP_NUMBERS = HYPERPARAMETERS + 1
 
 Updated = tuple[Number, Number, Number, Number]
+
+
+def rounding_key(hyper: Sequence[Any]) -> Any:
+    """The key among the numbers of a step. Without one it is 0, which rounds float16 to the nearest."""
+    return hyper[HYPERPARAMETERS] if len(hyper) > HYPERPARAMETERS else 0
 
 
 @inline
@@ -155,7 +163,7 @@ def ftml(w: Number, grad: Number, old_scale: Number, variance: Number, leader: N
 
 
 @inline
-def _lamb_parts(w: Number, grad: Number, mean: Number, variance: Number, h: Any) -> tuple[Number, Number, Number]:
+def _adamw_parts(w: Number, grad: Number, mean: Number, variance: Number, h: Any) -> tuple[Number, Number, Number]:
     wd, rescale, clip, mean_rate, variance_rate, epsilon, correction = h[1], h[2], h[3], h[4], h[5], h[6], h[7]
     g = clipped(rescale * grad, clip)
     mean, variance = averaged(mean, g, mean_rate), averaged_square(variance, g, variance_rate)
@@ -163,15 +171,15 @@ def _lamb_parts(w: Number, grad: Number, mean: Number, variance: Number, h: Any)
 
 
 @inline
-def lamb(w: Number, grad: Number, mean: Number, variance: Number, s2: Number, h: Any) -> Updated:
-    """The rate has been scaled by the length of `lamb_direction`."""
-    direction, mean, variance = _lamb_parts(w, grad, mean, variance, h)
+def adamw(w: Number, grad: Number, mean: Number, variance: Number, s2: Number, h: Any) -> Updated:
+    """Also LAMB's rule, once the rate has been scaled by the length of `lamb_direction`."""
+    direction, mean, variance = _adamw_parts(w, grad, mean, variance, h)
     return w - h[0] * direction, mean, variance, s2
 
 
 @inline
 def lamb_direction(w: Number, grad: Number, mean: Number, variance: Number, h: Any) -> Number:
-    return _lamb_parts(w, grad, mean, variance, h)[0]
+    return _adamw_parts(w, grad, mean, variance, h)[0]
 
 
 @inline
@@ -218,12 +226,15 @@ def dcasgd_momentum(w: Number, grad: Number, velocity: Number, previous: Number,
 
 @inline
 def refresh_master(w: Number, grad: Number, master: Number, s1: Number, s2: Number, h: Any) -> Updated:
-    """Keeps a float32 `master` that still rounds to the float16 `w`, and otherwise replaces it with `w`."""
-    gap = master - w
-    # float32 has 13 more bits, so the scaled gap vanishes in this sum exactly if the gap itself does in float16.
-    is_normal_match = w + gap * like(w, 2.0**-13) == w
-    is_subnormal_match = fabs(gap) <= like(w, 2.0**-25)
-    is_overflow = (fabs(w) > 65504) & (sign(w) * master >= 65520)
+    """Keeps a float32 `master` that still rounds to the half `w`, and otherwise replaces it with `w`.
+
+    `finer` is the spacing of float32 over that of the half, which rounds `tiny` to 0 and `huge` to infinity.
+    """
+    gap, finer, tiny, huge = master - w, h[4], h[5], h[6]
+    # The scaled gap vanishes in this sum exactly if the gap itself does in the half.
+    is_normal_match = w + gap * finer == w
+    is_subnormal_match = fabs(gap) <= tiny
+    is_overflow = (fabs(w) >= huge) & (sign(w) * master >= huge)
     return w, where(is_normal_match | is_subnormal_match | is_overflow, master, w), s1, s2
 
 
@@ -249,7 +260,7 @@ STATE_COUNTS = {
     adamax: 2,
     nadam: 2,
     ftml: 3,
-    lamb: 2,
+    adamw: 2,
     sign_sgd: 0,
     signum: 1,
     dcasgd: 1,

@@ -151,6 +151,9 @@ def _expression(op: Op, build: _Builder, views: Sequence[View]) -> View | None:
     plan = build.plan
     if isinstance(op, Full | Zeros | _ZerosLike | _OnesLike) and _are_floats(plan, 0):
         return build.constant(op.varying[0] if isinstance(op, Full) else isinstance(op, _OnesLike), plan.shape)
+    if isinstance(op, Rows) and _are_floats(plan, 0) and plan.inputs[0].size:  # the table may hold halves
+        table, positions = views
+        return table.looked_up(positions) if table.rows is None and table.store.constant is None else None
     if not views or not _are_floats(plan, 1):
         return None
     x = views[0]
@@ -161,8 +164,6 @@ def _expression(op: Op, build: _Builder, views: Sequence[View]) -> View | None:
     if isinstance(op, Slicing):
         region = op.region(*[spec.shape for spec in plan.inputs])
         return x.sliced(region) if len(region) == len(x.shape) and all(span.step > 0 for span in region) else None
-    if isinstance(op, Rows):
-        return x.looked_up(views[1]) if x.rows is None and x.store.constant is None else None
     if not _are_floats(plan) or len(views) > _MOST_INPUTS:
         return None
     if isinstance(op, _ELEMENTWISE):

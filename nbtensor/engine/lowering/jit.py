@@ -7,7 +7,7 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.graph import Entry
 from nbtensor.engine.lowering import dense, movement  # noqa: F401 (they register their rules)
 from nbtensor.engine.lowering.calls import Call
-from nbtensor.engine.lowering.lookups import split_lookups
+from nbtensor.engine.lowering.lookups import split_lookups, with_wide_lookups
 from nbtensor.engine.lowering.mapped_products import generate_mapped_products
 from nbtensor.engine.lowering.ordering import with_reductions_early
 from nbtensor.engine.lowering.regions import gather_regions
@@ -30,6 +30,7 @@ def lower(
     """Calls that give the `needed` entries, and for each entry that they leave out, an equal one if there is any."""
     calls, same = split_lookups(calls, full_tables)
     needed = [same.get(entry, entry) for entry in needed]
+    calls = with_wide_lookups(calls, needed)
     if generates_kernels():
         calls, checked = gather_products(calls, needed, full_tables)
         needed, same = [checked.get(entry, entry) for entry in needed], same | checked

@@ -1,11 +1,12 @@
 """Splitting each lookup into a check of its ids, which may fail and is done once, and a read of rows, which cannot."""
 
+import collections
 import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from nbtensor.core.arguments import FLOAT32, FLOAT64, INT64, DType, Shape
+from nbtensor.core.arguments import FLOAT16, FLOAT32, FLOAT64, INT64, DType, Shape
 from nbtensor.core.graph import Entry
 from nbtensor.core.op import Op, kernel
 from nbtensor.core.plan import Plan, traced_plan
@@ -14,6 +15,7 @@ from nbtensor.core.storage import to_dense
 from nbtensor.engine.fusion.graph import spec_at
 from nbtensor.engine.lowering.calls import Call, new_entry
 from nbtensor.engine.lowering.rules import Lowering, lowering_of
+from nbtensor.operators.elementwise.casting import _Cast
 from nbtensor.operators.linalg.dot import Dot
 from nbtensor.operators.lookup.ids import first_ambiguous, positions_of
 from nbtensor.operators.lookup.padded import FindsRows, RowsAtSlots
@@ -21,6 +23,8 @@ from nbtensor.operators.lookup.rows import Embedding, GatherRows
 from nbtensor.operators.lookup.take import Take
 from nbtensor_ops.backend import Buffer
 from nbtensor_ops.cpu.lookup import indexing
+from nbtensor_ops.cpu.movement.runs import as_words
+from nbtensor_ops.dtypes import working_dtype
 from nbtensor_ops.kernel import grain_for
 from nbtensor_ops.recording import Place, Recording
 
@@ -67,17 +71,28 @@ class Rows(Op):
     """The rows of a dense table at `Positions`."""
 
     name = "_rows"
-    free_inputs = (1,)
+    bfloat16_inputs = (0,)
 
     def infer_shape(self, table: Spec, positions: Spec) -> Shape:
         return positions.shape + table.shape[1:]
+
+    def infer_dtype(self, table: DType, positions: DType) -> DType:
+        return working_dtype(table)
 
     def gives_mask(self, table: Spec, positions: Spec) -> bool:
         return table.is_mask
 
     @kernel()
     def gather(self, plan: Plan, table: Buffer, positions: Buffer) -> Buffer:
-        return plan.backend.gather_rows(table, positions)
+        gather = plan.backend.gather_rows if table.dtype == plan.dtype else plan.backend.gather_wide_rows
+        return gather(table, positions)
+
+
+class _WideRows(Rows):
+    """The rows of a float16 table, in float32."""
+
+    def infer_dtype(self, table: DType, positions: DType) -> DType:
+        return FLOAT32
 
 
 @lowering_of.register
@@ -85,7 +100,11 @@ def _lower_rows(op: Rows | RowsAtSlots, plan: Plan) -> Lowering:
     def lower(recording: Recording, outputs: list[Place], table: Place, positions: Place) -> None:
         width = math.prod(table.shape[1:])
         out = outputs[0].view((positions.size, width))
-        recording.launch(indexing._gather_rows[plan.dtype], positions.size, grain_for(width + 4), table, positions, out)
+        if out.dtype.itemsize == 2:
+            table, out = as_words(table), as_words(out)
+        recording.launch(
+            indexing._gather_rows[table.dtype], positions.size, grain_for(width + 4), table, positions, out
+        )
 
     return lower
 
@@ -163,3 +182,20 @@ def split_lookups(calls: Sequence[Call], full_tables: Collection[Entry]) -> tupl
         else:
             rest.append(call)
     return first + rest, same
+
+
+def with_wide_lookups(calls: Sequence[Call], needed: Collection[Entry]) -> list[Call]:
+    """`calls`, in which float16 rows that are only cast to float32 are read as that, so that a region can take them."""
+    readers = collections.Counter([*needed, *[entry for call in calls for entry in call.inputs]])
+    halves = {
+        x.outputs[0] for x in calls if type(x.op) is Rows and x.plan.dtype == FLOAT16 and readers[x.outputs[0]] == 1
+    }
+    casts = {x.inputs[0]: x for x in calls if type(x.op) is _Cast and x.plan.dtype == FLOAT32 and x.inputs[0] in halves}
+    kept = []
+    for call in calls:
+        if type(call.op) is Rows and (cast := casts.get(call.outputs[0])):
+            op = _WideRows()
+            kept.append(Call(op, traced_plan(op, call.plan.inputs), call.inputs, cast.outputs, call.label))
+        elif not (type(call.op) is _Cast and call.inputs[0] in casts):
+            kept.append(call)
+    return kept

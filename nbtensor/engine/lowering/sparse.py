@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from nbtensor.core.arguments import FLOAT32, FLOAT64, INT64
+from nbtensor.core.arguments import FLOAT16, FLOAT32, FLOAT64, INT64
 from nbtensor.core.graph import Entry
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan, traced_plan
@@ -19,12 +19,14 @@ from nbtensor.operators.elementwise.binary import Binary
 from nbtensor.operators.elementwise.scalar import WithScalar
 from nbtensor.operators.elementwise.unary import Unary
 from nbtensor.operators.linalg.dot import Dot
-from nbtensor.operators.lookup.bags import _OnBags, _Pool, _Sizes
+from nbtensor.operators.lookup.bags import _OnBags, _Pool, _PoolCsr, _Sizes
 from nbtensor.operators.lookup.rows import _CountEntries
 from nbtensor_ops.codegen.entries import OWN, Applied, Entries, Scales
 from nbtensor_ops.codegen.pooling import Pooling, record_poolings
 from nbtensor_ops.cpu.lookup.bags import count_ids
 from nbtensor_ops.cpu.lookup.grouping import NO_IDS
+from nbtensor_ops.cpu.movement.conversion import convert_into
+from nbtensor_ops.dtypes import computing_dtype
 from nbtensor_ops.kernel import grain_for
 from nbtensor_ops.recording import Place, Recording
 
@@ -99,11 +101,16 @@ class _Products(NamedTuple):
                 entries, places[inputs[0]] = Entries(first.indices, first.indptr), first.values
             else:
                 entries = Entries(first, arguments[1], self.has_padding)
+            sums = [recording.temporary(out.shape, FLOAT32) if out.dtype == FLOAT16 else out for out in outputs]
             poolings = [
                 Pooling(out, places[x.table], Scales(places[x.weights], x.of_weights), x.of_table)
-                for out, x in zip(outputs, self.members, strict=True)
+                for out, x in zip(sums, self.members, strict=True)
             ]
             record_poolings(recording, entries, poolings)
+            for out, wide in zip(outputs, sums, strict=True):
+                if wide is not out:
+                    convert_into(recording, out, wide)
+                    recording.release(wide)
 
         calls = [member.call for member in self.members]
         op = Lowered(name="_sparse_products", lowering=lower, parts=tuple(call.op.name for call in calls))
@@ -152,9 +159,10 @@ class _Gatherer:
 
     def _product(self, call: Call) -> _Product | None:
         op, plan, inputs = call.op, call.plan, call.inputs
+        is_plain_dot = type(op) is Dot and not (op.transpose_a or op.transpose_b)
         if type(op) is _Pool:
             weights, table, formula = (inputs[2], OWN), inputs[3], OWN
-        elif type(op) is MappedDot or (type(op) is Dot and not (op.transpose_a or op.transpose_b)):
+        elif type(op) is MappedDot or type(op) is _PoolCsr or is_plain_dot:
             if plan.inputs[0].stype != CSR:
                 return None
             weights, table = stored_values(inputs[0], self._makers.get), inputs[1]
@@ -162,7 +170,8 @@ class _Gatherer:
         else:
             return None
         spec = spec_at(table)
-        is_float = plan.dtype in (FLOAT32, FLOAT64) and spec.dtype == spec_at(weights[0]).dtype == plan.dtype
+        dtypes = {computing_dtype(dtype) for dtype in (plan.dtype, spec.dtype, spec_at(weights[0]).dtype)}
+        is_float = dtypes in ({FLOAT32}, {FLOAT64})
         has_rows = plan.spec.size and (spec.stype == DENSE or table in self._full_tables)
         if formula is None or plan.is_fallback or not (is_float and has_rows):
             return None

@@ -13,6 +13,7 @@ from nbtensor.gluon.block import HybridBlock
 from nbtensor.gluon.file_parameter import FileParameter, check_stays_in_file
 from nbtensor.gluon.initial_values import InitLike
 from nbtensor.gluon.nn.basic_layers import positive_size
+from nbtensor.gluon.nn.quantized import QuantizedEmbedding, QuantizedEmbeddingBag, quantized_bags, quantized_lookup
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.v1.naming import named
 from nbtensor.operators.lookup.bags import embedding_bag
@@ -45,6 +46,7 @@ class Table(HybridBlock):
             raise InvalidArgument("a path needs a dense table with sparse_grad=True, whose gradient fits in memory")
         self.weight = weight
         check_stays_in_file(weight, self.weight)  # `params` may have offered another
+        self.weight._rounds_at_random = True
 
     def _register_attribute(self, name: str, old: object, value: object) -> object:
         check_stays_in_file(old, value)
@@ -94,6 +96,10 @@ class Embedding(Table):
             return self._look_up(F, x, weight)
         return padded_embedding(self._requested(x, weight), weight, self._padding_idx, self._sparse_grad, **named(F))
 
+    def quantize(self, dtype: DTypeLike = "int8") -> QuantizedEmbedding:
+        """A new block for serving, with a byte a value. Each is within 1/127 of its row's largest magnitude."""
+        return quantized_lookup(self.weight, dtype, self._padding_idx)
+
 
 class EmbeddingBag(Table):
     """The `sum` or `mean` of the rows of `weight` in each bag of ids. An empty bag gives zeros.
@@ -139,3 +145,7 @@ class EmbeddingBag(Table):
             use_weights=weights is not None,
             **named(F),
         )
+
+    def quantize(self, dtype: DTypeLike = "int8") -> QuantizedEmbeddingBag:
+        """A new block for serving, with a byte a value. See `Embedding.quantize`."""
+        return quantized_bags(self.weight, dtype, self._mode, self._padding_idx)

@@ -5,7 +5,7 @@ from typing import Unpack
 import numpy as np
 
 from nbtensor.core import storage
-from nbtensor.core.arguments import DType, DTypeLike, as_choice, as_dtype
+from nbtensor.core.arguments import FLOAT32, DType, DTypeLike, as_choice, as_dtype
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Context, backend_of
 from nbtensor.core.dispatch import apply1
@@ -17,6 +17,7 @@ from nbtensor.core.step import Step, takes_gradient
 from nbtensor.core.storage import Storage, values_of, with_values
 from nbtensor.operators.elementwise.integers import narrowed
 from nbtensor.operators.elementwise.pointwise import SameShape
+from nbtensor_ops.dtypes import is_bfloat16, working_dtype
 
 
 class Identity(SameShape):
@@ -24,6 +25,7 @@ class Identity(SameShape):
 
     name = "_copy"
     rearranges = True
+    bfloat16_inputs = (0,)
 
     def aliases(self, x: Spec) -> bool:
         return True
@@ -66,6 +68,7 @@ def _may_not_fit(op: "_Cast", x: Spec) -> bool:
 
 class _Cast(SameShape):
     name = "Cast"
+    bfloat16_inputs = (0,)
     dtype: DType
 
     def infer_dtype(self, *inputs: DType) -> DType:
@@ -77,9 +80,11 @@ class _Cast(SameShape):
     @kernel(DENSE, when=_may_not_fit)
     @kernel(SPARSE, gives=SPARSE, when=_may_not_fit)
     def checked_entries(self, plan: Plan, x: Storage) -> Storage:
-        values = plan.backend.cast_in_range(values_of(x), self.dtype)
+        numbers = values_of(x)
+        numbers = plan.backend.cast(numbers, FLOAT32) if is_bfloat16(numbers.dtype) else numbers
+        values = plan.backend.cast_in_range(numbers, self.dtype)
         if values is None:
-            values = narrowed(plan.backend, values_of(x), self.dtype, "cast: the array holds", "clip it first")
+            values = narrowed(plan.backend, numbers, self.dtype, "cast: the array holds", "clip it first")
         return with_values(x, values)
 
     @kernel(DENSE)
@@ -88,7 +93,7 @@ class _Cast(SameShape):
         return with_values(x, plan.backend.cast(values_of(x), self.dtype))
 
     def gradient(self, step: Step, grad: Tensor, x: Tensor) -> list[Tensor | None]:
-        return [cast(grad, x.dtype) if takes_gradient(step) else None]
+        return [cast(grad, working_dtype(x._spec.dtype)) if takes_gradient(step) else None]
 
 
 @builds("Cast", "cast", "amp_cast")
@@ -105,6 +110,7 @@ def cast(data: T = OMITTED, dtype: DTypeLike = OMITTED, **common: Unpack[Common]
 class _CastStorage(SameShape):
     name = "cast_storage"
     rearranges = True
+    bfloat16_inputs = (0,)
     stype: str
 
     @kernel(ANY, when=lambda op, x: op.stype == DENSE)
@@ -130,6 +136,7 @@ class CopyTo(SameShape):
 
     name = "_copyto"
     rearranges = True
+    bfloat16_inputs = (0,)
     ctx: Context
 
     @kernel(DENSE)

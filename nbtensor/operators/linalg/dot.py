@@ -24,7 +24,7 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.modes import shared_work
 from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, STYPES, Spec, one_dtype
+from nbtensor.core.spec import CSR, DENSE, ONLY_STORED, ROW_SPARSE, STYPES, Spec, one_dtype
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, RowSparse, Storage, as_dense, convert, read_rows, to_dense, values_of
 from nbtensor.operators.elementwise.pointwise import check_dtype, densely
@@ -33,6 +33,7 @@ from nbtensor.operators.shape.broadcasting import unbroadcast
 from nbtensor.operators.shape.reshaping import move_axis, view_as
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
+from nbtensor_ops.dtypes import is_bfloat16, working_dtype
 from nbtensor_ops.products import Product, product_of
 
 
@@ -73,8 +74,11 @@ class Dot(Guarded):
     input_names = ("lhs", "rhs")
     transpose_a: bool
     transpose_b: bool
+    bfloat16_inputs = (1,)
 
     def infer_shape(self, a: Spec, b: Spec) -> Shape:
+        if is_bfloat16(b.dtype) and (a.stype != CSR or self.transpose_a or self.transpose_b):
+            raise InvalidArgument(ONLY_STORED)
         if not a.ndim or not b.ndim or a.shape[0 if self.transpose_a else -1] != b.shape[-1 if self.transpose_b else 0]:
             flags = f"transpose_a={self.transpose_a}, transpose_b={self.transpose_b}"
             raise InvalidArgument(f"the shapes {a.shape} and {b.shape} do not line up with {flags}")
@@ -85,7 +89,7 @@ class Dot(Guarded):
         return left + right or (1,)
 
     def infer_dtype(self, *inputs: DType) -> DType:
-        return check_dtype(formulas.add, one_dtype(inputs))
+        return check_dtype(formulas.add, one_dtype([*map(working_dtype, inputs)]))
 
     def product(self, a: Spec, b: Spec) -> Product:
         """The sizes of the product of the two as matrices."""
@@ -199,6 +203,10 @@ class _SampledDot(Op):
 
     name = "_sampled_dot"
     free_inputs = (0,)
+    bfloat16_inputs = (2,)
+
+    def infer_dtype(self, pattern: DType, a: DType, b: DType) -> DType:
+        return one_dtype([a, working_dtype(b)])
 
     def infer_shape(self, pattern: Spec, a: Spec, b: Spec) -> Shape:
         if (a.ndim, b.ndim) != (2, 2) or (*pattern.shape, a.shape[1]) != (a.shape[0], *b.shape):

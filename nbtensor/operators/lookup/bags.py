@@ -4,10 +4,10 @@ The pooled sum is linear in the ids' weights and in the table. Its gradients are
 operators here, and theirs are again these three.
 
 A mean of float16 rows is summed in float32, since its sum may not fit. So the table's dtype may be
-narrower than that of the weights, and then only the rows in use are cast.
+narrower than that of the weights, and then only the rows in use are cast. Kernels read bfloat16 as it is.
 """
 
-from typing import ClassVar, NamedTuple, Unpack
+from typing import Any, ClassVar, NamedTuple, Self, Unpack
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from nbtensor.core.dispatch import apply
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, computing_dtype, expect_shape, require_float
+from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, computing_dtype, expect_shape, one_dtype, require_float
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr, RowSparse, Storage, as_dense, read_rows, to_dense, values_of
 from nbtensor.operators.elementwise.pointwise import densely
@@ -28,6 +28,7 @@ from nbtensor.operators.shape.creation import arange, full
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
+from nbtensor_ops.dtypes import working_dtype
 
 _CALLER = "EmbeddingBag"
 
@@ -41,9 +42,9 @@ class _Bags(NamedTuple):
 
 
 def _rows_in_dtype(plan: Plan, rows: Buffer, table: Storage) -> tuple[Buffer, Buffer]:
-    """A dense buffer in the result's dtype that holds these `rows` of the table, after their positions in it."""
+    """A dense buffer that suits the result's dtype and holds these `rows` of the table, after their places in it."""
     backend = plan.backend
-    if values_of(table).dtype == plan.dtype:
+    if working_dtype(values_of(table).dtype) == plan.dtype:
         return rows, as_dense(backend, table)
     distinct, slots = backend.group(rows, table.shape[0])
     return slots, backend.cast(read_rows(backend, table, distinct), plan.dtype)
@@ -53,6 +54,7 @@ class _OnBags(Op):
     """Takes a vector of ids and the offset of each bag in it, and then inputs of its own."""
 
     free_inputs = (0, 1, 3)
+    bfloat16_inputs = (3,)
     # Whether `_Pool` has checked the same bags before.
     follows_pooling: ClassVar[bool] = True
     table_shape: Shape
@@ -96,7 +98,7 @@ class _OnBags(Op):
         self, ids: Tensor, offsets: Tensor, weights: Tensor, pooled: Tensor, table: Tensor, stype: str
     ) -> Tensor:
         sums: Tensor = apply(self._like(_Spread, stype=stype), (ids, offsets, densely(weights), densely(pooled)))
-        return sums.astype(table._spec.dtype, copy=False)
+        return sums.astype(working_dtype(table._spec.dtype), copy=False)
 
     def _score(self, ids: Tensor, offsets: Tensor, pooled: Tensor, table: Tensor) -> Tensor:
         return apply(self._like(_Score), (ids, offsets, densely(pooled), table))
@@ -229,35 +231,59 @@ def _means(sums: Tensor, sizes: Tensor, dtype: DType) -> Tensor:
     return (sums * view_as(reciprocals, (len(sizes), 1))).astype(dtype, copy=False)
 
 
-class _EmbeddingBag(Op):
-    name = "_embedding_bag"
+class Bagging(Op):
+    """Takes ids in any form of `EmbeddingBag`, the arrays of a table, and the offsets and weights that it uses."""
+
     expands_sparse = True
+    table_names: ClassVar[tuple[str, ...]]
     mode: str
     padding_idx: int | None
-    sparse_grad: bool
     use_offsets: bool
     use_weights: bool
 
+    @classmethod
+    def checked(
+        cls, mode: str, padding_idx: int | None, use_offsets: bool, use_weights: bool, optional: int, **fields: Any
+    ) -> Self:
+        """The operator for a user's arguments, and so many `optional` inputs."""
+        op = cls(
+            mode=as_choice(mode, "mode", ("sum", "mean")),
+            padding_idx=as_optional_int(padding_idx, "padding_idx"),
+            use_offsets=as_bool(use_offsets, "use_offsets"),
+            use_weights=as_bool(use_weights, "use_weights"),
+            **fields,
+        )
+        if optional != op.use_offsets + op.use_weights:
+            raise InvalidArgument(f"{_CALLER}: needs the inputs {', '.join(op.input_names)}")
+        return op
+
     @property
     def input_names(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("data", "weight", *["offsets"] * self.use_offsets, *["weights"] * self.use_weights)
+        return ("data", *self.table_names, *["offsets"] * self.use_offsets, *["weights"] * self.use_weights)
 
     @property
     def free_inputs(self) -> tuple[int, ...]:  # type: ignore[override]
-        return (0, 2) if self.use_offsets else (0,)
+        return (0, 1 + len(self.table_names)) if self.use_offsets else (0,)
 
-    def expand(self, ids: Tensor, table: Tensor, *optional: Tensor) -> Tensor:
-        if table.ndim != 2:
-            raise InvalidArgument(f"the table must be a matrix, but has shape {table.shape}")
-        dtype = table._spec.dtype
+    def _given_dtype(self, *table: Tensor) -> DType:
+        raise NotImplementedError
+
+    def _csr_sums(self, batch: Tensor, summed_in: DType, *table: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _pooling(self, shape: Shape) -> _OnBags:
+        raise NotImplementedError
+
+    def expand(self, ids: Tensor, *others: Tensor) -> Tensor:
+        table, optional = others[: len(self.table_names)], others[len(self.table_names) :]
+        if table[0].ndim != 2:
+            raise InvalidArgument(f"the table must be a matrix, but has shape {table[0].shape}")
+        dtype = self._given_dtype(*table)
         summed_in = dtype if self.mode == "sum" else computing_dtype(require_float(dtype))
         if ids.stype == CSR:
             if optional or self.padding_idx is not None:
                 raise InvalidArgument("a CSR batch holds its own offsets and weights, and has no padding")
-            if summed_in == dtype or ids._spec.dtype != dtype:  # `dot` refuses two dtypes
-                sums = densely(dot(ids, table))
-            else:
-                sums = apply(_PoolCsr(transpose_a=False, transpose_b=False), (ids.astype(summed_in), table))
+            sums = self._csr_sums(ids, summed_in, *table)
             return sums if self.mode == "sum" else _means(sums, getnnz(ids, 1), dtype)
         if ids.ndim != (1 if self.use_offsets else 2) or (self.use_offsets and optional[0].ndim != 1):
             raise InvalidArgument(
@@ -270,9 +296,30 @@ class _EmbeddingBag(Op):
         weights = view_as(densely(optional[-1]), flat) if self.use_weights else full(flat, 1, ids.ctx, summed_in)
         offsets = optional[0] if self.use_offsets else arange(len(ids), ctx=ids.ctx, dtype=INT64) * ids.shape[1]
         bags = view_as(densely(ids), flat), offsets
-        pool = _Pool(table_shape=table.shape, padding=self.padding_idx, sparse_grad=self.sparse_grad)
-        sums = apply(pool, (*bags, weights.astype(summed_in, copy=False), table))
+        pool = self._pooling(table[0].shape)
+        sums = apply(pool, (*bags, weights.astype(summed_in, copy=False), *table))
         return sums if self.mode == "sum" else _means(sums, apply(pool._like(_Sizes), bags), dtype)
+
+
+class _EmbeddingBag(Bagging):
+    name = "_embedding_bag"
+    table_names = ("weight",)
+    sparse_grad: bool
+
+    def infer_dtype(self, ids: DType, table: DType, *optional: DType) -> DType:
+        return one_dtype([working_dtype(table), *optional[self.use_offsets :]])
+
+    def _given_dtype(self, *table: Tensor) -> DType:
+        return working_dtype(table[0]._spec.dtype)
+
+    def _csr_sums(self, batch: Tensor, summed_in: DType, *table: Tensor) -> Tensor:
+        dtype = self._given_dtype(*table)
+        if summed_in == dtype or batch._spec.dtype != dtype:  # `dot` refuses two dtypes
+            return densely(dot(batch, table[0]))
+        return apply(_PoolCsr(transpose_a=False, transpose_b=False), (batch.astype(summed_in), *table))
+
+    def _pooling(self, shape: Shape) -> _OnBags:
+        return _Pool(table_shape=shape, padding=self.padding_idx, sparse_grad=self.sparse_grad)
 
 
 @builds("_embedding_bag")
@@ -288,13 +335,6 @@ def embedding_bag(
     **common: Unpack[Common],
 ) -> T:
     """The operator of `gluon.nn.EmbeddingBag`. `optional` holds the offsets, then the weights, as the flags say."""
-    op = _EmbeddingBag(
-        mode=as_choice(mode, "mode", ("sum", "mean")),
-        padding_idx=as_optional_int(padding_idx, "padding_idx"),
-        sparse_grad=as_bool(sparse_grad, "sparse_grad"),
-        use_offsets=as_bool(use_offsets, "use_offsets"),
-        use_weights=as_bool(use_weights, "use_weights"),
-    )
-    if len(optional) != op.use_offsets + op.use_weights:
-        raise InvalidArgument(f"{_CALLER}: needs the inputs {', '.join(op.input_names)}")
+    sparse_grad = as_bool(sparse_grad, "sparse_grad")
+    op = _EmbeddingBag.checked(mode, padding_idx, use_offsets, use_weights, len(optional), sparse_grad=sparse_grad)
     return apply(op, (data, weight, *optional), common)

@@ -365,6 +365,7 @@ class ReplaceRows(Op):
     """A copy of a table with the rows at some ids replaced. Of several rows for one id, the last wins."""
 
     rearranges = True
+    bfloat16_inputs = (0, 2)
     name = "_replace_rows"
     free_inputs = (1,)
     caller: str

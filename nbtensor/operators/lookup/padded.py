@@ -17,6 +17,7 @@ from nbtensor.operators.lookup.ids import positions_of
 from nbtensor.operators.lookup.rows import GatherRows
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
+from nbtensor_ops.dtypes import working_dtype
 
 _CALLER = "Embedding"
 
@@ -127,6 +128,9 @@ class _PaddedEmbedding(Op):
     free_inputs = (0,)
     padding_idx: int
     sparse_grad: bool
+
+    def infer_dtype(self, ids: DType, weight: DType) -> DType:
+        return working_dtype(weight)
 
     def takes_sparse(self, ids: Spec, weight: Spec) -> bool:
         return ids.stype == DENSE and weight.stype == ROW_SPARSE

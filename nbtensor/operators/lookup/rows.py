@@ -23,18 +23,29 @@ from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, cached_o
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec, expect_shape
 from nbtensor.core.step import Patch, Step
-from nbtensor.core.storage import Csr, RowSparse, Storage, read_rows, to_dense
+from nbtensor.core.storage import Csr, RowSparse, Storage, read_rows, to_dense, values_of
 from nbtensor.operators.elementwise.pointwise import densely, unify
 from nbtensor.operators.lookup.ids import positions_of
 from nbtensor.operators.patches import Placing, patch
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
+from nbtensor_ops.dtypes import is_bfloat16, working_dtype
+
+
+def look_up(backend: Backend, table: Storage, positions: Buffer) -> Buffer:
+    """`read_rows` in the table's working dtype."""
+    if not is_bfloat16(values_of(table).dtype):
+        return read_rows(backend, table, positions)
+    if type(table) is RowSparse and not table.is_full:
+        positions = backend.search(table.indices, positions, True)
+    return backend.gather_wide_rows(values_of(table), positions)
 
 
 class GatherRows(Op):
     """`table[ids]`. `mode` says what an id out of range means; `caller` is named in errors."""
 
     rearranges = True
+    bfloat16_inputs = (0,)
     name = "_gather_rows"
     free_inputs = (1,)
     mode: str
@@ -45,6 +56,9 @@ class GatherRows(Op):
             raise InvalidArgument("cannot index an array with no axes")
         return ids.shape + table.shape[1:]
 
+    def infer_dtype(self, table: DType, ids: DType) -> DType:
+        return working_dtype(table)
+
     @kernel(CSR, DENSE, gives=CSR, when=lambda op, table, ids: ids.ndim == 1)
     def csr_rows(self, plan: Plan, table: Csr, ids: Buffer) -> Csr:
         return table.take_rows(plan.backend, positions_of(plan.backend, ids, table.shape[0], self.mode, self.caller))
@@ -52,7 +66,7 @@ class GatherRows(Op):
     @kernel(DENSE, DENSE)
     @kernel(ROW_SPARSE, DENSE)
     def gather(self, plan: Plan, table: Storage, ids: Buffer) -> Buffer:
-        return read_rows(plan.backend, table, positions_of(plan.backend, ids, table.shape[0], self.mode, self.caller))
+        return look_up(plan.backend, table, positions_of(plan.backend, ids, table.shape[0], self.mode, self.caller))
 
     def gradient(self, step: Step, grad: Tensor, table: Tensor, ids: Tensor) -> list[Tensor | Patch | None]:
         return [table_gradient(grad, ids, table.shape, self.mode, step.wants(0) == ROW_SPARSE), None]
@@ -108,6 +122,7 @@ class Embedding(Op):
     name = "Embedding"
     input_names = ("data", "weight")
     free_inputs = (0,)
+    bfloat16_inputs = (1,)
     default_dtypes = {1: FLOAT32}
     # The storage type of a weight variable that a symbol creates.
     weight_stype: ClassVar[str] = DENSE
@@ -121,9 +136,9 @@ class Embedding(Op):
         return (*ids.shape, self.output_dim)
 
     def infer_dtype(self, ids: DType, weight: DType) -> DType:
-        if self.dtype not in (FLOAT32, weight):
+        if self.dtype not in (FLOAT32, weight) and working_dtype(self.dtype) != weight:  # `nd.load` widens bfloat16
             raise InvalidArgument(f"dtype is {self.dtype}, but the weight has dtype {weight}")
-        return weight
+        return working_dtype(weight)
 
     def complete_dtypes(self, inputs: list[DType | None]) -> None:
         if inputs[1] is None and self.dtype != FLOAT32:  # float32 is also what `dtype` is when nobody set it
@@ -139,7 +154,7 @@ class Embedding(Op):
     @kernel(DENSE, DENSE)
     @kernel(DENSE, ROW_SPARSE)
     def gather(self, plan: Plan, ids: Buffer, weight: Storage) -> Buffer:
-        return read_rows(
+        return look_up(
             plan.backend, weight, positions_of(plan.backend, ids, self.input_dim, self._mode(plan.inputs[1]), self.name)
         )
 
@@ -200,6 +215,7 @@ class _Retain(Op):
     name = "_sparse_retain"
     input_names = ("data", "indices")
     free_inputs = (1,)
+    bfloat16_inputs = (0,)
 
     def infer_shape(self, x: Spec, ids: Spec) -> Shape:
         return x.shape

@@ -2,20 +2,21 @@
 
 from typing import Unpack
 
-from nbtensor.core.arguments import Shape, as_choice, as_int, resolve_axis
+from nbtensor.core.arguments import DType, Shape, as_choice, as_int, resolve_axis
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply2
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, OMITTED, Common, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
-from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE, Spec
+from nbtensor.core.spec import CSR, DENSE, ONLY_STORED, ROW_SPARSE, Spec
 from nbtensor.core.step import Patch, Step
-from nbtensor.core.storage import Csr, RowSparse, Storage, as_dense, read_rows
+from nbtensor.core.storage import Csr, RowSparse, Storage, as_dense
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.lookup.csr import columns_at
 from nbtensor.operators.lookup.ids import positions_of
-from nbtensor.operators.lookup.rows import table_gradient
+from nbtensor.operators.lookup.rows import look_up, table_gradient
 from nbtensor_ops.backend import Buffer
+from nbtensor_ops.dtypes import is_bfloat16, working_dtype
 
 # From this width on, rows go through the kernel of embeddings, which fetches them far ahead.
 _WIDE_ROW = 8
@@ -27,13 +28,19 @@ class Take(Op):
     name = "take"
     input_names = ("a", "indices")
     rearranges = True
+    bfloat16_inputs = (0,)
     free_inputs = (1,)
     axis: int
     mode: str | None
 
     def infer_shape(self, x: Spec, ids: Spec) -> Shape:
         axis = resolve_axis(self.axis, x.ndim)
+        if axis and is_bfloat16(x.dtype):
+            raise InvalidArgument(ONLY_STORED)
         return x.shape[:axis] + ids.shape + x.shape[axis + 1 :]
+
+    def infer_dtype(self, x: DType, ids: DType) -> DType:
+        return working_dtype(x)
 
     def _positions(self, plan: Plan, ids: Buffer) -> Buffer:
         return positions_of(plan.backend, ids, plan.inputs[0].shape[self.axis], self.mode or "padded", self.name)
@@ -47,9 +54,10 @@ class Take(Op):
         return columns_at(plan, x, self._positions(plan, as_dense(plan.backend, ids)))
 
     @kernel(DENSE, DENSE, when=lambda op, x, ids: op.axis % x.ndim == 0 and x.size >= _WIDE_ROW * x.shape[0])
+    @kernel(DENSE, DENSE, when=lambda op, x, ids: is_bfloat16(x.dtype))
     @kernel(ROW_SPARSE, DENSE, when=lambda op, x, ids: op.axis % x.ndim == 0)
     def rows(self, plan: Plan, x: Buffer | RowSparse, ids: Buffer) -> Buffer:
-        return read_rows(plan.backend, x, self._positions(plan, ids))
+        return look_up(plan.backend, x, self._positions(plan, ids))
 
     @kernel()
     def slices(self, plan: Plan, x: Buffer, ids: Buffer) -> Buffer:

@@ -36,6 +36,7 @@ def unbroadcast(grad: Tensor, shape: Shape) -> Tensor:
 
 class _Broadcasting(Op):
     rearranges = True
+    bfloat16_inputs = (0,)
     free_inputs = (1,)
 
     def new_shape(self, shape: Shape, *others: Shape) -> Shape:

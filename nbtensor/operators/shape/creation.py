@@ -57,6 +57,7 @@ class Zeros(Source):
     """See `zeros`."""
 
     name = "_zeros"
+    bfloat16_inputs = ()
     unsaved = ("ctx", "stype")
     stype: str
 
@@ -84,6 +85,7 @@ class Full(Source):
     """See `full`."""
 
     name = "_full"
+    bfloat16_inputs = ()
     value: float
 
     def __post_init__(self) -> None:
@@ -121,9 +123,9 @@ def zeros_of(x: Tensor | Spec, stype: str | None = None) -> Tensor:
     return apply(Zeros(shape=spec.shape, dtype=spec.dtype, ctx=spec.ctx, stype=stype or spec.stype), ())
 
 
-def ones_of(x: Tensor) -> Tensor:
+def ones_of(x: Tensor | Spec) -> Tensor:
     """Dense ones with the shape and dtype of `x`, whose values it neither reads nor depends on."""
-    spec = x._spec
+    spec = x if isinstance(x, Spec) else x._spec
     return apply(cached_op(Full, shape=spec.shape, dtype=spec.dtype, ctx=spec.ctx, value=1), ())
 
 
@@ -297,6 +299,7 @@ def eye(
 
 class _ZerosLike(SameShape):
     name = "zeros_like"
+    bfloat16_inputs = (0,)
 
     @kernel(DENSE)
     @kernel(CSR, gives=CSR)

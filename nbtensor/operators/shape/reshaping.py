@@ -39,6 +39,7 @@ class Reshaping(Op):
     """The same elements in the same order, under the shape that `new_shape` gives."""
 
     rearranges = True
+    bfloat16_inputs = (0,)
     free_inputs = (1,)
 
     def new_shape(self, shape: Shape, *others: Shape) -> Shape:
@@ -254,6 +255,7 @@ class Permuting(Op):
     """Puts the axes in another order."""
 
     rearranges = True
+    bfloat16_inputs = (0,)
 
     def order(self, rank: int) -> Shape:
         raise NotImplementedError

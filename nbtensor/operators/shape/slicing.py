@@ -99,6 +99,7 @@ class Slicing(Op):
     """The elements in the region that `region` gives."""
 
     rearranges = True
+    bfloat16_inputs = (0,)
     free_inputs = (1,)
 
     def region(self, shape: Shape, *others: Shape) -> Region:
@@ -213,6 +214,7 @@ class ReplaceRegion(Op):
     """A copy of the first input with the second broadcast into a region: a recorded `x[region] = value`."""
 
     rearranges = True
+    bfloat16_inputs = (0, 1)
     name = "_replace_region"
     spans: Region
 

@@ -20,6 +20,7 @@ class BoundSource(Source):
         super().__init__(name, dtype)
         self._arguments: list[Any] = []
         self._buffers: dict[tuple[Late, bool], str] = {}
+        self._itemsizes: dict[str, int] = {}
 
     def buffer(self, stem: str, place: Place, writes: bool = False) -> str:
         """The name of a flat buffer. A place that is given twice is passed once."""
@@ -27,6 +28,7 @@ class BoundSource(Source):
         if key not in self._buffers:
             self._arguments.append(place)
             self._buffers[key] = self.parameter(stem, Argument(place.dtype.name, 1, writes))
+            self._itemsizes[self._buffers[key]] = place.dtype.itemsize
         return self._buffers[key]
 
     def number(self, stem: str, value: Count | float) -> str:
@@ -36,7 +38,7 @@ class BoundSource(Source):
 
     def prefetch(self, buffer: str, at: str, count: int, width: int, to_write: bool = False) -> None:
         """Start loading `count` elements from `at` on, which lie in rows of `width`."""
-        step, start = CACHE_LINE // self.dtype.itemsize, self.let("ahead", at)
+        step, start = CACHE_LINE // self._itemsizes[buffer], self.let("ahead", at)
         columns = {*range(0, count, step)}
         if width % step and step % width:  # they may end in one more cache line
             columns.add(count - 1)

@@ -11,6 +11,7 @@ from nbtensor_ops.codegen.entries import Entries, Scales, leaves_of, written_out
 from nbtensor_ops.cpu.reductions import fold
 from nbtensor_ops.language import Formula
 from nbtensor_ops.recording import Place
+from nbtensor_ops.rounding import rounding_for, unrounded
 from nbtensor_ops.simd import LANES
 from nbtensor_ops.summation import settle
 
@@ -39,7 +40,7 @@ def sums_in(gradient: Any) -> list[Sum]:
 
 
 class RowUpdate(NamedTuple):
-    """A step of `rule` on the rows that `gradient` has entries for. `hyper` holds float64 numbers.
+    """A step of `rule` on the rows that `gradient` has entries for. `hyper` holds the step's numbers as float64.
 
     The gradient is a `Sum`, or a formula of the weight and of sums that all have the same `Entries`.
     """
@@ -68,6 +69,9 @@ class TableWriter:
         hyper = source.buffer("hyper", update.hyper)
         numbers = [f"scalar({self._weight}, {hyper}[{at}])" for at in range(update_rules.HYPERPARAMETERS)]
         self._hyper = source.let("h", ", ".join(numbers))
+        self._rounding = rounding_for(update.weight.dtype)
+        if self._rounding is not unrounded:
+            self._key = source.let("key", f"int({hyper}[{update_rules.HYPERPARAMETERS}])")
         room = f"stack({self._weight}, {slots * self._stride})"
         # The recent terms of each sum, and the total of its earlier blocks.
         self._sums = {x: (source.let("recent", room), source.let("total", room)) for x in sums_in(update.gradient)}
@@ -140,6 +144,12 @@ class TableWriter:
             own = self._source.let("w", read(self._weight, f"position * {self._width} + j", lanes))
             yield own, self._source.let("g", written_out(self._source, self._update.gradient, own, summed)), lanes
 
+    def _store_weight(self, lanes: str | None, new: str) -> None:
+        at = f"position * {self._width} + j"
+        if self._rounding is not unrounded:
+            new = f"{self._source.use(self._rounding)}({new}, {at}, {self._key})"
+        self._source.line(write(self._weight, at, lanes, new))
+
     def _step_by_row(self) -> None:
         source, hyper, history = self._source, self._hyper, f"{self._states[0]}[position]"
         zero = source.let("zero", f"splat({self._weight}, 0)")
@@ -152,8 +162,7 @@ class TableWriter:
         total = source.let("history", f"{history} + {folded} / scalar({self._weight}, {self._width})")
         source.line(f"{history} = {total}")
         for own, gradient, lanes in self._gradients():
-            new = f"{source.use(update_rules.row_adagrad)}({own}, {gradient}, {total}, {hyper})"
-            source.line(write(self._weight, f"position * {self._width} + j", lanes, new))
+            self._store_weight(lanes, f"{source.use(update_rules.row_adagrad)}({own}, {gradient}, {total}, {hyper})")
 
     def step(self) -> None:
         """Apply the rule to the row at `position`, whose sums are in `slot`, and start loading the row `later`."""
@@ -167,5 +176,6 @@ class TableWriter:
                 source.prefetch(array, f"later * {self._width} + j", min(self._width, LANES), self._width, True)
             states = ", ".join([*[read(state, at, lanes) for state in self._states], own, own, own][:3])
             new = source.let("new", f"{source.use(rule)}({own}, {gradient}, {states}, {self._hyper})")
-            for number, array in enumerate([self._weight, *self._states]):
+            self._store_weight(lanes, f"{new}[0]")
+            for number, array in enumerate(self._states, 1):
                 source.line(write(array, at, lanes, f"{new}[{number}]"))

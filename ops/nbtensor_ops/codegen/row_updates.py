@@ -13,6 +13,7 @@ from nbtensor_ops.codegen.buckets import CURSOR_GAP, MOST_ROWS, Buckets, Dealt, 
 from nbtensor_ops.codegen.entries import Entries
 from nbtensor_ops.codegen.row_steps import RowUpdate, TableWriter, padded, sums_in
 from nbtensor_ops.codegen.slots import SUM_BYTES, Slots, slots_for
+from nbtensor_ops.dtypes import computing_dtype
 from nbtensor_ops.recording import DType, Recording
 from nbtensor_ops.summation import TERMS_PER_BLOCK
 
@@ -29,7 +30,7 @@ def _terms(gradient: Any) -> list[Any]:
 
 
 def _slot_bytes(gradient: Any, shape: Sequence[int], dtype: DType) -> int:
-    return len(sums_in(gradient)) * padded(math.prod(shape[1:])) * dtype.itemsize
+    return len(sums_in(gradient)) * padded(math.prod(shape[1:])) * computing_dtype(dtype).itemsize
 
 
 def _fit(term_count: int, slot_bytes: int) -> bool:
@@ -101,7 +102,7 @@ def _group_bytes(updates: Sequence[RowUpdate]) -> int:
 def _shift(updates: Sequence[RowUpdate], slots: int) -> int:
     """Rows that share a cache line go to one thread. So do the wide rows of a large table that share page tables."""
     arrays = [array for update in updates for array in (update.weight, *update.states)]
-    narrowest = min(math.prod(array.shape[1:]) for array in arrays) * arrays[0].dtype.itemsize
+    narrowest = min(math.prod(array.shape[1:]) * array.dtype.itemsize for array in arrays)
     if narrowest > CACHE_LINE and arrays[0].shape[0] >= _FEWEST_BLOCKS * slots // 2:
         return (slots // 2 - 1).bit_length()
     return int((CACHE_LINE - 1) // narrowest).bit_length()
@@ -109,7 +110,7 @@ def _shift(updates: Sequence[RowUpdate], slots: int) -> int:
 
 def record_row_updates(recording: Recording, updates: Sequence[RowUpdate]) -> None:
     """Record one of the groups that `in_groups` gives. No term may read an array that is updated."""
-    dtype, slot_bytes = updates[0].weight.dtype, _group_bytes(updates)
+    dtype, slot_bytes = computing_dtype(updates[0].weight.dtype), _group_bytes(updates)
     kind, most_rows = slots_for(slot_bytes)
     terms = [term for update in updates for term in _terms(update.gradient)]
     values = {x.entries: {y.scales.values: 0 for y in terms if y.scales and y.entries == x.entries} for x in terms}
@@ -142,7 +143,7 @@ def in_groups(updates: Sequence[RowUpdate]) -> list[list[RowUpdate]]:
     """The updates that share a kernel, and the grouping of their entries."""
     groups: dict[Any, list[list[RowUpdate]]] = {}
     for update in updates:
-        key = update.weight.dtype, frozenset(term.entries for term in _terms(update.gradient))
+        key = computing_dtype(update.weight.dtype), frozenset(term.entries for term in _terms(update.gradient))
         alike = groups.setdefault(key, [[]])
         joined = [*alike[-1], update]
         if _fit(sum(len(_terms(x.gradient)) for x in joined), _group_bytes(joined)):

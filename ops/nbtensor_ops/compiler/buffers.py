@@ -15,6 +15,8 @@ from numba.core.typing.templates import infer_getattr as type_attributes
 from numba.core.typing.templates import infer_global as type_global
 from numba.extending import lower_builtin, lower_getattr, models, register_model
 
+from nbtensor_ops.compiler import bfloat16
+from nbtensor_ops.dtypes import computing_dtype, is_bfloat16, is_half
 from nbtensor_ops.kernel import CHECK_BOUNDS
 
 I64 = ir.IntType(64)
@@ -37,14 +39,14 @@ class Half(ir.Type):
 
 def computed_as(dtype: np.dtype[Any]) -> Any:
     """The Numba type that elements of `dtype` are read as."""
-    return from_dtype(np.dtype({"float16": "float32", "bool": "uint8"}.get(dtype.name, dtype.name)))
+    return from_dtype(np.dtype("uint8") if dtype.kind == "b" else computing_dtype(dtype))
 
 
 class Buffer(types.Type):
     """A pointer and a shape."""
 
     def __init__(self, dtype: np.dtype[Any], rank: int, writes: bool) -> None:
-        self.is_half = dtype == np.float16
+        self.is_half, self.is_bfloat16 = is_half(dtype), is_bfloat16(dtype)
         self.element = computed_as(dtype)
         self.stored = types.uint16 if self.is_half else self.element
         self.rank, self.writes = rank, writes
@@ -121,6 +123,8 @@ def widen(builder: Any, kind: Buffer, stored: Any) -> Any:
     """Turn stored elements into the type that kernels compute in."""
     if not kind.is_half:
         return stored
+    if kind.is_bfloat16:
+        return bfloat16.widen(builder, stored)
     half = builder.bitcast(stored, shaped_like(stored.type, Half()))
     return builder.fpext(half, shaped_like(stored.type, ir.FloatType()))
 
@@ -129,6 +133,8 @@ def narrow(builder: Any, kind: Buffer, value: Any) -> Any:
     """The inverse of `widen`."""
     if not kind.is_half:
         return value
+    if kind.is_bfloat16:
+        return bfloat16.narrow(builder, value)
     half = builder.fptrunc(value, shaped_like(value.type, Half()))
     return builder.bitcast(half, shaped_like(value.type, ir.IntType(16)))
 

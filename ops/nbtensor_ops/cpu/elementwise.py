@@ -10,6 +10,7 @@ import numpy as np
 from nbtensor_ops import activation_formulas, formulas, fused_formulas, parametric_formulas
 from nbtensor_ops.backend import DType
 from nbtensor_ops.cpu.memory import Buffer, broadcast, copy
+from nbtensor_ops.dtypes import FLOAT16
 from nbtensor_ops.kernel import FLOATS, INT64, kernel
 from nbtensor_ops.language import Flat, FlatOut, Formula, Ids, Real, inline
 from nbtensor_ops.launcher import empty, producer
@@ -100,7 +101,7 @@ def _select(lo: int, hi: int, flags: Flat, a: Flat, b: Flat, out: FlatOut) -> No
         store(out, i, hi - i, where(load(flags, i, hi - i) != 0, load(a, i, hi - i), load(b, i, hi - i)))
 
 
-@kernel()
+@kernel((*FLOATS, FLOAT16))
 def _add_up(lo: int, hi: int, a: Flat, b: Flat, c: Flat, d: Flat, count: int, out: FlatOut) -> None:
     for i in range(lo, hi, LANES):
         total = load(a, i, hi - i) + load(b, i, hi - i)

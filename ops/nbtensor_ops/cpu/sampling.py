@@ -7,6 +7,7 @@ import numpy as np
 from nbtensor_ops import random_bits
 from nbtensor_ops.backend import DType
 from nbtensor_ops.cpu.memory import Buffer
+from nbtensor_ops.dtypes import FLOAT16
 from nbtensor_ops.kernel import FLOATS, kernel
 from nbtensor_ops.language import Argument, Constant, FlatOut, Formula, Number, Real, inline
 from nbtensor_ops.launcher import empty
@@ -33,7 +34,7 @@ def digits_of(dtype: DType) -> int:
     return int(np.finfo(dtype).nmant) + 1
 
 
-@kernel([(dtype, draw, digits_of(dtype)) for dtype in FLOATS for draw in _DRAWS])
+@kernel([(dtype, draw, digits_of(dtype)) for dtype in (*FLOATS, FLOAT16) for draw in _DRAWS])
 def _sample(
     lo: int, hi: int, key: int, places: Places, offset: Real, scale: Real, out: FlatOut, draw: Formula, digits: Constant
 ) -> None:

@@ -11,11 +11,13 @@ from nbtensor_ops.cpu.lookup.grouping import NO_IDS
 from nbtensor_ops.cpu.memory import Buffer, row_width
 from nbtensor_ops.cpu.reductions import fold
 from nbtensor_ops.cpu.sampling import FIRST_PLACES, Places, digits_of, places_from
+from nbtensor_ops.dtypes import HALVES, computing_dtype
 from nbtensor_ops.formulas import add
 from nbtensor_ops.kernel import FLOAT32, FLOAT64, FLOATS, grain_for, kernel
-from nbtensor_ops.language import Argument, Constant, Flat, FlatOut, Formula, Ids, Real, inline
+from nbtensor_ops.language import Argument, Constant, Flat, FlatOut, Formula, Ids, Real, WorkingFlat, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.maths import fma
+from nbtensor_ops.rounding import HALF_ROUNDINGS, rounding_for, unrounded
 from nbtensor_ops.simd import LANES, convert, lane, load, prefetch, splat, store
 
 _SPAN = 4096
@@ -73,9 +75,9 @@ def _squares(
     _add_squares(lo, hi, rows, width, (grad, weight, s0, s1), h, scale, sums, direction)
 
 
-@kernel(())
+@kernel([(dtype, update_rules.lamb_direction) for dtype in HALVES])
 def _half_squares(
-    lo: int, hi: int, rows: Ids, width: int, grad: Flat, weight: Flat, s0: WideFlat, s1: WideFlat, scale: float,
+    lo: int, hi: int, rows: Ids, width: int, grad: WorkingFlat, weight: Flat, s0: WideFlat, s1: WideFlat, scale: float,
     sums: SumsOut, lr: Real, wd: Real, rescale: Real, clip: Real, a: Real, b: Real, c: Real, d: Real,
     direction: Formula,
 ) -> None:  # fmt: skip
@@ -94,7 +96,7 @@ def step_lengths(
     sums = empty((2, tasks), FLOAT64)
 
     def lengths(scale: float) -> list[float]:
-        launch(tasks, 4, rows, width, grad, weight, s0, s1, scale, sums, *hyper)
+        launch(tasks, 4, rows, width, grad, weight, s0, s1, scale, sums, *hyper[: update_rules.HYPERPARAMETERS])
         with np.errstate(over="ignore"):
             return [math.sqrt(total) / scale for total in sums.sum(1).tolist()]
 
@@ -105,10 +107,13 @@ def step_lengths(
     return found[0], found[1]
 
 
-@kernel([(dtype, digits_of(dtype)) for dtype in FLOATS])
+@kernel(
+    [*((dtype, unrounded, digits_of(dtype)) for dtype in FLOATS), *((*x, digits_of(FLOAT32)) for x in HALF_ROUNDINGS)]
+)
 def _langevin(
-    lo: int, hi: int, rows: Ids, width: int, grad: Flat, weight: FlatOut, key: int, first_draw: int, places: Places,
-    lr: Real, wd: Real, rescale: Real, clip: Real, deviation: Real, digits: Constant,
+    lo: int, hi: int, rows: Ids, width: int, grad: WorkingFlat, weight: FlatOut, key: int, first_draw: int,
+    places: Places, lr: Real, wd: Real, rescale: Real, clip: Real, deviation: Real, rounding_key: int,
+    rounded: Formula, digits: Constant,
 ) -> None:  # fmt: skip
     for i in range(lo, hi):
         start, count = _row_start(rows, i, width), min(width, len(grad) - i * width)
@@ -118,7 +123,7 @@ def _langevin(
             w, g = load(weight, start + j, count - j), load(grad, i * width + j, count - j)
             noise = random_bits.normal(w, key, places_from(places, first_draw + i * width + j), digits)
             new = update_rules.langevin(w, g, noise, (lr, wd, rescale, clip, deviation))
-            store(weight, start + j, count - j, new)
+            store(weight, start + j, count - j, rounded(new, start + j, rounding_key))
 
 
 def langevin_step(
@@ -126,6 +131,18 @@ def langevin_step(
 ) -> None:
     """`update` by the rule `langevin`. Element `n` of `grad` has the normal draw `first_draw + n` of `key` as noise."""
     rows, width = _as_rows(rows, weight)
-    launch = _langevin[weight.dtype, digits_of(np.promote_types(weight.dtype, FLOAT32))]
+    launch = _langevin[weight.dtype, rounding_for(weight.dtype), digits_of(computing_dtype(weight.dtype))]
     count, grain = -(-grad.size // width), grain_for(4 * max(width, LANES))
-    launch(count, grain, rows, width, grad, weight, key, first_draw, FIRST_PLACES, *hyper[:5])
+    launch(
+        count,
+        grain,
+        rows,
+        width,
+        grad,
+        weight,
+        key,
+        first_draw,
+        FIRST_PLACES,
+        *hyper[:5],
+        update_rules.rounding_key(hyper),
+    )

@@ -1,26 +1,41 @@
 """Optimizer steps, each one pass over the weight, the gradient and the state."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Any
 
+import numpy as np
+
+from nbtensor_ops.backend import DType
 from nbtensor_ops.cpu.lookup.grouping import NO_IDS
 from nbtensor_ops.cpu.lookup.indexing import prefetch_row
 from nbtensor_ops.cpu.memory import Buffer, row_width
 from nbtensor_ops.cpu.reductions import fold
 from nbtensor_ops.formulas import add
-from nbtensor_ops.kernel import FLOATS, grain_for, kernel
-from nbtensor_ops.language import Argument, Constant, Flat, FlatOut, Formula, Ids, Real, Rows, RowsOut, inline
+from nbtensor_ops.kernel import FLOAT32, FLOATS, Launch, grain_for, kernel
+from nbtensor_ops.language import (
+    Constant,
+    Flat,
+    FlatOut,
+    Formula,
+    Ids,
+    Real,
+    Rows,
+    RowsOut,
+    WideFlatOut,
+    WideRowsOut,
+    WorkingFlat,
+    WorkingRows,
+    inline,
+)
 from nbtensor_ops.maths import fma
+from nbtensor_ops.rounding import HALF_ROUNDINGS, rounding_for, unrounded
 from nbtensor_ops.simd import LANES, lane, load, prefetch, scalar, splat, store
-from nbtensor_ops.update_rules import STATE_COUNTS, clipped, row_adagrad
+from nbtensor_ops.update_rules import HYPERPARAMETERS, STATE_COUNTS, clipped, rounding_key, row_adagrad
 
 _DENSE_SPAN = 1024
 _ELEMENTS_AHEAD = 768
 _NUMBERS_AHEAD = 48
-
-# The state of a float16 weight.
-WideFlatOut = Annotated[Any, Argument("float32", 1, writes=True)]
-WideRowsOut = Annotated[Any, Argument("float32", 2, writes=True)]
+_NO_STATE = np.empty(0, FLOAT32)
 
 
 @inline
@@ -35,13 +50,16 @@ def _prefetch_tables(tables: Any, at: int, states: int) -> None:
 
 
 @inline
-def _update_numbers(lo: int, hi: int, rows: Ids, grad: Flat, tables: Any, h: Any, rule: Formula, states: int) -> None:
+def _update_numbers(
+    lo: int, hi: int, rows: Ids, grad: Flat, tables: Any, h: Any, key: int, rule: Formula, states: int, rounded: Formula
+) -> None:
     weight, s0, s1, s2 = tables
     for i in range(lo, hi):
         _prefetch_tables(tables, rows[min(i + _NUMBERS_AHEAD, len(rows) - 1)], states)
         at = rows[i]
-        new = rule(weight[at], grad[i], s0[at], s1[at], s2[at], h)
-        weight[at] = new[0]
+        w = weight[at]
+        new = rule(w, grad[i], s0[at] if states > 0 else w, s1[at] if states > 1 else w, s2[at] if states > 2 else w, h)
+        weight[at] = rounded(new[0], at, key)
         if states > 0:
             s0[at] = new[1]
         if states > 1:
@@ -51,12 +69,14 @@ def _update_numbers(lo: int, hi: int, rows: Ids, grad: Flat, tables: Any, h: Any
 
 
 @inline
-def _update_range(lo: int, hi: int, rows: Ids, grad: Flat, tables: Any, h: Any, rule: Formula, states: int) -> None:
+def _update_range(
+    lo: int, hi: int, rows: Ids, grad: Flat, tables: Any, h: Any, key: int, rule: Formula, states: int, rounded: Formula
+) -> None:
     """Ranges over `rows`, or without any over fixed spans of the whole weight."""
     weight, s0, s1, s2 = tables
     width = weight.shape[1] if len(rows) else _DENSE_SPAN
     if width == 1:
-        _update_numbers(lo, hi, rows, grad, tables, h, rule, states)
+        _update_numbers(lo, hi, rows, grad, tables, h, key, rule, states, rounded)
         return
     distance = 2 + _ELEMENTS_AHEAD // (width + LANES)
     for i in range(lo, hi):
@@ -69,10 +89,10 @@ def _update_range(lo: int, hi: int, rows: Ids, grad: Flat, tables: Any, h: Any, 
             # Spread among the arithmetic, prefetches do not queue for the memory.
             _prefetch_tables(tables, ahead + j, states)
             at, n = start + j, count - j
-            w, v0, v1, v2 = rule(
-                load(weight, at, n), load(grad, i * width + j, n), load(s0, at, n), load(s1, at, n), load(s2, at, n), h
-            )
-            store(weight, at, n, w)
+            w = load(weight, at, n)
+            v0, v1 = load(s0, at, n) if states > 0 else w, load(s1, at, n) if states > 1 else w
+            w, v0, v1, v2 = rule(w, load(grad, i * width + j, n), v0, v1, load(s2, at, n) if states > 2 else w, h)
+            store(weight, at, n, rounded(w, at, key))
             if states > 0:
                 store(s0, at, n, v0)
             if states > 1:
@@ -87,16 +107,31 @@ def _update(
     lr: Real, wd: Real, rescale: Real, clip: Real, a: Real, b: Real, c: Real, d: Real,
     rule: Formula, states: Constant,
 ) -> None:  # fmt: skip
-    _update_range(lo, hi, rows, grad, (weight, s0, s1, s2), (lr, wd, rescale, clip, a, b, c, d), rule, states)
+    h = lr, wd, rescale, clip, a, b, c, d
+    _update_range(lo, hi, rows, grad, (weight, s0, s1, s2), h, 0, rule, states, unrounded)
 
 
-@kernel(())
+@kernel([(dtype, *rule, rounded) for dtype, rounded in HALF_ROUNDINGS for rule in STATE_COUNTS.items()])
 def _update_half(
-    lo: int, hi: int, rows: Ids, grad: Flat, weight: RowsOut, s0: WideRowsOut, s1: WideRowsOut, s2: WideRowsOut,
-    lr: Real, wd: Real, rescale: Real, clip: Real, a: Real, b: Real, c: Real, d: Real,
-    rule: Formula, states: Constant,
+    lo: int, hi: int, rows: Ids, grad: WorkingFlat, weight: RowsOut, s0: WideRowsOut, s1: WideRowsOut, s2: WideRowsOut,
+    lr: Real, wd: Real, rescale: Real, clip: Real, a: Real, b: Real, c: Real, d: Real, key: float,
+    rule: Formula, states: Constant, rounded: Formula,
 ) -> None:  # fmt: skip
-    _update_range(lo, hi, rows, grad, (weight, s0, s1, s2), (lr, wd, rescale, clip, a, b, c, d), rule, states)
+    h = lr, wd, rescale, clip, a, b, c, d
+    _update_range(lo, hi, rows, grad, (weight, s0, s1, s2), h, int(key), rule, states, rounded)
+
+
+def step_kernel(rule: Formula, weight: Any, states: Sequence[Any], hyper: Sequence[Any]) -> tuple[Launch, Any]:
+    """The kernel of a step on buffers or on a recording's places, and its arguments after the weight."""
+    dtype: DType = weight.dtype
+    if rule is row_adagrad:
+        if dtype.itemsize > 2:
+            return _update_by_row[dtype], (*states, *hyper[:5])
+        return _update_half_by_row[dtype, rounding_for(dtype)], (*states, *hyper[:5], rounding_key(hyper))
+    if dtype.itemsize > 2:
+        return _update[dtype, rule, len(states)], (*(*states, weight, weight, weight)[:3], *hyper[:HYPERPARAMETERS])
+    arguments = *(*states, _NO_STATE, _NO_STATE, _NO_STATE)[:3], *hyper[:HYPERPARAMETERS], rounding_key(hyper)
+    return _update_half[dtype, rule, len(states), rounding_for(dtype)], arguments
 
 
 def update(
@@ -107,13 +142,14 @@ def update(
         rows, size, grain = NO_IDS, -(-grad.size // _DENSE_SPAN), 16
     else:
         size, grain = len(rows), grain_for(2 * row_width(weight) + 16)
-    spare = states[0] if states else weight  # stands for the states that the rule does not use
-    launch = (_update if spare.itemsize == weight.itemsize else _update_half)[weight.dtype, rule, len(states)]
-    launch(size, grain, rows, grad, weight, *(*states, spare, spare, spare)[:3], *hyper)
+    launch, arguments = step_kernel(rule, weight, states, hyper)
+    launch(size, grain, rows, grad, weight, *arguments)
 
 
 @inline
-def _update_rows(lo: int, hi: int, rows: Ids, grad: Rows, weight: RowsOut, history: FlatOut, h: Any) -> None:
+def _update_rows(
+    lo: int, hi: int, rows: Ids, grad: Rows, weight: RowsOut, history: FlatOut, h: Any, key: int, rounded: Formula
+) -> None:
     rescale, clip = h[2], h[3]
     width = weight.shape[1]
     for i in range(lo, hi):
@@ -128,7 +164,7 @@ def _update_rows(lo: int, hi: int, rows: Ids, grad: Rows, weight: RowsOut, histo
         history[row] = total
         for j in range(0, width, LANES):
             w, g = load(weight, (row, j), width - j), load(grad, (i, j), width - j)
-            store(weight, (row, j), width - j, row_adagrad(w, g, total, h))
+            store(weight, (row, j), width - j, rounded(row_adagrad(w, g, total, h), row * width + j, key))
 
 
 @kernel()
@@ -136,19 +172,18 @@ def _update_by_row(
     lo: int, hi: int, rows: Ids, grad: Rows, weight: RowsOut, history: FlatOut,
     lr: Real, wd: Real, rescale: Real, clip: Real, epsilon: Real,
 ) -> None:  # fmt: skip
-    _update_rows(lo, hi, rows, grad, weight, history, (lr, wd, rescale, clip, epsilon))
+    _update_rows(lo, hi, rows, grad, weight, history, (lr, wd, rescale, clip, epsilon), 0, unrounded)
 
 
-@kernel(())
+@kernel(HALF_ROUNDINGS)
 def _update_half_by_row(
-    lo: int, hi: int, rows: Ids, grad: Rows, weight: RowsOut, history: WideFlatOut,
-    lr: Real, wd: Real, rescale: Real, clip: Real, epsilon: Real,
+    lo: int, hi: int, rows: Ids, grad: WorkingRows, weight: RowsOut, history: WideFlatOut,
+    lr: Real, wd: Real, rescale: Real, clip: Real, epsilon: Real, key: float, rounded: Formula,
 ) -> None:  # fmt: skip
-    _update_rows(lo, hi, rows, grad, weight, history, (lr, wd, rescale, clip, epsilon))
+    _update_rows(lo, hi, rows, grad, weight, history, (lr, wd, rescale, clip, epsilon), int(key), rounded)
 
 
 def update_by_row(rows: Buffer | None, grad: Buffer, weight: Buffer, history: Buffer, hyper: Sequence[float]) -> None:
     """Row-wise AdaGrad in place, with one element of `history` for each row. See `update`."""
-    grain = grain_for(2 * row_width(weight) + 16)
-    launch = (_update_by_row if history.itemsize == weight.itemsize else _update_half_by_row)[weight.dtype]
-    launch(len(grad), grain, NO_IDS if rows is None else rows, grad, weight, history, *hyper[:5])
+    launch, arguments = step_kernel(row_adagrad, weight, [history], hyper)
+    launch(len(grad), grain_for(2 * row_width(weight) + 16), NO_IDS if rows is None else rows, grad, weight, *arguments)

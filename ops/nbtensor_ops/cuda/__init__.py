@@ -29,6 +29,7 @@ from nbtensor_ops.cuda.lookup.along import (
 from nbtensor_ops.cuda.lookup.grouping import group, order_by_slot
 from nbtensor_ops.cuda.lookup.indexing import (
     gather_rows,
+    gather_wide_rows,
     nonzero_rows,
     put_rows,
     resolve_ids,
@@ -36,6 +37,7 @@ from nbtensor_ops.cuda.lookup.indexing import (
     search,
 )
 from nbtensor_ops.cuda.lookup.ordering import argsort
+from nbtensor_ops.cuda.lookup.quantized import decode_rows
 from nbtensor_ops.cuda.memory import (
     arange,
     assign,

@@ -21,15 +21,18 @@ from nbtensor_ops.cuda.language import (
     PacksOut,
     Real,
     Sizes,
+    WorkingFlat,
     element,
     own_tasks,
     split,
 )  # fmt: skip
 from nbtensor_ops.cuda.runtime.buffer import Buffer, Scalar, byte_count, flat_view
 from nbtensor_ops.cuda.runtime.device import active, current
-from nbtensor_ops.kernel import INT64
+from nbtensor_ops.dtypes import BFLOAT16, is_bfloat16
+from nbtensor_ops.kernel import FLOAT32, INT64
 from nbtensor_ops.language import inline
 from nbtensor_ops.layout import Shape
+from nbtensor_ops.rounding import nearest_bfloat16
 from nbtensor_ops.walks import Axis, Walk, merged_axes, permuting, repeating, strides_of, within
 
 # Kernels that only move data see it as words of these many bytes, whatever its dtype.
@@ -139,10 +142,16 @@ def copy(x: Buffer) -> Buffer:
     return out
 
 
-@kernel([(source, target) for source in DTYPES for target in DTYPES if source != target])
+@kernel([*itertools.permutations(DTYPES, 2), (BFLOAT16, FLOAT32)])
 def _cast(tasks: int, x: Flat, out: OtherOut) -> None:
     for i in own_tasks(tasks):
         out[i] = x[i]
+
+
+@kernel([BFLOAT16])
+def _to_bfloat16(tasks: int, x: WorkingFlat, out: FlatOut) -> None:
+    for i in own_tasks(tasks):
+        out[i] = nearest_bfloat16(x[i])
 
 
 def cast(x: Buffer, dtype: DType) -> Buffer:
@@ -151,8 +160,10 @@ def cast(x: Buffer, dtype: DType) -> Buffer:
         return Scalar(x.value, np.dtype(dtype))
     if x.dtype == dtype:
         return copy(x)
+    if (is_bfloat16(x.dtype) or is_bfloat16(np.dtype(dtype))) and FLOAT32 not in (x.dtype, dtype):
+        x = cast(x, FLOAT32)
     out = empty(x.shape, dtype)
-    _cast[x.dtype, out.dtype](x.size, x, out)
+    (_to_bfloat16[out.dtype] if is_bfloat16(out.dtype) else _cast[x.dtype, out.dtype])(x.size, x, out)
     return out
 
 
@@ -161,18 +172,26 @@ def cast_in_range(x: Buffer, dtype: DType) -> Buffer | None:
     return None
 
 
+def _travels_as(dtype: DType) -> DType:
+    """CuPy need not know bfloat16."""
+    return _WORDS[2][0] if is_bfloat16(dtype) else dtype
+
+
 def from_host(values: HostArray, dtype: DType) -> Buffer:
     """A new buffer with the contents of a NumPy array."""
     out = empty(values.shape, dtype)
     if out.size:
         is_ready = values.dtype == dtype and values.flags.c_contiguous
-        current().upload(out.reshape(out.size), (values if is_ready else host.cast(values, dtype)).reshape(out.size))
+        flat, word = (values if is_ready else host.cast(values, dtype)).reshape(out.size), _travels_as(out.dtype)
+        current().upload(flat_view(out, word), flat.view(word))
     return out
 
 
 def to_host(x: Buffer) -> HostArray:
     """The contents of `x` as a new NumPy array. Waits for the device."""
-    return current().download(x.reshape(x.size)).reshape(x.shape) if x.size else np.empty(x.shape, x.dtype)
+    if not x.size:
+        return np.empty(x.shape, x.dtype)
+    return current().download(flat_view(x, _travels_as(x.dtype))).view(x.dtype).reshape(x.shape)
 
 
 @inline

@@ -1,5 +1,6 @@
 """The parts of optimizer steps that are more than a rule for one element: lengths, and noise. See `updates`."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ from nbtensor_ops.cuda.language import (
     Real,
     Reals,
     Role,
+    WorkingFlat,
     computed_as,
     element,
     own_tasks,
@@ -23,8 +25,11 @@ from nbtensor_ops.cuda.language import (
 from nbtensor_ops.cuda.memory import empty, row_width, to_host
 from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.cuda.updates import WideFlatOut, chosen_rows
+from nbtensor_ops.dtypes import BFLOAT16
+from nbtensor_ops.kernel import FLOAT32, FLOAT64
 from nbtensor_ops.language import Formula, inline
 from nbtensor_ops.random_bits import STRIDE
+from nbtensor_ops.rounding import HALF_ROUNDINGS, rounding_for, unrounded
 
 _TERMS_PER_THREAD = 16
 
@@ -40,10 +45,10 @@ def _place_in_table(position: int, is_lazy: int, rows: Ids, width: int) -> int:
     return at
 
 
-@kernel([(dtype, direction) for dtype in FLOATS for direction in update_rules.DIRECTIONS])
+@kernel([*itertools.product(FLOATS, update_rules.DIRECTIONS), (BFLOAT16, update_rules.lamb_direction)])
 def _lengths(
-    tasks: int, size: int, is_lazy: int, rows: Ids, width: int, grad: Flat, weight: Flat, s0: WideFlat, s1: WideFlat,
-    has_states: int, lengths: WideFlatOut, common: Reals, own: Reals, direction: Formula,
+    tasks: int, size: int, is_lazy: int, rows: Ids, width: int, grad: WorkingFlat, weight: Flat, s0: WideFlat,
+    s1: WideFlat, has_states: int, lengths: WideFlatOut, common: Reals, own: Reals, direction: Formula,
 ) -> None:  # fmt: skip
     """Each thread measures a few elements. `hypot` cannot overflow on the way, and so needs no float64."""
     for task in own_tasks(tasks):
@@ -67,7 +72,17 @@ def step_lengths(
     lengths, (s0, s1) = empty((2, tasks), wide), states or [empty((0,), wide)] * 2
     where = *chosen_rows(rows), row_width(weight)
     _lengths[weight.dtype, direction](
-        tasks, grad.size, *where, grad, weight, s0, s1, bool(states), lengths, hyper[:4], hyper[4:]
+        tasks,
+        grad.size,
+        *where,
+        grad,
+        weight,
+        s0,
+        s1,
+        bool(states),
+        lengths,
+        hyper[:4],
+        hyper[4 : update_rules.HYPERPARAMETERS],
     )
     if tasks > 1:
         return step_lengths(update_rules.raw_gradient, None, lengths[1:], lengths[:1], (), hyper)
@@ -75,20 +90,23 @@ def step_lengths(
     return of_weight, of_direction
 
 
-@kernel([(dtype, random_bits.normal) for dtype in FLOATS])
+@kernel([(*key, random_bits.normal) for key in ((FLOAT32, unrounded), (FLOAT64, unrounded), *HALF_ROUNDINGS)])
 def _langevin(
-    tasks: int, is_lazy: int, rows: Ids, width: int, grad: Flat, weight: FlatOut, key: int, first_draw: int,
-    digits: int, lr: Real, wd: Real, rescale: Real, clip: Real, deviation: Real, draw: Formula,
+    tasks: int, is_lazy: int, rows: Ids, width: int, grad: WorkingFlat, weight: FlatOut, key: int, first_draw: int,
+    digits: int, lr: Real, wd: Real, rescale: Real, clip: Real, deviation: Real, rounding_key: int,
+    rounded: Formula, draw: Formula,
 ) -> None:  # fmt: skip
     for task in own_tasks(tasks):
         at = _place_in_table(task, is_lazy, rows, width)
         noise = draw(lr, key, np.uint64(first_draw + task) * STRIDE, digits)
-        weight[at] = update_rules.langevin(weight[at], grad[task], noise, (lr, wd, rescale, clip, deviation))
+        new = update_rules.langevin(weight[at], grad[task], noise, (lr, wd, rescale, clip, deviation))
+        weight[at] = rounded(new, at, rounding_key)
 
 
 def langevin_step(
     rows: Buffer | None, grad: Buffer, weight: Buffer, key: int, first_draw: int, hyper: Sequence[float]
 ) -> None:
     """`update` by the rule `langevin`. Element `n` of `grad` has the normal draw `first_draw + n` of `key` as noise."""
-    launch, digits = _langevin[weight.dtype, random_bits.normal], np.finfo(computed_as(weight.dtype)).nmant + 1
-    launch(grad.size, *chosen_rows(rows), row_width(weight), grad, weight, key, first_draw, digits, *hyper[:5])
+    launch = _langevin[weight.dtype, rounding_for(weight.dtype), random_bits.normal]
+    numbers = np.finfo(computed_as(weight.dtype)).nmant + 1, *hyper[:5], update_rules.rounding_key(hyper)
+    launch(grad.size, *chosen_rows(rows), row_width(weight), grad, weight, key, first_draw, *numbers)

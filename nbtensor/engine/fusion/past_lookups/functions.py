@@ -30,6 +30,7 @@ from nbtensor.operators.shape.creation import _OnesLike, _ZerosLike
 from nbtensor.operators.shape.joining import Concat, Splitting, _Stack
 from nbtensor.operators.shape.reshaping import Reshaping, view_as
 from nbtensor.operators.shape.slicing import Slicing, take_region
+from nbtensor_ops.dtypes import is_bfloat16
 
 # Every lookup searches anew, so a long search would make tracing quadratic.
 _MAX_NODES = 64
@@ -164,7 +165,7 @@ def find_row_function(result: Entry) -> Found | None:
         elif node not in nodes:
             are_tables = _table_inputs(node.op, node.plan)
             # An integer result is checked for overflow, in every row.
-            if not are_tables or not any(are_tables) or spec.dtype.kind in "iu":
+            if not are_tables or not any(are_tables) or spec.dtype.kind in "iu" or is_bfloat16(spec.dtype):
                 return None
             nodes.add(node)
             for source, is_table in zip(node.inputs, are_tables, strict=True):

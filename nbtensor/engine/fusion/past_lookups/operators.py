@@ -25,6 +25,7 @@ from nbtensor.operators.lookup.rows import GatherRows, scatter_rows, table_gradi
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
+from nbtensor_ops.dtypes import working_dtype
 
 
 class GatherFirst(GatherRows):
@@ -67,6 +68,7 @@ class _OnSomeRows(Op):
     With `keeps_storage`, it sees which of the rows a row-sparse table stores.
     """
 
+    bfloat16_inputs = tuple(range(1, 64))  # the function's own operators have accepted them
     function: Function
     flows: tuple[Flow, ...]
     keeps_storage: bool
@@ -130,7 +132,7 @@ class _Gradients(_OnSomeRows):
         return [operands[at].shape for at in self.positions]
 
     def infer_dtype(self, *inputs: DType) -> list[DType]:
-        return [inputs[1 + at] for at in self.positions]
+        return [working_dtype(inputs[1 + at]) for at in self.positions]
 
     @kernel(ROW_SPARSE, ANY, ...)
     def on_stored_rows(self, plan: Plan, grad: RowSparse, *operands: Storage) -> list[Storage]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from nbtensor_ops.cpu.lookup.indexing import lower_bound
 from nbtensor_ops.cpu.memory import Buffer, arange
+from nbtensor_ops.dtypes import FLOAT16
 from nbtensor_ops.kernel import FLOAT32, FLOATS, INT64, index_kernel, kernel
 from nbtensor_ops.language import Constant, Flat, FlatOut, IdRowsOut, Ids, IdsOut, inline
 from nbtensor_ops.launcher import empty, get_num_threads, zeros
@@ -99,7 +100,7 @@ def _number_runs(lo: int, hi: int, keys: Ids, order: Ids, distinct: IdsOut, slot
     return slot + 1
 
 
-@kernel([(FLOAT32, True), *((dtype, False) for dtype in (*FLOATS, INT64))])
+@kernel([(FLOAT32, True), *((dtype, False) for dtype in (*FLOATS, FLOAT16, INT64))])
 def _move_by_slot(
     lo: int, hi: int, slots: Ids, indptr: Ids, values: Flat, cursors: IdRowsOut, sources: IdsOut, moved: FlatOut,
     paired: Constant,
@@ -200,7 +201,7 @@ def _sort_tagged(tagged: IdRowsOut, bits: int, counts: IdsOut) -> int:
     return passes % 2
 
 
-@kernel((*FLOATS, INT64))
+@kernel((*FLOATS, FLOAT16, INT64))
 def _order_few(
     lo: int, hi: int, ids: Ids, bits: int, values: Flat, tagged: IdRowsOut, counts: IdsOut,
     distinct: IdsOut, starts: IdsOut, sources: IdsOut, moved: FlatOut,

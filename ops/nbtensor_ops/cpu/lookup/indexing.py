@@ -6,9 +6,11 @@ A position is an int64 that `resolve_ids` or another kernel has put in range.
 import numpy as np
 
 from nbtensor_ops import maths
+from nbtensor_ops.backend import DType
 from nbtensor_ops.cpu.memory import Buffer, cast, row_width
+from nbtensor_ops.dtypes import FLOAT16, HALVES, computing_dtype
 from nbtensor_ops.kernel import FLOAT32, FLOATS, INT64, grain_for, index_kernel, kernel
-from nbtensor_ops.language import Constant, Flat, Ids, IdsOut, Rows, RowsOut, inline
+from nbtensor_ops.language import Constant, Flat, Ids, IdsOut, Rows, RowsOut, WideRowsOut, inline
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.simd import LANES, load, prefetch, splat, store
 
@@ -19,6 +21,8 @@ _RAISE, _CLIP, _WRAP, _PYTHON, _ABSENT, _PADDED, _OPTIONAL = range(len(ID_MODES)
 _ROWS_AHEAD = 8
 _ELEMENTS_AHEAD = 1536
 _MOVED = (*FLOATS, INT64)
+# Halves move as these words, since a way through float32 would change the bits of a NaN.
+_SHORT = np.dtype("uint16")
 
 
 @inline
@@ -77,8 +81,8 @@ def resolve_ids(ids: Buffer, limit: int, mode: str) -> tuple[Buffer, int | None]
     return out, status - 1 if status else None
 
 
-@kernel(_MOVED)
-def _gather_rows(lo: int, hi: int, table: Rows, positions: Ids, out: RowsOut) -> None:
+@kernel((*_MOVED, _SHORT, *HALVES))
+def _gather_rows(lo: int, hi: int, table: Rows, positions: Ids, out: WideRowsOut) -> None:
     width = out.shape[1]
     if width == 1 and table.size:
         for i in range(lo, hi):
@@ -99,12 +103,23 @@ def _gather_rows(lo: int, hi: int, table: Rows, positions: Ids, out: RowsOut) ->
 
 def gather_rows(table: Buffer, positions: Buffer) -> Buffer:
     """The rows of `table` at `positions`, and zeros for a position of -1."""
-    out = empty((positions.size, *table.shape[1:]), table.dtype)
+    if table.itemsize == 2:
+        return _gathered(table.view(_SHORT), positions, _SHORT).view(table.dtype)
+    return _gathered(table, positions, table.dtype)
+
+
+def gather_wide_rows(table: Buffer, positions: Buffer) -> Buffer:
+    """`gather_rows` in float32, for a table of halves."""
+    return _gathered(table, positions, computing_dtype(table.dtype))
+
+
+def _gathered(table: Buffer, positions: Buffer, dtype: DType) -> Buffer:
+    out = empty((positions.size, *table.shape[1:]), dtype)
     _gather_rows[table.dtype](positions.size, grain_for(row_width(table) + 4), table, positions, out)
     return out.reshape(positions.shape + table.shape[1:]) if positions.ndim != 1 else out
 
 
-@kernel(_MOVED)
+@kernel((*_MOVED, _SHORT, FLOAT16))
 def _put_rows(lo: int, hi: int, table: RowsOut, positions: Ids, rows: Rows, accumulate: int) -> None:
     width = table.shape[1]
     for i in range(lo, hi):
@@ -118,6 +133,8 @@ def _put_rows(lo: int, hi: int, table: RowsOut, positions: Ids, rows: Rows, accu
 
 def put_rows(table: Buffer, positions: Buffer, rows: Buffer, accumulate: bool = False) -> None:
     """Write or add `rows` to `table` at the distinct, one-dimensional `positions`."""
+    if table.itemsize == 2 and table.dtype == rows.dtype and not accumulate:
+        table, rows = table.view(_SHORT), rows.view(_SHORT)
     _put_rows[table.dtype](positions.size, grain_for(row_width(table) + 4), table, positions, rows, accumulate)
 
 

@@ -7,12 +7,13 @@ import numpy as np
 
 from nbtensor_ops.backend import DType, HostArray
 from nbtensor_ops.cpu.movement.runs import GRAIN, copy_all
-from nbtensor_ops.kernel import FLOAT32, FLOAT64, Kernel
-from nbtensor_ops.language import Argument, Formula, Number, inline
+from nbtensor_ops.dtypes import BFLOAT16, FLOAT16, is_bfloat16
+from nbtensor_ops.kernel import FLOAT32, FLOAT64, Kernel, kernel
+from nbtensor_ops.language import Argument, Flat, FlatOut, Formula, Number, WorkingFlat, WorkingFlatOut, inline
+from nbtensor_ops.rounding import nearest_bfloat16
 from nbtensor_ops.routines import Stage
 from nbtensor_ops.simd import LANES, convert, first_lanes, lane_bits, load, reinterpret, store
 
-_FLOAT16 = np.dtype("float16")
 _ALL_LANES = 2**LANES - 1
 _LOST_BITS = 2**29 - 1  # those of a float64 that a float32 lacks
 _USUAL_PAIRS = [
@@ -45,7 +46,7 @@ def _rounded_to_odd(out: Any, numbers: Number) -> Number:
 
 
 def _route(source: DType, target: DType) -> Formula:
-    if (source, target) == (FLOAT64, _FLOAT16):
+    if (source, target) == (FLOAT64, FLOAT16):
         return _rounded_to_odd
     has_float = "f" in (source.kind, target.kind)
     return _through_int32 if has_float and "int64" in (source.name, target.name) else _directly
@@ -82,8 +83,7 @@ def _converter(source: DType, target: DType) -> tuple[Kernel, tuple[DType, Formu
     function.__name__ = function.__qualname__ = f"_{source.name}_to_{target.name}"
     function.__annotations__["x"] = Annotated[Any, Argument(source.name, 1)]
     function.__annotations__["out"] = Annotated[Any, Argument(target.name, 1, writes=True)]
-    # Only a variant of float16 is linked with the conversions that old processors lack.
-    key = (target if target == _FLOAT16 else source, _route(source, target))
+    key = source, _route(source, target)
     return Kernel(function, [key] if {source.name, target.name} in map(set, _USUAL_PAIRS) else []), key
 
 
@@ -94,13 +94,33 @@ _PREBUILT = {
 }
 
 
+@kernel([BFLOAT16])
+def _from_bfloat16(lo: int, hi: int, x: Flat, out: WorkingFlatOut) -> None:
+    for i in range(lo, hi):
+        out[i] = x[i]
+
+
+@kernel([BFLOAT16])
+def _to_bfloat16(lo: int, hi: int, x: WorkingFlat, out: FlatOut) -> None:
+    for i in range(lo, hi, LANES):
+        store(out, i, hi - i, nearest_bfloat16(load(x, i, hi - i)))
+
+
+def _prebuilt(source: DType, target: DType) -> tuple[Kernel, Any] | None:
+    if found := _PREBUILT.get((source, target)):
+        return found
+    if is_bfloat16(source) and target == FLOAT32:
+        return _from_bfloat16, source
+    return (_to_bfloat16, target) if is_bfloat16(target) and source == FLOAT32 else None
+
+
 def _is_number(dtype: DType) -> bool:
-    return dtype.kind in "fiu" and dtype.isnative and dtype.itemsize <= 8
+    return dtype.kind in "fiu" and dtype.isnative and dtype.itemsize <= 8 and not is_bfloat16(dtype)
 
 
 def convert_all(x: HostArray, out: HostArray) -> bool | None:
     """Write any NumPy array to a buffer of another dtype, and say whether its numbers fit. None: no kernel has run."""
-    found = _PREBUILT.get((x.dtype, out.dtype))
+    found = _prebuilt(x.dtype, out.dtype)
     if found is None and x.size >= _WORTH_COMPILING and _is_number(x.dtype) and _is_number(out.dtype):
         found = _converter(x.dtype, out.dtype)
     if found is None or not (x.flags.c_contiguous and x.flags.aligned):
@@ -110,13 +130,12 @@ def convert_all(x: HostArray, out: HostArray) -> bool | None:
 
 def can_convert(source: DType, target: DType) -> bool:
     """Whether `convert_into` takes these dtypes."""
-    return source == target or (source, target) in _PREBUILT
+    return source == target or _prebuilt(source, target) is not None
 
 
 def convert_into(recording: Stage, out: Any, x: Any) -> None:
     """Record a copy in the dtype of `out`, which fails if a number does not fit an integer dtype."""
-    if x.dtype == out.dtype:
-        copy_all(x, out, recording)
+    if found := _prebuilt(x.dtype, out.dtype):
+        recording.launch(found[0][found[1]], x.size, GRAIN, x, out, may_fail=out.dtype.kind in "iu")
     else:
-        converter, key = _PREBUILT[x.dtype, out.dtype]
-        recording.launch(converter[key], x.size, GRAIN, x, out, may_fail=out.dtype.kind != "f")
+        copy_all(x, out, recording)

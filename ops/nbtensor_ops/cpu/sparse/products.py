@@ -6,8 +6,21 @@ from nbtensor_ops.cpu.lookup.grouping import NO_IDS
 from nbtensor_ops.cpu.lookup.indexing import prefetch_row
 from nbtensor_ops.cpu.memory import Buffer, row_width
 from nbtensor_ops.cpu.reductions import inner_product
+from nbtensor_ops.dtypes import HALVES, working_dtype
 from nbtensor_ops.kernel import FLOAT32, FLOATS, grain_for, kernel
-from nbtensor_ops.language import Constant, Flat, FlatOut, Ids, Number, Rows, RowsOut, inline
+from nbtensor_ops.language import (
+    Constant,
+    Flat,
+    Ids,
+    Number,
+    Rows,
+    RowsOut,
+    WorkingFlat,
+    WorkingFlatOut,
+    WorkingRows,
+    WorkingRowsOut,
+    inline,
+)
 from nbtensor_ops.launcher import empty
 from nbtensor_ops.maths import fma
 from nbtensor_ops.simd import LANES, load, prefetch, scalar, splat, store
@@ -101,9 +114,9 @@ def _sum_row(span: Any, terms: Any, out: RowsOut, is_long: bool) -> None:
             _sum_strip(span, terms, out, at, 1, is_long)
 
 
-@kernel([(FLOAT32, True), *((dtype, False) for dtype in FLOATS)])
+@kernel([(FLOAT32, True), *((dtype, False) for dtype in (*FLOATS, *HALVES))])
 def _csr_dot(
-    lo: int, hi: int, indptr: Ids, indices: Ids, values: Flat, dense: Rows, out: RowsOut, earlier: Ids,
+    lo: int, hi: int, indptr: Ids, indices: Ids, values: WorkingFlat, dense: Rows, out: WorkingRowsOut, earlier: Ids,
     paired: Constant,
 ) -> None:  # fmt: skip
     """Empty `values` stand for ones."""
@@ -129,8 +142,10 @@ def _plus_elements(total: Number, start: int, stop: int, indices: Ids, values: F
     return total
 
 
-@kernel()
-def _csr_dot_vector(lo: int, hi: int, indptr: Ids, indices: Ids, values: Flat, dense: Flat, out: FlatOut) -> None:
+@kernel((*FLOATS, *HALVES))
+def _csr_dot_vector(
+    lo: int, hi: int, indptr: Ids, indices: Ids, values: WorkingFlat, dense: Flat, out: WorkingFlatOut
+) -> None:
     for row in range(row_at(indptr, lo), row_at(indptr, hi)):
         start, stop, total, recent = indptr[row], indptr[row + 1], scalar(out, 0), scalar(out, 0)
         if stop - start <= TERMS_PER_BLOCK:
@@ -154,8 +169,11 @@ def multiply_into(
 
 
 def csr_dot(indptr: Buffer, indices: Buffer, values: Buffer, dense: Buffer) -> Buffer:
-    """`csr @ dense`. The columns of a row need not be sorted or distinct."""
-    out = empty((len(indptr) - 1, *dense.shape[1:]), dense.dtype)
+    """`csr @ dense`. The columns of a row need not be sorted or distinct.
+
+    The values and the result have the working dtype of `dense`.
+    """
+    out = empty((len(indptr) - 1, *dense.shape[1:]), working_dtype(dense.dtype))
     if row_width(dense) == 1:
         _csr_dot_vector[dense.dtype](len(out) + len(indices), grain_for(4), indptr, indices, values, dense, out)
     else:
@@ -163,8 +181,8 @@ def csr_dot(indptr: Buffer, indices: Buffer, values: Buffer, dense: Buffer) -> B
     return out
 
 
-@kernel()
-def _sampled_dot(lo: int, hi: int, indptr: Ids, indices: Ids, a: Rows, b: Rows, out: FlatOut) -> None:
+@kernel((*FLOATS, *HALVES))
+def _sampled_dot(lo: int, hi: int, indptr: Ids, indices: Ids, a: WorkingRows, b: Rows, out: WorkingFlatOut) -> None:
     width, last_entry = a.shape[1], len(indices) - 1
     for row in range(row_at(indptr, lo), row_at(indptr, hi)):
         for entry in range(indptr[row], indptr[row + 1]):
@@ -173,7 +191,7 @@ def _sampled_dot(lo: int, hi: int, indptr: Ids, indices: Ids, a: Rows, b: Rows, 
 
 
 def sampled_dot(indptr: Buffer, indices: Buffer, a: Buffer, b: Buffer) -> Buffer:
-    """The entries of `a @ b.T` on a CSR pattern."""
+    """The entries of `a @ b.T` on a CSR pattern. `a` has the working dtype of `b`."""
     out = empty(indices.shape, a.dtype)
-    _sampled_dot[a.dtype](len(a) + len(indices), grain_for(row_width(a) + 8), indptr, indices, a, b, out)
+    _sampled_dot[b.dtype](len(a) + len(indices), grain_for(row_width(a) + 8), indptr, indices, a, b, out)
     return out

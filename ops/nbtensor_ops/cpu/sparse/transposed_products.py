@@ -11,6 +11,7 @@ from nbtensor_ops.cpu.lookup.grouping import NO_IDS, count_digits, group, move_b
 from nbtensor_ops.cpu.lookup.indexing import gather_rows
 from nbtensor_ops.cpu.memory import Buffer, cast, row_width
 from nbtensor_ops.cpu.sparse.products import csr_dot, multiply_into
+from nbtensor_ops.dtypes import FLOAT16
 from nbtensor_ops.kernel import FLOAT32, FLOAT64, FLOATS, INT64, kernel
 from nbtensor_ops.language import Argument, Flat, FlatOut, Ids, Rows, RowsOut
 from nbtensor_ops.launcher import empty, zeros
@@ -37,7 +38,7 @@ def _scatter_vector(lo: int, hi: int, indptr: Ids, slots: Ids, values: Flat, den
             out[slots[entry]] = fma(values[entry], factor, out[slots[entry]])
 
 
-@kernel()
+@kernel((*FLOATS, FLOAT16))
 def _scatter_long_vector(lo: int, hi: int, indptr: Ids, slots: Ids, values: Flat, dense: Flat, sums: _WideOut) -> None:
     """Counting each slot's terms would cost more than `sums` that are too wide to drift."""
     for row in range(lo, hi):

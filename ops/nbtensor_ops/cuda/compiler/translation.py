@@ -16,10 +16,12 @@ from llvmlite import ir
 
 from nbtensor_ops import maths
 from nbtensor_ops.backend import DType
+from nbtensor_ops.compiler import bfloat16
 from nbtensor_ops.cuda import language
 from nbtensor_ops.cuda.compiler.toolkit import cuda
 from nbtensor_ops.cuda.kernel import Parameter
 from nbtensor_ops.cuda.runtime.device import Device
+from nbtensor_ops.dtypes import is_bfloat16
 from nbtensor_ops.language import INLINE_FUNCTIONS, Number
 
 # isort: split
@@ -34,7 +36,7 @@ _WARP, _BLOCK = Device.warp, Device.block
 
 
 def _number_type(dtype: DType) -> Any:
-    return getattr(types, {"float16": "uint16", "bool": "uint8"}.get(dtype.name, dtype.name))
+    return getattr(types, {"float16": "uint16", "bfloat16": "uint16", "bool": "uint8"}.get(dtype.name, dtype.name))
 
 
 class Pointer(types.Type):
@@ -83,12 +85,16 @@ def _instruction(builder: Any, text: str, constraints: str, result: Any, value: 
 
 
 def _widen(context: Any, builder: Any, kind: Pointer, stored: Any) -> Any:
+    if is_bfloat16(kind.held):
+        return bfloat16.widen(builder, stored)
     if kind.held == np.float16:
         return _instruction(builder, "cvt.f32.f16", "=f,h", ir.FloatType(), stored)
     return context.cast(builder, stored, kind.stored, kind.number)
 
 
 def _narrow(context: Any, builder: Any, kind: Pointer, value: Any, source: Any) -> Any:
+    if is_bfloat16(kind.held):
+        return bfloat16.narrow(builder, context.cast(builder, value, source, kind.number))
     if kind.held == np.float16:
         if source == types.float64:
             return _instruction(builder, "cvt.rn.f16.f64", "=h,d", _I16, value)
@@ -308,6 +314,9 @@ _device_function = cuda.jit(device=True)
 _PRIMITIVES: dict[Callable[..., Any], Any] = {
     maths.like: _like,
     maths.where: _where,
+    maths.bits_of: _device_function(lambda x: np.uint32(_as_bits(x))),
+    maths.from_bits: _device_function(lambda bits: _from_bits(np.float32(0), np.int32(bits))),
+    maths.lane_numbers: _device_function(lambda model: np.uint32(0)),
     language.split: _split,
     language.strided: _strided,
     language.element: _element,

@@ -11,6 +11,7 @@ from nbtensor_ops.cuda.language import (
     IdsOut,
     Packs,
     PacksOut,
+    WorkingFlatOut,
     element,
     fold,
     lane_in,
@@ -23,6 +24,7 @@ from nbtensor_ops.cuda.library import last_of, sums_before
 from nbtensor_ops.cuda.memory import WORDS, as_words, cast, empty, reported_by, row_width
 from nbtensor_ops.cuda.reductions import arg_extreme
 from nbtensor_ops.cuda.runtime.buffer import Buffer
+from nbtensor_ops.dtypes import BFLOAT16
 from nbtensor_ops.formulas import maximum
 from nbtensor_ops.kernel import FLOAT32, FLOAT64, INT64
 from nbtensor_ops.language import Constant
@@ -101,6 +103,20 @@ def gather_rows(table: Buffer, positions: Buffer) -> Buffer:
     return out
 
 
+@kernel([BFLOAT16])
+def _gather_wide_rows(tasks: int, table: Flat, positions: Ids, out: WorkingFlatOut, width: int) -> None:
+    for task in own_tasks(tasks):
+        i, column = split(task, width)
+        out[task] = table[positions[i] * width + column] if positions[i] >= 0 else element(out, 0)
+
+
+def gather_wide_rows(table: Buffer, positions: Buffer) -> Buffer:
+    """`gather_rows` in float32, for a bfloat16 table."""
+    out = empty(positions.shape + table.shape[1:], FLOAT32)
+    _gather_wide_rows[table.dtype](out.size, table, positions, out, row_width(table))
+    return out
+
+
 @kernel(WORDS)
 def _put_rows(tasks: int, table: PacksOut, positions: Ids, rows: Packs, width: int) -> None:
     for task in own_tasks(tasks):
@@ -108,7 +124,7 @@ def _put_rows(tasks: int, table: PacksOut, positions: Ids, rows: Packs, width: i
         table[positions[i] * width + column] = rows[task]
 
 
-@kernel(packed(DTYPES))
+@kernel([*packed(DTYPES), (BFLOAT16, 1)])
 def _add_rows(tasks: int, table: PacksOut, positions: Ids, rows: Packs, width: int) -> None:
     for task in own_tasks(tasks):
         i, column = split(task, width)

@@ -10,13 +10,15 @@ from typing import Any
 from nbtensor_ops.cuda.inner_products import inner_product
 from nbtensor_ops.cuda.kernel import DTYPES, kernel, pack_for, packed, team_for
 from nbtensor_ops.cuda.language import (
-    Flat,
-    FlatOut,
     Ids,
     Packs,
     PacksOut,
     WidePacks,
     WidePacksOut,
+    WorkingFlat,
+    WorkingFlatOut,
+    WorkingPacks,
+    WorkingPacksOut,
     computed_as,
     element,
     fold,
@@ -32,10 +34,13 @@ from nbtensor_ops.cuda.memory import arange, empty, row_width
 from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.cuda.runtime.device import current
 from nbtensor_ops.cuda.sparse.patterns import row_of
+from nbtensor_ops.dtypes import BFLOAT16, working_dtype
 from nbtensor_ops.formulas import add
 from nbtensor_ops.language import inline
 from nbtensor_ops.maths import fma
 from nbtensor_ops.summation import settle
+
+_TABLES = [*packed(DTYPES), (BFLOAT16, 1)]
 
 
 @inline
@@ -82,9 +87,9 @@ def _whole_spans(start: int, stop: int, span: int) -> tuple[int, int, int, int]:
     return (first, last, first * span, last * span) if first < last else (0, 0, stop, stop)
 
 
-@kernel(packed(DTYPES))
+@kernel(_TABLES)
 def _sum_spans(
-    tasks: int, indptr: Ids, rows: int, indices: Ids, values: Flat, has_values: int, dense: Packs,
+    tasks: int, indptr: Ids, rows: int, indices: Ids, values: WorkingFlat, has_values: int, dense: Packs,
     width: int, span: int, sums: WidePacksOut,
 ) -> None:  # fmt: skip
     for task in own_tasks(tasks):
@@ -102,10 +107,10 @@ def _sum_long_spans(tasks: int, indptr: Ids, rows: int, sums: Packs, width: int,
             out[task] = _plus_sums(element(out, 0), strided(i * span, i * span + span, 1), sums, width, column)
 
 
-@kernel(packed(DTYPES))
+@kernel(_TABLES)
 def _sum_rows(
-    tasks: int, lanes: int, indptr: Ids, indices: Ids, values: Flat, has_values: int, dense: Packs,
-    width: int, span: int, sums: WidePacks, long_sums: WidePacks, out: PacksOut,
+    tasks: int, lanes: int, indptr: Ids, indices: Ids, values: WorkingFlat, has_values: int, dense: Packs,
+    width: int, span: int, sums: WidePacks, long_sums: WidePacks, out: WorkingPacksOut,
 ) -> None:  # fmt: skip
     lane, terms = lane_in(lanes), (indices, values, has_values, dense)
     for task in team_tasks(tasks, lanes):
@@ -136,7 +141,7 @@ def csr_dot(indptr: Buffer, indices: Buffer, values: Buffer, dense: Buffer) -> B
     _sum_long_spans[wide, pack](spans // span * width, indptr, rows, sums, width, span, long_sums)
     # Neighbouring threads take neighbouring columns, or neighbouring entries if there are no columns to share.
     lanes = min(team_for(indices.size // max(rows, 1)), device.warp) if width == 1 else 1
-    out = empty((rows, *dense.shape[1:]), dense.dtype)
+    out = empty((rows, *dense.shape[1:]), working_dtype(dense.dtype))
     _sum_rows[dense.dtype, pack](rows * width, lanes, indptr, *terms, width, span, sums, long_sums, out)
     return out
 
@@ -170,10 +175,11 @@ def sum_by_position(positions: Buffer, limit: int, rows: Buffer, scales: Buffer 
     return runs.distinct, csr_dot(runs.starts, runs.order, empty((0,), rows.dtype), rows)
 
 
-@kernel(packed(DTYPES))
+@kernel(_TABLES)
 def _sampled_dot(
-    tasks: int, lanes: int, indptr: Ids, rows: int, indices: Ids, a: Packs, b: Packs, width: int, out: FlatOut
-) -> None:
+    tasks: int, lanes: int, indptr: Ids, rows: int, indices: Ids, a: WorkingPacks, b: Packs, width: int,
+    out: WorkingFlatOut,
+) -> None:  # fmt: skip
     for entry in team_tasks(tasks, lanes):
         a_start, b_start = row_of(indptr, rows, entry) * width, indices[entry] * width
         total = inner_product(element(out, 0), a, a_start, b, b_start, width, lanes)
@@ -185,5 +191,5 @@ def sampled_dot(indptr: Buffer, indices: Buffer, a: Buffer, b: Buffer) -> Buffer
     """The entries of `a @ b.T` on a CSR pattern."""
     out, pack = empty(indices.shape, a.dtype), pack_for(row_width(a), a, b)
     width = row_width(a) // pack
-    _sampled_dot[a.dtype, pack](len(indices), team_for(width), indptr, len(a), indices, a, b, width, out)
+    _sampled_dot[b.dtype, pack](len(indices), team_for(width), indptr, len(a), indices, a, b, width, out)
     return out
