@@ -9,13 +9,16 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import golden_checkpoint
 import golden_files as runs
 import nbtensor as mx
 from golden_files import IDS, MATRIX, TABLE
 from nbtensor import gluon, nd, sym
 
+GOLDEN = Path(__file__).with_name("golden")
 
-@pytest.fixture(params=sorted(Path(__file__).with_name("golden").glob("[0-9]*")), ids=lambda path: path.name)
+
+@pytest.fixture(params=sorted(GOLDEN.glob("[0-9]*")), ids=lambda path: path.name)
 def folder(request):
     return request.param
 
@@ -56,6 +59,16 @@ def test_pickles(folder):
     assert objects["contexts"] == [mx.cpu(1), mx.gpu(2)]
 
 
+def after_adam(start):
+    weight, mean, variance = start.copy(), 0 * start, 0 * start
+    for step, ids in enumerate(IDS, 1):
+        grad = 2 * weight[ids]
+        mean[ids], variance[ids] = 0.8 * mean[ids] + 0.2 * grad, 0.999 * variance[ids] + 0.001 * grad**2
+        rate = 0.5**step * np.sqrt(1 - 0.999**step) / (1 - 0.8**step)
+        weight[ids] -= rate * mean[ids] / (np.sqrt(variance[ids]) + 1e-8)
+    return weight
+
+
 @pytest.mark.parametrize("name", ["trainer", "sharded"])
 def test_a_trainer_goes_on(folder, name):
     net = gluon.contrib.nn.SparseEmbedding(*TABLE.shape)
@@ -63,13 +76,28 @@ def test_a_trainer_goes_on(folder, name):
     trainer = gluon.Trainer(net.collect_params(), "adam")  # the settings and the schedule come from the file
     trainer.load_states(folder / f"{name}.states")
     runs.train(net, trainer, IDS[2:])
-    weight, mean, variance = TABLE.copy(), 0 * TABLE, 0 * TABLE
-    for step, ids in enumerate(IDS, 1):
-        grad = 2 * weight[ids]
-        mean[ids], variance[ids] = 0.8 * mean[ids] + 0.2 * grad, 0.999 * variance[ids] + 0.001 * grad**2
-        rate = 0.5**step * np.sqrt(1 - 0.999**step) / (1 - 0.8**step)
-        weight[ids] -= rate * mean[ids] / (np.sqrt(variance[ids]) + 1e-8)
-    assert_allclose(net.weight.data().asnumpy(), weight, atol=1e-4)
+    assert_allclose(net.weight.data().asnumpy(), after_adam(TABLE), atol=1e-4)
+
+
+@pytest.mark.parametrize("sample", sorted(GOLDEN.glob("checkpoint-*")), ids=lambda path: path.name)
+def test_a_trainers_checkpoint_goes_on(sample):
+    def draws():
+        return [nd.random.uniform(ctx=mx.cpu(number)).asscalar() for number in (0, 1)]
+
+    net, (growing, long, mean, csr, row_sparse), trainer = golden_checkpoint.model()
+    assert trainer.load_checkpoint(sample) == golden_checkpoint.EXTRA
+    resumed = draws()
+    mx.random.seed(runs.SEED)
+    mx.random.seed(runs.SEED + 1, mx.cpu(1))
+    nd.random.uniform()
+    assert resumed == draws()
+    runs.train(net, trainer, IDS[2:])
+    assert_allclose(net.weight.data().asnumpy(), after_adam(golden_checkpoint.START), atol=1e-4)
+    assert growing.shape == (5, 8) and growing.keys.tolist() == [0, 1, 2, 0, 0]
+    assert_array_equal(long.data().asnumpy(), 9 * np.isin(np.arange(66_000), golden_checkpoint.CHANGED))
+    assert [copy.tolist() for copy in mean.list_data()] == [[0, 0], [4, 4]]
+    for param, indices in ((csr, [1, 0, 2]), (row_sparse, [0, 2])):
+        assert param.data().tolist() == MATRIX.tolist() and param.data().indices.tolist() == indices
 
 
 def test_a_module_goes_on(folder):

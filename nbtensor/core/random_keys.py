@@ -10,6 +10,9 @@ from nbtensor.core.context import Context, as_context
 # A seed and a counter for each context that has its own, and under None for all others.
 _streams: dict[Context | None, tuple[int, "itertools.count[int]"]] = {}
 
+# Each stream's context, or None for the common one, then its seed and its position.
+Streams = list[tuple[tuple[str, int] | None, int, int]]
+
 
 def seed(seed_state: int, ctx: Context | str = "all") -> None:
     """Make the random numbers that follow repeatable, on all contexts or on one."""
@@ -44,6 +47,30 @@ def get_state() -> tuple[int, int]:
 def set_state(state: tuple[int, int]) -> None:
     """Go on from what `get_state` returned."""
     _streams[None] = state[0], itertools.count(state[1])
+
+
+def get_streams() -> Streams:
+    """Every stream as plain values. A counter's `repr` tells its position without drawing from it."""
+    return [
+        ((ctx.device_type, ctx.device_id) if ctx else None, start, int(repr(counter).strip("count()")))
+        for ctx, (start, counter) in [*_streams.items()]
+    ]
+
+
+def set_streams(streams: Streams) -> None:
+    """Go on from what `get_streams` returned."""
+    restored = {Context(*ctx) if ctx else None: (start, itertools.count(at)) for ctx, start, at in streams}
+    _streams.update(restored)
+    for other in _streams.keys() - restored.keys():
+        del _streams[other]
+
+
+def branched(streams: Streams, branch: int) -> Streams:
+    """New streams that follow from `streams`, and share no numbers with them or with another `branch`."""
+    return [
+        (ctx, int.from_bytes(hashlib.blake2b(b"%d %d %d" % (start, at, branch), digest_size=8).digest()), 0)
+        for ctx, start, at in streams
+    ]
 
 
 seed(int.from_bytes(os.urandom(8)))

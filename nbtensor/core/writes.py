@@ -43,15 +43,28 @@ def last_write(array: Array) -> int:
     return array._stamp[WRITTEN_AT]
 
 
-def watch_rows(array: Array, report: Callable[[Buffer | None], None]) -> None:
-    """At each write to `array` or a view of it, call `report` with the rows that it changes, or None for any."""
+def is_lent(array: Array) -> bool:
+    """Whether another library has had the memory of `array`, and so may write it without leaving a record."""
+    return any(getattr(watcher, "is_lent", False) for watcher in array._stamp[WATCHERS:])
+
+
+def watch_rows(array: Array, report: Callable[[Buffer | None], None]) -> Callable[[], None]:
+    """At each write to `array` or a view of it, call `report` with the rows that it changes, or None for any.
+
+    Returns a function that ends the reports.
+    """
     watched = weakref.ref(array)  # the stamp holds the watcher, and must not keep the array alive
 
     def watcher(written: Array, rows: Buffer | None) -> None:
         if (whole := watched()) is not None:
             report(rows if rows is not None and written._data is whole._data else None)  # a view counts its own rows
 
+    def stop() -> None:
+        if (whole := watched()) is not None and watcher in whole._stamp:
+            whole._stamp.remove(watcher)
+
     array._stamp.append(watcher)
+    return stop
 
 
 def overlapping_views(array: Array, span: range | None = None) -> list[tuple[Tensor, int]]:
@@ -101,8 +114,13 @@ def note_write(target: Array, rows: Buffer | None = None) -> None:
     stamp = target._stamp
     stamp[WRITTEN_AT] = tick()
     if len(stamp) > WATCHERS:
-        for watcher in stamp[WATCHERS:]:
-            watcher(target, rows)
+        try:
+            for watcher in stamp[WATCHERS:]:
+                watcher(target, rows)
+        except BaseException:  # after Ctrl-C, some may not have heard of the write
+            for watcher in stamp[WATCHERS:]:
+                watcher(target, None)
+            raise
 
 
 def note_writes(targets: Sequence[Array], rows_of: Callable[[int], Buffer | None]) -> None:

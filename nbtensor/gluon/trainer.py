@@ -22,6 +22,7 @@ from nbtensor.optimizer.updater import Layout, layout_of
 from nbtensor.training.step import Gradients, sum_over_contexts, take_step
 
 if TYPE_CHECKING:
+    from nbtensor.gluon.checkpoints import Checkpointer
     from nbtensor.gluon.compiled_step import CompiledStep
     from nbtensor.gluon.distributed import ParameterStore
 
@@ -53,6 +54,8 @@ class Trainer:
     process a row_sparse parameter needs no kvstore. `update_on_kvstore` is a hint that changes no result.
     """
 
+    _checkpointer: Checkpointer | None = None
+
     def __init__(
         self,
         params: Mapping[str, Parameter] | Sequence[Parameter],
@@ -74,8 +77,10 @@ class Trainer:
         self._store: ParameterStore | None = None
         if store.type.startswith("dist"):
             from nbtensor.gluon.distributed import ParameterStore  # a single process does without it
+            from nbtensor.gluon.rank_checkpoints import RankCheckpointer
 
             self._store = ParameterStore(store.type, self._params, optimizer)
+            self._checkpointer = RankCheckpointer(self._params, self._store)  # now, to serve another rank's save
         else:
             for param in self._params.values():
                 if param._table is not None:
@@ -84,6 +89,9 @@ class Trainer:
         self._optimizer, self._scale = optimizer, optimizer.rescale_grad
         self._updater = optimizers.Updater(optimizer) if self._store is None else self._store._optimizer_updater()
         self._introduce_parameters()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_checkpointer": self._store and self._checkpointer}  # it follows the originals' writes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -242,6 +250,30 @@ class Trainer:
             self._store.adopt_new()
             self._store._load_states(fname, layouts)
         self._optimizer.rescale_grad = rescale_grad  # in files of release 0.1 it is divided by the batch size
+
+    def _checkpoints(self) -> Checkpointer:
+        if self._checkpointer is None:
+            from nbtensor.gluon.checkpoints import Checkpointer  # training does without it
+
+            self._checkpointer = Checkpointer(self._params, self._updater)
+        return self._checkpointer
+
+    def save_checkpoint(self, folder: FilePath, extra: object = None) -> None:
+        """Save the parameters, the optimizer's state and schedule, the state of `mx.random`, and a JSON value `extra`.
+
+        The save replaces the checkpoint in `folder` whole or not at all, and writes only the rows that differ from it.
+        """
+        self._checkpoints().save(folder, extra)
+
+    def load_checkpoint(self, folder: FilePath) -> Any:
+        """Restore what `save_checkpoint` saved, in place, and return its `extra`.
+
+        Raises `FileNotFoundError` if `folder` has no checkpoint. One that is damaged or does not fit changes nothing.
+        """
+        extra = self._checkpoints().load(folder)
+        if self._updater.states:  # the first step is over
+            self._shares_statistics_next = False
+        return extra
 
     def _check_states(self, fname: FilePath) -> None:
         """Raise what `load_states` would, without loading."""

@@ -133,11 +133,15 @@ class World:
         self.bytes_sent += rows.nbytes * (self.size - 1)
         return joined
 
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        """Every rank's `data`."""
+        sizes = self.gather(np.array([len(data)]))[:, 0]
+        joined = self.gather_rows(np.frombuffer(data, np.uint8), sizes)
+        return [part.tobytes() for part in np.split(joined, sizes.cumsum()[:-1])]
+
     def gather_json(self, value: object) -> list[Any]:
         """Every rank's plain `value`."""
-        text = np.frombuffer(json.dumps(value).encode(), np.uint8)
-        sizes = self.gather(np.array([len(text)]))[:, 0]
-        return [json.loads(part.tobytes()) for part in np.split(self.gather_rows(text, sizes), sizes.cumsum()[:-1])]
+        return [json.loads(text) for text in self.gather_bytes(json.dumps(value).encode())]
 
     def exchange_counts(self, counts: HostArray) -> HostArray:
         """What each rank's `counts` has at this rank's position."""

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import io
 import json
 import math
 import os
@@ -90,6 +91,13 @@ def write_tree(stream: BinaryIO, tree: object) -> None:
             checksum = zlib.crc32(block, checksum)
             stream.write(block)
         stream.write(_CHECKSUM.pack(checksum))
+
+
+def to_bytes(tree: object) -> bytes:
+    """What `write_tree` writes."""
+    stream = io.BytesIO()
+    write_tree(stream, tree)
+    return stream.getvalue()
 
 
 def write_file(path: FilePath, tree: object) -> None:
@@ -219,6 +227,11 @@ class Reader:
         if len(rows) and not (rows[0] >= 0 and rows[-1] < shape[0] and (rows[1:] > rows[:-1]).all()):
             raise ValueError(_BAD_ROWS)
         return adopt(storage.RowSparse(values, rows, shape), cpu())
+
+
+def from_bytes(data: bytes, name: str) -> Any:
+    """Undoes `to_bytes`. `name` is what errors call the data."""
+    return Reader(io.BytesIO(data), name).read()
 
 
 def read_file(path: FilePath) -> Any:
