@@ -103,11 +103,8 @@ class Checkpointer:
         state = split_state(index, self._updater.states.get(index))[1]
         return {f"weight/{index}": weights[0]} | state if weights else {}
 
-    def _all_arrays(self) -> dict[str, Tensor]:
-        return {name: array for index in self._params for name, array in self._arrays_of(index).items()}
-
     def _restart_tracking(self) -> Changes:
-        return self._tracker.restart(self._all_arrays())
+        return self._tracker.restart([*map(self._arrays_of, self._params)])
 
     # ---- saving
 

@@ -74,8 +74,8 @@ class RankCheckpointer(Checkpointer):
     def _restart_tracking(self) -> Changes:
         """Rank 0 follows all its arrays, and the others their shards. A table's marks are all shards', as bits."""
         world, shards = self._world, self._find_shards()
-        arrays = {name: array for name, array in self._all_arrays().items() if name in shards or not world.rank}
-        changes = self._tracker.restart(arrays, costly=shards)
+        groups = [self._arrays_of(at) for at, param in self._params.items() if param._table or not world.rank]
+        changes = self._tracker.restart(groups, costly=shards)
         for name in shards:
             marks = changes.marks.pop(name, None)
             if world.gather(np.array([marks is not None])).all() and marks is not None:
