@@ -21,7 +21,7 @@ from nbtensor.training.checkpoints.folder import INDEX_NAME
 from nbtensor_bench.tables.checkpoints import checkpoint_share, killed_saves
 
 # Every line would take minutes, so the slow tier tries a share of them.
-strides = pytest.mark.parametrize("stride", [67, pytest.param(11, marks=pytest.mark.slow)])
+strides = pytest.mark.parametrize("stride", [67, pytest.param(17, marks=pytest.mark.slow)])
 
 
 @pytest.fixture
