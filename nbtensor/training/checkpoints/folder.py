@@ -44,9 +44,9 @@ class FolderLock:
             fcntl.flock(self._descriptor, self._kind)
 
     def __exit__(self, *_: object) -> None:
-        del self._taken[self._key]
         with contextlib.suppress(OSError):
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # a forked child may have the descriptor too
+        del self._taken[self._key]  # only now, or an interruption could leave this thread waiting for itself
         self._close()
 
 

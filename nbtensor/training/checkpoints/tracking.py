@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +49,9 @@ class _Watch:
 
     def __init__(self, array: Tensor, marks: _Marks | None) -> None:
         self._array, self._marks, self._since = weakref.ref(array), marks, writes.last_write(array)
-        self.stop = (lambda: None) if marks is None else writes.watch_rows(array, self._note)
+        self.stop: Callable[[], None] = lambda: None  # first, since Ctrl-C may come right after the watching begins
+        if marks is not None:
+            self.stop = writes.watch_rows(array, self._note)
 
     def _note(self, rows: Buffer | None) -> None:
         if self._marks is not None and isinstance(rows, np.ndarray):

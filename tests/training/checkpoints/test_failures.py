@@ -13,11 +13,12 @@ import pytest
 
 import nbtensor as mx
 from checkpoint_runs import Run, assert_holds, everything, sizes
-from interruption import interrupt
+from interruption import interrupt, interrupted_everywhere
 from nbtensor.gluon import checkpoints
 from nbtensor.optimizer import archive
 from nbtensor.training.checkpoints import row_files
 from nbtensor.training.checkpoints.folder import INDEX_NAME
+from nbtensor.training.checkpoints.tracking import Tracker
 from nbtensor_bench.tables.checkpoints import checkpoint_share, killed_saves
 
 # Every line would take minutes, so the slow tier tries a share of them.
@@ -63,6 +64,17 @@ def test_an_interrupted_load_changes_all_or_nothing(saved, stride):
         if not was_reached:
             break
     assert changed == {0, 1}
+
+
+def test_an_interrupted_tracker_neither_breaks_nor_misses_later_writes():
+    def prepare():
+        tracker, group = Tracker(), {"weight": mx.nd.zeros((1000, 8))}
+        tracker.restart([group])
+        return lambda: tracker.restart([group]), (tracker, group)
+
+    for tracker, group in interrupted_everywhere(prepare, KeyboardInterrupt):
+        group["weight"][:] = 1
+        assert tracker.restart([group]).marks == {}
 
 
 def test_a_load_that_cannot_end_bars_the_model_and_keeps_its_memory(saved, monkeypatch):
