@@ -189,6 +189,8 @@ class Checkpointer:
                 param._check_resume(form.shape, companions)
         except InvalidArgument as error:
             raise ParameterMismatch(f"the checkpoint in {folder} does not fit this model: {error}") from None
+        for index in saved:
+            self._params[index]._check_assignable()
         return Loaded(checkpoint, saved, optimizer, notes)
 
     @staticmethod

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from nbtensor.core.arguments import DType, DTypeLike, Shape, as_choice, as_dtype, as_ints
-from nbtensor.core.array import Hollow, Tensor, alias, leaf_of
+from nbtensor.core.array import Hollow, Tensor, alias, hollow, leaf_of
 from nbtensor.core.context import Context, as_context, current_context
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
 from nbtensor.core.graph import Leaf
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from nbtensor.optimizer.base import Index
     from nbtensor.optimizer.updater import Updater
     from nbtensor.symbol import Symbol
+    from nbtensor_ops.backend import HostArray
 
 __all__ = ["DeferredInitializationError", "Parameter"]
 
@@ -294,6 +295,19 @@ class Parameter:
                 return
             for array in self._arrays.values():
                 write_values(array, value)
+
+    def _companions(self) -> dict[str, HostArray]:
+        """The live host arrays that a checkpoint must save beside the values."""
+        return {}
+
+    def _check_resume(self, shape: Shape, companions: dict[str, HostArray]) -> None:
+        """Raise unless a checkpoint's values of this shape, and their companions, fit."""
+        if companions:
+            raise InvalidArgument(f"parameter {self.name!r} has no use for the saved {', '.join(companions)}")
+        self._check_value(hollow(spec_of(shape, self._dtype, DENSE, current_context()), "only a shape", None))
+
+    def _resume(self, shape: Shape, companions: dict[str, HostArray]) -> None:
+        """Take a checkpoint's companions, and get arrays of its shape for the values to be written to."""
 
     def cast(self, dtype: DTypeLike) -> None:
         """Convert the values and the gradient to `dtype`."""

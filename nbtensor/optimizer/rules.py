@@ -11,6 +11,7 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import Op
 from nbtensor.core.plan import plan_for
 from nbtensor.core.spec import DENSE, ROW_SPARSE
+from nbtensor.core.writes import note_write
 from nbtensor.operators.elementwise.pointwise import Rule
 from nbtensor.operators.updates import OptimizerStep
 from nbtensor_ops import update_rules
@@ -74,5 +75,6 @@ def refresh_master(master: Tensor, weight: Tensor, lazy_grad: Tensor | None) -> 
         own = working_dtype(dtype)
         pattern = weight.astype(own) + master.astype(own).tostype(ROW_SPARSE)  # has the rows that either stores
     arrays = weight, pattern, master
+    note_write(master, None if lazy_grad is None else lazy_grad._data.indices)
     plan = plan_for(step_operator(update_rules.refresh_master, True, 1), [array._spec for array in arrays])
     plan.run(*[array._data for array in arrays], _BFLOAT16_LIMITS if is_bfloat16(dtype) else _FLOAT16_LIMITS)

@@ -11,6 +11,8 @@ from nbtensor.core.context import Backend, backend_of, cpu
 from nbtensor.core.spec import CSR, DENSE
 from nbtensor.ndarray.canonical import from_compressed
 from nbtensor.optimizer.rules import stores_every_row
+from nbtensor.tables.mapped import requested
+from nbtensor.tables.table_files import file_of
 from nbtensor.training.checkpoints.folder import Checkpoint
 from nbtensor.training.checkpoints.rows import Blocks, Extent, Rows, as_bytes, differing_rows
 from nbtensor_ops.backend import Buffer, HostArray
@@ -64,7 +66,7 @@ def buffer_rows(values: Buffer, backend: Backend | None = None, marks: HostArray
 
     def read(start: int, stop: int, places: HostArray | None) -> HostArray:
         block = as_bytes(to_host(values[start:stop]), extent.row_bytes)
-        return block if places is None else block.take(places, 0)
+        return requested(block) if places is None else block.take(places, 0)
 
     return Rows(extent, read, None if marks is None else lambda start, stop: marks[start:stop])
 
@@ -108,7 +110,7 @@ def _write_blocks(values: Buffer, backend: Backend, blocks: Blocks) -> None:
             backend.assign(target, backend.from_host(block.reshape(-1).view(dtype), dtype))
             continue
         # A page that is not written takes no memory if it is zero, and no write-back if it is a file's.
-        present = as_bytes(target, block.shape[1])
+        present = requested(as_bytes(target, block.shape[1]))
         differs = differing_rows(present, block)
         if differs.all():
             present[:] = block
@@ -118,6 +120,7 @@ def _write_blocks(values: Buffer, backend: Backend, blocks: Blocks) -> None:
 
 def refill(array: Tensor, blocks: Blocks) -> None:
     """Write `blocks` into the memory of a dense or row-sparse array."""
+    _claim = None if (file := file_of(array)) is None else file.claim()  # keeps other writers out meanwhile
     with writes.refilling(array) as values:
         _write_blocks(values, backend_of(array.ctx), blocks)
 

@@ -8,6 +8,7 @@ from nbtensor.core.writes import memory_id
 from nbtensor.operators.shape.creation import zeros
 from nbtensor.optimizer.base import Index
 from nbtensor.optimizer.updater import Updater
+from nbtensor.tables.file_state import in_files
 from nbtensor.training.checkpoints.arrays import Form
 
 
@@ -57,4 +58,5 @@ def arrays_to_fill(updater: Updater, index: Index, weight: Tensor, forms: Mappin
         updater.states.pop(index, None)  # makes room
         arrays = _fitting(index, updater._own_optimizer().create_state_multi_precision(index, weight), weight, forms)
     missing = {name: form for name, form in forms.items() if name not in arrays}
-    return arrays | {name: zeros(form.shape, weight.ctx, form.dtype, form.stype) for name, form in missing.items()}
+    arrays |= {name: zeros(form.shape, weight.ctx, form.dtype, form.stype) for name, form in missing.items()}
+    return in_files(arrays, updater._path_of(index))

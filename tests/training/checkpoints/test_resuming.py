@@ -12,6 +12,7 @@ from checkpoint_runs import Growing, Run, assert_holds, bytes_saved, everything
 from nbtensor import autograd, gluon, nd
 from nbtensor.core import writes
 from nbtensor.gluon import nn
+from nbtensor.tables.mapped import mapping_of
 
 TWO = [mx.cpu(0), mx.cpu(1)]
 
@@ -223,3 +224,23 @@ def test_a_copy_of_a_trainer_saves_its_own_values(tmp_path, clone):
     twin.param, twin.trainer = clone((run.param, run.trainer))
     twin.step(5, 1).trainer.save_checkpoint(tmp_path)
     assert_holds(tmp_path, twin, run)
+
+
+@pytest.mark.parametrize("is_initialized", [True, False])
+def test_a_table_in_a_file_goes_back_to_its_checkpoint(tmp_path, is_initialized):
+    def table():
+        return nn.Embedding(2000, 8, sparse_grad=True, path=tmp_path / "table").weight
+
+    run = Run("adam", param=table())
+    full = bytes_saved(run.step(500), tmp_path / "run")
+    assert bytes_saved(run.step(20, 1), tmp_path / "run") < 0.03 * full
+    expected, weight = everything(run.trainer), table()
+    run.step(100, 2)
+    del run
+    if is_initialized:
+        weight.initialize()
+    trainer = gluon.Trainer([weight], "adam")
+    trainer.load_checkpoint(tmp_path / "run")
+    assert everything(trainer) == expected
+    assert all(map(mapping_of, (weight.data(), *trainer._updater.states[0])))
+    assert (tmp_path / "table").read_bytes().endswith(weight.data().asnumpy().tobytes())
