@@ -48,6 +48,14 @@ def is_lent(array: Array) -> bool:
     return any(getattr(watcher, "is_lent", False) for watcher in array._stamp[WATCHERS:])
 
 
+def any_watched(arrays: Sequence[Array]) -> bool:
+    """Whether anything wants to hear of a write to one of `arrays`."""
+    for array in arrays:  # noqa: SIM110 (faster than a generator)
+        if len(array._stamp) > WATCHERS:
+            return True
+    return False
+
+
 def watch_rows(array: Array, report: Callable[[Buffer | None], None]) -> Callable[[], None]:
     """At each write to `array` or a view of it, call `report` with the rows that it changes, or None for any.
 

@@ -116,7 +116,8 @@ def load_values(
             loaders[parameter] = _checked_loader(parameter, name, values, cast_dtype)
         except InvalidArgument as error:
             raise ParameterMismatch(f"cannot load {source}: {error}") from None
-        parameter._check_change(value._spec.dtype if cast_dtype and dtype_source == "saved" else None, contexts)
+        is_cast = cast_dtype and dtype_source == "saved" and not _has_dtype_of(parameter, value)
+        parameter._check_change(value._spec.dtype if is_cast else None, contexts)
         parameter._check_assignable()
         earlier_name, earlier = chosen.setdefault(parameter, (name, value))
         if earlier is not value and not _are_equal(earlier, value):

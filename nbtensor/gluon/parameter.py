@@ -296,19 +296,6 @@ class Parameter:
             for array in self._arrays.values():
                 write_values(array, value)
 
-    def _companions(self) -> dict[str, HostArray]:
-        """The live host arrays that a checkpoint must save beside the values."""
-        return {}
-
-    def _check_resume(self, shape: Shape, companions: dict[str, HostArray]) -> None:
-        """Raise unless a checkpoint's values of this shape, and their companions, fit."""
-        if companions:
-            raise InvalidArgument(f"parameter {self.name!r} has no use for the saved {', '.join(companions)}")
-        self._check_value(hollow(spec_of(shape, self._dtype, DENSE, current_context()), "only a shape", None))
-
-    def _resume(self, shape: Shape, companions: dict[str, HostArray]) -> None:
-        """Take a checkpoint's companions, and get arrays of its shape for the values to be written to."""
-
     def cast(self, dtype: DTypeLike) -> None:
         """Convert the values and the gradient to `dtype`."""
         dtype = as_dtype(dtype)
@@ -367,6 +354,19 @@ class Parameter:
         """Check what was `_saved` under `label`. Returns a function like `_assign` that takes it."""
         self._check_value(value, label)
         return self._assign
+
+    def _companions(self) -> dict[str, HostArray]:
+        """The live host arrays that a checkpoint must save beside the values."""
+        return {}
+
+    def _check_resume(self, shape: Shape, companions: dict[str, HostArray]) -> None:
+        """Raise unless a checkpoint's values of this shape, and their companions, fit."""
+        if companions:
+            raise InvalidArgument(f"parameter {self.name!r} has no use for the saved {', '.join(companions)}")
+        self._check_value(hollow(spec_of(shape, self._dtype, DENSE, current_context()), "only a shape", None))
+
+    def _resume(self, shape: Shape, companions: dict[str, HostArray]) -> None:
+        """Take a checkpoint's companions, and get arrays of its shape for the values to be written to."""
 
     # ---- reading
 

@@ -276,8 +276,9 @@ class Trainer:
         return extra
 
     def _check_states(self, fname: FilePath) -> None:
-        """Raise what `load_states` would, without loading."""
-        self._updater._check_snapshot(archive.read_file(fname), os.fspath(fname), self._layouts())
+        """Raise what `load_states` would once the parameters have been loaded, which settles a hashed table's shape."""
+        hashed = {index: None for index, param in self._params.items() if param._saved_beside}
+        self._updater._check_snapshot(archive.read_file(fname), os.fspath(fname), self._layouts() | hashed)
 
     def _layouts(self) -> dict[Index, Layout | None]:
         return {index: layout_of(param) if param._has_shape else None for index, param in self._params.items()}

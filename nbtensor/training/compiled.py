@@ -14,7 +14,7 @@ from nbtensor.core.derived import forget_derived
 from nbtensor.core.graph import Entry, Leaf, Node
 from nbtensor.core.held_signals import uninterrupted
 from nbtensor.core.modes import Scope
-from nbtensor.core.writes import memory_id, note_writes
+from nbtensor.core.writes import any_watched, memory_id, note_writes
 from nbtensor.engine.gradient_buffers import store_gradients
 from nbtensor.engine.program import Program
 from nbtensor.optimizer.base import Index
@@ -155,9 +155,10 @@ class StepProgram:
                 leaf.is_fresh = True
         return outputs, slots
 
-    def update(self, slots: list[Any], rescale_grad: float, undo: list[Any], is_held: bool = IS_NATIVE) -> None:
+    def update(self, slots: list[Any], rescale_grad: float, undo: list[Any], is_held: bool = False) -> None:
         """Count the step, update the weights, and empty the log `undo`. Either all of that happens or none."""
-        if not is_held:  # the portable replay is Python, which a signal could stop half way
+        # A signal could stop the portable replay half way, or have a checkpoint saved between the note and the write.
+        if not is_held and (not IS_NATIVE or any_watched(self._arrays)):
             return uninterrupted(functools.partial(self.update, slots, rescale_grad, undo, True))
         if self._growing and any(weight._spec is not spec for weight, spec in self._growing):
             self._updates = self._updates.recorded_again()

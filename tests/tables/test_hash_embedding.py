@@ -9,7 +9,9 @@ import pytest
 
 import nbtensor as mx
 from nbtensor import autograd, gluon, nd
+from nbtensor.core import writes
 from nbtensor.gluon import nn
+from nbtensor.gluon.contrib import estimator
 
 KEYS = np.array([0, -1, -(2**63), 2**63 - 1, *[7 + (at << 32) for at in range(1996)]])
 
@@ -181,6 +183,48 @@ def test_files_and_copies_resume_training(tmp_path):
     want = go_on(table, trainer, 300)
     for other in copies:
         close(go_on(*other, 300), want, 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"min_count": 2, "max_rows": 900}])
+def test_a_checkpoint_resumes_a_compiled_run_exactly(options, tmp_path):
+    def start():
+        table, trainer = ready(nn.HashEmbedding(16, **options), "adam", mx.init.Normal(1))
+        return table, trainer, trainer.compile(lambda x: table(x).square())
+
+    def go_on(step, numbers, after=lambda: None):
+        for number in numbers:
+            step(ids(np.random.default_rng(number).choice(KEYS[: 150 * number], 400)), batch_size=1)
+            after()
+
+    (table, trainer, step), (twin, resumed, twin_step) = start(), start()
+    go_on(twin_step, [13])
+    go_on(step, range(1, 9), lambda: trainer.save_checkpoint(tmp_path))
+    go_on(step, range(9, 14))
+    resumed.load_checkpoint(tmp_path)
+    go_on(twin_step, range(9, 14))
+    assert twin.ids().asnumpy().tolist() == table.ids().asnumpy().tolist()
+    close(twin(ids(KEYS)), table(ids(KEYS)), 0)
+
+
+def test_a_compiled_step_tells_watchers_its_rows():
+    table, trainer = ready(nn.Embedding(9, 2, sparse_grad=True, padding_idx=-1))
+    step, reports = trainer.compile(lambda a, b: table(a) + table(b)), []
+    writes.watch_rows(table.weight.data(), reports.append)
+    step(ids([7, -1]), ids([2, 7]), batch_size=1)
+    assert [set(rows) for rows in reports] == [{2, 7}]
+
+
+def test_an_estimator_resumes_with_a_table_that_has_grown(tmp_path):
+    def fit(folder, epochs):
+        table, trainer = ready(nn.HashEmbedding(1), "adam")
+        loop = estimator.Estimator(table, gluon.loss.L2Loss(), trainer=trainer, train_metrics=mx.metric.MSE())
+        loader = gluon.data.DataLoader(gluon.data.ArrayDataset(KEYS[:200], np.zeros((200, 1), "f")), 50)
+        handler = estimator.CheckpointHandler(str(tmp_path / folder), resume_from_checkpoint=True)
+        loop.fit(loader, epochs=epochs, event_handlers=[handler])
+        return table(ids(KEYS[:200]))
+
+    fit("stopped", 1)
+    close(fit("stopped", 2), fit("whole", 2), 0)
 
 
 def test_loading_other_ids_resets_the_state_of_their_slots():
