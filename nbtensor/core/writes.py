@@ -4,6 +4,7 @@ Autograd relies on that record to notice that a value it needs is gone, so every
 """
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,9 @@ from nbtensor.core.modes import local
 from nbtensor.core.spec import DENSE, ROW_SPARSE, spec_of
 from nbtensor.core.storage import RowSparse, Sparse, Storage
 from nbtensor_ops.backend import Buffer
+
+# A function for each change that a failed step must take back, oldest first.
+UndoLog = list[Callable[[], object]]
 
 # Copying fewer bytes takes less time than finding out whether anybody shares them.
 _WORTH_TAKING_OVER = 1 << 15
@@ -143,13 +147,13 @@ def note_writes(targets: Sequence[Array], rows_of: Callable[[int], Buffer | None
 def keep_for_undo(target: Array) -> None:
     """Before an operator writes a vector of statistics: copy it to this thread's undo log, if there is one."""
     if (undo := local.mode.undo) is not None and target._spec.ndim == 1 and target._spec.stype == DENSE:
-        undo.append((target, backend_of(target._spec.ctx).copy(target._data)))
+        undo.append(functools.partial(overwrite, target, backend_of(target._spec.ctx).copy(target._data), True))
 
 
-def undo_writes(undo: Sequence[tuple[Array, Buffer]]) -> None:
-    """Give the arrays in an undo log their earliest values back."""
-    for target, values in reversed(undo):
-        overwrite(target, values, True)
+def undo_writes(undo: UndoLog) -> None:
+    """Take back the changes in an undo log."""
+    for take_back in reversed(undo):
+        take_back()
 
 
 def write_with(target: Array, rows: Buffer | None, write: Callable[..., None], *arguments: Any) -> None:

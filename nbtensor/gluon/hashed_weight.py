@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import weakref
@@ -19,6 +20,7 @@ from nbtensor.core.errors import InvalidArgument, MXNetError, NeedsValues
 from nbtensor.core.held_signals import uninterrupted
 from nbtensor.core.modes import local
 from nbtensor.core.spec import DENSE, ROW_SPARSE, require_float, spec_of
+from nbtensor.core.writes import UndoLog
 from nbtensor.gluon.initial_values import InitLike, as_initializer, initial_value, real_arrays
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.stored_values import write_values
@@ -27,7 +29,7 @@ from nbtensor.operators.lookup.rows import look_up
 from nbtensor.operators.shape.creation import zeros
 from nbtensor.tables.hashed_lookup import HashedLookup, stand_in_for
 from nbtensor.tables.id_map import IdMap
-from nbtensor.tables.row_changes import arrays_in, drop_rows, restart_rows, set_height
+from nbtensor.tables.row_changes import arrays_in, drop_rows, restart_rows, rows_put_back, set_height
 from nbtensor_ops.backend import Buffer, HostArray
 from nbtensor_ops.dtypes import working_dtype
 
@@ -132,14 +134,16 @@ class HashedWeight(Parameter):
             share(self, ids if evicts else ids[slots < 0])
             return True
         if any_absent:
-            self._admit(ids, slots)
+            self._admit(ids, slots, None, local.mode.undo)
         elif evicts:
-            self._map.note_use(slots)
+            self._map.note_use(slots, local.mode.undo)
         return any_absent
 
     # ---- new rows
 
-    def _admit(self, ids: HostArray, slots: HostArray, agree: Callable[[HostArray], None] | None = None) -> None:
+    def _admit(
+        self, ids: HostArray, slots: HostArray, agree: Callable[[HostArray], None] | None, undo: UndoLog | None = None
+    ) -> None:
         """`IdMap.note`, with all that follows from it. `agree` makes a drawn block the same on every rank."""
         blocks = [self._drawn]
 
@@ -149,15 +153,21 @@ class HashedWeight(Parameter):
                 if agree is not None:
                     agree(blocks[-1])
             if capacity != self.shape[0]:
+                if undo is not None:
+                    undo.append(functools.partial(self._set_capacity, self.shape[0]))
                 self._set_capacity(capacity)
 
         def admit() -> None:
-            new, evicted = self._map.note(ids, slots, prepare)
+            new, evicted = self._map.note(ids, slots, prepare, undo)
             if len(new):
-                self._start_rows(np.sort(new), self._take_drawn(blocks, len(new)))
+                new.sort()
+                if undo is not None:
+                    undo.extend(rows_put_back([*self._arrays.values(), *self._state_arrays()], new))
+                    undo.append(functools.partial(vars(self).update, _drawn=self._drawn, _drawn_used=self._drawn_used))
+                self._start_rows(new, self._take_drawn(blocks, len(new)))
             for leaf in map(leaf_of, self._arrays.values()) if len(evicted) else ():
                 if leaf is not None and (leaf.is_fresh or leaf.grad_req == "add"):
-                    drop_rows(leaf.grad, evicted)
+                    drop_rows(leaf.grad, evicted, undo)
 
         with _lookups, real_arrays():
             uninterrupted(admit)
@@ -177,12 +187,16 @@ class HashedWeight(Parameter):
     def _states(self) -> list[tuple[Updater, Index]]:
         return [(updater, index) for updater, index in self._updaters.items() if index in updater.states]
 
+    def _state_arrays(self) -> list[Tensor]:
+        """Those that have something for each slot."""
+        arrays = arrays_in([updater.states[index] for updater, index in self._states()])
+        return [array for array in arrays if array.shape[:1] == self.shape[:1]]
+
     def _follow(self, updater: Updater, index: Index) -> None:
         self._updaters[updater] = index
 
     def _set_capacity(self, capacity: int, is_for_new_arrays: bool = False) -> None:
-        states = self._states()
-        arrays = [x for own, index in states for x in arrays_in(own.states[index]) if x.shape[:1] == self.shape[:1]]
+        states, arrays = self._states(), self._state_arrays()
         assemble_all(arrays)
         if not is_for_new_arrays:
             arrays += [x for array in self._arrays.values() for x in (array, array.grad) if x is not None]
@@ -258,6 +272,7 @@ class HashedWeight(Parameter):
             raise InvalidArgument(f"the saved table does not suit parameter {label!r}: {error}") from None
 
     def _companions(self) -> dict[str, HostArray]:
+        self._map.held.reserve(self.shape[0], 0)  # the array grows first, and memory may have run out after that
         records = {"held": self._map.held.records, "waiting": self._map.waiting.records}
         return records | {"drawn": self._drawn, "drawn_used": np.array([self._drawn_used], INT64)}
 

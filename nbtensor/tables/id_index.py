@@ -93,6 +93,11 @@ class IdIndex:
         self.records[count : self.count] = 0
         self.count = count
 
+    def cut(self, capacity: int, count: int) -> None:
+        """Go back to an earlier `capacity` and `count`."""
+        self.drop(np.arange(count, self.count))
+        self.records = self.records[:capacity]
+
     def _enter(self, entries: HostArray, ids: HostArray, numbers: HostArray | int) -> None:
         self.ids[entries], self.numbers[entries] = ids, numbers
         hashing.put(self._cells, ids, entries)

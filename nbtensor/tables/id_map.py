@@ -1,5 +1,6 @@
 """Which id has which slot of a hashed table: when an id is admitted, and which one makes room."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from nbtensor.core.arguments import INT64
 from nbtensor.core.errors import InvalidArgument, MXNetError
+from nbtensor.core.writes import UndoLog
 from nbtensor.tables.id_index import IdIndex, power_of_two_from
 from nbtensor_ops.backend import HostArray
 
@@ -54,64 +56,84 @@ class IdMap:
         other.clock = int(other.held.numbers.max(initial=1))
         return other
 
-    def note_use(self, slots: HostArray) -> None:
+    def note_use(self, slots: HostArray, undo: UndoLog | None = None) -> None:
         """`note` for a call whose ids all have slots. Only a table with `max_rows` needs it."""
         self.clock += 1
+        self._mark_used(slots, undo)
+
+    def _mark_used(self, slots: HostArray, undo: UndoLog | None) -> None:
+        if undo is not None:
+            undo.append(functools.partial(self._unmark, slots, self.held.numbers[slots]))
         self.held.numbers[slots] = self.clock
 
-    def note(self, ids: HostArray, slots: HostArray, prepare: Callable[[int, int], None]) -> Admission:
+    def _unmark(self, slots: HostArray, times: HostArray) -> None:
+        self.held.numbers[slots], self._lined_up = times, _NONE
+
+    def note(
+        self, ids: HostArray, slots: HostArray, prepare: Callable[[int, int], None], undo: UndoLog | None = None
+    ) -> Admission:
         """Count a training call on a vector of `ids`, which have these `slots` or -1.
 
         Before any id is admitted it calls `prepare(capacity, number of new ids)`, which may fail.
         """
         is_new = slots < 0
         if self.max_rows is not None:
-            self.note_use(slots[~is_new])
-        new, counts = np.unique(ids[is_new], return_counts=True)
+            self.note_use(slots[~is_new], undo)
+        new, occurrences = np.unique(ids[is_new], return_counts=True)
         if not len(new):
             return Admission(_NONE, _NONE)
-        entries = self.waiting.find(new)[0]
-        is_known = entries >= 0
-        counts[is_known] += self.waiting.numbers[entries[is_known]]
+        counts = self._counts_of(new) + occurrences
         ready = np.flatnonzero(counts >= self.min_count)
         total = min(self.held.count + len(ready), self.max_rows or MOST_SLOTS + 1)
         if total > MOST_SLOTS:
             raise MXNetError(f"a HashEmbedding holds at most {MOST_SLOTS} ids; give it max_rows")
         capacity = max(self.capacity_for(total), len(self.held.records))
+        if len(ready):
+            prepare(capacity, len(ready))
+        if undo is not None:
+            undo.append(functools.partial(self.held.cut, len(self.held.records), self.held.count))
         self.held.reserve(capacity, total)
         if self.min_count > 1:
             most = self.waiting.count + len(new)
             self.waiting.reserve(power_of_two_from(most), most)
-        if len(ready):
-            prepare(capacity, len(ready))
 
         free = total - self.held.count
-        evicted = self._stalest(len(ready) - free)
+        evicted = self._stalest(len(ready) - free, undo)
         if free + len(evicted) < len(ready):  # this call uses all the other slots
             ready = ready[np.argsort(-counts[ready], kind="stable")[: free + len(evicted)]]
         if len(evicted):
+            if undo is not None:
+                undo.append(functools.partial(self.held.replace, evicted, self.held.ids[evicted], self.clock))
             self.held.replace(evicted, new[ready[free:]], self.clock)
         appended = self.held.append(new[ready[:free]], self.clock)
         if self.min_count > 1:
-            self._keep_waiting(new, counts, entries, ready)
+            if undo is not None:
+                undo.append(functools.partial(self._set_counts, new, counts - occurrences))
+            counts[ready] = 0
+            self._set_counts(new, counts)
         return Admission(np.concatenate([appended, evicted]), evicted)
 
-    def _keep_waiting(self, ids: HostArray, counts: HostArray, entries: HostArray, admitted: HostArray) -> None:
-        waits, is_known = np.ones(len(ids), bool), entries >= 0
-        waits[admitted] = False
+    def _counts_of(self, ids: HostArray) -> HostArray:
+        entries = self.waiting.find(ids)[0]
+        return np.where(entries < 0, 0, self.waiting.numbers[entries] if self.waiting.count else 0)
+
+    def _set_counts(self, ids: HostArray, counts: HostArray) -> None:
+        """An id with a count of 0 is not waiting."""
+        entries = self.waiting.find(ids)[0]
+        waits, is_known = counts > 0, entries >= 0
         self.waiting.numbers[entries[is_known]] = counts[is_known]
         self.waiting.drop(entries[is_known & ~waits])
         self.waiting.append(ids[waits & ~is_known], counts[waits & ~is_known])
 
-    def _stalest(self, count: int) -> HostArray:
+    def _stalest(self, count: int, undo: UndoLog | None) -> HostArray:
         """Up to `count` slots that this call has not used, by the time of their last use and then by position."""
-        used_at, chosen = self.held.numbers, [_NONE]
+        chosen = [_NONE]
         while count > 0 and (len(self._lined_up) or self._line_up(count)):
             head = self._lined_up[: max(2 * count, _FEWEST_LOOKED_AT)]
-            unused = np.flatnonzero(used_at[head] < self._lined_up_at)[:count]
+            unused = np.flatnonzero(self.held.numbers[head] < self._lined_up_at)[:count]
             self._lined_up = self._lined_up[unused[-1] + 1 if len(unused) == count else len(head) :]
             chosen.append(head[unused])
-            used_at[chosen[-1]] = self.clock
+            self._mark_used(chosen[-1], undo)
             count -= len(unused)
         return np.concatenate(chosen)
 

@@ -1,5 +1,6 @@
 """Keeping what has a row for each slot of a hashed table in step with it: gradients and optimizer state."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ from nbtensor.core.arguments import INT64
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import backend_of
 from nbtensor.core.spec import DENSE
-from nbtensor.core.storage import RowSparse, as_dense
+from nbtensor.core.storage import RowSparse, as_dense, read_rows
+from nbtensor.core.writes import UndoLog
 from nbtensor_ops.backend import HostArray
 
 
@@ -49,9 +51,21 @@ def restart_rows(state: Any, fresh: Any, height: int, slots: HostArray) -> None:
             writes.put_rows(array, backend.from_host(slots, INT64), values)
 
 
-def drop_rows(grad: Tensor, slots: HostArray) -> None:
+def rows_put_back(arrays: Sequence[Tensor], slots: HostArray) -> UndoLog:
+    """Functions that give the arrays the rows which they now have at the sorted `slots`."""
+    undo: UndoLog = []
+    for array in arrays:
+        backend = backend_of(array.ctx)
+        places = backend.from_host(slots, INT64)
+        undo.append(functools.partial(writes.put_rows, array, places, read_rows(backend, array._data, places)))
+    return undo
+
+
+def drop_rows(grad: Tensor, slots: HostArray, undo: UndoLog | None) -> None:
     """Have a row-sparse gradient store none of `slots`."""
     backend, data = backend_of(grad.ctx), grad._data
+    if undo is not None:
+        undo.append(functools.partial(writes.overwrite, grad, data.snapshot(), True))
     kept = backend.from_host(np.flatnonzero(~np.isin(backend.to_host(data.indices), slots)), INT64)
     rest = RowSparse(backend.gather_rows(data.values, kept), backend.gather_rows(data.indices, kept), data.shape)
     writes.overwrite(grad, rest, True)

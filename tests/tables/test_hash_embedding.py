@@ -206,6 +206,24 @@ def test_a_checkpoint_resumes_a_compiled_run_exactly(options, tmp_path):
     close(twin(ids(KEYS)), table(ids(KEYS)), 0)
 
 
+@pytest.mark.parametrize("options", [{}, {"min_count": 2}, {"max_rows": 90}, {"min_count": 2, "max_rows": 90}])
+def test_a_failed_compiled_step_leaves_no_mark(options):
+    results = []
+    for fails in (False, True):
+        rng, other = np.random.default_rng(0), nn.Embedding(2, 3)
+        other.initialize(mx.init.One())
+        net, trainer = ready(Pair(nn.HashEmbedding(3, **options)), "adam")
+        step = trainer.compile(lambda a, b, last, net=net, other=other: net(a, b, 1) * other(last + 0 * b))
+        for limit in range(20, 400, 40):
+            batch, lost = ([ids(KEYS[rng.integers(0, top, 70)]) for _ in range(2)] for top in (limit, 300))
+            step(*batch, ids([1]), batch_size=1)
+            if fails:
+                with pytest.raises(IndexError):
+                    step(*lost, ids([2]), batch_size=1)
+            results.append([net.table.ids().asnumpy(), net.table.weight.data().asnumpy()])
+    np.testing.assert_equal(results[10:], results[:10])
+
+
 def test_a_compiled_step_tells_watchers_its_rows():
     table, trainer = ready(nn.Embedding(9, 2, sparse_grad=True, padding_idx=-1))
     step, reports = trainer.compile(lambda a, b: table(a) + table(b)), []
