@@ -11,6 +11,8 @@ import numpy as np
 from nbtensor import nd
 from nbtensor.gluon.loss import L2Loss, SoftmaxCELoss
 from nbtensor.operators.lookup.bags import embedding_bag
+from nbtensor.operators.lookup.padded import padded_embedding
+from nbtensor.operators.lookup.quantized import quantized_embedding_bag
 from operator_table import C, D, R
 
 N = -1  # the long axis
@@ -98,6 +100,13 @@ def bag(label, *inputs, head=SMALL, **attributes):
     return Long(f"bag-{label}", lambda *arrays: embedding_bag(*arrays, **attributes), inputs, head)
 
 
+def quantized_mean(bags, scale):
+    """Every row holds 0.1. It computes in float32 for any dtype, so the run in float64 gives the exact mean."""
+    rows = bags.shape[1] if bags.stype == C else 2
+    mean = quantized_embedding_bag(bags, nd.full((rows, 1), 127, dtype="int8"), nd.full((rows,), 0.1), mode="mean")
+    return (0.1 if scale.dtype == np.float64 else mean.astype(scale.dtype)) * scale
+
+
 def recurrent(x, parameters, state):
     return nd.RNN(x, parameters, nd.broadcast_to(state, (1, x.shape[1], 1)), state_size=1, num_layers=1, mode="gru")
 
@@ -157,6 +166,9 @@ LOOKUPS = [
     operator("take", Terms((1, 3), stype=C), Ids((N,)), label="csr-columns", axis=1),
     operator("gather_nd", TABLE, Ids((2, N))),
     operator("gather_nd", Terms(TABLE, stype=C), Ids((2, N)), label="csr"),
+    Long("padded", padded_embedding, (Ids((N,)), Terms(TABLE)), SMALL),
+    Long("quantized", quantized_mean, (Ids((1, N)), Terms((1, 1))), 1),
+    Long("quantized-csr", lambda x, y: quantized_mean(x.tostype(C), y), (Ids((1, N), 1, "float32"), Terms((1, 1))), 1),
     bag("sum", Ids((1, N)), Terms(TABLE, SMALL)),
     bag("mean", Ids((1, N)), Terms(TABLE, 30), Terms((1, N)), head=100, mode="mean", use_weights=True),
     bag("many", Ids((N, 1)), Terms((3, 1))),
