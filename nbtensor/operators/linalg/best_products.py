@@ -22,6 +22,7 @@ from nbtensor.operators.linalg.dot import dot
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
 from nbtensor_ops.cpu.linalg.ranking import Ranking, can_rank, most_rows, rank_into
+from nbtensor_ops.dtypes import working_dtype
 from nbtensor_ops.products import NO_EPILOGUE, Product
 from nbtensor_ops.routines import AT_ONCE
 
@@ -127,6 +128,7 @@ class _TopKDot(Op):
     name = "_topk_dot"
     input_names = ("queries", "items", "exclude")
     free_inputs = (2,)
+    bfloat16_inputs = (1,)
     float_only = True
     k: int
 
@@ -142,7 +144,7 @@ class _TopKDot(Op):
         return [(queries.shape[0], self.k)] * 2
 
     def infer_dtype(self, *inputs: DType) -> list[Any]:
-        return [super().infer_dtype(*inputs), INT64]
+        return [super().infer_dtype(inputs[0], working_dtype(inputs[1])), INT64]
 
     def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
         queries, items = inputs[:2]
@@ -156,7 +158,8 @@ class _TopKDot(Op):
         if not (count and queries.shape[0]):
             return outputs
         search = _Search(plan, count, on_cpu(self, plan.spec), None if exclude is None else to_csr(backend, exclude))
-        bands, pieces = search.blocks(plan.dtype == search.dtype and _has_all_rows(queries) and _has_all_rows(items))
+        is_ready = plan.inputs[1].dtype == search.dtype and _has_all_rows(queries) and _has_all_rows(items)
+        bands, pieces = search.blocks(is_ready)
         for band in bands:
             own = _block(backend, queries, band, search.dtype)
             found = (search.best_in(own, _block(backend, items, piece, search.dtype), band, piece) for piece in pieces)

@@ -104,3 +104,17 @@ def test_only_chosen_items_get_a_gradient_and_places_left_over_give_none():
 def test_bad_arguments(items, k, exclude, message):
     with pytest.raises(mx.MXNetError, match=message):
         nd.topk_dot(nd.ones((2, 3)), items, k, exclude)
+
+
+def test_a_bfloat16_table_is_searched_and_differentiated_as_its_float32_values():
+    rng, results = np.random.default_rng(0), []
+    queries, table = nd.array(rng.normal(size=(5, 8))), nd.array(rng.normal(size=(700, 8))).astype("bfloat16")
+    for items in (table, table.astype("float32")):
+        for x in (queries, items):
+            x.attach_grad()
+        with autograd.record():
+            scores, found = nd.topk_dot(queries, items, 3)
+        scores.backward()
+        results.append([x.asnumpy() for x in (scores, found, queries.grad, items.grad)])
+    for got, want in zip(*results, strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-6, strict=True)
