@@ -9,6 +9,7 @@ from nbtensor.core.array import Tensor
 from nbtensor.core.graph import Entry, Leaf, Node
 from nbtensor.core.spec import DENSE
 from nbtensor.core.step import Patch
+from nbtensor.engine.gradient_buffers import at_height_of
 from nbtensor.operators.elementwise.binary import sum_of
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.patches import sum_patches
@@ -20,6 +21,14 @@ _TERMS_PER_SUM = 7
 def _wide_sum(terms: Sequence[Tensor]) -> Tensor:
     """A partial sum of float16 terms, which would drift if it were rounded to float16 again and again."""
     return sum_of([term.astype(FLOAT32, copy=False) for term in terms])
+
+
+def _alike(node: Node, terms: list[Tensor]) -> list[Tensor]:
+    """The terms of a gradient in one shape, which those of a hashed table may not have."""
+    for term in terms:
+        if term._spec.shape != terms[0]._spec.shape and type(node) is Leaf:
+            return [at_height_of(node.grad, term) for term in terms]
+    return terms
 
 
 class _Patches:
@@ -92,9 +101,9 @@ class Accumulator:
                 elif len(earlier) < _TERMS_PER_SUM - 1:
                     earlier.append(gradient)
                 elif gradient._spec.dtype == FLOAT16:
-                    terms[key] = [_wide_sum(earlier), gradient]
+                    terms[key] = [_wide_sum(_alike(entry[0], earlier)), gradient]
                 else:
-                    terms[key] = sum_of([*earlier, gradient])
+                    terms[key] = sum_of(_alike(entry[0], [*earlier, gradient]))
 
     def _add_patch(self, key: Node | Entry, patch: Patch) -> None:
         if key in self.patches:
@@ -107,6 +116,7 @@ class Accumulator:
         key = (node, index) if index else node
         total = self.terms.pop(key, None)
         if type(total) is list:
+            total = _alike(node, total)
             is_widened = total[0]._spec.dtype != total[-1]._spec.dtype
             total = _wide_sum(total).astype(FLOAT16) if is_widened else sum_of(total)
         if self.patches and (patches := self.patches.pop(key, None)):

@@ -8,7 +8,7 @@ from nbtensor.core import storage, writes
 from nbtensor.core.array import Array, Tensor, adopt
 from nbtensor.core.context import backend_of
 from nbtensor.core.graph import Leaf
-from nbtensor.core.spec import DENSE
+from nbtensor.core.spec import DENSE, ROW_SPARSE
 from nbtensor.core.step import Patch
 from nbtensor.core.writes import memory_id
 from nbtensor.operators.elementwise.binary import sum_of
@@ -17,6 +17,14 @@ from nbtensor.operators.patches import add_in_place
 GRAD_REQS = ("write", "add", "null")
 # So few elements are copied in less time than it takes to choose a better way.
 _QUICK_TO_COPY = 4096
+
+
+def at_height_of(buffer: Tensor, grad: Tensor) -> Tensor:
+    """`grad` with the shape of `buffer`. They differ for a hashed table, which grows and has a taller stand-in."""
+    if grad._spec.shape == buffer._spec.shape:
+        return grad
+    rows = (grad if grad.stype == ROW_SPARSE else grad.tostype(ROW_SPARSE))._data
+    return adopt(storage.RowSparse(rows.values, rows.indices, buffer.shape), grad.ctx)
 
 
 def store_gradient(buffer: Tensor, grad: Tensor | None, grad_req: str, is_disposable: bool) -> None:
@@ -52,9 +60,7 @@ def store_gradient(buffer: Tensor, grad: Tensor | None, grad_req: str, is_dispos
         if grad._spec.stype != spec.stype:
             grad, is_disposable = grad.tostype(spec.stype), True
         if grad_req == "add":
-            if grad._spec.shape != spec.shape:  # that of a hashed table's stand-in
-                grad = adopt(storage.RowSparse(grad._data.values, grad._data.indices, spec.shape), spec.ctx)
-            grad, is_disposable = sum_of([buffer, grad]), True
+            grad, is_disposable = sum_of([buffer, at_height_of(buffer, grad)]), True
         writes.overwrite(buffer, grad._data, is_disposable)
 
 

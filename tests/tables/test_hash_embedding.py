@@ -128,6 +128,13 @@ def test_gradients_add_up_while_it_grows():
     close(table(ids(KEYS[:501])).reshape(-1), [0.8] * 10 + [0.9] * 490 + [0])
 
 
+def test_a_penalty_on_the_whole_weight_adds_to_the_lookups():
+    table, trainer = ready(nn.HashEmbedding(1))
+    step = trainer.compile(lambda a, b: table(a).sum() + table(b).sum() + table.weight.data().square().sum())
+    step(ids(KEYS[:1]), ids(KEYS[1:200]), batch_size=1)
+    close(table(ids(KEYS[:2])), [[0.7], [0.7]])
+
+
 def test_unknown_ids_and_empty_batches_are_no_error():
     table, trainer = ready(nn.HashEmbedding(2, min_count=9), "adam")
     step = trainer.compile(table)
