@@ -13,6 +13,7 @@ from nbtensor.core import writes
 from nbtensor.gluon import nn
 from nbtensor.gluon.contrib import estimator
 
+GOLDEN = Path(__file__).parents[1] / "golden"
 KEYS = np.array([0, -1, -(2**63), 2**63 - 1, *[7 + (at << 32) for at in range(1996)]])
 
 
@@ -288,11 +289,19 @@ def test_values_that_do_not_fit_change_nothing(values, message):
 
 def test_the_golden_file_loads():
     table = nn.HashEmbedding(2, max_rows=3)
-    table.load_parameters(Path(__file__).parents[1] / "golden" / "hash-embedding-1.params")
+    table.load_parameters(GOLDEN / "hash-embedding-1.params")
     close(table(ids([-5, 2**62, 0, 1])), [[1, 2], [3, 4], [5, 6], [0, 0]], 0)
     with autograd.train_mode():
         table(ids([1]))
     assert sorted(table.ids().asnumpy()) == [-5, 0, 1]
+
+
+def test_the_golden_checkpoint_resumes():
+    """It was saved after a step on the ids -5, -5 and 7."""
+    table, trainer = ready(nn.HashEmbedding(1, min_count=2), init=mx.init.Zero())
+    trainer.load_checkpoint(GOLDEN / "hash-checkpoint-1")
+    learn(trainer, table, ids([-5, 7, 8]))
+    close(table(ids([-5, 7, 8])), [[0.6], [0.9], [0]])
 
 
 def test_each_context_has_the_same_rows_also_after_a_cast():
