@@ -135,13 +135,13 @@ def note_write(target: Array, rows: Buffer | None = None) -> None:
             raise
 
 
-def note_writes(targets: Sequence[Array], rows_of: Callable[[int], Buffer | None]) -> None:
-    """`note_write` for several arrays. `rows_of(position)` is asked only about those that are watched."""
+def note_writes(targets: Sequence[Array]) -> None:
+    """`note_write` for arrays of which any row may have changed."""
     now = tick()
-    for position, target in enumerate(targets):
+    for target in targets:
         target._stamp[WRITTEN_AT] = now
         if len(target._stamp) > WATCHERS:
-            note_write(target, rows_of(position))
+            note_write(target)
 
 
 def keep_for_undo(target: Array) -> None:

@@ -14,7 +14,7 @@ from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 from nbtensor.lr_scheduler import starting_at
 from nbtensor.operators.shape.creation import zeros
-from nbtensor.operators.updates import prepare_step
+from nbtensor.operators.update_pieces import prepare_step
 from nbtensor.optimizer.room import Room
 from nbtensor.optimizer.rules import refresh_master, rounding_key, state_dtype, stores_every_row, widened
 from nbtensor.tables.mapped import copy_beside, mapping_of, zeros_beside

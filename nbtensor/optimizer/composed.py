@@ -17,7 +17,7 @@ from nbtensor.core.modes import Scope
 from nbtensor.core.random_keys import next_key
 from nbtensor.core.spec import CSR, DENSE
 from nbtensor.ndarray.streamed import row_spans
-from nbtensor.operators.updates import Piece, dense_pieces
+from nbtensor.operators.update_pieces import Piece, dense_pieces
 from nbtensor.optimizer.base import Index, LazyOptimizer, at_least_zero, check_pair, decay_rate, register, zero_state
 from nbtensor.optimizer.fused import SGD, Numbers
 from nbtensor.optimizer.room import Room

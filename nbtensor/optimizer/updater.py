@@ -1,6 +1,5 @@
 """The Updater: an optimizer together with the state of each weight."""
 
-import io
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -189,15 +188,13 @@ class Updater:
 
     def get_states(self, dump_optimizer: bool = False) -> bytes:
         """The states and step counts as bytes; with `dump_optimizer` also the hyperparameters and the schedule."""
-        stream = io.BytesIO()
-        archive.write_tree(stream, self._to_save(dump_optimizer))
-        return stream.getvalue()
+        return archive.to_bytes(self._to_save(dump_optimizer))
 
     def set_states(self, states: bytes) -> None:
         """Restore what `get_states` returned, for the same kind of optimizer. A failure changes nothing."""
         if not isinstance(states, bytes | bytearray | memoryview):
             raise WrongType(f"set_states needs the bytes from get_states, not {type(states).__name__}")
-        self._restore(archive.Reader(io.BytesIO(states), "the states").read(), "the states")
+        self._restore(archive.from_bytes(states, "the states"), "the states")
 
     def _save(self, path: FilePath, dump_optimizer: bool = False) -> None:
         """`get_states`, streamed to a file."""

@@ -14,7 +14,7 @@ from nbtensor.core.derived import forget_derived
 from nbtensor.core.graph import Entry, Leaf, Node
 from nbtensor.core.held_signals import uninterrupted
 from nbtensor.core.modes import Scope
-from nbtensor.core.writes import any_watched, memory_id, note_writes
+from nbtensor.core.writes import any_watched, memory_id, note_write, note_writes
 from nbtensor.engine.gradient_buffers import store_gradients
 from nbtensor.engine.program import Program
 from nbtensor.optimizer.base import Index
@@ -82,7 +82,6 @@ class StepProgram:
         ]
         self._arrays = [array for target in targets for array in target.arrays]
         self._weights = [target.arrays[0] for target in targets]
-        self._target_of = [at for at, target in enumerate(targets) for _ in target.arrays]
         # A hashed table grows in place, and so may during `compute`.
         self._growing = [(x.arrays[0], x.arrays[0]._spec) for x in targets if x.gradient.shape != x.arrays[0].shape]
         self._numbers = np.zeros(STEP_NUMBERS * len(targets))
@@ -155,6 +154,12 @@ class StepProgram:
                 leaf.is_fresh = True
         return outputs, slots
 
+    def _note_rows(self, arguments: Sequence[Any]) -> None:
+        for at, target in enumerate(self._updates.targets):
+            rows = self._updates.rows_of(at, arguments)
+            for array in target.arrays:
+                note_write(array, rows)
+
     def update(self, slots: list[Any], rescale_grad: float, undo: list[Any], is_held: bool = False) -> None:
         """Count the step, update the weights, and empty the log `undo`. Either all of that happens or none."""
         # A signal could stop the portable replay half way, or have a checkpoint saved between the note and the write.
@@ -172,7 +177,10 @@ class StepProgram:
                 numbers += optimizer._count_step(index, weight, rescale_grad)
             self._pack_numbers(*numbers)
             arguments = *map(slots.__getitem__, self._reads), *map(_storage_of, self._arrays), self._numbers
-            note_writes(self._arrays, lambda at: self._updates.rows_of(self._target_of[at], arguments))
+            if is_held and any_watched(self._arrays):
+                self._note_rows(arguments)
+            else:
+                note_writes(self._arrays)
             for leaf in self._leaves:
                 leaf.is_fresh = False
             # One call into C, so that no signal handler runs until both have happened.

@@ -11,10 +11,10 @@ from nbtensor.core.op import OMITTED, Common, Op, builds, cached_op, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import DENSE, ROW_SPARSE, Spec
 from nbtensor.core.step import Patch, Step
-from nbtensor.core.storage import RowSparse, to_dense
+from nbtensor.core.storage import RowSparse
 from nbtensor.operators.elementwise.pointwise import densely
 from nbtensor.operators.lookup.ids import positions_of
-from nbtensor.operators.lookup.rows import GatherRows
+from nbtensor.operators.lookup.rows import GatherRows, RowSums
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
 from nbtensor_ops.dtypes import working_dtype
@@ -72,13 +72,10 @@ class FindsRows(Op):
         raise NotImplementedError
 
 
-class SumsAtSlots(Op):
+class SumsAtSlots(RowSums):
     """See `sums_at_slots`."""
 
     name = "_sums_at_slots"
-    free_inputs = (1,)
-    shape: Shape
-    stype: str
 
     def infer_shape(self, rows: Spec, slots: Spec) -> Shape:
         return self.shape
@@ -94,14 +91,6 @@ class SumsAtSlots(Op):
             return self._sums(backend, backend.gather_rows(rows, kept), backend.gather_rows(slots, kept))
         distinct, sums = backend.sum_by_position(slots, highest + 1, rows)
         return RowSparse(sums, distinct, self.shape)
-
-    @kernel(DENSE, DENSE, gives=ROW_SPARSE, when=lambda op, rows, slots: op.stype == ROW_SPARSE)
-    def sums_by_row(self, plan: Plan, rows: Buffer, slots: Buffer) -> RowSparse:
-        return self._sums(plan.backend, rows, slots)
-
-    @kernel()
-    def dense(self, plan: Plan, rows: Buffer, slots: Buffer) -> Buffer:
-        return to_dense(plan.backend, self._sums(plan.backend, rows, slots))
 
     def gradient(self, step: Step, grad: Tensor, rows: Tensor, slots: Tensor) -> list[Tensor | None]:
         return [_rows_at_slots(grad, slots, False), None]

@@ -72,13 +72,30 @@ class GatherRows(Op):
         return [table_gradient(grad, ids, table.shape, self.mode, step.wants(0) == ROW_SPARSE), None]
 
 
-class ScatterRows(Placing):
+class RowSums(Op):
+    """Zeros of `shape`, stored as `stype`, with each of some rows added where its id says."""
+
+    free_inputs = (1,)
+    shape: Shape
+    stype: str
+
+    def _sums(self, backend: Backend, rows: Buffer, ids: Buffer) -> RowSparse:
+        raise NotImplementedError
+
+    @kernel(DENSE, DENSE, gives=ROW_SPARSE, when=lambda op, rows, ids: op.stype == ROW_SPARSE)
+    def sums_by_row(self, plan: Plan, rows: Buffer, ids: Buffer) -> RowSparse:
+        return self._sums(plan.backend, rows, ids)
+
+    @kernel()
+    def dense(self, plan: Plan, rows: Buffer, ids: Buffer) -> Buffer:
+        return to_dense(plan.backend, self._sums(plan.backend, rows, ids))
+
+
+class ScatterRows(RowSums, Placing):
     """See `scatter_rows`."""
 
     name = "_scatter_rows"
-    free_inputs = (1,)
     mode: str
-    stype: str
 
     def infer_shape(self, rows: Spec, ids: Spec) -> Shape:
         expect_shape(rows, ids.shape + self.shape[1:], "the rows")
@@ -91,14 +108,6 @@ class ScatterRows(Placing):
 
     def add_to(self, backend: Backend, target: Buffer, *inputs: Buffer) -> None:
         add_into(backend, target, self._sums(backend, *inputs))
-
-    @kernel(DENSE, DENSE, gives=ROW_SPARSE, when=lambda op, rows, ids: op.stype == ROW_SPARSE)
-    def sums_by_row(self, plan: Plan, rows: Buffer, ids: Buffer) -> RowSparse:
-        return self._sums(plan.backend, rows, ids)
-
-    @kernel()
-    def dense(self, plan: Plan, rows: Buffer, ids: Buffer) -> Buffer:
-        return to_dense(plan.backend, self._sums(plan.backend, rows, ids))
 
     def gradient(self, step: Step, grad: Tensor, rows: Tensor, ids: Tensor) -> list[Tensor | None]:
         return [apply2(GatherRows(mode=self.mode, caller=self.name), grad, ids), None]
