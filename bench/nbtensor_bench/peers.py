@@ -10,7 +10,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from nbtensor_bench.cli import CommandError
+from nbtensor import MXNetError
 from nbtensor_bench.suite.problems import BENCHMARKS
 
 
@@ -62,7 +62,7 @@ def choose(named: list[tuple[str, str]] | None, device: str, dtype: str) -> tupl
         peer = PEERS[name]
         if not is_installed(python, *peer.modules):
             if named:
-                raise CommandError(f"{name} is not installed for {python}; it needs {' and '.join(peer.modules)}")
+                raise MXNetError(f"{name} is not installed for {python}; it needs {' and '.join(peer.modules)}")
             left_out[name] = "not installed"
         elif device not in peer.devices or dtype not in peer.dtypes:
             left_out[name] = f"not run with --{f'dtype {dtype}' if device in peer.devices else f'device {device}'}"

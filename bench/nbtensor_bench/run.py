@@ -11,8 +11,8 @@ from typing import Any
 from tqdm import tqdm
 
 import nbtensor as mx
+from nbtensor import MXNetError
 from nbtensor_bench import peers, report
-from nbtensor_bench.cli import CommandError
 from nbtensor_bench.peers import OURS, PEERS, WorkerError, Workers
 from nbtensor_bench.report import Timings
 from nbtensor_bench.suite import operator_cases
@@ -89,7 +89,7 @@ def _chosen(options: argparse.Namespace) -> tuple[list[str], dict[str, str]]:
         return (options.names, {}) if options.names else (list(_NAMES), operator_cases.lines([]))
     for word in options.operators:
         if not operator_cases.lines([word]):
-            raise CommandError(f"no line of the operator sweep has {word!r} in its name")
+            raise MXNetError(f"no line of the operator sweep has {word!r} in its name")
     return options.names, operator_cases.lines(options.operators)
 
 
@@ -111,7 +111,7 @@ def _take_turns(
             outcome = _work(workers, library, name, options)
         except WorkerError as error:
             if library in OURS:
-                raise CommandError(f"{name} failed{' when compiled' * (library == 'compiled')}: {error}") from None
+                raise MXNetError(f"{name} failed{' when compiled' * (library == 'compiled')}: {error}") from None
             timings.failures[library] = str(error)
         else:
             if outcome["ms"] < ms.get(library, math.inf):
@@ -153,14 +153,14 @@ def _measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
 def run(options: argparse.Namespace) -> None:
     """Print the tables. Raises if the libraries' results disagree, or a measure fails."""
     if options.plot and not peers.is_installed(sys.executable, "matplotlib"):
-        raise CommandError("--plot needs matplotlib: pip install matplotlib")
+        raise MXNetError("--plot needs matplotlib: pip install matplotlib")
     for path in filter(None, (options.json, options.plot)):
         if not path.parent.is_dir():  # found now, and not after minutes of timing
-            raise CommandError(f"cannot write {path}: there is no folder {path.parent}")
+            raise MXNetError(f"cannot write {path}: there is no folder {path.parent}")
     chosen, lines = _chosen(options)
     names = [name for name in chosen if name in BENCHMARKS]
     if options.plot and not (names or lines):
-        raise CommandError("--plot draws benchmarks and the sweep, and only measures were named")
+        raise MXNetError("--plot draws benchmarks and the sweep, and only measures were named")
     interpreters, left_out = peers.choose(options.peer, options.device, options.dtype)
     if left_out:
         print("Left out: " + ", ".join(f"{peer} ({reason})" for peer, reason in left_out.items()))
@@ -168,7 +168,7 @@ def run(options: argparse.Namespace) -> None:
         with Workers(interpreters, options.threads) as workers:
             bandwidth = _work(workers, "nbtensor", "bandwidth", options)["bytes_per_second"]
     except WorkerError as error:
-        raise CommandError(str(error)) from None
+        raise MXNetError(str(error)) from None
     setting = f"{options.device}, {options.threads} threads, {options.dtype}, size {options.size:g}"
     print(f"Median ms a step ({setting}). Copying memory runs at {bandwidth / 1e9:.1f} GB/s.")
 
@@ -203,6 +203,6 @@ def run(options: argparse.Namespace) -> None:
     disagreements = [f"{name} {row['results']}" for name, row in rows.items() if not row["agree"]]
     disagreements += [name for name, line in (sweep["lines"] if sweep else {}).items() if not line["agree"]]
     if disagreements:
-        raise CommandError(f"the libraries' results differ: {'; '.join(disagreements)}")
+        raise MXNetError(f"the libraries' results differ: {'; '.join(disagreements)}")
     if failures := [f"{name} failed: {row['failure']}" for name, row in measured.items() if row["failure"]]:
-        raise CommandError("; ".join(failures))
+        raise MXNetError("; ".join(failures))

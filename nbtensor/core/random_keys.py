@@ -1,14 +1,18 @@
 """The stream of keys from which random operators derive their numbers."""
 
+import contextlib
 import hashlib
 import itertools
 import os
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 from nbtensor.core.arguments import as_int
 from nbtensor.core.context import Context, as_context
 
 # A seed and a counter for each context that has its own, and under None for all others.
 _streams: dict[Context | None, tuple[int, "itertools.count[int]"]] = {}
+_own: ContextVar[tuple[int, "itertools.count[int]"] | None] = ContextVar("own_stream", default=None)
 
 # Each stream's context, or None for the common one, then its seed and its position.
 Streams = list[tuple[tuple[str, int] | None, int, int]]
@@ -25,9 +29,19 @@ def seed(seed_state: int, ctx: Context | str = "all") -> None:
         _streams[as_context(ctx)] = stream  # type: ignore[arg-type]
 
 
+@contextlib.contextmanager
+def own_stream(seed_state: int) -> Iterator[None]:
+    """Have this thread draw from a new stream for a while, which leaves the program's streams as they are."""
+    token = _own.set((seed_state, itertools.count()))
+    try:
+        yield
+    finally:
+        _own.reset(token)
+
+
 def next_key(ctx: Context) -> int:
     """A new 63-bit key."""
-    start, counter = _streams.get(ctx) or _streams[None]
+    start, counter = _own.get() or _streams.get(ctx) or _streams[None]
     return int.from_bytes(hashlib.blake2b(b"%d %d" % (start, next(counter)), digest_size=8).digest()) >> 1
 
 

@@ -5,6 +5,7 @@ keep only the bytes that bear on the question.
 """
 
 import functools
+import itertools
 import math
 import re
 
@@ -14,6 +15,7 @@ WIDE = ("utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
 SAMPLE_BYTES = 16  # in a longer sample, a few zeros weigh too little to tell the byte order
 SEARCHED_BYTES = 2**16
 _MAX_CACHED_BYTES = 2**10
+_SAMPLED_RUNS = 16
 
 # All but zeros and a leading mark is blanked. That leaves no longer character for the end of the sample to cut.
 _BLANKED = re.compile(rb"(\A\xff\xfe|\A(?:\0\0)?\xfe\xff)|[^\0]")
@@ -51,3 +53,9 @@ def decoded(line: bytes) -> str:
     sample = b" ".join([b"", *sorted({*_BEYOND_ASCII.findall(line)})])  # the same for most lines, so it is cached
     encoding_of = _encoding_of if len(sample) <= _MAX_CACHED_BYTES else _encoding_of.__wrapped__
     return line.decode(encoding_of(sample, _NARROW, 1)).lstrip("\ufeff").rstrip("\x1a")
+
+
+def narrow_encoding(text: bytes) -> str:
+    """The encoding of a file, from the first of its `text` that goes beyond ASCII."""
+    runs = (found[0] for found in itertools.islice(_BEYOND_ASCII.finditer(text), _SAMPLED_RUNS))
+    return _encoding_of.__wrapped__(b" ".join([b"", *runs]), _NARROW, 1)

@@ -65,7 +65,7 @@ class CSVIter(FileIter):
         self._label_files = files_at(label_csv or "", "label_csv") if is_given(label_csv) else None
         self._names = os.fsdecode(data_csv), os.fsdecode(label_csv or "")
         files = self._files + (self._label_files or [])
-        super().__init__(self._names[0], files, batch_size, round_batch, data_name, label_name)
+        super().__init__(self._names[0], files, batch_size, round_batch, [data_name], label_name)
 
     def _blocks(self) -> Iterator[Block]:
         options = self._options

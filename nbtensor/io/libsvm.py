@@ -17,12 +17,14 @@ from nbtensor.io.lines import NUMBER_PATTERN, as_number, quoted, read_deferred, 
 from nbtensor.io.rounding import Rounding
 from nbtensor.io.streaming import Block, FileIter, check_hints, dealt, is_given, paired
 from nbtensor.io.text import BadLine, TextFile, files_at, part_of
+from nbtensor_ops.backend import HostArray
 from nbtensor_ops.cpu.text.parsing import parse_libsvm
 
 _INDEX = re.compile(r"[0-9]{1,100}")
 _WORD = re.compile(r"\S+")
 _ODD_WORD = re.compile(rf"\s(?![0-9]+:{NUMBER_PATTERN}(?!\S)|qid:)(\S+)")
 _LONG_LINE = 2**16
+ANY_INDEX = 2**63 - 1
 
 
 class _Columns(NamedTuple):
@@ -49,6 +51,8 @@ def _pair(word: str, columns: _Columns) -> tuple[int, float]:
         raise BadLine(f"expected index:value, but found {quoted(word)}")
     if not _INDEX.fullmatch(index):
         raise BadLine(f"the index in {quoted(word)} is not a whole number from 0 up")
+    if int(index) >= ANY_INDEX:
+        raise BadLine(f"the index in {quoted(word)} is not below 2**63 - 1")
     if int(index) >= columns.size:
         advice = "; a file that counts from 1 needs one more column" if int(index) == columns.size else ""
         raise BadLine(f"index {int(index)} is out of range for {columns.argument}=({columns.size},){advice}")
@@ -78,13 +82,23 @@ def _read_line(line: str, columns: _Columns) -> tuple[float, dict[int, float]] |
     return label, dict(sorted(entries.items()))
 
 
-def _parse(text: bytes, name: str, columns: _Columns, rounding: Rounding) -> tuple[Block, int]:
-    (lengths, values), indices, labels = parse_libsvm(text, columns.size)
+def read_lines(text: bytes, size: int, argument: str) -> tuple[HostArray, HostArray, HostArray, HostArray]:
+    """Each line's label and number of entries, which is negative if it is no row; then all indices and values.
+
+    Indices must be below `size`, which messages call `argument`.
+    """
+    columns = _Columns(size, argument)
+    (lengths, values), indices, labels = parse_libsvm(text, size)
     rows = read_deferred(text, lengths, functools.partial(_read_line, columns=columns))
     values = with_rows(values, lengths, {line: entries.values() for line, (_, entries) in rows.items()}, FLOAT64)
     indices = with_rows(indices, lengths, {line: entries.keys() for line, (_, entries) in rows.items()}, INT64)
     for line, (label, entries) in rows.items():
         labels[line], lengths[line] = label, len(entries)
+    return labels, lengths, indices, values
+
+
+def _parse(text: bytes, name: str, columns: _Columns, rounding: Rounding) -> tuple[Block, int]:
+    labels, lengths, indices, values = read_lines(text, *columns)
     is_row = lengths >= 0
     indptr = np.concatenate([[0], lengths[is_row].cumsum()])
     data = Csr(rounding(values, name), indices, indptr, (len(indptr) - 1, columns.size))
@@ -141,7 +155,7 @@ class LibSVMIter(FileIter):
         if parts > 1 and self._label_files is None and all(file.is_plain() for file in self._files):
             self._files, self._part = part_of(self._files, parts, index), (1, 0)
         files = self._files + (self._label_files or [])
-        super().__init__(source, files, batch_size, round_batch, data_name, label_name)
+        super().__init__(source, files, batch_size, round_batch, [data_name], label_name)
 
     def _blocks(self) -> Iterator[Block]:
         blocks = _read(self._files, self._columns, self._rounding)

@@ -18,8 +18,8 @@ from nbtensor_ops.backend import HostArray
 
 # Parsed rows, dense or CSR, on the host.
 Rows = HostArray | Csr
-# Data and labels with the same number of rows.
-Block = tuple[Rows, Rows]
+# Data and then labels, with the same number of rows.
+Block = tuple[Rows, ...]
 
 
 def _rows(data: Rows, start: int, stop: int) -> Rows:
@@ -112,7 +112,13 @@ class FileIter(WholeBatchIter):
     """Batches from files, which a subclass reads in `_blocks`."""
 
     def __init__(
-        self, source: str, files: list[TextFile], batch_size: int, round_batch: bool, data_name: str, label_name: str
+        self,
+        source: str,
+        files: list[TextFile],
+        batch_size: int,
+        round_batch: bool,
+        data_names: Sequence[str],
+        label_name: str,
     ) -> None:
         super().__init__(as_count(batch_size, "batch_size"))
         self.round_batch = as_bool(round_batch, "round_batch")
@@ -121,10 +127,12 @@ class FileIter(WholeBatchIter):
         self._cursor = self._first_rows()
         self._is_broken = False
         self._filler: list[Rows] = []  # the epoch's first batch, copied because a user may write to that
-        self.provide_data, self.provide_label = (
-            [DataDesc(name, (self.batch_size, *data.shape[1:]), values_of(data).dtype.type)]
-            for name, data in zip((data_name, label_name), self._cursor.block, strict=True)
-        )
+        described = [
+            DataDesc(name, (self.batch_size, *data.shape[1:]), values_of(data).dtype.type)
+            for name, data in zip((*data_names, label_name), self._cursor.block, strict=False)
+        ]
+        self._data_count = len(data_names)
+        self.provide_data, self.provide_label = described[: len(data_names)], described[len(data_names) :]
 
     def _blocks(self) -> Iterator[Block]:
         raise NotImplementedError
@@ -146,12 +154,13 @@ class FileIter(WholeBatchIter):
         self._is_broken = False
 
     def getdata(self) -> Any:
-        """The data of the current batch: as in MXNet, the array itself and not a list."""
-        return self._current().data[0]
+        """The data of the current batch: as in MXNet, the array itself and not a list, if there is just one."""
+        data = self._current().data
+        return data[0] if len(data) == 1 else data
 
     def getlabel(self) -> Any:
-        """The label array of the current batch."""
-        return self._current().label[0]
+        """The label array of the current batch, if it has one."""
+        return next(iter(self._current().label), None)
 
     def _advance(self) -> DataBatch | None:
         # An error or an interrupt ends the generators, which must not then pass for the end of the file.
@@ -176,5 +185,6 @@ class FileIter(WholeBatchIter):
             pieces.append([_taken(data, repeated) for data in self._filler])
         elif pad:
             pieces.append([_zero_rows(data, pad) for data in pieces[0]])
-        data, labels = pieces[0] if len(pieces) == 1 else map(_joined, zip(*pieces, strict=True))
-        return DataBatch([adopt(data, cpu())], [adopt(labels, cpu())], pad, index)
+        block = pieces[0] if len(pieces) == 1 else map(_joined, zip(*pieces, strict=True))
+        arrays = [adopt(data, cpu()) for data in block]
+        return DataBatch(arrays[: self._data_count], arrays[self._data_count :], pad, index)

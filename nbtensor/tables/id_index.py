@@ -20,7 +20,7 @@ def power_of_two_from(count: int) -> int:
 class IdIndex:
     """The first `count` rows of `records` each hold an id and a positive number, and the others zeros.
 
-    An id's *entry* is the position of its row. Methods that take ids need distinct ones, except `find`.
+    An id's *entry* is the position of its row. Methods that take ids need distinct ones, except `find` and `add`.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -77,6 +77,18 @@ class IdIndex:
         self.count += len(ids)
         self._enter(entries, ids, numbers)
         return entries
+
+    def add(self, ids: HostArray) -> tuple[HostArray, HostArray]:
+        """The entry of each id, where new ones are appended with the number 1; and where each new one first occurs."""
+        entries, is_any_new = self.find(ids)
+        absent = np.flatnonzero(entries < 0 if is_any_new else entries[:0])
+        if is_any_new:
+            most = self.count + len(absent)
+            self.reserve(power_of_two_from(most), most)
+            absent = hashing.number_absent(self._cells, ids, self.count, absent, entries)
+            start, self.count = self.count, self.count + len(absent)
+            self.ids[start:], self.numbers[start:] = ids[absent], 1
+        return entries, absent
 
     def replace(self, entries: HostArray, ids: HostArray, numbers: HostArray | int) -> None:
         """Give `entries` to new ids."""

@@ -14,15 +14,16 @@ from nbtensor.gluon.initial_values import InitLike
 from nbtensor.gluon.nn.basic_layers import positive_size
 from nbtensor.gluon.nn.embeddings import Table
 from nbtensor.operators.lookup.bags import embedding_bag
-from nbtensor.operators.lookup.fields import field_bags, field_rows, starts_of
+from nbtensor.operators.lookup.fields import field_bags, field_rows, split_fields, starts_of
 
 
 class EmbeddingCollection(Table):
     """A table for each field, with `sizes[field]` rows of `dim` numbers. It gives `(batch, fields, dim)`.
 
     It takes ids of shape `(batch, fields)`, or a list with a CSR matrix `(batch, sizes[field])` for each field, whose
-    values weight a sum of rows. An id outside its own field's size is an error. The tables lie one after another in
-    `weight`, so a step has one lookup, one row-sparse gradient and one update. With `path` they live in that file.
+    values weight a sum of rows, or one CSR matrix that has those side by side. An id outside its own field's size is
+    an error. The tables lie one after another in `weight`, so a step has one lookup, one row-sparse gradient and one
+    update. With `path` they live in that file.
     """
 
     def __init__(
@@ -42,6 +43,8 @@ class EmbeddingCollection(Table):
 
     def hybrid_forward(self, F: ModuleType, x: Any, weight: Any) -> Any:
         """A row for each field of each sample."""
+        if isinstance(x, Tensor) and x.stype == CSR:
+            return self._pooled(F, split_fields(x, self._sizes), weight)
         if not isinstance(x, list | tuple):
             return self._look_up(F, field_rows(x, self._sizes), weight)
         if len(x) != len(self._sizes):
@@ -49,7 +52,10 @@ class EmbeddingCollection(Table):
         for field, bags in enumerate(x):
             if isinstance(bags, Tensor) and bags.stype != CSR:
                 raise InvalidArgument(f"{type(self).__name__} needs a list of CSR matrices, but field {field} is not")
-        pooled = embedding_bag(self._requested(field_bags(*x, sizes=self._sizes), weight), weight)
+        return self._pooled(F, field_bags(*x, sizes=self._sizes), weight)
+
+    def _pooled(self, F: ModuleType, bags: Any, weight: Any) -> Any:
+        pooled = embedding_bag(self._requested(bags, weight), weight)
         return F.reshape(pooled, shape=(-1, len(self._sizes), self._output_dim))
 
     def field_weight(self, field: int) -> Tensor:

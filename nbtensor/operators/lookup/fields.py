@@ -17,6 +17,7 @@ from nbtensor.core.spec import CSR, Spec
 from nbtensor.core.step import Step
 from nbtensor.core.storage import Csr
 from nbtensor.operators.lookup.ids import positions_of
+from nbtensor.operators.shape.joining import concat
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
 
@@ -76,6 +77,17 @@ def field_rows(data: T = OMITTED, sizes: Sequence[int] = (), **common: Unpack[Co
     return apply1(cached_op(FieldRows, sizes=as_ints(sizes, "sizes")), data, common)
 
 
+def _dense_bags(plan: Plan, bags: Sequence[Buffer]) -> Buffer:
+    out = plan.backend.zeros(plan.shape, plan.dtype)
+    for field, span in enumerate(itertools.pairwise(starts_of([bag.shape[1] for bag in bags]))):
+        plan.backend.put_region(out, (range(field, len(out), len(bags)), range(*span)), bags[field])
+    return out
+
+
+def _parts_of(bags: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    return [bags[at :: len(sizes), start:stop] for at, (start, stop) in enumerate(itertools.pairwise(starts_of(sizes)))]
+
+
 class _FieldBags(Op):
     name = "_field_bags"
     sizes: tuple[int, ...]
@@ -113,17 +125,44 @@ class _FieldBags(Op):
 
     @kernel()
     def dense(self, plan: Plan, *bags: Buffer) -> Buffer:
-        out = plan.backend.zeros(plan.shape, plan.dtype)
-        for field, (bag, span) in enumerate(zip(bags, itertools.pairwise(starts_of(self.sizes)), strict=True)):
-            plan.backend.put_region(out, (range(field, len(out), len(bags)), range(*span)), bag)
-        return out
+        return _dense_bags(plan, bags)
 
     def gradient(self, step: Step, grad: Tensor, *bags: Tensor) -> list[Tensor | None]:
-        spans = enumerate(itertools.pairwise(starts_of(self.sizes)))
-        return [grad[at :: len(bags), start:stop] if step.needs[at] else None for at, (start, stop) in spans]
+        return [part if needs else None for part, needs in zip(_parts_of(grad, self.sizes), step.needs, strict=True)]
 
 
 @builds("_field_bags")
 def field_bags(*bags: Any, sizes: Sequence[int] = (), **common: Unpack[Common]) -> Any:
     """One matrix of bags for the joined table. Each sample has a row for each field, from that field's matrix."""
     return apply(cached_op(_FieldBags, sizes=as_ints(sizes, "sizes")), bags, common)
+
+
+class _SplitFields(Op):
+    name = "_split_fields"
+    sizes: tuple[int, ...]
+
+    def infer_shape(self, rows: Spec) -> Shape:
+        if rows.ndim != 2 or rows.shape[1] != sum(self.sizes):
+            raise InvalidArgument(f"needs a matrix with the {sum(self.sizes)} columns of all fields, not {rows.shape}")
+        return rows.shape[0] * len(self.sizes), rows.shape[1]
+
+    @kernel(CSR, gives=CSR)
+    def cut(self, plan: Plan, rows: Csr) -> Csr:
+        backend, (count, width) = plan.backend, rows.shape
+        firsts = np.append(np.arange(count)[:, None] * width + starts_of(self.sizes)[:-1], count * width)
+        indptr = backend.search(rows.flat_positions(backend), backend.from_host(firsts, INT64), False)
+        return Csr(backend.copy(rows.values), rows.indices, indptr, plan.shape)
+
+    @kernel()
+    def dense(self, plan: Plan, rows: Buffer) -> Buffer:
+        spans = itertools.starmap(range, itertools.pairwise(starts_of(self.sizes)))
+        return _dense_bags(plan, [plan.backend.take_region(rows, (range(len(rows)), span)) for span in spans])
+
+    def gradient(self, step: Step, grad: Tensor, rows: Tensor) -> list[Tensor | None]:
+        return [concat(*_parts_of(grad, self.sizes), dim=1)]
+
+
+@builds("_split_fields")
+def split_fields(data: T = OMITTED, sizes: Sequence[int] = (), **common: Unpack[Common]) -> T:
+    """What `field_bags` gives, for one matrix that has the columns of all the fields side by side."""
+    return apply1(cached_op(_SplitFields, sizes=as_ints(sizes, "sizes")), data, common)

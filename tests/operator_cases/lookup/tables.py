@@ -1,6 +1,6 @@
 import numpy as np
 
-from nbtensor.operators.lookup.fields import field_bags, field_rows
+from nbtensor.operators.lookup.fields import field_bags, field_rows, split_fields
 from nbtensor.operators.lookup.padded import padded_embedding
 from operator_table import C, Case, D, Fixed, R
 
@@ -37,5 +37,12 @@ CASES = [
         ((3, 2), (3, 4)),
         joined_bags,
         sparse={(C, C): C},
+    ),
+    Case(
+        "split_fields",
+        lambda F, rows: split_fields(rows, (2, 4)),
+        ((3, 6),),
+        lambda rows: joined_bags(rows[:, :2], rows[:, 2:]),
+        sparse={(C,): C},
     ),
 ]

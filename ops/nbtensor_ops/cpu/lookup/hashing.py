@@ -93,6 +93,27 @@ def put(cells: Buffer, keys: Buffer, numbers: Buffer) -> None:
 
 
 @index_kernel
+def _number(lo: int, hi: int, cells: IdRowsOut, keys: Ids, count: int, absent: IdsOut, numbers: IdsOut) -> int:
+    new = 0
+    for i in range(lo, hi):
+        claim(cells, (_home(cells, keys[absent[min(i + _KEYS_AHEAD, hi - 1)]]), 0))
+        position = absent[i]
+        at = _cell_for(cells, keys[position])
+        if cells[at, 1] == 0:
+            cells[at, 0], cells[at, 1], absent[new], new = keys[position], count + new + 1, position, new + 1
+        numbers[position] = cells[at, 1] - 1
+    return new
+
+
+def number_absent(cells: Buffer, keys: Buffer, count: int, absent: Buffer, numbers: Buffer) -> Buffer:
+    """Number the keys at the positions `absent` from `count` on, and write that to those positions of `numbers`.
+
+    Returns the position at which each new key first occurs, in the memory of `absent`.
+    """
+    return absent[: _number(len(absent), 0, cells, keys, count, absent, numbers)]
+
+
+@index_kernel
 def _remove(lo: int, hi: int, cells: IdRowsOut, keys: Ids) -> None:
     """Later keys move up into the gap, so that removals leave no marks that would lengthen searches."""
     mask = len(cells) - 1

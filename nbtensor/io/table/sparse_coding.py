@@ -1,0 +1,206 @@
+"""How sparse rows become the rows of a CSR matrix, and finding their features in one pass."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from nbtensor.core.errors import FormatError
+from nbtensor.io.table.ahead import ahead
+from nbtensor.io.table.examples import Examples
+from nbtensor.io.table.labels import BINARY, Labels, LabelTally
+from nbtensor.io.table.ranks import ALONE, Ranks, Result
+from nbtensor.io.table.sources import Source
+from nbtensor.io.table.sparse_rows import LIBSVM, SparsePiece
+from nbtensor.tables.id_index import IdIndex
+from nbtensor_ops.backend import HostArray
+from nbtensor_ops.cpu import memory
+from nbtensor_ops.cpu.text.examples import INT32, mark, renumber
+
+_LARGEST_SCALED = 8  # no value that training has seen is larger than this, once it is scaled
+_LARGEST_VALUE = 1e6  # a larger one is cut to this, so that no product overflows
+
+
+def _small(ids: HostArray) -> HostArray:
+    small = memory.empty(ids.shape, INT32)
+    small[:] = ids
+    return small
+
+
+def _checked_labels(piece: SparsePiece, labels: Labels | None) -> HostArray:
+    raw, weights = piece.examples.labels, piece.examples.weights
+    if len(bad := np.flatnonzero(~np.isfinite(raw))):
+        cause = "the label is infinite" if np.isinf(raw[bad[0]]) else "the row has no label"
+    elif labels is not None and labels.classes and len(bad := np.flatnonzero(labels.encode(raw) < 0)):
+        cause = labels.unknown(piece.label_text(bad[0]))
+    elif weights is not None and len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
+        cause = "the weight must be a finite number from 0 up"
+    else:
+        return raw
+    raise FormatError(f"{piece.place(bad[0])}: {cause}")
+
+
+@dataclasses.dataclass
+class SparseCoding:
+    """Column `i` of a model's input is the feature `keys[i]`, divided by `scales[i]` if there are scales.
+
+    The features of each of the `fields` lie together, `sizes` of them, in the order of their keys.
+    """
+
+    kind: str
+    keys: HostArray
+    scales: HostArray | None
+    fields: HostArray
+    sizes: list[int]
+
+    @functools.cached_property
+    def _index(self) -> IdIndex:
+        index = IdIndex(0)
+        index.add(self.keys)
+        return index
+
+    def rows_of(self, older: SparseCoding) -> HostArray:
+        """This coding's column for each of an older one's."""
+        return self._index.find(older.keys)[0]
+
+    def in_order(self, examples: Examples, has_unknown: bool) -> Examples:
+        """Rows of columns, without those that are -1, and as a CSR matrix must have them."""
+        examples = examples.keeping_entries(examples.ids >= 0) if has_unknown else examples
+        if self.kind == LIBSVM:  # its reader has sorted the keys, and the columns are in their order
+            return examples
+        from scipy import sparse  # slow to import
+
+        values = np.ones(len(examples.ids)) if examples.values is None else examples.values
+        matrix = sparse.csr_array((values, examples.ids, examples.starts), (len(examples), len(self.keys)), copy=True)
+        matrix.sum_duplicates()
+        values = None if examples.values is None and matrix.nnz == len(examples.ids) else matrix.data
+        starts = matrix.indptr.astype(np.int64)
+        return dataclasses.replace(examples, ids=matrix.indices.astype(INT32), values=values, starts=starts)
+
+    def inputs(self, examples: Examples) -> Examples:
+        """What a model gets for rows that `read` gave."""
+        values = examples.values
+        if self.scales is not None:
+            with np.errstate(over="ignore"):
+                values = (1 if values is None else values) / self.scales[examples.ids]
+        if values is None:
+            return examples
+        return dataclasses.replace(examples, values=values.clip(-_LARGEST_VALUE, _LARGEST_VALUE).astype(np.float32))
+
+    def read(self, source: Source, labels: Labels | None = None) -> Iterator[Examples]:
+        """Every row, with its values as written. With `labels`, each must have its own."""
+        source.expect(self.kind, "the training data was")
+        for piece in ahead(source.sparse_pieces(ALONE, labels is not None)):
+            ids, has_unknown = self._index.find(piece.examples.ids)
+            piece.examples.labels = labels and labels.encode(_checked_labels(piece, labels))
+            yield self.in_order(dataclasses.replace(piece.examples, ids=_small(ids)), has_unknown)
+
+
+class SparseSurvey:
+    """Does for sparse rows what a `TableSurvey` does for a table.
+
+    With `has_two_zeros`, a test file may write the negative class as 0 where training has -1, or the other way round.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        task: str | None,
+        ranks: Ranks,
+        older: SparseCoding | None = None,
+        labels: Labels | None = None,
+        has_two_zeros: bool = False,
+    ) -> None:
+        self._source, self._ranks, self._older, self.labels = source, ranks, older, labels
+        self._tally, self._has_two_zeros = LabelTally(source.name, task), has_two_zeros
+        self._index, self._fields, self._has_values = IdIndex(0), [np.zeros(0, np.int64)], False
+        # For each feature: whether training has it; and the count, the sum and the largest of its magnitudes.
+        self._used, self._magnitudes = np.zeros(0, np.uint8), np.zeros((3, 0))
+        self.strays: dict[str, str] = {}
+
+    def _examples(self, piece: SparsePiece) -> Examples:
+        examples, raw = piece.examples, _checked_labels(piece, self.labels)
+        if self.labels is None:
+            self._tally.add(raw, lambda rows: [*map(piece.label_text, rows)])
+        ids, firsts = self._index.add(examples.ids)
+        if piece.fields is not None:
+            self._fields.append(piece.fields[firsts])
+        self._has_values |= examples.values is not None
+        return dataclasses.replace(examples, ids=_small(ids))
+
+    def read_training(self, collect: Callable[[Iterator[Examples]], Result], prefers_classes: bool = False) -> Result:
+        """What `collect` makes of the rows."""
+        blocks = map(self._examples, ahead(self._source.sparse_pieces(self._ranks, True)))
+        result = self._ranks.together("reading", functools.partial(collect, blocks))
+        self.labels = self.labels or self._tally.labels(self._ranks, prefers_classes)
+        return result
+
+    def read_test(self, source: Source) -> Iterator[Examples]:
+        """The rows of another file, whose labels must be known."""
+        source.expect(self._source.kind, f"{self._source.name} is")
+        labels, negatives = self.labels, set[float]()
+        is_lenient = self._has_two_zeros and labels and labels.task == BINARY and labels.raw in ([0, 1], [-1, 1])
+        for piece in ahead(source.sparse_pieces(self._ranks, True)):
+            if is_lenient and labels:
+                is_negative = np.isin(piece.examples.labels, (-1, 0))
+                negatives.update(np.unique(piece.examples.labels[is_negative]).tolist())
+                if len(negatives) > 1:
+                    raise FormatError(f"{source.name} has both the labels -1 and 0, but training has only one")
+                piece.examples.labels[is_negative] = labels.raw[0]
+            yield self._examples(piece)
+
+    def _make_room(self) -> None:
+        if (lack := self._index.count - len(self._used)) > 0:
+            self._used = np.pad(self._used, (0, max(lack, len(self._used))))
+        if self._has_values and (lack := len(self._used) - self._magnitudes.shape[1]):
+            self._magnitudes = np.pad(self._magnitudes, ((0, 0), (0, lack)))
+
+    def note_used(self, examples: Examples, is_every_row_used: bool = False) -> None:
+        """Count these rows as training rows. A feature that is only ever 0 in them is left out."""
+        self._make_room()
+        ids, magnitudes = examples.ids, 1.0
+        if examples.values is not None:
+            ids, magnitudes = ids[examples.values != 0], np.abs(examples.values[examples.values != 0])
+        mark(ids, self._used)
+        if self._has_values:
+            counts, sums, largest = self._magnitudes
+            np.add.at(counts, ids, 1.0)
+            np.add.at(sums, ids, magnitudes * 2.0**-64)  # which cannot overflow
+            np.maximum.at(largest, ids, magnitudes)
+
+    def _own_scales(self, used: HostArray) -> HostArray:
+        """The mean magnitude, unless that would leave outliers too large."""
+        counts, sums, largest = self._magnitudes[:, used] if self._has_values else np.zeros((3, len(used)))
+        scales = np.maximum(sums / counts.clip(1) * 2.0**64, largest / _LARGEST_SCALED)
+        return np.where(scales > 0, scales, 1)
+
+    def coding(self, buckets: int | None = None) -> SparseCoding:
+        """The coding of the rows that were used, on all ranks. Nothing more can be read after this."""
+        self._make_room()
+        ranks, older, kind, used = self._ranks, self._older, self._source.kind, np.flatnonzero(self._used)
+        keys = ranks.rows(self._index.ids[used])
+        fields = np.zeros(len(keys), np.int64) if kind == LIBSVM else ranks.rows(np.concatenate(self._fields)[used])
+        is_scaled = any(ranks.values(self._has_values)) or (older is not None and older.scales is not None)
+        scales = ranks.rows(self._own_scales(used)) if is_scaled else None
+        if older is not None:  # its features come first, and so keep their scales
+            keys, fields = np.append(older.keys, keys), np.append(older.fields.repeat(older.sizes), fields)
+            if scales is not None:
+                scales = np.append(np.ones(len(older.keys)) if older.scales is None else older.scales, scales)
+        if not len(keys):
+            raise FormatError(f"{self._source.name} has labels but no index:value pairs, or only zeros")
+        is_distinct = older is None and ranks.count == 1
+        order = keys.argsort() if is_distinct else np.unique(keys, return_index=True)[1]
+        order = order if kind == LIBSVM else order[fields[order].argsort(kind="stable")]
+        field_keys, sizes = (fields[:1], np.array([len(order)])) if kind == LIBSVM else np.unique_counts(fields[order])
+        keys = keys[order]
+        self._coding = SparseCoding(kind, keys, None if scales is None else scales[order], field_keys, sizes.tolist())
+        slots, self._numbers = self._index.find(keys)[0], np.full(self._index.count + 1, -1, INT32)
+        self._numbers[slots], self._index = np.arange(len(keys)), IdIndex(0)  # those of other ranks land in the last
+        return self._coding
+
+    def renumbered(self, examples: Examples) -> Examples:
+        """The rows with the columns of the coding in place of their provisional ids, which are overwritten."""
+        return self._coding.in_order(examples, renumber(examples.ids, self._numbers))
