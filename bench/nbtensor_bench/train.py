@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", choices=models, default="linear", help="logistic regression (default) or a factorization machine")
     add_device(parser)
     add("--epochs", type=COUNT, metavar="N", help="passes over the data (default: 1 to 10, fewer for more examples)")
-    add("--batch-size", type=COUNT, metavar="N", help="examples a step (default: 16 to 2048, more for more examples)")
+    add("--batch-size", type=COUNT, metavar="N", help="examples a step (default: 16 to 4096, more for more examples)")
     add("--learning-rate", type=bounded(float, 0, 1000), default=0.1, metavar="RATE", help="of AdaGrad (default: 0.1)")
     add("--rank", type=bounded(int, 1, MAX_RANK), metavar="N", help="factors a feature, for fm (default: 8)")
     add("--jit", action=argparse.BooleanOptionalAction, help="compile the step (default: for a long run on one CPU)")
@@ -70,10 +70,8 @@ def _read(options: argparse.Namespace, settings: Settings, ranks: Ranks, timer: 
     else:
         test = None if options.test is None else Source.at(options.test, "--test", LIBSVM)
         data = prepare(Source.at(options.file, "FILE", LIBSVM), test, settings, ranks, timer.read, has_two_zeros=True)
-        description, features = (
-            "{} (labels {:g} and {:g})".format(options.file, *data.labels.raw),
-            sum(data.coding.sizes),
-        )
+        negative, positive = data.labels.raw
+        description, features = f"{options.file} (labels {negative:g} and {positive:g})", sum(data.coding.sizes)
     timer.erase()
     print(f"data      {description}, {features:,} features")
     return data

@@ -1,10 +1,12 @@
 """What the commands share: their subcommands, their options' types, and failing without a traceback."""
 
 import argparse
+import contextlib
+import gc
 import importlib
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from nbtensor.core.context import Context, num_gpus
 from nbtensor.core.errors import InvalidArgument, MXNetError
@@ -51,12 +53,24 @@ def _parser(program: str, description: str, modules: Mapping[str, str]) -> argpa
     return parser
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """For a process of our own. Searching its modules for garbage, now and at exit, takes a tenth of a short run."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def run_command(program: str, description: str, modules: Mapping[str, str], arguments: Sequence[str] | None) -> int:
     """Run a subcommand, and return its exit status. Each is a module with `add_arguments` and `run`."""
     if hasattr(sys.stdout, "reconfigure"):  # a path may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        parser = _parser(program, description, modules)
+        with _without_collections() if arguments is None else contextlib.nullcontext():
+            parser = _parser(program, description, modules)
         options = parser.parse_args((sys.argv[1:] if arguments is None else arguments) or ["--help"])
         return options.handler(options) or 0
     except KeyboardInterrupt as interrupt:

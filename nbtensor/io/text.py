@@ -90,29 +90,30 @@ class TextFile(NamedTuple):
             start = file.read(SEARCHED_BYTES)
         return not _recognise(_COMPRESSIONS | _UNREADABLE, start) and file_encoding(start) not in WIDE
 
-    def _blocks(self) -> Iterator[bytes]:
+    def _blocks(self, size: int) -> Iterator[bytes]:
         with open_unshared(self.name) as file:
             if self.stop is not None:
                 file.seek(self.start)
-                for at in range(self.start, self.stop, CHUNK_BYTES):
-                    yield file.read(min(CHUNK_BYTES, self.stop - at))
+                for at in range(self.start, self.stop, size):
+                    yield file.read(min(size, self.stop - at))
             elif compression := _recognise(_COMPRESSIONS, file.peek(_SIGNATURE_BYTES)):
-                yield from self._unpacked(file, importlib.import_module(compression))
+                yield from self._unpacked(file, importlib.import_module(compression), size)
             else:
-                yield from iter(lambda: file.read(CHUNK_BYTES), b"")
+                yield from iter(lambda: file.read(size), b"")
 
-    def _unpacked(self, file: Any, library: Any) -> Iterator[bytes]:
+    def _unpacked(self, file: Any, library: Any, size: int) -> Iterator[bytes]:
         try:
             with library.open(file) as unpacked:
-                yield from iter(lambda: unpacked.read(CHUNK_BYTES), b"")
+                yield from iter(lambda: unpacked.read(size), b"")
         except (EOFError, OSError, zlib.error, getattr(library, "LZMAError", EOFError)) as error:
             if getattr(error, "errno", None):  # the disk's fault, not the contents'
                 raise
             raise FormatError(f"{self.name} is truncated or corrupt, and cannot be decompressed: {error}") from None
 
-    def chunks(self) -> Iterator[bytes]:
-        """The text, a bounded amount at a time."""
-        return _whole_lines(self._blocks() if self.start else _narrowed(self._blocks(), self.name))
+    def chunks(self, size: int | None = None) -> Iterator[bytes]:
+        """The text, about `size` bytes at a time."""
+        blocks = self._blocks(size or CHUNK_BYTES)
+        return _whole_lines(blocks if self.start else _narrowed(blocks, self.name))
 
     def parsed(self, parse: Callable[[bytes], tuple[Parsed, int]]) -> Iterator[Parsed]:
         """What `parse` makes of each chunk. It also returns the number of lines, and raises BadLine."""

@@ -28,7 +28,8 @@ from nbtensor.models.settings import Settings
 from nbtensor.models.trained import TrainedModel
 from nbtensor_ops.backend import HostArray
 
-_STEPS_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH, _LARGEST_RANKING_BATCH = 100, 16, 2048, 512
+_STEPS_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 100, 16, 2048
+_LARGEST_BATCHES = {"linear": 4096, RANKING: 512}  # a ranking compares each row of a batch with all the others
 _STEPS_WITHOUT_VALIDATION = 400
 _MOST_EPOCHS = 100
 _PATIENT_STEPS, _MOST_PATIENT_EPOCHS = 800, 6
@@ -85,14 +86,15 @@ class Watcher:
 
 def _plan(data: Dataset, settings: Settings, ctx: Context, ranks: Ranks, jit: bool | None) -> Plan:
     rows = data.training.rows
-    largest = _LARGEST_RANKING_BATCH if data.labels.task == RANKING else _LARGEST_BATCH
+    largest = _LARGEST_BATCHES.get(RANKING if data.labels.task == RANKING else settings.model or "", _LARGEST_BATCH)
     largest = min(largest, most_rows(settings.model or "", settings.rank, data.coding, data.labels))
     size = settings.batch_size or min(largest, max(_SMALLEST_BATCH, 2 ** int(math.log2(rows / _STEPS_AN_EPOCH + 1))))
     epochs = settings.epochs
     if epochs is None and not data.validation.rows:
         epochs = min(_MOST_EPOCHS, math.ceil(_STEPS_WITHOUT_VALIDATION / math.ceil(rows / size)))
     if jit is None:
-        jit = rows * (epochs or 4) >= _ROWS_TO_REPAY_COMPILING and ranks.count == 1 and ctx.device_type == "cpu"
+        least_rows = _ROWS_TO_REPAY_COMPILING * (20 if settings.model == "linear" else 1)  # it gains the least
+        jit = rows * (epochs or 4) >= least_rows and ranks.count == 1 and ctx.device_type == "cpu"
     return Plan(size, epochs, jit)
 
 

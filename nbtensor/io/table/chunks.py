@@ -37,13 +37,11 @@ class Chunk(NamedTuple):
         return Chunk(self.text[start:stop], self.file, self.lines_before + count_lines(self.text[:start]))
 
 
-def _whole_records(texts: Iterator[bytes], file: TextFile, record_end: RecordEnd, least_bytes: int) -> Iterator[Chunk]:
+def _whole_records(texts: Iterator[bytes], file: TextFile, record_end: RecordEnd) -> Iterator[Chunk]:
     lines, waiting = 0, []
     try:
         for text in itertools.chain(texts, [b""]):
             waiting += [text] * bool(text)
-            if text and sum(map(len, waiting)) < least_bytes:
-                continue
             together = b"".join(waiting)
             end = record_end(together, len(together))
             waiting = [together[end:]] * (end < len(together))
@@ -68,23 +66,23 @@ class TextInput:
         self._unread = None if os.path.isfile(self.name) else itertools.chain([self.start], texts)
         self._encoding: str | None = None
 
-    def _texts(self, file: TextFile) -> Iterator[bytes]:
+    def _texts(self, file: TextFile, size: int | None) -> Iterator[bytes]:
         texts, self._unread = self._unread, None
         if texts is None and not os.path.isfile(self.name):
             raise InvalidArgument(f"{self.name} is a pipe, and this needs to read it twice; save it as a file")
-        return texts or file.chunks()
+        return texts or file.chunks(size)
 
     def chunks(
-        self, ranks: Ranks, record_end: RecordEnd = line_end, least_bytes: int = 0, skipped_lines: int = 0
+        self, ranks: Ranks, record_end: RecordEnd = line_end, size: int | None = None, skipped_lines: int = 0
     ) -> Iterator[Chunk]:
-        """This rank's records after the first `skipped_lines`, which are all within `start`."""
+        """This rank's records after the first `skipped_lines`, about `size` bytes at a time."""
         if ranks.count > 1 and not os.path.isfile(self.name):
             raise InvalidArgument(f"{self.name} is a pipe, which several ranks cannot share; save it as a file")
         # Where a line feed may be quoted, only reading from the start tells where the records are.
         is_cut = ranks.count > 1 and (record_end is line_end or b'"' not in self.start) and self._file.is_plain()
         is_cut = is_cut and os.path.getsize(self.name) > 2 * CHUNK_BYTES * ranks.count
         for file in part_of([self._file], ranks.count, ranks.index) if is_cut else [self._file]:
-            for chunk in _whole_records(self._texts(file), file, record_end, least_bytes):
+            for chunk in _whole_records(self._texts(file, size), file, record_end):
                 if not file.start and chunk.lines_before < skipped_lines:
                     rest = chunk.text.split(b"\n", skipped_lines - chunk.lines_before)[-1]
                     chunk = chunk.span(len(chunk.text) - len(rest))

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor_ops import cpu as host
 from nbtensor_ops.backend import HostArray
+from nbtensor_ops.cpu import memory
 from nbtensor_ops.cpu.text.examples import take_runs
 
 
@@ -84,7 +84,8 @@ def joined(parts: Sequence[Examples]) -> Examples:
         if (model := next((array for array in arrays if array is not None), None)) is None:
             return None
         ones = (np.ones(length_of(part), model.dtype) for part in parts if getattr(part, name) is None)
-        return host.concatenate([next(ones) if array is None else array for array in arrays], 0)
+        arrays = [next(ones) if array is None else array for array in arrays]
+        return np.concatenate(arrays, out=memory.empty((sum(map(len, arrays)), *model.shape[1:]), model.dtype))
 
     starts = None if parts[0].starts is None else starts_from(np.concatenate([np.diff(part.starts) for part in parts]))
     ids, values = (join(name, lambda part: len(part.ids)) for name in ("ids", "values"))

@@ -16,6 +16,7 @@ from nbtensor_ops.cpu import memory
 
 KEPT_BYTES = 160 * 2**20
 PILE_BYTES = 8 * 2**20
+_SLAB_BYTES = 8 * 2**20
 _SHORTEST_SPAN = 512  # rows; reading fewer at a time would cost more than training on them
 
 
@@ -43,14 +44,24 @@ class Shelf:
     """Holds blocks in memory until `KEPT_BYTES` are there, and the rest in a temporary file."""
 
     def __init__(self) -> None:
-        self._kept_bytes = 0
+        self._kept_bytes, self._room = 0, np.zeros(0, np.uint8)
         self._file: IO[bytes] | None = None
+
+    def _packed(self, array: HostArray) -> HostArray:
+        """A copy in a slab. Slabs lie on huge pages, whose faults cost far less, and serve the next shelf too."""
+        if array.nbytes > _SLAB_BYTES // 4:
+            return array
+        if array.nbytes > len(self._room):
+            self._room = memory.empty((min(_SLAB_BYTES, self._kept_bytes),), self._room.dtype)
+        copy, self._room = self._room[: array.nbytes].view(array.dtype), self._room[-(-array.nbytes // 64) * 64 :]
+        copy[:] = array.reshape(-1)
+        return copy.reshape(array.shape)
 
     def put(self, block: Examples) -> Examples:
         """What to keep in place of `block`. Its arrays can only be sliced."""
         if self._kept_bytes + block.nbytes <= KEPT_BYTES:
             self._kept_bytes += block.nbytes
-            return block
+            return block.mapped(self._packed)
         try:
             if self._file is None:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115

@@ -20,6 +20,7 @@ from nbtensor_ops.backend import HostArray
 from nbtensor_ops.cpu import memory
 from nbtensor_ops.cpu.text.examples import INT32, mark, renumber
 
+_MOST_DIRECT_IDS = 2**22
 _LARGEST_SCALED = 8  # no value that training has seen is larger than this, once it is scaled
 _LARGEST_VALUE = 1e6  # a larger one is cut to this, so that no product overflows
 
@@ -99,6 +100,33 @@ class SparseCoding:
             yield self.in_order(dataclasses.replace(piece.examples, ids=_small(ids)), has_unknown)
 
 
+class _Slots:
+    """Provisional ids for keys. As long as all are small indices, each is its own id, and needs no search."""
+
+    def __init__(self, has_indices: bool) -> None:
+        self._index, self._direct = IdIndex(0), 0 if has_indices else None
+
+    @property
+    def count(self) -> int:
+        return self._index.count if self._direct is None else self._direct
+
+    def add(self, keys: HostArray) -> tuple[HostArray, HostArray]:
+        """The ids; and where new keys first occur, unless they are indices."""
+        if self._direct is not None:
+            if (count := max(self._direct, int(keys.max(initial=0)) + 1)) <= _MOST_DIRECT_IDS:
+                self._direct = count
+                return keys, keys[:0]
+            self._index.add(np.arange(self._direct))
+            self._direct = None
+        return self._index.add(keys)
+
+    def keys(self, ids: HostArray) -> HostArray:
+        return self._index.ids[ids] if self._direct is None else ids
+
+    def find(self, keys: HostArray) -> HostArray:
+        return self._index.find(keys)[0] if self._direct is None else np.where(keys < self._direct, keys, -1)
+
+
 class SparseSurvey:
     """Does for sparse rows what a `TableSurvey` does for a table.
 
@@ -116,7 +144,7 @@ class SparseSurvey:
     ) -> None:
         self._source, self._ranks, self._older, self.labels = source, ranks, older, labels
         self._tally, self._has_two_zeros = LabelTally(source.name, task), has_two_zeros
-        self._index, self._fields, self._has_values = IdIndex(0), [np.zeros(0, np.int64)], False
+        self._slots, self._fields, self._has_values = _Slots(source.kind == LIBSVM), [np.zeros(0, np.int64)], False
         # For each feature: whether training has it; and the count, the sum and the largest of its magnitudes.
         self._used, self._magnitudes = np.zeros(0, np.uint8), np.zeros((3, 0))
         self.strays: dict[str, str] = {}
@@ -125,7 +153,7 @@ class SparseSurvey:
         examples, raw = piece.examples, _checked_labels(piece, self.labels)
         if self.labels is None:
             self._tally.add(raw, lambda rows: [*map(piece.label_text, rows)])
-        ids, firsts = self._index.add(examples.ids)
+        ids, firsts = self._slots.add(examples.ids)
         if piece.fields is not None:
             self._fields.append(piece.fields[firsts])
         self._has_values |= examples.values is not None
@@ -153,7 +181,7 @@ class SparseSurvey:
             yield self._examples(piece)
 
     def _make_room(self) -> None:
-        if (lack := self._index.count - len(self._used)) > 0:
+        if (lack := self._slots.count - len(self._used)) > 0:
             self._used = np.pad(self._used, (0, max(lack, len(self._used))))
         if self._has_values and (lack := len(self._used) - self._magnitudes.shape[1]):
             self._magnitudes = np.pad(self._magnitudes, ((0, 0), (0, lack)))
@@ -181,7 +209,7 @@ class SparseSurvey:
         """The coding of the rows that were used, on all ranks. Nothing more can be read after this."""
         self._make_room()
         ranks, older, kind, used = self._ranks, self._older, self._source.kind, np.flatnonzero(self._used)
-        keys = ranks.rows(self._index.ids[used])
+        keys = ranks.rows(self._slots.keys(used))
         fields = np.zeros(len(keys), np.int64) if kind == LIBSVM else ranks.rows(np.concatenate(self._fields)[used])
         is_scaled = any(ranks.values(self._has_values)) or (older is not None and older.scales is not None)
         scales = ranks.rows(self._own_scales(used)) if is_scaled else None
@@ -192,13 +220,17 @@ class SparseSurvey:
         if not len(keys):
             raise FormatError(f"{self._source.name} has labels but no index:value pairs, or only zeros")
         is_distinct = older is None and ranks.count == 1
-        order = keys.argsort() if is_distinct else np.unique(keys, return_index=True)[1]
+        order = (
+            keys.argsort(kind="stable" if kind == LIBSVM else None)
+            if is_distinct
+            else np.unique(keys, return_index=True)[1]
+        )
         order = order if kind == LIBSVM else order[fields[order].argsort(kind="stable")]
         field_keys, sizes = (fields[:1], np.array([len(order)])) if kind == LIBSVM else np.unique_counts(fields[order])
         keys = keys[order]
         self._coding = SparseCoding(kind, keys, None if scales is None else scales[order], field_keys, sizes.tolist())
-        slots, self._numbers = self._index.find(keys)[0], np.full(self._index.count + 1, -1, INT32)
-        self._numbers[slots], self._index = np.arange(len(keys)), IdIndex(0)  # those of other ranks land in the last
+        slots, self._numbers = self._slots.find(keys), np.full(self._slots.count + 1, -1, INT32)
+        self._numbers[slots], self._slots = np.arange(len(keys)), _Slots(False)  # those of other ranks land in the last
         return self._coding
 
     def renumbered(self, examples: Examples) -> Examples:

@@ -8,7 +8,9 @@ import numpy as np
 
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.language import Argument, Rows, inline
+from nbtensor_ops.simd import lowest_bit
 
+_EACH_BYTE = 0x0101010101010101
 Text = Annotated[Any, Argument("uint8", 1)]
 
 _ZERO, _PLUS, _MINUS, _E, _N, _A = b"0+-ena"
@@ -42,6 +44,24 @@ def read_digits(text: Text, at: int) -> tuple[int, int]:
     while is_digit(text[at]):
         number, at = number * 10 + (text[at] - _ZERO), at + 1
     return (number if 0 < at - start <= 18 else -1), at
+
+
+@inline
+def read_varied_digits(text: Text, at: int) -> tuple[int, int]:
+    """`read_digits` with no branch on the length, which would be mispredicted. It works on 8 bytes as one word."""
+    if at + 8 > len(text):
+        return read_digits(text, at)
+    word = 0
+    for place in range(8):
+        word |= text[at + place] << 8 * place
+    word ^= _EACH_BYTE * _ZERO
+    length = lowest_bit((word | (word & _EACH_BYTE * 0x7F) + _EACH_BYTE * 0x76) >> 7 & _EACH_BYTE) >> 3
+    if not 0 < length < 8:
+        return read_digits(text, at)
+    word <<= 64 - 8 * length
+    word = (word * 10 + (word >> 8)) & 0x00FF00FF00FF00FF
+    word = (word * 100 + (word >> 16)) & 0x0000FFFF0000FFFF
+    return (word * 10_000 + (word >> 32)) & 0xFFFFFFFF, at + length
 
 
 @inline

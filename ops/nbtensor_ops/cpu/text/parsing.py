@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbtensor_ops.cpu.memory import Buffer
-from nbtensor_ops.cpu.text.decimals import Text, powers_of_ten, read_digits, read_number
+from nbtensor_ops.cpu.text.decimals import Text, powers_of_ten, read_digits, read_number, read_varied_digits
 from nbtensor_ops.kernel import FLOAT64, INT64, index_kernel, kernel
 from nbtensor_ops.language import FlatOut, Ids, IdsOut, Rows, inline
 from nbtensor_ops.launcher import empty, zeros
@@ -24,7 +24,7 @@ MISSING_WORDS = ("", "na", "?", "n/a", "null", "none", "#n/a", "<na>", "\\n")
 
 _PIECE_BYTES = 2**16
 _MAX_SHIFT = 1024  # insertion sort is quadratic, so a long line in disorder is deferred
-_LINE_FEED, _SPACE, _TAB, _COLON, _HASH, _POINT, _QUOTE, _Q, _I, _D = b'\n \t:#."qid'
+_LINE_FEED, _SPACE, _TAB, _COLON, _HASH, _POINT, _QUOTE, _Q, _I, _D, _ONE = b'\n \t:#."qid1'
 _CAPITAL_A, _CAPITAL_Z, _LOWER_CASE = b"AZ "
 # A word is coded as its bytes after a leading 1.
 _MISSING_CODES = tuple(int.from_bytes(b"\1" + word.encode()) for word in MISSING_WORDS)
@@ -128,12 +128,15 @@ def _read_pairs(
         if query < 0:
             return -1, at
     while _is_blank(text[at]):
-        index, at = read_digits(text, at + 1)
+        index, at = read_varied_digits(text, at + 1)
         if index < 0 and _is_blank(text[at - 1]):
             continue
         if index < 0 or index >= width or text[at] != _COLON:
             return -1, at
-        value, after = read_number(text, at + 1, _POINT, powers)
+        if text[at + 1] == _ONE and text[at + 2] <= _SPACE:  # the value of every category
+            value, after = 1.0, at + 2
+        else:
+            value, after = read_number(text, at + 1, _POINT, powers)
         if after < 0:
             return -1, at
         at = after
