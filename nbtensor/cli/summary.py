@@ -12,7 +12,8 @@ from nbtensor.models.fitting import Plan, Progress
 from nbtensor.models.scoring import RECALL, Scores
 from nbtensor.models.settings import MODELS, Settings
 
-FIGURE_NAMES = {"auc": "AUC", "logloss": "log loss", "rmse": "RMSE"}
+_EPOCHS_ALL_SHOWN = 5  # after these, every tenth is
+_FIGURE_NAMES = {"auc": "AUC", "logloss": "log loss", "rmse": "RMSE"}
 
 
 def _shown(text: str) -> str:
@@ -38,8 +39,6 @@ def _column_lines(data: Dataset, coding: TableCoding) -> list[tuple[str, str]]:
         parts[name] = f"{size - 1:,} categor{'y' if size == 2 else 'ies'}"
     for name, size, (*_, mean, _) in zip(columns.numeric, coding.numbers.sizes, coding.numbers.scalings, strict=True):
         parts[name] = f"numbers around {mean:,.6g}, in {size - 1} bucket{'s' * (size > 2)}"
-    for name, place in data.strays.items():
-        parts[name] += f"; it is not numeric, since {place}"
     return [(_shown(name) or "(no name)", parts.get(name, "ignored")) for name in columns.names]
 
 
@@ -72,6 +71,8 @@ class Summary(Bars):
 
     def ended_epoch(self, progress: Progress) -> None:
         super().ended_epoch(progress)
+        if progress.epoch > _EPOCHS_ALL_SHOWN and progress.epoch % 10 and progress.epoch != progress.epochs:
+            return
         losses = f"training loss {(progress.losses or progress.searched)[-1]:.4f}"
         if progress.epochs is None:
             last = progress.validated[-1]
@@ -84,5 +85,7 @@ def print_scores(data: Dataset, scores: Scores | None, folder: str | None) -> No
     if scores is not None:
         print(f"\non the {data.test.rows:,} test rows")
         for name, value in scores.figures.items():
-            print(f"  {FIGURE_NAMES.get(name, name):<10} {'undefined' if math.isnan(value) else format(value, '#.4g')}")
+            print(
+                f"  {_FIGURE_NAMES.get(name, name):<10} {'undefined' if math.isnan(value) else format(value, '#.4g')}"
+            )
     print(f"\nsaved in {folder}" if folder is not None else "\nthe model was not saved; to keep it, pass --save FOLDER")

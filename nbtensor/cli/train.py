@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import os
+import sys
 
 from nbtensor.cli.output import check_not_input
 from nbtensor.cli.progress import Bars
@@ -95,6 +96,9 @@ def run(options: argparse.Namespace) -> None:
 
     with Summary(ranks) if is_first and not options.json else Bars(ranks) as watcher:
         data = prepare(source, test, settings, ranks, watcher.read, older)
+        for name, place in data.strays.items() if is_first else ():
+            watcher.erase()
+            print(f"nbtensor: warning: the column {name!r} is read as text, since {place}", file=sys.stderr)
         fitting = Fitting(data, settings, ctx, ranks, watcher, older)
         model = fitting.run(unfinished)
     scores = fitting.test_scores(model)

@@ -137,10 +137,11 @@ class DCN(Linear):
         self.head, self.deep = _layer(width, outputs, use_bias=False), _perceptron(width, hidden, outputs)
 
     def forward(self, x: Any, numbers: Any = None) -> Any:
+        linear = super().forward(x, numbers)
         crossed = inputs = _side_by_side(self.factors(x), numbers)
         for cross in self.crosses:
             crossed = inputs * cross(crossed) + crossed
-        return super().forward(x, numbers) + self.head(crossed) + self.deep(inputs)
+        return linear + self.head(crossed) + self.deep(inputs)
 
 
 class DLRM(Linear):
@@ -156,11 +157,11 @@ class DLRM(Linear):
         self.top = _perceptron(rank + count * (count + 1) // 2, hidden, outputs)
 
     def forward(self, x: Any, numbers: Any = None) -> Any:
-        vectors = self.factors(x)
+        linear, vectors = super().forward(x, numbers), self.factors(x)
         if self.bottom is not None:
             vectors = nd.concat(self.bottom(numbers).expand_dims(1), vectors, dim=1)
         products = nd.batch_dot(vectors, vectors, transpose_b=True).flatten().take(self.pairs.data(), axis=1)
-        return super().forward(x, numbers) + self.top(_side_by_side(vectors[:, 0], products))
+        return linear + self.top(_side_by_side(vectors[:, 0], products))
 
 
 class MatrixFactorization(Linear):

@@ -13,7 +13,7 @@ from nbtensor.io.table.examples import Examples
 from nbtensor.io.table.labels import RANKING, REGRESSION, Labels
 from nbtensor.io.table.numbers import Sample, centre_and_scale
 from nbtensor.io.table.ranks import Ranks
-from nbtensor.io.table.shelf import Shelf
+from nbtensor.io.table.shelf import Shelf, regrouped
 from nbtensor.io.table.sources import Source
 from nbtensor.io.table.surveys import Coding, Survey, survey_of
 from nbtensor.io.table.table_survey import TableSurvey
@@ -63,7 +63,7 @@ class Dataset:
 
 def _shelved(shelf: Shelf, blocks: Iterator[Examples], on_rows: Callable[[int], None]) -> list[Examples]:
     kept, rows = [], 0
-    for block in blocks:
+    for block in regrouped(blocks):
         kept.append(shelf.put(block))
         on_rows(rows := rows + len(block))
     return kept
@@ -183,7 +183,7 @@ def prepare(
         raise InvalidArgument("with a test file no rows are held out, so there is no share or time to split by")
     is_ranking, seed = settings.task == RANKING, settings.seed or 0
     named = settings.label, settings.categorical or (), settings.ignore or (), settings.weight, settings.split_by
-    request = Request(*named, not is_ranking, settings.model == "mf", has_two_zeros)
+    request = Request(*named, not is_ranking, settings.model == "mf", has_two_zeros, sorts_features=True)
     known = (older.coding, older.labels) if older else (None, None)
     survey = survey_of(source, request, settings.task, ranks, seed, *known)
     blocks, test_blocks = _read(survey, source, test, ranks, on_rows)

@@ -32,6 +32,7 @@ _STEPS_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 100, 16, 2048
 _LARGEST_BATCHES = {"linear": 4096, RANKING: 512}  # a ranking compares each row of a batch with all the others
 _STEPS_WITHOUT_VALIDATION = 400
 _MOST_EPOCHS = 100
+_MOST_UPDATING_EPOCHS = 5  # so that a few new rows, which cannot be validated, do not outweigh all the old ones
 _PATIENT_STEPS, _MOST_PATIENT_EPOCHS = 800, 6
 _LEAST_GAIN = 5e-4  # as a share of the first epoch's loss
 _ROWS_TO_REPAY_COMPILING = 500_000
@@ -84,14 +85,17 @@ class Watcher:
         """An epoch's losses have been added to `progress`."""
 
 
-def _plan(data: Dataset, settings: Settings, ctx: Context, ranks: Ranks, jit: bool | None) -> Plan:
+def _plan(data: Dataset, settings: Settings, ctx: Context, ranks: Ranks, jit: bool | None, is_update: bool) -> Plan:
     rows = data.training.rows
     largest = _LARGEST_BATCHES.get(RANKING if data.labels.task == RANKING else settings.model or "", _LARGEST_BATCH)
     largest = min(largest, most_rows(settings.model or "", settings.rank, data.coding, data.labels))
     size = settings.batch_size or min(largest, max(_SMALLEST_BATCH, 2 ** int(math.log2(rows / _STEPS_AN_EPOCH + 1))))
     epochs = settings.epochs
     if epochs is None and not data.validation.rows:
-        epochs = min(_MOST_EPOCHS, math.ceil(_STEPS_WITHOUT_VALIDATION / math.ceil(rows / size)))
+        epochs = min(
+            _MOST_UPDATING_EPOCHS if is_update else _MOST_EPOCHS,
+            math.ceil(_STEPS_WITHOUT_VALIDATION / math.ceil(rows / size)),
+        )
     if jit is None:
         least_rows = _ROWS_TO_REPAY_COMPILING * (20 if settings.model == "linear" else 1)  # it gains the least
         jit = rows * (epochs or 4) >= least_rows and ranks.count == 1 and ctx.device_type == "cpu"
@@ -123,7 +127,7 @@ class Fitting:
         rank = settings.rank or default_rank(settings.model or "", data.labels.task)
         self.settings = settings = dataclasses.replace(settings, task=data.labels.task, rank=rank, label=label)
         self._data, self._ctx, self._ranks, self._watcher, self._older = data, ctx, ranks, watcher, older
-        self.plan = _plan(data, settings, ctx, ranks, jit)
+        self.plan = _plan(data, settings, ctx, ranks, jit, older is not None)
         self.progress = Progress(self.plan.epochs)
         self._learner: Learner
 

@@ -97,7 +97,7 @@ class Learner:
             if name in states:
                 self.trainer._updater.states[index] = states[name]
         popularity = nd.array(_item_counts(data, ranks), ctx) if task == RANKING else None
-        self._loss, self._feeder = _Loss(net, task, popularity), Feeder(data.coding, ctx)
+        self._loss, self._feeder = _Loss(net, task, popularity), Feeder(settings.model, data.coding, ctx)
         self._loss.hybridize()
         self._step = self.trainer.compile(self._loss) if jit else self._plain_step
 

@@ -73,21 +73,28 @@ def batches_of(blocks: Iterable[Examples], size: int) -> Iterator[Examples]:
 class Feeder:
     """Makes the arrays that a block takes."""
 
-    def __init__(self, coding: Coding, ctx: Context) -> None:
+    def __init__(self, model: str | None, coding: Coding, ctx: Context) -> None:
         self._width, self._ctx, self._ones = sum(coding.sizes), ctx, np.ones(0, np.float32)
+        # These models only sum over the fields, which for a matrix needs no vector for each of them.
+        self._field_starts = np.cumsum([0, *coding.sizes[:-1]]) if model in ("linear", "fm") else None
 
     def array(self, data: Storage | None) -> Tensor | None:
         """An array on the context, which on the CPU shares the memory of `data`."""
         return None if data is None else adopt(data, cpu()).as_in_context(self._ctx)
 
-    def _values(self, rows: Examples) -> HostArray:
-        if rows.values is None and len(self._ones) < len(rows.ids):
-            self._ones = np.ones(2 * len(rows.ids), np.float32)
-        return self._ones[: len(rows.ids)] if rows.values is None else rows.values
+    def _matrix(self, ids: HostArray, starts: HostArray, values: HostArray | None = None) -> Tensor | None:
+        if values is None and len(self._ones) < len(ids):
+            self._ones = np.ones(2 * len(ids), np.float32)
+        values = self._ones[: len(ids)] if values is None else values
+        return self.array(Csr(values, ids, starts, (len(starts) - 1, self._width)))
 
     def inputs(self, rows: Examples) -> tuple[Tensor | None, Tensor | None]:
         """`x` and `numbers`."""
         ids = rows.ids.astype(np.int64)
-        if rows.starts is None:
-            return self.array(ids), self.array(rows.values if rows.values.shape[1] else None)
-        return self.array(Csr(self._values(rows), ids, rows.starts, (len(rows), self._width))), None
+        if rows.starts is not None:
+            return self._matrix(ids, rows.starts, rows.values), None
+        numbers = self.array(rows.values if rows.values.shape[1] else None)
+        if self._field_starts is None:
+            return self.array(ids), numbers
+        ids += self._field_starts
+        return self._matrix(ids.reshape(-1), np.arange(0, ids.size + 1, ids.shape[1])), numbers

@@ -72,7 +72,7 @@ class TrainedModel:
 
     def scored(self, blocks: Iterable[Examples]) -> Iterator[tuple[Examples, HostArray]]:
         """Batches of a model's inputs, each with the block's scores for it."""
-        feeder = Feeder(self.coding, self.ctx)
+        feeder = Feeder(self.settings.model, self.coding, self.ctx)
         size = most_rows(self.settings.model or "", self.settings.rank, self.coding, self.labels)
         for rows in batches_of(blocks, size):
             with Scope(False, False), self.ctx:

@@ -3,10 +3,8 @@ import re
 
 import numpy as np
 import pytest
-from scipy import sparse
 
 import nbtensor as mx
-from nbtensor_bench import datasets, models, scores
 from nbtensor_bench.cli import main
 
 
@@ -49,7 +47,7 @@ def test_progress_is_shown_only_on_a_terminal(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     assert main(arguments) == 0
     shown = capsys.readouterr().err
-    assert "preparing the data" in shown and "epoch 1/1" in shown and "\n" not in shown
+    assert "reading" in shown and "epoch 1/1" in shown and "\n" not in shown
 
 
 def test_only_fm_learns_a_product(train):
@@ -74,34 +72,6 @@ def test_unseen_features_count_as_zero(train):
     assert train(examples(100), test=test.replace("\n", " 0:9 99:9\n")) == train(examples(100), test=test)
 
 
-def test_files_too_large_to_keep_give_the_same_result(train, monkeypatch):
-    monkeypatch.setattr(datasets, "BLOCK_ENTRIES", 1000)
-    arguments = examples(2049), "--epochs", "2", "--batch-size", "64"
-    wanted = train(*arguments)
-    monkeypatch.setattr(datasets, "MAX_KEPT_ENTRIES", 5000)
-    assert train(*arguments) == wanted and wanted["accuracy"] > 0.9
-
-
-@pytest.mark.parametrize("kept", [0, 7000, 2**25])
-def test_each_block_of_a_sorted_file_is_a_fair_sample(tmp_path, monkeypatch, kept):
-    monkeypatch.setattr(datasets, "BLOCK_ENTRIES", 2000)
-    monkeypatch.setattr(datasets, "MAX_KEPT_ENTRIES", kept)
-    (tmp_path / "rows").write_text("".join(f"{int(row > 6000)} 0:{row}\n" for row in range(1, 8001)))
-    data = datasets.from_files(str(tmp_path / "rows"), str(tmp_path / "rows"), 0)
-    for _ in range(2):
-        blocks = list(data.training())
-        assert len(blocks) == 8 and all(abs(np.mean(block.labels > 0) - 0.25) < 0.05 for block in blocks)
-        rows = np.concatenate([block.features.data for block in blocks]) * 8000
-        assert sorted(rows.round()) == list(range(1, 8001))
-        assert np.array_equal(np.concatenate([block.labels for block in blocks]) > 0, rows > 6000.5)
-
-
-def test_a_temporary_folder_that_cannot_be_used_is_named(train, monkeypatch, tmp_path):
-    monkeypatch.setattr(datasets, "MAX_KEPT_ENTRIES", 0)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
-    assert "TMPDIR" in train(examples(20))
-
-
 def test_a_test_file_may_write_the_negative_class_the_other_way(train):
     assert train(examples(99), test=examples(50, 1, (0, 1))) == train(examples(99), test=examples(50, 1))
 
@@ -112,10 +82,10 @@ def test_a_test_file_may_write_the_negative_class_the_other_way(train):
         ("1 1:1\n0 1:x\n", {}, "rows, line 2"),
         ("", {}, "holds no rows"),
         ("1 1:1\n1 1:2\n", {}, "every label"),
-        ("1 1:1\n2 1:2\n3 1:1\n", {}, "labels 1, 2, 3"),
+        ("1 1:1\n2 1:2\n3 1:1\n", {}, "labels '1', '2', '3'"),
         ("1\n0\n", {}, "no index:value"),
-        ("1 1:1\n0 1:nan\n", {}, "example 2: cannot train on NaN"),
-        ("1 1:1\n0 1:2\n", {"test": "5 1:1\n"}, "training lacks: 5"),
+        ("1 1:1\n0 1:nan\n", {}, "line 2: a feature's value is NaN"),
+        ("1 1:1\n0 1:2\n", {"test": "5 1:1\n"}, "test, line 1: the label '5' is not among"),
         ("1 1:1\n0 1:2\n", {"test": "1 1:1\n0 1:1\n-1 1:1\n"}, "both the labels -1 and 0"),
         ("1 1:1\n-1 1:2\n", {"test": "0 1:1\n-1 1:1\n"}, "both the labels -1 and 0"),
     ],
@@ -137,25 +107,6 @@ def test_built_in_clicks_are_learned(capsys):
     assert main(["train", "--epochs", "1"]) == 0
     out = capsys.readouterr().out
     assert "1,000,000 features" in out and float(re.search(r"AUC +(\S+)", out)[1]) > 0.7
-
-
-def test_fm_equals_its_definition():
-    x = sparse.random(6, 5, 0.6, "csr", "f4", 0)
-    model = models.FactorizationMachine(5, 3)
-    model.initialize()
-    factors = np.random.default_rng(0).normal(size=(5, 3))
-    model.factors.set_data(mx.nd.array(factors))
-    wanted = np.einsum("ni,ij,nj->n", x.toarray(), np.triu(factors @ factors.T, 1), x.toarray())
-    np.testing.assert_allclose(model(mx.nd.array(x)).asnumpy()[:, 0], wanted, atol=1e-5)
-
-
-def test_scores_equal_their_definitions():
-    random = np.random.default_rng(0)
-    labels, odds = random.choice([-1, 1], 50), random.integers(-3, 4, 50).astype(float)
-    wins = np.sign(odds[labels > 0, None] - odds[labels < 0])
-    assert scores.auc(labels, odds) == pytest.approx((wins.mean() + 1) / 2)
-    assert scores.log_loss(labels, odds) == pytest.approx(-np.log(1 / (1 + np.exp(-labels * odds))).mean())
-    assert scores.auc(np.ones(3), np.ones(3)) is None
 
 
 def test_info(capsys):

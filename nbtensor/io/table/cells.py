@@ -22,6 +22,12 @@ def _is_number_type(kind: Any) -> bool:
     return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind))
 
 
+def _positions(rows: Any) -> Any:
+    """`pyarrow.array` would import pandas, which takes as long as reading 50 MB."""
+    rows = np.ascontiguousarray(rows, np.int64)
+    return pyarrow.Array.from_buffers(pyarrow.int64(), len(rows), [None, pyarrow.py_buffer(rows)])
+
+
 def _as_text(column: Any) -> Any:
     """A typed column as a CSV file would have it, so that a category is the same in both."""
     text = pyarrow.large_string()
@@ -77,8 +83,7 @@ class Cells:
 
     def texts(self, name: str, rows: Any) -> list[str]:
         """The texts of some cells, without the blanks around them."""
-        chosen = self._text(name).take(np.asarray(rows, np.int64))
-        return list(compute.utf8_trim(chosen, _BLANKS).to_pylist())
+        return list(compute.utf8_trim(self._text(name).take(_positions(rows)), _BLANKS).to_pylist())
 
     def numbers_and_others(self, name: str) -> tuple[HostArray, HostArray]:
         """Each cell's number or NaN, and the rows from the first one on whose cells are text."""
@@ -131,4 +136,4 @@ class Cells:
         for name in self.names:
             blank = blank[[not text for text in self.texts(name, blank)]]
         kept = np.delete(np.arange(len(self)), blank)
-        return Cells(self._table.take(kept), lambda row: self.place(int(kept[row])), self._decimal_mark)
+        return Cells(self._table.take(_positions(kept)), lambda row: self.place(int(kept[row])), self._decimal_mark)

@@ -24,6 +24,7 @@ class Request:
     has_label: bool = True
     is_pair: bool = False
     has_two_zeros: bool = False  # see `SparseSurvey`
+    sorts_features: bool = False  # by name, so that the order of the columns changes no result
 
     def named(self) -> list[str]:
         """All the names that it mentions."""
@@ -52,6 +53,11 @@ class Columns:
         chosen = {*self.categorical, *names} & {*self.features}
         self.categorical = [name for name in self.names if name in chosen]
         self.numeric = [name for name in self.numeric if name not in chosen]
+
+    def sort_features(self) -> None:
+        """Put them in the order of their names, and not in that of the file."""
+        self.categorical.sort(key=str.casefold)
+        self.numeric.sort(key=str.casefold)
 
     def positions(self, file: TableFile, needed: Sequence[str], wished: Sequence[str | None] = ()) -> dict[str, int]:
         """Where `file` has each of the `needed` columns, and those of the `wished` ones that it has."""

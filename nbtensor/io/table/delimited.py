@@ -54,7 +54,6 @@ class DelimitedFile:
             csv.ReadOptions(column_names=names, use_threads=False, block_size=len(text) + 1),
             csv.ParseOptions(delimiter=self._heading.delimiter, newlines_in_values=True),
             csv.ConvertOptions(column_types=dict.fromkeys(names, pyarrow.large_string()), check_utf8=False),
-            pyarrow.system_memory_pool(),
         )
 
     def _cells(self, chunk: Chunk, positions: Mapping[str, int]) -> Cells:

@@ -79,9 +79,10 @@ def _naming(records: list[Record], known: Collection[str]) -> Record | None:
 
 def _fit(records: list[Record], known: Collection[str]) -> tuple[bool, int, float]:
     """How well a delimiter explains the lines. The greatest is best."""
-    width, count = _usual_width(records)
+    (width, count), header = _usual_width(records), _naming(records, known)
+    count = count * (width > 1) if header is None else sum(len(r.cells) == len(header.cells) for r in records)
     cells = [cell for record in records[-3:] for cell in record.cells]
-    return _naming(records, known) is not None, count * (width > 1), sum(map(_is_number, cells)) / (len(cells) or 1)
+    return header is not None, count, sum(map(_is_number, cells)) / (len(cells) or 1)
 
 
 def _is_title(record: Record, width: int) -> bool:

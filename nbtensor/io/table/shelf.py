@@ -4,7 +4,7 @@ import math
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
 import numpy as np
@@ -16,7 +16,7 @@ from nbtensor_ops.cpu import memory
 
 KEPT_BYTES = 160 * 2**20
 PILE_BYTES = 8 * 2**20
-_SLAB_BYTES = 8 * 2**20
+BLOCK_NUMBERS = 2**20 - 2**12  # so that the ids of a block fill two huge pages
 _SHORTEST_SPAN = 512  # rows; reading fewer at a time would cost more than training on them
 
 
@@ -44,24 +44,14 @@ class Shelf:
     """Holds blocks in memory until `KEPT_BYTES` are there, and the rest in a temporary file."""
 
     def __init__(self) -> None:
-        self._kept_bytes, self._room = 0, np.zeros(0, np.uint8)
+        self._kept_bytes = 0
         self._file: IO[bytes] | None = None
-
-    def _packed(self, array: HostArray) -> HostArray:
-        """A copy in a slab. Slabs lie on huge pages, whose faults cost far less, and serve the next shelf too."""
-        if array.nbytes > _SLAB_BYTES // 4:
-            return array
-        if array.nbytes > len(self._room):
-            self._room = memory.empty((min(_SLAB_BYTES, self._kept_bytes),), self._room.dtype)
-        copy, self._room = self._room[: array.nbytes].view(array.dtype), self._room[-(-array.nbytes // 64) * 64 :]
-        copy[:] = array.reshape(-1)
-        return copy.reshape(array.shape)
 
     def put(self, block: Examples) -> Examples:
         """What to keep in place of `block`. Its arrays can only be sliced."""
         if self._kept_bytes + block.nbytes <= KEPT_BYTES:
             self._kept_bytes += block.nbytes
-            return block.mapped(self._packed)
+            return block
         try:
             if self._file is None:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -71,6 +61,23 @@ class Shelf:
         except OSError as error:
             cause = f"cannot keep the examples in {tempfile.gettempdir()}: {error.strerror}"
             raise MXNetError(f"{cause}; set TMPDIR to a folder with more room") from None
+
+
+def regrouped(pieces: Iterable[Examples]) -> Iterator[Examples]:
+    """The same rows, in blocks whose bounds follow from the rows alone, and not from how their file was written."""
+    waiting, room = list[Examples](), BLOCK_NUMBERS
+    for piece in pieces:
+        while len(piece):
+            width = piece.ids.shape[1] + 2 * piece.values.shape[1] if piece.starts is None else 0
+            costs = np.arange(1, len(piece) + 1) * width if width else np.diff(piece.starts).clip(1).cumsum()
+            count = min(len(piece), int(costs.searchsorted(room)) + 1)
+            waiting.append(piece.span(0, count))
+            piece, room = piece.span(count, len(piece)), room - int(costs[count - 1])
+            if room <= 0:
+                yield joined(waiting)
+                waiting, room = [], BLOCK_NUMBERS
+    if waiting:
+        yield joined(waiting)
 
 
 def in_order(blocks: Sequence[Examples]) -> Iterator[Examples]:

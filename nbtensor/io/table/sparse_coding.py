@@ -229,8 +229,9 @@ class SparseSurvey:
         field_keys, sizes = (fields[:1], np.array([len(order)])) if kind == LIBSVM else np.unique_counts(fields[order])
         keys = keys[order]
         self._coding = SparseCoding(kind, keys, None if scales is None else scales[order], field_keys, sizes.tolist())
-        slots, self._numbers = self._slots.find(keys), np.full(self._slots.count + 1, -1, INT32)
-        self._numbers[slots], self._slots = np.arange(len(keys)), _Slots(False)  # those of other ranks land in the last
+        self._numbers = np.full(self._slots.count + 1, -1, INT32)
+        self._numbers[self._slots.find(keys)] = np.arange(len(keys))  # those of other ranks land in the last
+        self._slots = _Slots(False)
         return self._coding
 
     def renumbered(self, examples: Examples) -> Examples:

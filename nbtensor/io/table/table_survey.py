@@ -54,6 +54,7 @@ class TableSurvey:
     ) -> None:
         self._source, self._task, self._ranks, self._seed = source, task, ranks, seed
         self._older, self.labels, self._keeps_texts = older, labels, request.is_pair
+        self._sorts_features = request.sorts_features and not request.is_pair and older is None
         self._has_text_labels = labels is not None and labels.is_text
         # For each column that holds both numbers and text, where the text first stood.
         self.strays: dict[str, str] = {}
@@ -80,10 +81,10 @@ class TableSurvey:
             if texts := cells.texts(name, others[:_JUDGED_CELLS]) if len(others) else None:
                 is_formatted = (as_number(t) is not None or _FORMATTED.fullmatch(t) for t in texts)
                 if name != self.columns.label and all(is_formatted) and not any(map(_ADDRESS.fullmatch, texts)):
-                    advice = "write it plainly, like -1234.5, or name the column as categorical"
-                    raise cells.error(name, others[0], f"{quoted(texts[0])} is a formatted number; {advice}")
-                place = f"{cells.place(int(others[0]))} has {quoted(texts[0])}"
-                found[name] = place if 2 * len(others) < np.isfinite(numbers).sum() else None
+                    advice = "write numbers like -1234.5, or name the column as categorical"
+                    raise cells.error(name, others[0], f"{quoted(texts[0])} is not a plain number; {advice}")
+                is_stray = 2 * len(others) < np.isfinite(numbers).sum()
+                found[name] = f"{cells.place(int(others[0]))} has {quoted(texts[0])}" if is_stray else None
         return found
 
     def _accept_text(self, found: dict[str, str | None]) -> None:
@@ -138,6 +139,8 @@ class TableSurvey:
     def read_training(self, collect: Callable[[Iterator[Examples]], Result], prefers_classes: bool = False) -> Result:
         """What `collect` makes of the rows. It is called anew if a column turns out late to hold text."""
         while True:
+            if self._sorts_features:
+                self.columns.sort_features()
             self._indexes = [IdIndex(0) for _ in self.columns.categorical]
             self._texts = [[""] for _ in self._indexes]
             for index in self._indexes:
