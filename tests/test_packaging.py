@@ -94,13 +94,18 @@ def test_a_wheel_for_distribution_serves_this_cpu_and_an_older_one(sdist, tmp_pa
     wheel = audited(*tmp_path.glob("*.whl"), tmp_path)
     assert re.search(r"-cp311-abi3-.*manylinux_2_\d+_", wheel.name)
     assert sum(name.endswith("/py.typed") for name in zipfile.ZipFile(wheel).namelist()) == 3
-    install(wheel, tmp_path, CC="absent-compiler")
+    install(f"{wheel}[tables]", tmp_path, CC="absent-compiler")
+    command, clicks = tmp_path / "env/bin/nbtensor", shutil.copy(ROOT / "examples/clicks.csv", tmp_path)
+    assert "AUC" in run(command, "train", clicks, "--save", "model", cwd=tmp_path)
+    assert run(command, "predict", "model", clicks, cwd=tmp_path).count("\nyes,0.") > 200
     assert train(tmp_path) == [targets.supported()[0], "True", "True"]
     assert train(tmp_path, NBTENSOR_MAX_TARGET=OLDEST) == [OLDEST, "True", "True"]
 
 
 def test_from_a_git_url(repository, tmp_path):
     install(f"git+{repository.as_uri()}", tmp_path)
+    command = [tmp_path / "env/bin/nbtensor", "train", ROOT / "examples/clicks.csv"]
+    assert "pip install pyarrow" in subprocess.run(command, capture_output=True, text=True).stderr
     assert train(tmp_path)[1:] == ["True", "True"]
 
 

@@ -85,7 +85,6 @@ def print_scores(data: Dataset, scores: Scores | None, folder: str | None) -> No
     if scores is not None:
         print(f"\non the {data.test.rows:,} test rows")
         for name, value in scores.figures.items():
-            print(
-                f"  {_FIGURE_NAMES.get(name, name):<10} {'undefined' if math.isnan(value) else format(value, '#.4g')}"
-            )
+            shown = "undefined" if math.isnan(value) else format(value, "#.4g")
+            print(f"  {_FIGURE_NAMES.get(name, name):<10} {shown}")
     print(f"\nsaved in {folder}" if folder is not None else "\nthe model was not saved; to keep it, pass --save FOLDER")

@@ -56,7 +56,7 @@ def _arrays_of(model: TrainedModel) -> Iterator[tuple[str, HostArray]]:
 
 
 def _checksum(archive: zipfile.ZipFile) -> int:
-    return zlib.crc32(repr([(member.filename, member.CRC) for member in archive.infolist()]).encode())
+    return zlib.crc32(json.dumps([(member.filename, member.CRC) for member in archive.infolist()]).encode())
 
 
 def _write(model: TrainedModel, arrays: IO[bytes]) -> bytes:
