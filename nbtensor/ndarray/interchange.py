@@ -57,7 +57,7 @@ def cuda_array_interface(array: Array) -> dict[str, Any]:
     from nbtensor_ops.cuda.runtime.sharing import describe  # a CPU program never loads the CUDA kernels
 
     note_lent(array)
-    return describe(array._data)
+    return device_of(array.ctx).run(describe, array._data)
 
 
 def _checked(data: Any, caller: str) -> Array:
@@ -168,8 +168,7 @@ def from_dlpack(dlpack: Any) -> Tensor:
         return _from_host_producer(source)
     if kind not in (_CUDA, _MANAGED):
         raise InvalidArgument(f"from_dlpack: DLPack's device type {int(kind)} is neither the CPU nor a CUDA GPU")
-    device = device_of(gpu(index))
-    return _from_interface(device.run(device.from_dlpack, source), index)
+    return _from_interface(device_of(gpu(index)).from_dlpack(source), index)
 
 
 # By id, the write stamp of each live NumPy array that `from_numpy` has made read-only.

@@ -11,7 +11,8 @@ import pytest
 FOLDER = Path(__file__).parent
 # The longest starts first.
 CHECKS = sorted(
-    [*FOLDER.glob("check_*.py"), FOLDER / "simulator_faults.py"], key=lambda path: "operators" not in path.stem
+    [*FOLDER.glob("check_*.py"), FOLDER / "simulator_faults.py", FOLDER / "stream_order.py"],
+    key=lambda path: "operators" not in path.stem,
 )
 
 

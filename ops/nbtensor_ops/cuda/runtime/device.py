@@ -38,7 +38,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def upload(self, target: Buffer, values: HostArray) -> None:
-        """Copy a contiguous host array to the device."""
+        """Copy a contiguous host array to the device, in order with kernels. The caller may overwrite it at once."""
 
     @abc.abstractmethod
     def download(self, x: Buffer) -> HostArray:
@@ -61,8 +61,12 @@ class Device(abc.ABC):
         """Give unused pooled memory back."""
 
     @abc.abstractmethod
+    def begin_sharing(self) -> int:
+        """From now on keep in order with other libraries' blocking streams. Gives the handle of our stream."""
+
+    @abc.abstractmethod
     def wait_for(self, stream: int) -> None:
-        """Wait for another library's stream."""
+        """Have later work wait for what is now queued on another library's stream."""
 
     @abc.abstractmethod
     def index_of(self, address: int) -> int:
@@ -74,7 +78,10 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def from_dlpack(self, producer: Any) -> Any:
-        """An object with `__cuda_array_interface__` on the memory of a DLPack producer."""
+        """An object with `__cuda_array_interface__` on the memory of a DLPack producer.
+
+        Call it outside `run`: a CuPy producer takes the current stream for the one that wrote its array.
+        """
 
     def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Call `function` with this as the current device."""

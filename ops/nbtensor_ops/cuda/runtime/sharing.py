@@ -9,18 +9,16 @@ from nbtensor_ops.cuda.runtime.buffer import Buffer
 from nbtensor_ops.cuda.runtime.device import current
 from nbtensor_ops.walks import strides_of
 
-DEFAULT_STREAM = 1
-
 
 def describe(x: Buffer) -> dict[str, Any]:
-    """The interface of `x`. Its reader must wait for the default stream."""
+    """The interface of `x`. Its reader must wait for the device's stream."""
     data = (x.address if x.size else 0, False)
     return {
         "shape": x.shape,
         "typestr": x.dtype.str,
         "data": data,
         "strides": None,
-        "stream": DEFAULT_STREAM,
+        "stream": current().begin_sharing(),
         "version": 3,
     }
 
@@ -31,7 +29,8 @@ def borrow(owner: Any, interface: dict[str, Any]) -> Buffer:
     (address, is_read_only), size = interface["data"], dtype.itemsize
     if 0 in shape:
         return empty(shape, dtype)
-    if interface.get("stream") not in (None, DEFAULT_STREAM):
+    own_stream = current().begin_sharing()
+    if interface.get("stream") not in (None, own_stream):
         current().wait_for(interface["stream"])
     packed = [stride * size for stride in strides_of(shape)]
     strides = interface.get("strides") or packed

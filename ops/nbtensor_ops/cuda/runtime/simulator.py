@@ -22,6 +22,7 @@ from nbtensor_ops.kernel import INT64
 from nbtensor_ops.layout import Shape
 
 _ALIGNMENT = 16
+_DEFAULT_STREAM = 1
 _POISON = 0x7F  # huge or NaN in every dtype, so that reading fresh memory shows
 _SHUFFLE_TIMEOUT = 60
 
@@ -203,6 +204,9 @@ class Simulator(Device):
 
     def empty_pool(self) -> None:
         """The simulator's memory is freed as soon as it is unused."""
+
+    def begin_sharing(self) -> int:
+        return _DEFAULT_STREAM
 
     def wait_for(self, stream: int) -> None:
         """A simulated kernel has finished when its launch returns."""
