@@ -5,7 +5,7 @@ import pytest
 
 from nbtensor_ops.cuda import memory
 from nbtensor_ops.cuda.kernel import Variant
-from nbtensor_ops.cuda.language import Ids, IdsOut, PacksOut, element, shuffle, thread_index
+from nbtensor_ops.cuda.language import Ids, IdsOut, PacksOut, block_memory, element, shuffle, thread_index
 from nbtensor_ops.cuda.runtime import simulator
 
 INT64, FLOAT32 = np.dtype("int64"), np.dtype("float32")
@@ -32,6 +32,12 @@ def diverges(tasks: int, out: IdsOut):
         shuffle(1, 1, 2)
 
 
+def skips_a_barrier(tasks: int, out: IdsOut):
+    shared = block_memory(out)
+    shared[thread_index()] = 1
+    out[thread_index()] = shared[thread_index() ^ 1]
+
+
 def stores_packs(tasks: int, out: PacksOut):
     out[0] = element(out, 0)
 
@@ -44,6 +50,7 @@ def stores_packs(tasks: int, out: PacksOut):
         (reads_a_neighbour, INT64, (2, 8), "written by another"),
         (writes_an_input, INT64, (1, 4), "wrote to an input"),
         (diverges, INT64, (1, 4), "reached a shuffle"),
+        (skips_a_barrier, INT64, (1, 4), "no barrier"),
         (stores_packs, (FLOAT32, 4), (1, 4), "was passed as"),
         (overruns, INT64, (0, 4), "0 blocks"),
         (overruns, INT64, (1, 2048), "2048 threads"),

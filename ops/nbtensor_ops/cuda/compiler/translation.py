@@ -292,6 +292,17 @@ def _shared_words(typing: Any) -> Any:
     return Pointer(Parameter("buffer", np.dtype("int64"), True, 0))(), lower
 
 
+@intrinsic
+def _block_memory(typing: Any, model: Any) -> Any:
+    def lower(context: Any, builder: Any, call: Any, values: Any) -> Any:
+        kind = ir.ArrayType(values[0].type.pointee, language.BLOCK_MEMORY * (model.pack or 1))
+        memory = cgutils.add_global_variable(builder.module, kind, "block_memory", _SHARED_SPACE)
+        memory.linkage, memory.align, memory.initializer = "internal", 16, kind(ir.Undefined)
+        return builder.addrspacecast(builder.bitcast(memory, kind.element.as_pointer(_SHARED_SPACE)), values[0].type)
+
+    return Pointer(Parameter("buffer", model.held, True, model.pack))(model), lower
+
+
 def _shuffle(value: Number, distance: int, lanes: int) -> Number:
     team = np.int32(((1 << lanes) - 1) << (cuda.threadIdx.x & (_WARP - lanes)))
     return _from_bits(value, cuda.shfl_xor_sync(team, _as_bits(value), np.int32(distance)))
@@ -323,6 +334,8 @@ _PRIMITIVES: dict[Callable[..., Any], Any] = {
     language.replaced: _replaced,
     language.shuffle: _device_function(_shuffle),
     language.swap_in_block: _device_function(_swap_in_block),
+    language.block_memory: _block_memory,
+    language.block_barrier: _device_function(lambda: cuda.syncthreads()),
     language.thread_index: _device_function(lambda: cuda.grid(1)),
     language.thread_count: _device_function(lambda: cuda.gridsize(1)),
     language.warp_size: _device_function(lambda: _WARP),

@@ -15,7 +15,7 @@ import numpy as np
 from nbtensor_ops.backend import DType, HostArray
 from nbtensor_ops.cuda.compiler.toolkit import cuda
 from nbtensor_ops.cuda.kernel import SLOT, Parameter, Variant
-from nbtensor_ops.cuda.language import AXES, computed_as, simulated
+from nbtensor_ops.cuda.language import AXES, BLOCK_MEMORY, computed_as, simulated
 from nbtensor_ops.cuda.runtime.buffer import Buffer, byte_count
 from nbtensor_ops.cuda.runtime.device import Device, Launcher
 from nbtensor_ops.kernel import INT64
@@ -38,6 +38,33 @@ def _host_view(x: Buffer) -> HostArray:
     return np.frombuffer(memory, x.dtype).reshape(x.shape)
 
 
+class _BlockMemory:
+    """The shared memory of one block. Between two barriers, an element that is written belongs to one thread."""
+
+    def __init__(self) -> None:
+        self._values: dict[int, Any] = {}
+        self._uses: dict[tuple[int, int], set[tuple[int, bool]]] = {}
+
+    def _note(self, index: int, writes: bool) -> None:
+        if not 0 <= operator.index(index) < BLOCK_MEMORY:
+            raise KernelFault(f"index {index} is outside the block's memory")
+        with _writing:
+            uses = self._uses.setdefault((index, simulated.barriers), set())
+            uses.add((simulated.index, writes))
+            if any(thread != simulated.index and (writes or wrote) for thread, wrote in uses):
+                raise KernelFault(f"no barrier parts two threads' uses of element {index} of the block's memory")
+
+    def __getitem__(self, index: int) -> Any:
+        self._note(index, False)
+        if index not in self._values:
+            raise KernelFault(f"element {index} of the block's memory is read with no barrier after its write")
+        return self._values[index]
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        self._note(index, True)
+        self._values[index] = value
+
+
 class _Grid:
     """The state of one launch."""
 
@@ -47,6 +74,10 @@ class _Grid:
         self.readers: dict[int, int] = {}
         self.offers: dict[int, Any] = {}
         self.barriers: dict[tuple[int, int], threading.Barrier] = {}
+        self.memories: dict[int, _BlockMemory] = {}
+
+    def block_memory(self, model: Any) -> _BlockMemory:
+        return self.memories.setdefault(simulated.index // self.threads, _BlockMemory())
 
     def shuffle(self, value: Any, distance: int, lanes: int) -> Any:
         thread = simulated.index
@@ -118,6 +149,7 @@ def _as_argument(parameter: Parameter, value: Any, grid: _Grid) -> Any:
 def _run_thread(variant: Variant, grid: _Grid, shared: list[Any], arguments: list[Any]) -> None:
     simulated.cuda, simulated.index, simulated.turn = cuda, cuda.grid(1), 0
     simulated.warp, simulated.shuffle, simulated.shared = Simulator.warp, grid.shuffle, shared
+    simulated.block_memory, simulated.barriers = grid.block_memory, 0
     with np.errstate(all="ignore"):
         variant.function(*arguments, *variant.static)
 
