@@ -12,7 +12,7 @@ from nbtensor_ops.cuda.kernel import KERNELS
 
 pytestmark = pytest.mark.slow
 
-SPARSE = ("grouping", "indexing", "patterns", "products", "updates")
+SPARSE = ("along", "grouping", "indexing", "patterns", "products", "updates")
 MISTAKE = "widening-float32"
 # NVIDIA's float32 sine, cosine and tangent reduce a huge argument with these, on a path of its own.
 RANGE_REDUCTION = ["cvt.rn.f32.f64", "cvt.rn.f64.s64", "mul.f64"]
@@ -36,6 +36,11 @@ def test_sparse_kernels_keep_everything_in_registers(compiled):
     sparse = {name: facts["spilled"] + facts["stack"] for name, facts in compiled.items() if name.startswith(SPARSE)}
     assert {name.partition("-")[0] for name in sparse} == set(SPARSE)
     assert {name: sizes for name, sizes in sparse.items() if any(sizes)} == {}
+
+
+def test_transposes_keep_their_tiles_out_of_local_memory(compiled):
+    tiled = [facts for name, facts in compiled.items() if name.startswith("strided-copy_tiles")]
+    assert {size for facts in tiled for size in facts["spilled"] + facts["stack"]} == {0}
 
 
 def test_only_float64_kernels_have_float64_instructions(compiled):

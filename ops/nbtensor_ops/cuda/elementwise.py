@@ -11,8 +11,9 @@ from nbtensor_ops import activation_formulas, formulas, fused_formulas, parametr
 from nbtensor_ops.backend import DType
 from nbtensor_ops.cuda.kernel import DTYPES, FLOATS, kernel, pack_for, packed
 from nbtensor_ops.cuda.language import AXES, Flat, FlatOut, Packs, PacksOut, Real, Sizes, element, own_tasks, replaced
-from nbtensor_ops.cuda.memory import as_sizes, broadcast, cast, copy, empty, offsets_of
+from nbtensor_ops.cuda.memory import broadcast, cast, copy, empty
 from nbtensor_ops.cuda.runtime.buffer import Buffer, Scalar
+from nbtensor_ops.cuda.strided import as_sizes, offsets_of
 from nbtensor_ops.kernel import INT64
 from nbtensor_ops.language import Formula
 from nbtensor_ops.layout import Shape, broadcast_layout

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from nbtensor_ops.backend import DType
-from nbtensor_ops.cuda.memory import concatenate, copy_strided, empty, full, put_region, take_region
+from nbtensor_ops.cuda.memory import concatenate, empty, full, put_region, take_region
 from nbtensor_ops.cuda.runtime.buffer import Buffer
+from nbtensor_ops.cuda.strided import copy_strided
 from nbtensor_ops.layout import Shape
 from nbtensor_ops.walks import within
 

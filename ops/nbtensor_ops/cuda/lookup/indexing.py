@@ -21,9 +21,10 @@ from nbtensor_ops.cuda.language import (
     team_tasks,
 )
 from nbtensor_ops.cuda.library import last_of, sums_before
-from nbtensor_ops.cuda.memory import WORDS, as_words, cast, empty, reported_by, row_width
+from nbtensor_ops.cuda.memory import cast, empty, reported_by, row_width
 from nbtensor_ops.cuda.reductions import arg_extreme
 from nbtensor_ops.cuda.runtime.buffer import Buffer
+from nbtensor_ops.cuda.strided import WORDS, as_words
 from nbtensor_ops.dtypes import BFLOAT16
 from nbtensor_ops.formulas import maximum
 from nbtensor_ops.kernel import FLOAT32, FLOAT64, INT64
