@@ -175,6 +175,7 @@ def test_a_producer_with_a_stream_that_cupy_does_not_know_is_told_ours():
         array = filled(4)
 
     def export(**options):
+        assert options["stream"] == context.device_of(GPU).stream.ptr
         with private:
             return array.__dlpack__(**options)
 

@@ -11,8 +11,6 @@ from nbtensor_ops.backend import DType, HostArray
 from nbtensor_ops.cpu import memory as host
 from nbtensor_ops.cuda.kernel import DTYPES, index_kernel, kernel
 from nbtensor_ops.cuda.language import (
-    AXES,
-    PACK,
     Flat,
     FlatOut,
     IdsOut,
@@ -20,31 +18,18 @@ from nbtensor_ops.cuda.language import (
     Packs,
     PacksOut,
     Real,
-    Sizes,
     WorkingFlat,
     element,
     own_tasks,
-    split,
-)  # fmt: skip
+)
 from nbtensor_ops.cuda.runtime.buffer import Buffer, Scalar, byte_count, flat_view
 from nbtensor_ops.cuda.runtime.device import active, current
+from nbtensor_ops.cuda.strided import WORDS, add_strided, as_words, copy_strided
 from nbtensor_ops.dtypes import BFLOAT16, is_bfloat16
 from nbtensor_ops.kernel import FLOAT32, INT64
-from nbtensor_ops.language import inline
 from nbtensor_ops.layout import Shape
 from nbtensor_ops.rounding import nearest_bfloat16
-from nbtensor_ops.walks import Axis, Walk, merged_axes, permuting, repeating, strides_of, within
-
-# Kernels that only move data see it as words of these many bytes, whatever its dtype.
-_WORDS = {size: (np.dtype(f"u{size}"), 1) for size in (1, 2, 4, 8)} | {16: (np.dtype("uint32"), PACK)}
-WORDS = list(_WORDS.values())
-
-
-def as_words(run: int, *buffers: Buffer) -> tuple[tuple[DType, int], int, list[Buffer]]:
-    """For buffers that move in runs of `run` elements: the widest word's key, the words in a run, and views."""
-    run *= buffers[0].dtype.itemsize
-    size = math.gcd(16, run, *[x.address for x in buffers])
-    return _WORDS[size], run // size, [flat_view(x, _WORDS[size][0]) for x in buffers]
+from nbtensor_ops.walks import Walk, permuting, repeating, strides_of, within
 
 
 def synchronize() -> None:
@@ -174,7 +159,7 @@ def cast_in_range(x: Buffer, dtype: DType) -> Buffer | None:
 
 def _travels_as(dtype: DType) -> DType:
     """CuPy need not know bfloat16."""
-    return _WORDS[2][0] if is_bfloat16(dtype) else dtype
+    return np.dtype("uint16") if is_bfloat16(dtype) else dtype
 
 
 def from_host(values: HostArray, dtype: DType) -> Buffer:
@@ -192,65 +177,6 @@ def to_host(x: Buffer) -> HostArray:
     if not x.size:
         return np.empty(x.shape, x.dtype)
     return current().download(flat_view(x, _travels_as(x.dtype))).view(x.dtype).reshape(x.shape)
-
-
-@inline
-def offsets_of(index: int, sizes: Sizes, a_strides: Sizes, b_strides: Sizes) -> tuple[int, int]:
-    """Where two strided arrays hold the element at a flat `index`. Axes run from the innermost out."""
-    a = b = 0
-    for axis in range(AXES):
-        if index < sizes[axis]:
-            return a + index * a_strides[axis], b + index * b_strides[axis]
-        index, at = split(index, sizes[axis])
-        a, b = a + at * a_strides[axis], b + at * b_strides[axis]
-    return a, b
-
-
-def as_sizes(axes: Sequence[Sequence[int]]) -> list[Shape]:
-    """The arguments of `offsets_of` for (size, stride, stride) triples, innermost first."""
-    return list(zip(*axes, *[(1, 0, 0)] * (AXES - len(axes)), strict=True))
-
-
-@kernel(WORDS)
-def _copy_strided(
-    tasks: int, x: Packs, out: PacksOut, x_start: int, out_start: int, sizes: Sizes, x_steps: Sizes, out_steps: Sizes
-) -> None:
-    for i in own_tasks(tasks):
-        source, target = offsets_of(i, sizes, x_steps, out_steps)
-        out[out_start + target] = x[x_start + source]
-
-
-@kernel(DTYPES)
-def _add_strided(
-    tasks: int, x: Flat, out: FlatOut, x_start: int, out_start: int, sizes: Sizes, x_steps: Sizes, out_steps: Sizes
-) -> None:
-    for i in own_tasks(tasks):
-        source, target = offsets_of(i, sizes, x_steps, out_steps)
-        out[out_start + target] = out[out_start + target] + x[x_start + source]
-
-
-def _launch_strided(launch: Callable[..., Any], axes: list[Axis], buffers: list[Buffer], starts: list[int]) -> None:
-    inner, outer = axes[:AXES], axes[AXES:]
-    for position in itertools.product(*(range(size) for size, _, _ in outer)):
-        at = [
-            start + sum(i * axis[k] for i, axis in zip(position, outer, strict=True))
-            for k, start in enumerate(starts, 1)
-        ]
-        launch(math.prod(size for size, _, _ in inner), *buffers, *at, *as_sizes(inner))
-
-
-def copy_strided(shape: Shape, x: Buffer, reading: Walk, out: Buffer, writing: Walk) -> None:
-    """Copy an array of `shape` between two walks that share no element."""
-    if 0 in shape:
-        return
-    axes, starts, run = merged_axes(shape, reading, writing), [reading[0], writing[0]], 1
-    if axes and axes[0][1:] == (1, 1):
-        run = math.gcd(16 // x.dtype.itemsize, axes[0][0], *starts, *(step for axis in axes[1:] for step in axis[1:]))
-    key, per_run, words = as_words(run, x, out)
-    if (unit := run // per_run) > 1:
-        axes = [(axes[0][0] // unit, 1, 1), *((size, a // unit, b // unit) for size, a, b in axes[1:])]
-        starts = [start // unit for start in starts]
-    _launch_strided(_copy_strided[key], axes, words, starts)
 
 
 def gathered(x: Buffer, shape: Shape, reading: Walk) -> Buffer:
@@ -293,9 +219,8 @@ def put_region(target: Buffer, region: Sequence[range], source: Buffer, accumula
     source, reading = _apart_from(target, source), repeating(source.shape, shape)
     if not accumulate:
         copy_strided(shape, source, reading, target, writing)
-    elif 0 not in shape:
-        axes = merged_axes(shape, reading, writing)
-        _launch_strided(_add_strided[target.dtype], axes, [source, target], [0, writing[0]])
+    else:
+        add_strided(shape, source, reading, target, writing)
 
 
 def place_region(x: Buffer, region: Sequence[range], shape: Shape) -> Buffer:

@@ -1,11 +1,18 @@
 """Gathering and scattering along any axis, by checked positions."""
 
-from nbtensor_ops.cuda.kernel import DTYPES, kernel
-from nbtensor_ops.cuda.language import Flat, FlatOut, Ids, Packs, PacksOut, own_tasks, split, strided
-from nbtensor_ops.cuda.lookup.indexing import put_rows
-from nbtensor_ops.cuda.memory import WORDS, as_words, empty, transpose, zeros
+import numpy as np
+
+from nbtensor_ops.cpu.lookup.indexing import lower_bound
+from nbtensor_ops.cuda.kernel import DTYPES, index_kernel, kernel
+from nbtensor_ops.cuda.language import Flat, FlatOut, Ids, IdsOut, Packs, PacksOut, own_tasks, split, strided
+from nbtensor_ops.cuda.library import stable_order
+from nbtensor_ops.cuda.lookup.indexing import gather_rows, put_rows
+from nbtensor_ops.cuda.memory import cast, empty, transpose, zeros
 from nbtensor_ops.cuda.runtime.buffer import Buffer
-from nbtensor_ops.cuda.sparse.products import sum_by_position
+from nbtensor_ops.cuda.runtime.device import current
+from nbtensor_ops.cuda.sparse.products import csr_dot, sum_by_position
+from nbtensor_ops.cuda.strided import WORDS, as_words
+from nbtensor_ops.kernel import INT64
 from nbtensor_ops.layout import Shape, around
 
 _SINGLE_WORDS = [key for key in WORDS if key[1] == 1]
@@ -36,10 +43,49 @@ def _add_along(tasks: int, values: Flat, positions: Ids, out: FlatOut, length: i
                 out[(outer * length + positions[at]) * inner + column] += values[at]
 
 
+@index_kernel
+def _flat_targets(tasks: int, positions: Ids, out: IdsOut, length: int, chosen: int, inner: int) -> None:
+    for i in own_tasks(tasks):
+        line, column = split(i, inner)
+        out[i] = -1 if positions[i] < 0 else (split(line, chosen)[0] * length + positions[i]) * inner + column
+
+
+@index_kernel
+def _runs_as_rows(tasks: int, targets: Ids, indptr: IdsOut) -> None:
+    """A CSR row for each sorted target: all of its run if it is the first, else empty. So no run need be counted."""
+    for i in own_tasks(tasks):
+        is_inside = 0 < i < tasks - 1 and targets[i] == targets[i - 1]
+        indptr[i] = lower_bound(targets, i, tasks - 1, targets[i] + 1) if is_inside else i
+
+
+@kernel(DTYPES)
+def _add_runs(tasks: int, targets: Ids, sums: Flat, out: FlatOut) -> None:
+    for i in own_tasks(tasks):
+        if targets[i] >= 0 and (i == 0 or targets[i] != targets[i - 1]):
+            out[targets[i]] += sums[i]
+
+
+def _add_by_sorting(target: Buffer, values: Buffer, positions: Buffer, length: int, chosen: int, inner: int) -> None:
+    """Sort the values by where they go, and sum each run as a sparse product sums a row, with no wait."""
+    count = values.size
+    targets, indptr = empty((count,), INT64), empty((count + 1,), INT64)
+    _flat_targets(count, positions, targets, length, chosen, inner)
+    order = stable_order(cast(targets, np.dtype("int32")) if target.size <= 2**31 else targets)  # half the passes
+    targets = gather_rows(targets, order)
+    _runs_as_rows(count + 1, targets, indptr)
+    sums = csr_dot(indptr, order, empty((0,), values.dtype), values.reshape(count, 1))
+    _add_runs[values.dtype](count, targets, sums, target)
+
+
 def add_along(target: Buffer, values: Buffer, positions: Buffer, axis: int) -> None:
     """Add `values` to `target` at `positions` along `axis`; -1 adds nothing. The other sizes of all three agree."""
     outer, chosen, inner = around(positions.shape, axis)
-    _add_along[values.dtype](outer * inner, values, positions, target, target.shape[axis], chosen, inner)
+    lines, sizes, device = outer * inner, (target.shape[axis], chosen, inner), current()
+    # A thread for each line is quicker than a sort if the lines are short, or enough to occupy the device.
+    if chosen > 4 * device.span and 0 < lines < 4 * device.max_blocks:
+        _add_by_sorting(target, values, positions, *sizes)
+    else:
+        _add_along[values.dtype](lines, values, positions, target, *sizes)
 
 
 def scatter_along(values: Buffer, positions: Buffer, axis: int, shape: Shape) -> Buffer:
