@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 # Each subcommand, and its module in this package.
-_COMMANDS = {"train": "train", "info": "info", "run": "run", "list": "listing"}
+_COMMANDS = {"train": "train", "info": "info", "run": "run", "list": "listing", "check": "check"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
