@@ -27,7 +27,7 @@ class UploadRing:
         size = SEGMENTS * SEGMENT_BYTES
         self._stream, self._bus = stream, cupy.cuda.Stream(non_blocking=True)
         self._pinned, self._twin = cupy.cuda.PinnedMemory(size), cupy.cuda.Memory(size)
-        self._bytes = np.frombuffer((ctypes.c_char * size).from_address(self._pinned.ptr), np.uint8)
+        self._bytes = np.frombuffer(memoryview((ctypes.c_char * size).from_address(self._pinned.ptr)), np.uint8)
         self._arrived = cupy.cuda.Event(disable_timing=True)
         self._consumed = [cupy.cuda.Event(disable_timing=True) for _ in range(SEGMENTS)]
         self._segment = self._used = 0
