@@ -11,7 +11,6 @@ import numpy as np
 import nbtensor as mx
 from nbtensor_bench import info
 from nbtensor_bench.check_cases import CASES, Case, Inputs
-from nbtensor_bench.cli import CommandError
 
 # The error allowed, as a share of an array's largest magnitude. Other dtypes must be equal.
 _TOLERANCES = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-10}
@@ -76,7 +75,7 @@ def _faults(case: Case, is_small: bool) -> Iterator[str]:
 def run(options: argparse.Namespace) -> int:
     """Print the versions, a line for each check that fails, and the count. The status is 1 if any failed."""
     if unknown := [word for word in options.words if not any(word in name for name in CASES)]:
-        raise CommandError(f"no check has {unknown[0]!r} in its name; the checks are {', '.join(CASES)}")
+        raise mx.MXNetError(f"no check has {unknown[0]!r} in its name; the checks are {', '.join(CASES)}")
     names = [name for name in CASES if any(word in name for word in options.words or [""])]
     mx.gpu().empty_cache()  # opens the GPU, or raises the error that says what is missing
     is_simulated = os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
