@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", choices=models, default="linear", help="logistic regression (default) or a factorization machine")
     add_device(parser)
     add("--epochs", type=COUNT, metavar="N", help="passes over the data (default: 1 to 10, fewer for more examples)")
-    add("--batch-size", type=COUNT, metavar="N", help="examples a step (default: 16 to 4096, more for more examples)")
+    add("--batch-size", type=COUNT, metavar="N", help="examples a step (default: 16 to 8192, more for more examples)")
     add("--learning-rate", type=bounded(float, 0, 1000), default=0.1, metavar="RATE", help="of AdaGrad (default: 0.1)")
     add("--rank", type=bounded(int, 1, MAX_RANK), metavar="N", help="factors a feature, for fm (default: 8)")
     add("--jit", action=argparse.BooleanOptionalAction, help="compile the step (default: for a long run on one CPU)")

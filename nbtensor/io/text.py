@@ -68,11 +68,22 @@ def _whole_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
         if sum(map(len, unfinished)) + (block.index(b"\n") if cut else len(block)) > MAX_LINE_BYTES:
             raise BadLine(f"the line is longer than the limit of {MAX_LINE_BYTES:,} bytes")
         if cut:
-            yield b"".join([*unfinished, memoryview(block)[:cut]])
+            is_whole = cut == len(block) and not any(unfinished)
+            yield block if is_whole else b"".join([*unfinished, memoryview(block)[:cut]])
             unfinished.clear()
         unfinished.append(block[cut:])
     if any(unfinished):
         yield b"".join([*unfinished, b"\n"])
+
+
+def _to_line_end(file: Any, size: int) -> int:
+    """A count near `size` after which a line ends, if one does, since such a block needs no copy."""
+    if not file.seekable():
+        return size
+    file.seek(size, os.SEEK_CUR)
+    found = file.peek().find(b"\n", 0, size)
+    file.seek(-size, os.SEEK_CUR)
+    return size + found + 1
 
 
 class TextFile(NamedTuple):
@@ -99,7 +110,7 @@ class TextFile(NamedTuple):
             elif compression := _recognise(_COMPRESSIONS, file.peek(_SIGNATURE_BYTES)):
                 yield from self._unpacked(file, importlib.import_module(compression), size)
             else:
-                yield from iter(lambda: file.read(size), b"")
+                yield from iter(lambda: file.read(_to_line_end(file, size)), b"")
 
     def _unpacked(self, file: Any, library: Any, size: int) -> Iterator[bytes]:
         try:

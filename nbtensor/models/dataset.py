@@ -61,10 +61,13 @@ class Dataset:
         return self.fitting + self.validation
 
 
-def _shelved(shelf: Shelf, blocks: Iterator[Examples], on_rows: Callable[[int], None]) -> list[Examples]:
-    kept, rows = [], 0
+def _shelved(
+    shelf: Shelf, blocks: Iterator[Examples], on_rows: Callable[[int], None], seed: list[int] | None = None
+) -> list[Examples]:
+    """With a `seed`, the rows of each block are put in a random order."""
+    kept, rows, random = [], 0, np.random.default_rng(seed or 0)
     for block in regrouped(blocks):
-        kept.append(shelf.put(block))
+        kept.append(shelf.put(block.take(random.permutation(len(block))) if seed else block))
         on_rows(rows := rows + len(block))
     return kept
 
@@ -91,22 +94,21 @@ def _dealt(counts: list[int], share: float) -> list[int]:
 
 
 class _Split:
-    """Which rows of each block are held out. It draws them again whenever it is asked."""
+    """Which rows of each block are held out: the latest ones, or else the first of their random order."""
 
     def __init__(self, blocks: list[Examples], share: float, settings: Settings, ranks: Ranks) -> None:
-        self._seed, rows = (settings.seed or 0, ranks.index), sum(map(len, blocks))
+        rows = sum(map(len, blocks))
         self._time = None if settings.split_by is None else _first_held_out_time(blocks, share, settings, ranks)
         if self._time is not None:
             self.held_out = [int((block.times[:] >= self._time).sum()) for block in blocks]
         else:
             self.held_out = _dealt([*map(len, blocks)], share and rows and min(max(share, 1 / rows), 1 - 1 / rows))
 
-    def rows(self, number: int, block: Examples) -> tuple[HostArray, HostArray]:
-        """The training rows of a block in a random order, and its held-out rows."""
-        order, held = np.random.default_rng([*self._seed, number]).permutation(len(block)), self.held_out[number]
+    def parts(self, number: int, block: Examples) -> tuple[Examples, Examples]:
+        """The training rows of a shelved block, and its held-out rows."""
         if self._time is not None:
-            order = order[np.argsort(block.times[order] < self._time, kind="stable")]
-        return order[held:], order[:held]
+            block = _whole(block).take(np.argsort(block.times[:] < self._time, kind="stable"))
+        return block.span(self.held_out[number], len(block)), block.span(0, self.held_out[number])
 
 
 class _Targets:
@@ -147,13 +149,13 @@ class _Targets:
 
 
 def _read(
-    survey: Survey, source: Source, test: Source | None, ranks: Ranks, on_rows: Callable[[str, int], None]
+    survey: Survey, source: Source, test: Source | None, ranks: Ranks, seed: int, on_rows: Callable[[str, int], None]
 ) -> tuple[list[Examples], list[Examples]]:
     """The blocks of both files, with provisional ids."""
 
     def collect(blocks: Iterator[Examples]) -> tuple[Shelf, list[Examples]]:
         shelf = Shelf()
-        return shelf, _shelved(shelf, blocks, functools.partial(on_rows, source.name))
+        return shelf, _shelved(shelf, blocks, functools.partial(on_rows, source.name), [seed, ranks.index])
 
     def check_has_rows(blocks: list[Examples], name: str) -> None:
         if not any(ranks.values(len(blocks))):
@@ -186,13 +188,13 @@ def prepare(
     request = Request(*named, not is_ranking, settings.model == "mf", has_two_zeros, sorts_features=True)
     known = (older.coding, older.labels) if older else (None, None)
     survey = survey_of(source, request, settings.task, ranks, seed, *known)
-    blocks, test_blocks = _read(survey, source, test, ranks, on_rows)
+    blocks, test_blocks = _read(survey, source, test, ranks, seed, on_rows)
     assert survey.labels is not None
 
     share = 0.0 if test is not None else HELD_OUT_SHARE if settings.hold_out is None else settings.hold_out
     split, targets = _Split(blocks, share, settings, ranks), _Targets(survey.labels, seed)
-    for number, block in enumerate(map(_whole, blocks)):
-        rows = block.take(split.rows(number, block)[0]) if split.held_out[number] else block
+    for number, block in enumerate(blocks):
+        rows = split.parts(number, block)[0]
         survey.note_used(rows)
         targets.add(rows)
     targets.settle(source.name, ranks, older)
@@ -212,11 +214,9 @@ def prepare(
             parts[part].append(shelf.put(targets.encoded(coding.inputs(survey.renumbered(rows)))))
 
     for number, count in enumerate(validated):
-        block, blocks[number] = _whole(blocks[number]), Examples(())  # its memory serves the next blocks
-        training, held_out = split.rows(number, block)
-        for part, chosen in enumerate((training[count:], training[:count], held_out)):
-            if len(chosen):
-                keep(part, block.take(chosen))
+        (rows, held_out), blocks[number] = split.parts(number, blocks[number]), Examples(())  # which frees its memory
+        for part, chosen in enumerate((rows.span(count, len(rows)), rows.span(0, count), held_out)):
+            keep(part, chosen)
     while test_blocks:
         keep(2, _whole(test_blocks.pop(0)))
     fitting, validation, testing = (Part(part, sum(ranks.values(sum(map(len, part))))) for part in parts)

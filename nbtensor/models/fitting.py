@@ -29,7 +29,7 @@ from nbtensor.models.trained import TrainedModel
 from nbtensor_ops.backend import HostArray
 
 _STEPS_AN_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 100, 16, 2048
-_LARGEST_BATCHES = {"linear": 4096, RANKING: 512}  # a ranking compares each row of a batch with all the others
+_LARGEST_BATCHES = {"linear": 8192, RANKING: 512}  # a ranking compares each row of a batch with all the others
 _STEPS_WITHOUT_VALIDATION = 400
 _MOST_EPOCHS = 100
 _MOST_UPDATING_EPOCHS = 5  # so that a few new rows, which cannot be validated, do not outweigh all the old ones

@@ -8,8 +8,10 @@ from typing import NamedTuple
 from nbtensor.core.errors import FormatError, InvalidArgument
 from nbtensor.io.charsets import narrow_encoding
 from nbtensor.io.table.ranks import Ranks
-from nbtensor.io.text import CHUNK_BYTES, MAX_LINE_BYTES, BadLine, TextFile, part_of
+from nbtensor.io.text import MAX_LINE_BYTES, BadLine, TextFile, part_of
 from nbtensor_ops.cpu.text.parsing import count_lines
+
+CHUNK_BYTES = 2**22  # each chunk, and each column of one, costs some calls from Python
 
 # Given a text that starts a record, and a position, the end of the last record before it.
 RecordEnd = Callable[[bytes, int], int]
@@ -46,8 +48,8 @@ def _whole_records(texts: Iterator[bytes], file: TextFile, record_end: RecordEnd
             end = record_end(together, len(together))
             waiting = [together[end:]] * (end < len(together))
             if end:
-                yield Chunk(together[:end], file, lines)
-                lines += count_lines(together[:end])
+                yield Chunk(records := together[:end], file, lines)
+                lines += count_lines(records)
             if waiting and (not text or len(waiting[0]) > MAX_LINE_BYTES):
                 raise FormatError(f"{Chunk(b'', file, lines).place(0)}: a quote is opened in this row and not closed")
     except BadLine as error:
@@ -66,23 +68,21 @@ class TextInput:
         self._unread = None if os.path.isfile(self.name) else itertools.chain([self.start], texts)
         self._encoding: str | None = None
 
-    def _texts(self, file: TextFile, size: int | None) -> Iterator[bytes]:
+    def _texts(self, file: TextFile) -> Iterator[bytes]:
         texts, self._unread = self._unread, None
         if texts is None and not os.path.isfile(self.name):
             raise InvalidArgument(f"{self.name} is a pipe, and this needs to read it twice; save it as a file")
-        return texts or file.chunks(size)
+        return texts or file.chunks(CHUNK_BYTES)
 
-    def chunks(
-        self, ranks: Ranks, record_end: RecordEnd = line_end, size: int | None = None, skipped_lines: int = 0
-    ) -> Iterator[Chunk]:
-        """This rank's records after the first `skipped_lines`, about `size` bytes at a time."""
+    def chunks(self, ranks: Ranks, record_end: RecordEnd = line_end, skipped_lines: int = 0) -> Iterator[Chunk]:
+        """This rank's records after the first `skipped_lines`."""
         if ranks.count > 1 and not os.path.isfile(self.name):
             raise InvalidArgument(f"{self.name} is a pipe, which several ranks cannot share; save it as a file")
         # Where a line feed may be quoted, only reading from the start tells where the records are.
         is_cut = ranks.count > 1 and (record_end is line_end or b'"' not in self.start) and self._file.is_plain()
-        is_cut = is_cut and os.path.getsize(self.name) > 2 * CHUNK_BYTES * ranks.count
+        is_cut = is_cut and os.path.getsize(self.name) > CHUNK_BYTES * ranks.count
         for file in part_of([self._file], ranks.count, ranks.index) if is_cut else [self._file]:
-            for chunk in _whole_records(self._texts(file, size), file, record_end):
+            for chunk in _whole_records(self._texts(file), file, record_end):
                 if not file.start and chunk.lines_before < skipped_lines:
                     rest = chunk.text.split(b"\n", skipped_lines - chunk.lines_before)[-1]
                     chunk = chunk.span(len(chunk.text) - len(rest))

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 
 from nbtensor.core.errors import FormatError
+from nbtensor.io.table.ahead import ahead
 from nbtensor.io.table.arrow import csv, pyarrow
 from nbtensor.io.table.cells import Cells
 from nbtensor.io.table.chunks import Chunk, TextInput
@@ -14,7 +15,6 @@ from nbtensor.io.table.ranks import Ranks
 from nbtensor.io.text import TextFile
 from nbtensor_ops.cpu.text.cells import record_end
 
-CHUNK_BYTES = 2**22  # each column of a chunk costs some calls from Python
 _BLANK_LINE = re.compile(rb"(?m)^[ \t\x1a]+$")
 
 
@@ -78,5 +78,5 @@ class DelimitedFile:
 
     def cells(self, positions: Mapping[str, int], ranks: Ranks) -> Iterator[Cells]:
         """This rank's rows, with the columns at `positions` under their names."""
-        for chunk in self._text.chunks(ranks, self._record_end, CHUNK_BYTES, self._heading.lines):
+        for chunk in ahead(self._text.chunks(ranks, self._record_end, self._heading.lines)):
             yield self._cells(self._text.in_utf8(chunk), positions)

@@ -57,9 +57,9 @@ class Examples:
         """A copy of the given rows."""
         if self.starts is None:
             return self.mapped(lambda array: array.take(rows, 0))
-        sources = self.starts[rows]
-        starts = starts_from(self.starts[1:][rows] - sources)
-        return self._mapped(lambda array: array[rows], lambda array: take_runs(array, sources, starts), starts)
+        sources = self.starts.take(rows)
+        starts = starts_from(self.starts[1:].take(rows) - sources)
+        return self._mapped(lambda array: array.take(rows), lambda array: take_runs(array, sources, starts), starts)
 
     def keeping_entries(self, is_kept: HostArray) -> Examples:
         """Sparse rows with only some of their entries."""
@@ -87,6 +87,8 @@ def joined(parts: Sequence[Examples]) -> Examples:
         arrays = [next(ones) if array is None else array for array in arrays]
         return np.concatenate(arrays, out=memory.empty((sum(map(len, arrays)), *model.shape[1:]), model.dtype))
 
-    starts = None if parts[0].starts is None else starts_from(np.concatenate([np.diff(part.starts) for part in parts]))
+    starts = None
+    if parts[0].starts is not None:
+        starts = starts_from(np.concatenate([part.starts[1:] - part.starts[:-1] for part in parts]))
     ids, values = (join(name, lambda part: len(part.ids)) for name in ("ids", "values"))
     return Examples(ids, values, starts, *(join(name, len) for name in ("labels", "weights", "times")))

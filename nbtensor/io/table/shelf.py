@@ -10,13 +10,16 @@ from typing import IO
 import numpy as np
 
 from nbtensor.core.errors import MXNetError
+from nbtensor.io.table.ahead import ahead
 from nbtensor.io.table.examples import Examples, joined
 from nbtensor_ops.backend import HostArray
 from nbtensor_ops.cpu import memory
 
 KEPT_BYTES = 160 * 2**20
-PILE_BYTES = 8 * 2**20
-BLOCK_NUMBERS = 2**20 - 2**12  # so that the ids of a block fill two huge pages
+PILE_BYTES = 4 * 2**20
+# A block's ids then stay on small pages. They are read in order, and on a virtual machine that hands its free memory
+# back, new huge pages can take longer to fault in than the file takes to parse.
+BLOCK_NUMBERS = 7 * 2**16 - 2**12
 _SHORTEST_SPAN = 512  # rows; reading fewer at a time would cost more than training on them
 
 
@@ -68,8 +71,11 @@ def regrouped(pieces: Iterable[Examples]) -> Iterator[Examples]:
     waiting, room = list[Examples](), BLOCK_NUMBERS
     for piece in pieces:
         while len(piece):
-            width = piece.ids.shape[1] + 2 * piece.values.shape[1] if piece.starts is None else 0
-            costs = np.arange(1, len(piece) + 1) * width if width else np.diff(piece.starts).clip(1).cumsum()
+            costs = np.arange(1, len(piece) + 1)
+            if piece.starts is None:
+                costs *= piece.ids.shape[1] + 2 * piece.values.shape[1]
+            else:
+                costs += piece.starts[1:]
             count = min(len(piece), int(costs.searchsorted(room)) + 1)
             waiting.append(piece.span(0, count))
             piece, room = piece.span(count, len(piece)), room - int(costs[count - 1])
@@ -87,12 +93,17 @@ def in_order(blocks: Sequence[Examples]) -> Iterator[Examples]:
 
 def shuffled(blocks: Sequence[Examples], random: np.random.Generator) -> Iterator[Examples]:
     """Every row once, in piles that are each a fair sample, if the rows within each block are in a random order."""
+    return ahead(_piles(blocks, random))
+
+
+def _piles(blocks: Sequence[Examples], random: np.random.Generator) -> Iterator[Examples]:
     piles = math.ceil(sum(block.nbytes for block in blocks) / PILE_BYTES)
     counts = np.array([min(piles, math.ceil(len(block) / _SHORTEST_SPAN)) for block in blocks], np.int64)
     owners = np.repeat(np.arange(len(blocks)), counts)
     turns = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
-    # A block's spans are spread evenly over the epoch, so that each pile gets its share of every part of the file.
-    moments = (random.random(len(owners)) + turns) / counts[owners]
+    # A block's spans are spread evenly over the epoch. Steps of the golden ratio spread the blocks whose turns are
+    # close evenly over the file, so that each pile gets its share of every part.
+    moments = ((random.random() + owners * (5**0.5 - 1) / 2) % 1 + turns) / counts[owners]
     places = np.concatenate([turns[:0], *map(random.permutation, counts)])
     for pile in np.array_split(moments.argsort(), piles) if piles else ():
         spans = []
@@ -100,5 +111,4 @@ def shuffled(blocks: Sequence[Examples], random: np.random.Generator) -> Iterato
             block, count = blocks[owner], int(counts[owner])
             spans.append(block.span(len(block) * place // count, len(block) * (place + 1) // count))
         if spans:
-            rows = joined(spans)
-            yield rows.take(random.permutation(len(rows)))
+            yield joined(spans).take(random.permutation(sum(map(len, spans))))

@@ -17,18 +17,11 @@ from nbtensor.io.table.sources import Source
 from nbtensor.io.table.sparse_rows import LIBSVM, SparsePiece
 from nbtensor.tables.id_index import IdIndex
 from nbtensor_ops.backend import HostArray
-from nbtensor_ops.cpu import memory
-from nbtensor_ops.cpu.text.examples import INT32, mark, renumber
+from nbtensor_ops.cpu.text.examples import INT32, mark, narrowed, renumber
 
 _MOST_DIRECT_IDS = 2**22
 _LARGEST_SCALED = 8  # no value that training has seen is larger than this, once it is scaled
 _LARGEST_VALUE = 1e6  # a larger one is cut to this, so that no product overflows
-
-
-def _small(ids: HostArray) -> HostArray:
-    small = memory.empty(ids.shape, INT32)
-    small[:] = ids
-    return small
 
 
 def _checked_labels(piece: SparsePiece, labels: Labels | None) -> HostArray:
@@ -97,7 +90,7 @@ class SparseCoding:
         for piece in ahead(source.sparse_pieces(ALONE, labels is not None)):
             ids, has_unknown = self._index.find(piece.examples.ids)
             piece.examples.labels = labels and labels.encode(_checked_labels(piece, labels))
-            yield self.in_order(dataclasses.replace(piece.examples, ids=_small(ids)), has_unknown)
+            yield self.in_order(dataclasses.replace(piece.examples, ids=narrowed(ids)[0]), has_unknown)
 
 
 class _Slots:
@@ -111,14 +104,16 @@ class _Slots:
         return self._index.count if self._direct is None else self._direct
 
     def add(self, keys: HostArray) -> tuple[HostArray, HostArray]:
-        """The ids; and where new keys first occur, unless they are indices."""
+        """The int32 ids; and where new keys first occur, unless they are indices."""
         if self._direct is not None:
-            if (count := max(self._direct, int(keys.max(initial=0)) + 1)) <= _MOST_DIRECT_IDS:
-                self._direct = count
-                return keys, keys[:0]
+            ids, largest = narrowed(keys)
+            if largest < _MOST_DIRECT_IDS:
+                self._direct = max(self._direct, largest + 1)
+                return ids, keys[:0]
             self._index.add(np.arange(self._direct))
             self._direct = None
-        return self._index.add(keys)
+        ids, firsts = self._index.add(keys)
+        return narrowed(ids)[0], firsts
 
     def keys(self, ids: HostArray) -> HostArray:
         return self._index.ids[ids] if self._direct is None else ids
@@ -157,7 +152,7 @@ class SparseSurvey:
         if piece.fields is not None:
             self._fields.append(piece.fields[firsts])
         self._has_values |= examples.values is not None
-        return dataclasses.replace(examples, ids=_small(ids))
+        return dataclasses.replace(examples, ids=ids)
 
     def read_training(self, collect: Callable[[Iterator[Examples]], Result], prefers_classes: bool = False) -> Result:
         """What `collect` makes of the rows."""
@@ -219,18 +214,14 @@ class SparseSurvey:
                 scales = np.append(np.ones(len(older.keys)) if older.scales is None else older.scales, scales)
         if not len(keys):
             raise FormatError(f"{self._source.name} has labels but no index:value pairs, or only zeros")
-        is_distinct = older is None and ranks.count == 1
-        order = (
-            keys.argsort(kind="stable" if kind == LIBSVM else None)
-            if is_distinct
-            else np.unique(keys, return_index=True)[1]
-        )
-        order = order if kind == LIBSVM else order[fields[order].argsort(kind="stable")]
-        field_keys, sizes = (fields[:1], np.array([len(order)])) if kind == LIBSVM else np.unique_counts(fields[order])
-        keys = keys[order]
-        self._coding = SparseCoding(kind, keys, None if scales is None else scales[order], field_keys, sizes.tolist())
+        if kind != LIBSVM or not (keys[1:] > keys[:-1]).all():
+            order = np.unique(keys, return_index=True)[1]
+            order = order if kind == LIBSVM else order[fields[order].argsort(kind="stable")]
+            keys, fields, scales = keys[order], fields[order], None if scales is None else scales[order]
+        field_keys, sizes = (fields[:1].copy(), np.array([len(keys)])) if kind == LIBSVM else np.unique_counts(fields)
+        self._coding = SparseCoding(kind, keys, scales, field_keys, sizes.tolist())
         self._numbers = np.full(self._slots.count + 1, -1, INT32)
-        self._numbers[self._slots.find(keys)] = np.arange(len(keys))  # those of other ranks land in the last
+        self._numbers[self._slots.find(keys)] = np.arange(len(keys), dtype=INT32)  # other ranks' land in the last
         self._slots = _Slots(False)
         return self._coding
 

@@ -10,6 +10,7 @@ import numpy as np
 from nbtensor.core.errors import FormatError
 from nbtensor.io.libsvm import ANY_INDEX, read_lines
 from nbtensor.io.lines import as_number, quoted
+from nbtensor.io.table.ahead import ahead
 from nbtensor.io.table.chunks import Chunk, TextInput
 from nbtensor.io.table.examples import Examples, starts_from
 from nbtensor.io.table.ranks import Ranks
@@ -129,7 +130,7 @@ class SparseFile:
 
     def pieces(self, ranks: Ranks, needs_labels: bool) -> Iterator[SparsePiece]:
         """This rank's rows."""
-        for chunk in self._text.chunks(ranks):
+        for chunk in ahead(self._text.chunks(ranks)):
             if self._kind == LIBSVM:
                 yield _libsvm(chunk, needs_labels)
                 continue

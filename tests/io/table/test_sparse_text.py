@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nbtensor as mx
-from nbtensor.io import text
+from nbtensor.io.table import chunks
 
 
 def read(path, **options):
@@ -32,7 +32,7 @@ def lines_of(matrix, kind, rng):
 @pytest.mark.parametrize("name", ["rows.{}", "{}"])
 @pytest.mark.parametrize("kind", ["svm", "ffm", "vw"])
 def test_each_feature_gets_a_column(tmp_path, monkeypatch, kind, name):
-    monkeypatch.setattr(text, "CHUNK_BYTES", 700)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 700)
     rng = np.random.default_rng(len(name))
     matrix = rng.choice([0, 1, 2, -0.125, 1e-300, 12345.678], (40, 6))
     (path := tmp_path / name.format(kind)).write_text("".join(lines_of(matrix, kind, rng)))
@@ -44,7 +44,7 @@ def test_each_feature_gets_a_column(tmp_path, monkeypatch, kind, name):
 
 
 def test_small_indices_keep_their_columns_when_large_ones_follow(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "CHUNK_BYTES", 16)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 16)
     (tmp_path / "rows").write_text("0 3:1 12:2\n1 7:3 12:4\n" * 2 + "1 3:5 9:6 99999999999:7\n")
     assert read(tmp_path / "rows")[1][[0, 1, 4]].tolist() == [[1, 0, 0, 2, 0], [0, 3, 0, 4, 0], [5, 0, 6, 0, 7]]
 
@@ -77,7 +77,7 @@ def test_repeated_features_add_up_and_unknown_ones_are_dropped(tmp_path):
     ],
 )
 def test_a_bad_line_is_named(tmp_path, monkeypatch, kind, bad, cause):
-    monkeypatch.setattr(text, "CHUNK_BYTES", 100)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 100)
     good = {"svm": "1 1:1\n", "ffm": "1 0:1:1\n", "vw": "1 |a b\n"}[kind]
     (path := tmp_path / f"rows.{kind}").write_text(good * 30 + "\n" + bad + "\n" + good)
     with pytest.raises(ValueError, match=re.escape(f"rows.{kind}, line 32: {cause}")):

@@ -12,7 +12,7 @@ import pytest
 
 import nbtensor as mx
 from nbtensor.io import text
-from nbtensor.io.table import delimited
+from nbtensor.io.table import chunks
 from nbtensor.io.table.table_coding import keys_of
 from table_files import csv_text, purchases, write
 
@@ -24,7 +24,7 @@ CLEAN = csv_text(ROWS)
 def chunking(request, monkeypatch):
     if request.param:
         monkeypatch.setattr(text, "CHUNK_BYTES", 512)
-        monkeypatch.setattr(delimited, "CHUNK_BYTES", 200)
+        monkeypatch.setattr(chunks, "CHUNK_BYTES", 200)
 
 
 def contents(batches):

@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.language import Argument, Rows, inline
-from nbtensor_ops.simd import lowest_bit
+from nbtensor_ops.simd import load_word, lowest_bit
 
 _EACH_BYTE = 0x0101010101010101
 Text = Annotated[Any, Argument("uint8", 1)]
@@ -51,11 +51,9 @@ def read_varied_digits(text: Text, at: int) -> tuple[int, int]:
     """`read_digits` with no branch on the length, which would be mispredicted. It works on 8 bytes as one word."""
     if at + 8 > len(text):
         return read_digits(text, at)
-    word = 0
-    for place in range(8):
-        word |= text[at + place] << 8 * place
-    word ^= _EACH_BYTE * _ZERO
-    length = lowest_bit((word | (word & _EACH_BYTE * 0x7F) + _EACH_BYTE * 0x76) >> 7 & _EACH_BYTE) >> 3
+    word = load_word(text, at) ^ _EACH_BYTE * _ZERO
+    # Only a digit leaves the upper half of its byte clear, before and after adding 6. Carries reach only later bytes.
+    length = lowest_bit((word | word + _EACH_BYTE * 6) & ~(_EACH_BYTE * 0x0F)) >> 3
     if not 0 < length < 8:
         return read_digits(text, at)
     word <<= 64 - 8 * length

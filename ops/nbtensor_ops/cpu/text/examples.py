@@ -39,6 +39,20 @@ def take_runs(entries: Buffer, sources: Buffer, starts: Buffer) -> Buffer:
 
 
 @index_kernel
+def _narrow(lo: int, hi: int, ids: Ids, out: SmallIdsOut) -> int:
+    largest = 0
+    for at in range(lo, hi):
+        out[at], largest = ids[at], max(largest, ids[at])
+    return -largest
+
+
+def narrowed(ids: Buffer) -> tuple[Buffer, int]:
+    """int64 ids as int32; and the largest of them or 0, which tells whether they fit."""
+    out = empty(ids.shape, INT32)
+    return out, -_narrow(len(ids), grain_for(1), ids, out)
+
+
+@index_kernel
 def _mark(lo: int, hi: int, ids: SmallIds, flags: FlagsOut) -> None:
     for at in range(lo, hi):
         flags[ids[at]] = 1

@@ -49,13 +49,6 @@ def _count(lo: int, hi: int, text: Text, cuts: Ids, lines: IdsOut, colons: IdsOu
         lines[piece + 1], colons[piece + 1] = line_count, colon_count
 
 
-def count_lines(text: bytes) -> int:
-    """The number of line feeds, found several times as fast as by `bytes.count`."""
-    lines, colons = zeros((2,), INT64), zeros((2,), INT64)
-    _count(1, 0, np.frombuffer(text, np.uint8), np.array([0, len(text)]), lines, colons)
-    return int(lines[1])
-
-
 def _survey(text: bytes) -> tuple[Buffer, Buffer, Buffer, Buffer]:
     """The text as a buffer, cuts between its lines, and how many lines and colons come before each cut."""
     if not text.endswith(b"\n"):
@@ -67,6 +60,11 @@ def _survey(text: bytes) -> tuple[Buffer, Buffer, Buffer, Buffer]:
     lines, colons = zeros(cuts.shape, INT64), zeros(cuts.shape, INT64)
     _count(len(cuts) - 1, 1, buffer, cuts, lines, colons)
     return buffer, cuts, lines.cumsum(), colons.cumsum()
+
+
+def count_lines(text: bytes) -> int:
+    """The number of line feeds in a text that ends in one, found many times as fast as by `bytes.count`."""
+    return int(_survey(text)[2][-1]) if text else 0
 
 
 def _without_gaps(entries: Buffer, starts: Buffer, stops: Buffer) -> Buffer:
