@@ -52,7 +52,7 @@ def _pair(word: str, columns: _Columns) -> tuple[int, float]:
     if not _INDEX.fullmatch(index):
         raise BadLine(f"the index in {quoted(word)} is not a whole number from 0 up")
     if int(index) >= ANY_INDEX:
-        raise BadLine(f"the index in {quoted(word)} is not below 2**63 - 1")
+        raise BadLine(f"the index in {quoted(word)} is out of range, which ends at 2**63 - 2")
     if int(index) >= columns.size:
         advice = "; a file that counts from 1 needs one more column" if int(index) == columns.size else ""
         raise BadLine(f"index {int(index)} is out of range for {columns.argument}=({columns.size},){advice}")

@@ -81,7 +81,7 @@ def _to_line_end(file: Any, size: int) -> int:
     if not file.seekable():
         return size
     file.seek(size, os.SEEK_CUR)
-    found = file.peek().find(b"\n", 0, size)
+    found = file.peek().find(b"\n", 0, size // 2)
     file.seek(-size, os.SEEK_CUR)
     return size + found + 1
 
