@@ -28,7 +28,7 @@ from nbtensor_ops.cuda.strided import WORDS, as_words
 from nbtensor_ops.dtypes import BFLOAT16
 from nbtensor_ops.formulas import maximum
 from nbtensor_ops.kernel import FLOAT32, FLOAT64, INT64
-from nbtensor_ops.language import Constant
+from nbtensor_ops.language import Constant, inline
 
 _CLIP, _WRAP, _PYTHON, _ABSENT = map(ID_MODES.index, ("clip", "wrap", "python", "absent"))
 _PADDED, _OPTIONAL = map(ID_MODES.index, ("padded", "optional"))
@@ -37,25 +37,32 @@ _FAR = 2**62
 _BAD = -2
 
 
+@inline
+def resolved(ids: Flat, i: int, limit: int, mode: int, is_float: int) -> tuple[int, bool]:
+    """The position of `ids[i]` in one of the `ID_MODES`, and whether the id is bad."""
+    number, is_bad = ids[i], False
+    if is_float and not maths.fabs(number) < element(ids, _FAR):
+        position, is_bad = _FAR if number > 0 else -_FAR, number != number or mode == _WRAP
+    else:
+        position = int(np.int64(number))
+    if position < 0 or position >= limit:
+        if mode == _ABSENT or (mode == _OPTIONAL and position == -1):
+            position = -1
+        elif limit > 0 and (mode == _CLIP or (mode == _PADDED and position == -1)):
+            position = min(max(position, 0), limit - 1)
+        elif limit > 0 and (mode == _WRAP or (mode == _PYTHON and -limit <= position < 0)):
+            position %= limit
+        else:
+            is_bad = True
+    return position, is_bad
+
+
 @kernel([(dtype, dtype.kind == "f") for dtype in _ID_DTYPES])
 def _resolve_ids(
     tasks: int, ids: Flat, limit: int, mode: int, out: IdsOut, reports: int, any_bad: IdsOut, is_float: Constant
 ) -> None:
     for i in own_tasks(tasks):
-        number, is_bad = ids[i], False
-        if is_float and not maths.fabs(number) < element(ids, _FAR):
-            position, is_bad = _FAR if number > 0 else -_FAR, number != number or mode == _WRAP
-        else:
-            position = int(np.int64(number))
-        if position < 0 or position >= limit:
-            if mode == _ABSENT or (mode == _OPTIONAL and position == -1):
-                position = -1
-            elif limit > 0 and (mode == _CLIP or (mode == _PADDED and position == -1)):
-                position = min(max(position, 0), limit - 1)
-            elif limit > 0 and (mode == _WRAP or (mode == _PYTHON and -limit <= position < 0)):
-                position %= limit
-            else:
-                is_bad = True
+        position, is_bad = resolved(ids, i, limit, mode, is_float)
         if is_bad:
             position = _BAD * reports
             if reports:
