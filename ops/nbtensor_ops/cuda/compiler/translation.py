@@ -301,11 +301,16 @@ def _block_memory(typing: Any, model: Any) -> Any:
         return builder.addrspacecast(builder.bitcast(memory, kind.element.as_pointer(_SHARED_SPACE)), values[0].type)
 
     return Pointer(Parameter("buffer", model.held, True, model.pack))(model), lower
+_device_function = cuda.jit(device=True)
+
+
+@_device_function
+def _team_mask(lanes: int) -> Number:
+    return np.int32(((1 << lanes) - 1) << (cuda.threadIdx.x & (_WARP - lanes)))
 
 
 def _shuffle(value: Number, distance: int, lanes: int) -> Number:
-    team = np.int32(((1 << lanes) - 1) << (cuda.threadIdx.x & (_WARP - lanes)))
-    return _from_bits(value, cuda.shfl_xor_sync(team, _as_bits(value), np.int32(distance)))
+    return _from_bits(value, cuda.shfl_xor_sync(_team_mask(lanes), _as_bits(value), np.int32(distance)))
 
 
 def _swap_in_block(value: Number, distance: int) -> Number:
@@ -321,7 +326,6 @@ def _normpdf(x: Number) -> Number:
     return maths.exp(x * maths.like(x, -0.5) * x) * maths.like(x, maths.NORMAL_PEAK)
 
 
-_device_function = cuda.jit(device=True)
 _PRIMITIVES: dict[Callable[..., Any], Any] = {
     maths.like: _like,
     maths.where: _where,
@@ -333,6 +337,7 @@ _PRIMITIVES: dict[Callable[..., Any], Any] = {
     language.element: _element,
     language.replaced: _replaced,
     language.shuffle: _device_function(_shuffle),
+    language.sync_team: _device_function(lambda lanes: cuda.syncwarp(_team_mask(lanes))),
     language.swap_in_block: _device_function(_swap_in_block),
     language.block_memory: _block_memory,
     language.block_barrier: _device_function(lambda: cuda.syncthreads()),
