@@ -72,7 +72,9 @@ class _Grid:
         self.threads = threads
         self.writers: dict[int, int] = {}
         self.readers: dict[int, int] = {}
-        self.offers: dict[int, Any] = {}
+        self.offers: dict[tuple[int, int, bool], Any] = {}
+        # For each address that was written before a `sync_team`, the size of that team.
+        self.published: dict[int, int] = {}
         self.barriers: dict[tuple[int, int], threading.Barrier] = {}
         self.memories: dict[int, _BlockMemory] = {}
 
@@ -83,13 +85,18 @@ class _Grid:
         thread = simulated.index
         barrier = self.barriers.setdefault((thread // lanes, lanes), threading.Barrier(lanes, None, _SHUFFLE_TIMEOUT))
         # Two slots in turn: nobody gets two shuffles ahead of a thread that has yet to read.
-        simulated.turn ^= 1
-        self.offers[2 * thread + simulated.turn] = value
+        turn = simulated.turns[lanes] = not simulated.turns.get(lanes)
+        self.offers[thread, lanes, turn] = value
         try:
             barrier.wait()
         except threading.BrokenBarrierError:
             raise KernelFault("not every thread of a team reached a shuffle") from None
-        return self.offers[2 * (thread ^ distance) + simulated.turn]
+        return self.offers[thread ^ distance, lanes, turn]
+
+    def sync_team(self, lanes: int) -> None:
+        self.published.update(dict.fromkeys(simulated.written, lanes))
+        simulated.written.clear()
+        self.shuffle(None, 0, lanes)
 
 
 class _Pointer:
@@ -114,7 +121,8 @@ class _Pointer:
 
     def __getitem__(self, index: int) -> Any:
         address, thread, pack = self._locate(index), simulated.index, self._pack
-        if self._grid.writers.get(address, thread) != thread:
+        team = self._grid.published.get(address, 1)
+        if self._grid.writers.get(address, thread) // team != thread // team:
             raise KernelFault(f"element {index} is read by one thread and written by another")
         self._grid.readers.setdefault(address, thread)
         if pack:
@@ -132,6 +140,8 @@ class _Pointer:
             if grid.writers.setdefault(address, thread) != thread and new.tobytes() != old.tobytes():
                 raise KernelFault(f"two threads wrote different values to element {index}")
             old[:] = new
+        grid.published.pop(address, None)
+        simulated.written.append(address)
 
 
 def _as_argument(parameter: Parameter, value: Any, grid: _Grid) -> Any:
@@ -147,7 +157,8 @@ def _as_argument(parameter: Parameter, value: Any, grid: _Grid) -> Any:
 
 @cuda.jit
 def _run_thread(variant: Variant, grid: _Grid, shared: list[Any], arguments: list[Any]) -> None:
-    simulated.cuda, simulated.index, simulated.turn = cuda, cuda.grid(1), 0
+    simulated.cuda, simulated.index, simulated.turns = cuda, cuda.grid(1), {}
+    simulated.sync_team, simulated.written = grid.sync_team, []
     simulated.warp, simulated.shuffle, simulated.shared = Simulator.warp, grid.shuffle, shared
     simulated.block_memory, simulated.barriers = grid.block_memory, 0
     with np.errstate(all="ignore"):
