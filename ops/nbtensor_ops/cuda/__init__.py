@@ -47,7 +47,6 @@ from nbtensor_ops.cuda.memory import (
     concatenate,
     copy,
     empty,
-    empty_pool,
     fill,
     from_host,
     full,
@@ -77,3 +76,4 @@ from nbtensor_ops.cuda.unseen import draw_unseen, draw_unseen_by_gaps, draw_unse
 from nbtensor_ops.cuda.updates import update, update_by_row
 from nbtensor_ops.cuda.vision.convolution import convolve, convolve_transposed, convolve_weight_gradient
 from nbtensor_ops.cuda.vision.pooling import gather_chosen, max_pool, scatter_chosen
+from nbtensor_ops.cuda.workspace import empty_pool
