@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbtensor.core import storage
 from nbtensor.core.array import Array, Hollow, Tensor, wrap
-from nbtensor.core.context import backend_of
+from nbtensor.core.context import Context, backend_of
 from nbtensor.core.derived import Derivation
 from nbtensor.core.graph import Entry, Node, ancestors
 from nbtensor.core.modes import local
@@ -43,13 +43,18 @@ def _unobserved(node: Node) -> Callable[..., Any]:
     return getattr(run, "unobserved", run)
 
 
+def on_one_device(contexts: Iterable[Context]) -> bool:
+    """Whether all are the same GPU, or none is a GPU."""
+    return len({ctx if ctx.device_type == "gpu" else None for ctx in contexts}) <= 1
+
+
 class Program:
     """Computes `outputs` from the variables of a trace, in their order, with no dispatch.
 
     It runs the nodes that the outputs or a write to an input depend on, and leaves the entries in
     `keep` alive for a backward Program. A run has no state outside its slots, so threads can share it.
     What operators that `remember` make of the variables in `parameters` is kept with those arrays, and needs `call`.
-    With `jit`, a Program that is all on the CPU generates kernels, and replays them natively.
+    With `jit`, a Program that is all on one device generates kernels, and replays them natively.
     """
 
     def __init__(
@@ -64,7 +69,7 @@ class Program:
         self.variables = list(trace.variables)
         roots = [*outputs, *keep, *[(node, 0) for node in trace.nodes if node.op.writes]]
         self.traced_nodes = [node for node in ancestors(roots) if node.op is not None]
-        jit = jit and all(node.plan.spec.ctx.device_type != "gpu" for node in (*self.variables, *self.traced_nodes))
+        jit = jit and on_one_device(node.plan.spec.ctx for node in (*self.variables, *self.traced_nodes))
         graph = fuse(self.traced_nodes, roots, parameters, jit)
         runs = {node: graph.runs[node] for node in graph.walk()}
         named = (*self.variables, *self.traced_nodes, *graph.origins)

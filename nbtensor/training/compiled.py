@@ -4,7 +4,7 @@ import functools
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,15 +16,18 @@ from nbtensor.core.held_signals import uninterrupted
 from nbtensor.core.modes import Scope
 from nbtensor.core.writes import any_watched, memory_id, note_write, note_writes
 from nbtensor.engine.gradient_buffers import store_gradients
-from nbtensor.engine.program import Program
+from nbtensor.engine.program import Program, on_one_device
 from nbtensor.optimizer.base import Index
 from nbtensor.optimizer.fused import Fused
 from nbtensor.optimizer.rules import state_arrays, stores_every_row
 from nbtensor.optimizer.updater import Updater
 from nbtensor.training.tracing import StepTrace
-from nbtensor.training.updates import Target, record_updates
+from nbtensor.training.updates import Target, Updates, record_updates
 from nbtensor_ops.launcher import IS_NATIVE
 from nbtensor_ops.update_rules import STEP_NUMBERS
+
+if TYPE_CHECKING:
+    from nbtensor.training.on_gpu import GpuStep
 
 _call: Callable[[Any], object] = operator.call
 _storage_of = operator.attrgetter("_data")
@@ -37,8 +40,8 @@ def _why_not_native(updater: Updater, index: Index, name: str, weight: Tensor) -
         return f"the optimizer {type(optimizer).__name__} has Python in its update"
     if leaf is None or leaf.grad_req != "write":
         return f"the gradient of {name} is added to an earlier one"
-    if weight.ctx.device_type == "gpu" or not is_float(weight._spec.dtype) or not weight.size * weight.ndim:
-        return f"{name} is not a floating-point array with axes on the CPU"
+    if not is_float(weight._spec.dtype) or not weight.size * weight.ndim:
+        return f"{name} is not a floating-point array with axes"
     if updater._has_master(weight):
         return f"{name} is not a float32 or float64 array, and multi_precision steps a copy of it"
     updater._prepare(index, leaf.grad, weight)
@@ -68,6 +71,8 @@ class StepProgram:
         }
         for index in self.stepped:
             reason = reason or _why_not_native(updater, index, *weights[index])
+        if not on_one_device(weights[index][1].ctx for index in self.stepped):
+            reason = reason or "the weights are on several devices"
         self.reason = reason
         native = {} if reason else self.stepped
         self._indices, self._leaves = [*native], [self._leaf(trace, node) for node in native.values()]
@@ -86,6 +91,12 @@ class StepProgram:
         self._growing = [(x.arrays[0], x.arrays[0]._spec) for x in targets if x.gradient.shape != x.arrays[0].shape]
         self._numbers = np.zeros(STEP_NUMBERS * len(targets))
         self._pack_numbers = functools.partial(struct.Struct(f"{self._numbers.size}d").pack_into, self._numbers.data, 0)
+        self._gpu: GpuStep | None = None
+        if targets and self._weights[0].ctx.device_type == "gpu":
+            from nbtensor.training import on_gpu  # a CPU program never loads the CUDA kernels
+
+            self._gpu = on_gpu.GpuStep(self._weights, self._numbers)
+            self._pack_numbers = self._gpu.pack_numbers
         self._settings = (optimizer, optimizer.lazy_update, targets[0].rule) if targets else None
         with trace.active(), Scope(False, True):
             self._updates = record_updates(
@@ -94,6 +105,7 @@ class StepProgram:
         updated = {*native.values()}
         buffered = [node for node in trace.gradients if node not in updated]
         self._buffered = [self._leaf(trace, node) for node in buffered]
+        self._has_more_outputs = bool(extras or buffered)
         arrays = [*extras, *[trace.gradients[node] for node in buffered]]
         frozen = {node for node, array in trace.captured.items() if array._entry is None}
         outputs = [*trace.results, *map(trace.entry_of, arrays)]
@@ -117,9 +129,9 @@ class StepProgram:
         return gradient * 1 if source is not None and memory_id(source) in map(memory_id, self._arrays) else gradient
 
     @property
-    def update_launches(self) -> list[tuple[str, str]]:
-        """The kernel of each launch of `update`, and the weights that it serves."""
-        return self._updates.launches
+    def updates(self) -> Updates:
+        """What `update` replays."""
+        return self._updates
 
     def is_current(self) -> bool:
         """Whether the same arrays need gradients as when it was made, and the optimizer's rule and states stand."""
@@ -144,7 +156,11 @@ class StepProgram:
 
     def compute(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Any]]:
         """Go forward and backward. Returns the results, and what `update` takes."""
-        outputs, slots = self.program.call([*inputs, *self._captured])
+        if self._gpu is None:
+            outputs, slots = self.program.call([*inputs, *self._captured])
+        else:
+            is_looked_at = self._has_more_outputs or any_watched(self._arrays)
+            outputs, slots = self._gpu.compute(self.program, [*inputs, *self._captured], is_looked_at)
         if self._buffered:
             gradients, outputs = outputs[-len(self._buffered) :], outputs[: -len(self._buffered)]
             with Scope(False, None):
@@ -160,10 +176,22 @@ class StepProgram:
             for array in target.arrays:
                 note_write(array, rows)
 
+    def _update_on_gpu(self, gpu: "GpuStep", arguments: Sequence[Any], slots: list[Any], done: list[object]) -> None:
+        """A check may still fail, so the writes are noted afterwards, unless a watcher has had the checks done."""
+        if is_watched := any_watched(self._arrays):
+            self._note_rows(arguments)
+        gpu.update(self._updates.run, arguments, slots)
+        done.append(None)
+        if not is_watched:
+            note_writes(self._arrays)
+        for leaf in self._leaves:
+            leaf.is_fresh = False
+        forget_derived(*self._weights)
+
     def update(self, slots: list[Any], rescale_grad: float, undo: list[Any], is_held: bool = False) -> None:
         """Count the step, update the weights, and empty the log `undo`. Either all of that happens or none."""
-        # A signal could stop the portable replay half way, or have a checkpoint saved between the note and the write.
-        if not is_held and (not IS_NATIVE or any_watched(self._arrays)):
+        # A signal could stop a replay in Python half way, or have a checkpoint saved between the note and the write.
+        if not is_held and (not IS_NATIVE or self._gpu or any_watched(self._arrays)):
             return uninterrupted(functools.partial(self.update, slots, rescale_grad, undo, True))
         if self._growing and any(weight._spec is not spec for weight, spec in self._growing):
             self._updates = self._updates.recorded_again()
@@ -177,6 +205,9 @@ class StepProgram:
                 numbers += optimizer._count_step(index, weight, rescale_grad)
             self._pack_numbers(*numbers)
             arguments = *map(slots.__getitem__, self._reads), *map(_storage_of, self._arrays), self._numbers
+            if self._gpu is not None:
+                self._update_on_gpu(self._gpu, arguments[:-1], slots, done)
+                return undo.clear()
             if is_held and any_watched(self._arrays):
                 self._note_rows(arguments)
             else:

@@ -8,25 +8,24 @@ import numpy as np
 
 from nbtensor.core.arguments import FLOAT64, INT64
 from nbtensor.core.array import Tensor
+from nbtensor.core.context import backend_of, cpu
 from nbtensor.core.graph import Entry
 from nbtensor.core.spec import DENSE, Spec
 from nbtensor.engine.fusion.graph import spec_at
 from nbtensor.engine.lowering.jit import generates_kernels
+from nbtensor.engine.lowering.machines import machine_of
 from nbtensor.engine.tracing import Trace
 from nbtensor.operators.elementwise.pointwise import Rule
 from nbtensor.training.row_terms import Read, TermFinder, with_places
 from nbtensor_ops import update_rules
 from nbtensor_ops.backend import HostArray
 from nbtensor_ops.codegen.row_steps import RowUpdate, sums_in
-from nbtensor_ops.codegen.row_updates import can_fuse, in_groups, record_row_updates
-from nbtensor_ops.cpu import updates
-from nbtensor_ops.cpu.lookup.grouping import NO_IDS
-from nbtensor_ops.kernel import grain_for
+from nbtensor_ops.codegen.row_updates import can_fuse, in_groups
 from nbtensor_ops.recording import Place, Recording
 
 
 class Target(NamedTuple):
-    """A floating-point weight on the CPU that stores every row, with states that do too, and its traced gradient.
+    """A floating-point weight that stores every row, with states that do too, and its traced gradient.
 
     A row-sparse gradient steps only its own rows.
     """
@@ -63,7 +62,8 @@ class Updates(NamedTuple):
         if None in reads:
             return None
         found = [(values[self.reads.index(entry)], attribute) for entry, attribute in reads]
-        rows = np.concatenate([getattr(x, attribute) if attribute else x for x, attribute in found], axis=None)
+        to_host = backend_of(self.targets[target].arrays[0].ctx).to_host
+        rows = np.concatenate([to_host(getattr(x, name) if name else x) for x, name in found], axis=None)
         return rows[rows >= 0]
 
 
@@ -96,17 +96,6 @@ def _gradient(finder: TermFinder, entry: Entry, weight: Tensor) -> Any:
     return _Stored(Read(entry, "values"), Read(entry, "indices"))
 
 
-def _record_stored(recording: Recording, update: RowUpdate) -> None:
-    rule, weight, states, hyper, (values, rows) = update
-    numbers, width = [hyper.cell(at) for at in range(update_rules.STEP_NUMBERS)], weight.size // weight.shape[0]
-    size, grain = weight.shape[0] if rows is None else rows.size, grain_for(2 * width + 16)
-    arguments = NO_IDS if rows is None else rows, values.view((size, width)), weight
-    if rows is None and rule is not update_rules.row_adagrad:
-        size, grain = -(-weight.size // updates._DENSE_SPAN), 16
-    launch, others = updates.step_kernel(rule, weight, states, numbers)
-    recording.launch(launch, size, grain, *arguments, *others)
-
-
 def record_updates(trace: Trace, targets: Sequence[Target]) -> Updates:
     """The updates of `targets`. Call it in the active `trace`, to which it may add what the updates read."""
     finder = TermFinder(trace)
@@ -117,7 +106,8 @@ def _recorded(targets: Sequence[Target], gradients: list[Any]) -> Updates:
     wanted = list[Read]()
     with_places((*gradients,), wanted.append)
     reads = {entry: at for at, entry in enumerate(dict.fromkeys(read.entry for read in wanted))}
-    recording, arguments, count = Recording(), itertools.count(len(reads)), update_rules.STEP_NUMBERS
+    machine = machine_of(targets[0].arrays[0].ctx if targets else cpu())
+    recording, arguments, count = machine.recording(), itertools.count(len(reads)), update_rules.STEP_NUMBERS
     places = {x: _place_of(recording, reads[x.entry], spec_at(x.entry), x.attribute) for x in dict.fromkeys(wanted)}
     tables = [[_all_rows(recording, next(arguments), array._spec) for array in target.arrays] for target in targets]
     hyper = recording.input(next(arguments), None, (len(targets), count), FLOAT64)
@@ -130,9 +120,9 @@ def _recorded(targets: Sequence[Target], gradients: list[Any]) -> Updates:
     launches: list[tuple[str, str]] = []
     for group in [*groups, *[[step] for step in steps if type(step.gradient) is _Stored]]:
         if type(group[0].gradient) is _Stored:
-            _record_stored(recording, group[0])
+            machine.record_stored(recording, group[0], *group[0].gradient)
         else:
-            record_row_updates(recording, group)
+            machine.record_row_updates(recording, group)
         served = ", ".join([names[step.weight] for step in group])
         launches += [(kernel, served) for kernel in recording.kernel_names[len(launches) :]]
     return Updates(targets, gradients, [*reads], recording.finish(), launches)

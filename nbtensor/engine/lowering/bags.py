@@ -40,17 +40,23 @@ class CheckedBags(_OnBags):
         return [positions, self._indptr(plan, offsets, len(ids))]
 
 
+def bag_limits(op: CheckedBags, plan: Plan) -> tuple[int, int] | None:
+    """The `checked_limit` of the ids, and that of the offsets."""
+    if any(spec.dtype not in _ID_DTYPES or not spec.size for spec in plan.inputs) or abs(op.padding or 0) >= 2**63:
+        return None
+    ids, offsets = plan.inputs
+    return min(op.table_shape[0], first_ambiguous(ids.dtype)), min(ids.size + 1, first_ambiguous(offsets.dtype))
+
+
 @lowering_of.register
 def _lower_check(op: CheckedBags, plan: Plan) -> Lowering | None:
-    if any(spec.dtype not in _ID_DTYPES or not spec.size for spec in plan.inputs) or abs(op.padding or 0) >= 2**63:
+    if (limits := bag_limits(op, plan)) is None:
         return None
 
     def lower(recording: Recording, outputs: list[Place], ids: Place, offsets: Place) -> None:
-        # Floats that may have been rounded fail as well.
-        limit, count = min(op.table_shape[0], first_ambiguous(ids.dtype)), ids.size
-        bounds = min(count + 1, first_ambiguous(offsets.dtype)), count
+        limit, count = limits[0], ids.size
         check = bags.resolve_offsets[offsets.dtype]
-        recording.launch(check, offsets.size, 0, offsets, *bounds, outputs[1], may_fail=True)
+        recording.launch(check, offsets.size, 0, offsets, limits[1], count, outputs[1], may_fail=True)
         arguments: tuple[Any, Any] = limit, indexing.ID_MODES.index("raise")
         if op.padding is None:
             check = indexing._resolve_ids[ids.dtype, ids.dtype.kind == "f"]

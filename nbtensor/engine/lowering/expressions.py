@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.core.arguments import FLOAT32, FLOAT64, Shape
+from nbtensor.core.context import backend_of, cpu
 from nbtensor.core.graph import Node
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan
@@ -72,7 +73,7 @@ class _Builder:
     def apply(self, formula: Callable[..., Any], *operands: View, numbers: Sequence[float] = ()) -> View:
         shape = np.broadcast_shapes(*[view.shape for view in operands])
         if not numbers and len(operands) < 3 and all(view.store.constant is not None for view in operands):
-            backend, values = self.plan.backend, [np.full(1, view.store.constant, self.plan.dtype) for view in operands]
+            backend, values = backend_of(cpu()), [np.full(1, view.store.constant, self.plan.dtype) for view in operands]
             result: Any = (backend.unary if len(values) == 1 else backend.binary)(formula, *values)
             return self.constant(result.item(), shape)
         target = View.whole(Store(math.prod(shape)), shape)

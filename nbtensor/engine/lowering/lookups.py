@@ -51,14 +51,21 @@ class Positions(Op):
         return positions_of(plan.backend, ids, self.limit, self.mode, self.caller)
 
 
-@lowering_of.register
-def _lower_positions(op: Positions, plan: Plan) -> Lowering | None:
+def checked_limit(op: Positions, plan: Plan) -> int | None:
+    """The limit with which a kernel also refuses floats that may have been rounded, or None if no kernel can check."""
     dtype, limit = plan.inputs[0].dtype, op.limit
     exact = first_ambiguous(dtype)
     may_be_rounded = dtype.kind == "f" and (op.mode == "wrap" or limit > exact)
     if dtype not in _ID_DTYPES or (may_be_rounded and op.mode not in ("raise", "padded")):
         return None
-    arguments = min(limit, exact), indexing.ID_MODES.index(op.mode)  # floats that may have been rounded fail as well
+    return int(min(limit, exact))
+
+
+@lowering_of.register
+def _lower_positions(op: Positions, plan: Plan) -> Lowering | None:
+    if (limit := checked_limit(op, plan)) is None:
+        return None
+    dtype, arguments = plan.inputs[0].dtype, (limit, indexing.ID_MODES.index(op.mode))
 
     def lower(recording: Recording, outputs: list[Place], ids: Place) -> None:
         resolve = indexing._resolve_ids[dtype, dtype.kind == "f"]

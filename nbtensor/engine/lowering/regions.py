@@ -12,11 +12,11 @@ from nbtensor.core.graph import Entry
 from nbtensor.engine.fusion.graph import spec_at
 from nbtensor.engine.lowering.calls import Call, joined
 from nbtensor.engine.lowering.expressions import express
-from nbtensor.engine.lowering.rules import Lowered, lowering_of
+from nbtensor.engine.lowering.machines import machine_of
+from nbtensor.engine.lowering.rules import Lowered
 from nbtensor.operators.reductions.reduce import Sum
 from nbtensor.operators.shape.joining import Concat
 from nbtensor.operators.shape.reshaping import Reshaping
-from nbtensor_ops.codegen.regions import record_region
 from nbtensor_ops.codegen.statements import Statement, Store, View
 from nbtensor_ops.recording import Place, Recording
 
@@ -140,7 +140,7 @@ class _Gatherer:
             del self._open[member.statements[-1].target.store]
         call = region.members[0].call
         is_alone = len(region.members) == 1 and all(map(self._is_in_memory, call.inputs))
-        if is_alone and (region.largest >= _LARGE or lowering_of(call.op, call.plan)):
+        if is_alone and (region.largest >= _LARGE or machine_of(call.plan.spec.ctx).lowering_of(call.op, call.plan)):
             self._place_alone(call)  # its own kernel is built already
         else:
             self.steps.append(region)
@@ -192,11 +192,11 @@ class _Gatherer:
 
     def _as_call(self, region: _Region, statements: list[Statement], inputs: list[Store]) -> Call:
         outputs = [store for store in dict.fromkeys(s.target.store for s in statements) if store in self._needed]
-        count, dtype = max(region.counts), region.members[0].call.plan.dtype
+        counts, spec = region.counts, region.members[0].call.plan.spec
 
         def lower(recording: Recording, results: list[Place], *arguments: Place) -> None:
             places = dict(zip((*inputs, *outputs), (*arguments, *results), strict=True))
-            record_region(recording, statements, count, places, dtype)
+            machine_of(spec.ctx).record_region(recording, statements, counts, places, spec.dtype)
 
         op = Lowered(name="_region", lowering=lower, parts=tuple(member.call.op.name for member in region.members))
         names = [[self._names[store] for store in stores] for stores in (inputs, outputs)]

@@ -12,7 +12,8 @@ from nbtensor.core.plan import prepared
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 from nbtensor.engine.fusion.graph import spec_at
 from nbtensor.engine.lowering.calls import Call, joined
-from nbtensor.engine.lowering.rules import CsrPlace, Lowered, Lowering, lowering_of
+from nbtensor.engine.lowering.machines import machine_of
+from nbtensor.engine.lowering.rules import CsrPlace, Lowered, Lowering
 from nbtensor.operators.lookup.padded import FindsRows
 from nbtensor_ops.recording import Place, Recording
 
@@ -36,7 +37,7 @@ def _lowering(call: Call) -> Lowering | None:
     is_plain = all(x.stype != ROW_SPARSE for x in plan.inputs) and all(x.stype == DENSE for x in plan.outputs)
     if not is_plain or plan.is_fallback or (op.writes and not isinstance(op, Lowered)):
         return None
-    return lowering_of(op, plan)
+    return machine_of(plan.spec.ctx).lowering_of(op, plan)
 
 
 def _input(recording: Recording, argument: int, entry: Entry) -> Place | CsrPlace:
@@ -65,7 +66,7 @@ def _recorded(items: Sequence[_Item], results: dict[Entry, Entry], may_fail: boo
     """One call for `items`. `results` maps each entry whose memory is returned to the name that it goes by."""
     made = {entry for call, _ in items for entry in call.outputs}
     inputs = [*dict.fromkeys(entry for call, _ in items for entry in call.inputs if entry not in made)]
-    recording = Recording()
+    recording = machine_of(items[0][0].plan.spec.ctx).recording()
     launches: list[tuple[str, tuple[str, ...]]] = []
     places: dict[Entry, Any] = {entry: _input(recording, at, entry) for at, entry in enumerate(inputs)}
     for entry, name in results.items():

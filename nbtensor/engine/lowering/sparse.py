@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from nbtensor.core.arguments import FLOAT16, FLOAT32, FLOAT64, INT64
+from nbtensor.core.arguments import FLOAT32, FLOAT64, INT64
 from nbtensor.core.graph import Entry
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan, traced_plan
@@ -14,6 +14,7 @@ from nbtensor.engine.fusion.past_lookups.operators import MappedDot
 from nbtensor.engine.lowering.bags import CheckedBags
 from nbtensor.engine.lowering.calls import Call, joined, new_entry
 from nbtensor.engine.lowering.lookups import AllRows, all_rows
+from nbtensor.engine.lowering.machines import machine_of
 from nbtensor.engine.lowering.rules import CsrPlace, Lowered, Lowering, lowering_of
 from nbtensor.operators.elementwise.binary import Binary
 from nbtensor.operators.elementwise.scalar import WithScalar
@@ -22,10 +23,9 @@ from nbtensor.operators.linalg.dot import Dot
 from nbtensor.operators.lookup.bags import _OnBags, _Pool, _PoolCsr, _Sizes
 from nbtensor.operators.lookup.rows import _CountEntries
 from nbtensor_ops.codegen.entries import OWN, Applied, Entries, Scales
-from nbtensor_ops.codegen.pooling import Pooling, record_poolings
+from nbtensor_ops.codegen.pooling import Pooling
 from nbtensor_ops.cpu.lookup.bags import count_ids
 from nbtensor_ops.cpu.lookup.grouping import NO_IDS
-from nbtensor_ops.cpu.movement.conversion import convert_into
 from nbtensor_ops.dtypes import computing_dtype
 from nbtensor_ops.kernel import grain_for
 from nbtensor_ops.recording import Place, Recording
@@ -101,16 +101,11 @@ class _Products(NamedTuple):
                 entries, places[inputs[0]] = Entries(first.indices, first.indptr), first.values
             else:
                 entries = Entries(first, arguments[1], self.has_padding)
-            sums = [recording.temporary(out.shape, FLOAT32) if out.dtype == FLOAT16 else out for out in outputs]
             poolings = [
                 Pooling(out, places[x.table], Scales(places[x.weights], x.of_weights), x.of_table)
-                for out, x in zip(sums, self.members, strict=True)
+                for out, x in zip(outputs, self.members, strict=True)
             ]
-            record_poolings(recording, entries, poolings)
-            for out, wide in zip(outputs, sums, strict=True):
-                if wide is not out:
-                    convert_into(recording, out, wide)
-                    recording.release(wide)
+            machine_of(self.members[0].call.plan.spec.ctx).record_poolings(recording, entries, poolings)
 
         calls = [member.call for member in self.members]
         op = Lowered(name="_sparse_products", lowering=lower, parts=tuple(call.op.name for call in calls))
@@ -191,8 +186,7 @@ class _Gatherer:
 
     def _add_sizes(self, call: Call, has_padding: bool) -> None:
         def lower(recording: Recording, outputs: list[Place], positions: Place, indptr: Place) -> None:
-            padded = positions if has_padding else NO_IDS
-            recording.launch(count_ids[INT64], outputs[0].size, grain_for(16), indptr, padded, outputs[0])
+            machine_of(call.plan.spec.ctx).record_sizes(recording, indptr, positions if has_padding else None, *outputs)
 
         op = Lowered(name=call.op.name, lowering=lower, parts=(call.op.name,))
         self.steps.append(joined(op, self._bags(call), call.outputs, call.label))

@@ -31,7 +31,7 @@ class BoundSource(Source):
             self._itemsizes[self._buffers[key]] = place.dtype.itemsize
         return self._buffers[key]
 
-    def number(self, stem: str, value: Count | float) -> str:
+    def number(self, stem: str, value: Any) -> str:
         """The name of a scalar. A float arrives in the kernel's dtype."""
         self._arguments.append(value)
         return self.parameter(stem, Argument(None if isinstance(value, float) else "int64", 0))

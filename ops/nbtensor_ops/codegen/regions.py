@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbtensor_ops.codegen.source import Source
-from nbtensor_ops.codegen.stages import SCALARS, Stage, in_stages
+from nbtensor_ops.codegen.stages import SCALARS, Stage, in_stages, merged_axes
 from nbtensor_ops.codegen.statements import Statement, Store, View
 from nbtensor_ops.cpu.partial_sums import add_partial_sums
 from nbtensor_ops.cpu.reductions import fold, padded
@@ -34,18 +34,6 @@ def _tile_size(widest: int, stacked: int) -> int:
     """Samples in a tile. Totals are summed tile by tile, so this must depend on shapes alone."""
     size = max(_USUAL_TILE // widest // LANES, 1) * LANES
     return max(min(size, _LARGEST_TILE // widest, _STACK // max(stacked, 1)), 1)
-
-
-def _merged_axes(shape: Sequence[int], views: Sequence[View]) -> list[tuple[int, int]]:
-    """The first and the last axis of each run that every view crosses with one stride."""
-    strides = [part.strides for view in views for part in (view, view.rows) if part is not None]
-    runs = [(0, 0)]
-    for axis in range(1, len(shape)):
-        if all(own[axis - 1] == own[axis] * shape[axis] for own in strides):
-            runs[-1] = runs[-1][0], axis
-        else:
-            runs.append((axis, axis))
-    return runs
 
 
 class _Writer:
@@ -176,7 +164,7 @@ class _Writer:
         source, targets = self.source, [statement.target for statement in stage.statements]
         operands = [view for statement in stage.statements for view in statement.operands]
         loaded = [view for view in dict.fromkeys(operands) if view.store.constant is None and view not in targets]
-        runs = _merged_axes(stage.shape, [*loaded, *[view for view in targets if view.store in self.buffers]])
+        runs = merged_axes(stage.shape, [*loaded, *[view for view in targets if view.store in self.buffers]])
         # A sum along the last axis stays in a register from the outermost loop on beyond which its target stands still.
         depths = {}
         for statement in stage.statements:

@@ -8,13 +8,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from nbtensor_ops import update_rules
 from nbtensor_ops.codegen.bound import CACHE_LINE, BoundSource
 from nbtensor_ops.codegen.buckets import CURSOR_GAP, MOST_ROWS, Buckets, Dealt, deal, parts_in
 from nbtensor_ops.codegen.entries import Entries
 from nbtensor_ops.codegen.row_steps import RowUpdate, TableWriter, padded, sums_in
 from nbtensor_ops.codegen.slots import SUM_BYTES, Slots, slots_for
+from nbtensor_ops.cpu import updates as stored_updates
+from nbtensor_ops.cpu.lookup.grouping import NO_IDS
 from nbtensor_ops.dtypes import computing_dtype
-from nbtensor_ops.recording import DType, Recording
+from nbtensor_ops.kernel import grain_for
+from nbtensor_ops.recording import DType, Place, Recording
 from nbtensor_ops.summation import TERMS_PER_BLOCK
 
 _FEWEST_SLOTS = 4
@@ -137,6 +141,18 @@ def record_row_updates(recording: Recording, updates: Sequence[RowUpdate]) -> No
     source.launch(recording, buckets.total, buckets.size)
     for own in dealt.values():
         own.release(recording)
+
+
+def record_stored(recording: Recording, update: RowUpdate, values: Place, rows: Place | None) -> None:
+    """Record an update from the `values` of a gradient, for some distinct `rows` or else for all."""
+    rule, weight, states, hyper, _ = update
+    numbers, width = [hyper.cell(at) for at in range(update_rules.STEP_NUMBERS)], weight.size // weight.shape[0]
+    size, grain = weight.shape[0] if rows is None else rows.size, grain_for(2 * width + 16)
+    arguments = NO_IDS if rows is None else rows, values.view((size, width)), weight
+    if rows is None and rule is not update_rules.row_adagrad:
+        size, grain = -(-weight.size // stored_updates._DENSE_SPAN), 16
+    launch, others = stored_updates.step_kernel(rule, weight, states, numbers)
+    recording.launch(launch, size, grain, *arguments, *others)
 
 
 def in_groups(updates: Sequence[RowUpdate]) -> list[list[RowUpdate]]:

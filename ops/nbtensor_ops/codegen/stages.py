@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from nbtensor_ops.codegen.statements import Statement, Store, View, joint_stride
@@ -34,19 +34,37 @@ def _by_sample(view: View, count: int, is_positions: bool = False) -> View:
     return view._replace(shape=(count, *sizes), strides=(step, *strides), rows=rows)
 
 
+def merged_axes(shape: Sequence[int], views: Sequence[View]) -> list[tuple[int, int]]:
+    """The first and the last axis of each run that every view crosses with one stride."""
+    strides = [part.strides for view in views for part in (view, view.rows) if part is not None]
+    runs = [(0, 0)]
+    for axis in range(1, len(shape)):
+        if all(own[axis - 1] == own[axis] * shape[axis] for own in strides):
+            runs[-1] = runs[-1][0], axis
+        else:
+            runs.append((axis, axis))
+    return runs
+
+
 def _is_scattered(view: View) -> bool:
     """Whether neighbours along the last axis are neither neighbours in memory nor the same."""
     return view.strides[-1] not in (0, 1) or (view.rows is not None and view.rows.strides[-1] != 0)
 
 
-def _vectorisable(statement: Statement, count: int) -> Iterator[Statement]:
-    """The statement by sample, after copies of the operands that vectors cannot load."""
-    target, operands = _by_sample(statement.target, count), [_by_sample(view, count) for view in statement.operands]
+def by_sample(statement: Statement, count: int) -> Statement:
+    """`statement` with one first axis for its `count` samples."""
+    operands = tuple(_by_sample(view, count) for view in statement.operands)
+    return statement._replace(target=_by_sample(statement.target, count), operands=operands)
+
+
+def _vectorisable(statement: Statement) -> Iterator[Statement]:
+    """The statement, after copies of the operands that vectors cannot load."""
+    operands = [*statement.operands]
     for at, view in enumerate(operands):
         if _is_scattered(view) and (statement.formula or statement.sums):
             operands[at] = View.whole(Store(math.prod(view.shape)), view.shape)
             yield Statement(operands[at], None, (view,))
-    yield statement._replace(target=target, operands=tuple(operands))
+    yield statement._replace(operands=tuple(operands))
 
 
 def _mode(statement: Statement) -> str:
@@ -59,13 +77,18 @@ def _mode(statement: Statement) -> str:
 
 
 def in_stages(statements: Sequence[Statement], count: int) -> tuple[list[Stage], set[Store]]:
-    """The stages for `count` samples, and the stores that one stage leaves in memory for another."""
+    """The CPU's stages for `count` samples. See `staged`."""
+    return staged([part for whole in statements for part in _vectorisable(by_sample(whole, count))], _mode)
+
+
+def staged(statements: Iterable[Statement], mode: Callable[[Statement], str]) -> tuple[list[Stage], set[Store]]:
+    """The stages of statements `by_sample`, and the stores that one stage leaves in memory for another."""
     stages: list[Stage] = []
     # For each store: the last stage that writes it, and the view through which that stage has all of it in registers.
     written: dict[Store, tuple[int, View | None]] = {}
     passed_on: set[Store] = set()
-    for statement in [part for whole in statements for part in _vectorisable(whole, count)]:
-        target, kind = statement.target, (statement.target.shape, _mode(statement))
+    for statement in statements:
+        target, kind = statement.target, (statement.target.shape, mode(statement))
         reads = [(view, *written[view.store]) for view in statement.operands if view.store in written]
         earliest = max([at + (view != held or stages[at][:2] != kind) for view, at, held in reads], default=0)
         number = next((at for at in range(earliest, len(stages)) if stages[at][:2] == kind), len(stages))

@@ -1,0 +1,1 @@
+"""The CUDA form of what `codegen` describes, and its replay with no wait between the launches."""
