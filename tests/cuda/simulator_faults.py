@@ -5,7 +5,7 @@ import pytest
 
 from nbtensor_ops.cuda import memory
 from nbtensor_ops.cuda.kernel import Variant
-from nbtensor_ops.cuda.language import Ids, IdsOut, PacksOut, block_memory, element, shuffle, thread_index
+from nbtensor_ops.cuda.language import Ids, IdsOut, PacksOut, block_memory, element, shuffle, sync_team, thread_index
 from nbtensor_ops.cuda.runtime import simulator
 
 INT64, FLOAT32 = np.dtype("int64"), np.dtype("float32")
@@ -21,6 +21,13 @@ def collides(tasks: int, out: IdsOut):
 
 def reads_a_neighbour(tasks: int, out: IdsOut):
     out[thread_index()] = out[(thread_index() + 8) % 16]
+
+
+def reads_beyond_its_team(tasks: int, out: IdsOut):
+    out[thread_index()] = 1
+    sync_team(2)
+    shuffle(0, 2, 4)
+    out[thread_index() + 4] = out[thread_index() ^ 2]
 
 
 def writes_an_input(tasks: int, x: Ids):
@@ -48,6 +55,7 @@ def stores_packs(tasks: int, out: PacksOut):
         (overruns, INT64, (1, 4), "outside a buffer"),
         (collides, INT64, (1, 4), "different values"),
         (reads_a_neighbour, INT64, (2, 8), "written by another"),
+        (reads_beyond_its_team, INT64, (1, 4), "written by another"),
         (writes_an_input, INT64, (1, 4), "wrote to an input"),
         (diverges, INT64, (1, 4), "reached a shuffle"),
         (skips_a_barrier, INT64, (1, 4), "no barrier"),
