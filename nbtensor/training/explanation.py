@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from nbtensor.engine.lowering.replays import Replay
+from nbtensor.engine.lowering.calls import Replay
 from nbtensor.training.compiled import StepProgram
 
 

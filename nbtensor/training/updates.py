@@ -120,7 +120,8 @@ def _recorded(targets: Sequence[Target], gradients: list[Any]) -> Updates:
     launches: list[tuple[str, str]] = []
     for group in [*groups, *[[step] for step in steps if type(step.gradient) is _Stored]]:
         if type(group[0].gradient) is _Stored:
-            machine.record_stored(recording, group[0], *group[0].gradient)
+            stored: Any = group[0].gradient  # it now has places
+            machine.record_stored(recording, group[0], *stored)
         else:
             machine.record_row_updates(recording, group)
         served = ", ".join([names[step.weight] for step in group])

@@ -108,8 +108,8 @@ class Recording:
         sizes = (Late(0, {(_SIZE, number): 1}),) if shape is None else tuple(shape)
         return Place(Late(0, {(_ADDRESS, number): 1}), sizes, dtype)
 
-    def output(self, shape: Sequence[int], dtype: DType) -> Place:
-        """A new buffer that the replay returns."""
+    def output(self, shape: Sequence[Count], dtype: DType) -> Place:
+        """A new buffer that the replay returns. Only on a GPU may a size be `Late`."""
         self._outputs += [tuple(shape), dtype]
         return Place(Late(0, {(_OUTPUT, len(self._outputs) // 2 - 1): 1}), tuple(shape), dtype)
 

@@ -145,6 +145,23 @@ def test_a_collection_is_one_lookup_and_one_update_beside_dense_layers(counts):
     assert re.search("From Python: FullyConnected.* no native form", explanation)
 
 
+def test_a_collection_joins_the_bags_of_all_fields_at_once():
+    def train():
+        mx.random.seed(0)
+        tables = gluon.nn.EmbeddingCollection(sizes := [3, 5, 4], 2)
+        tables.initialize(mx.init.Normal(0.5))
+        shares = [(0.6, 0, 0.4), (0, 0, 0), (0.2, 0.5, 1)]
+        batches = [
+            [nd.array(scipy.sparse.random(3, size, share, "csr", "float32", 1)) for size, share in zip(sizes, own)]  # noqa: B905
+            for own in shares
+        ]
+        return trained([tables.weight], ("sgd", {}), lambda *bags: (tables([*bags]) - 1).square(), batches)
+
+    explanation = agree(train)
+    assert [explanation.count(part) for part in ("join_entries", "pool_rows", "update_rows")] == [1, 1, 1]
+    assert "giving" not in explanation.replace("From Python: Reshape, giving", "")
+
+
 def test_padded_bags_empty_rows_and_empty_batches():
     def train():
         rng = np.random.default_rng(2)

@@ -25,7 +25,10 @@ VARIANTS.append(Variant(_widening, np.dtype("float32")))
 
 
 def facts(position):
-    variant = VARIANTS[position]
+    return facts_of(VARIANTS[position])
+
+
+def facts_of(variant):
     ptx = ptx_of(variant)
     cubins, logs = zip(*(assemble(ptx, architecture) for architecture in ARCHITECTURES), strict=True)
     signature = ptx[ptx.index(".entry") :].partition(")")[0]
@@ -33,6 +36,7 @@ def facts(position):
         "name": variant.name,
         "is_elf": [cubin.startswith(b"\x7fELF") for cubin in cubins],
         "spilled": [sum(map(int, re.findall(r"(\d+) bytes spill stores", log) or [-1])) for log in logs],
+        "registers": [max(map(int, re.findall(r"Used (\d+) registers", log))) for log in logs],
         "stack": [sum(map(int, re.findall(r"(\d+) bytes stack frame", log) or [-1])) for log in logs],
         "float64": sorted(set(re.findall(r"^\s*(?:@\S+ )?([a-z][\w.]*\.f64[\w.]*)", ptx, re.MULTILINE))),
         "vector_access": bool(re.search(r"(ld|st)\.global(\.nc)?\.(v4\.[buf]32|v2\.[bu]64)", ptx)),

@@ -19,12 +19,16 @@ RANGE_REDUCTION = ["cvt.rn.f32.f64", "cvt.rn.f64.s64", "mul.f64"]
 TRIGONOMETRIC = ("-sin", "-cos", "-tan", "-normal")
 
 
-@pytest.fixture(scope="module")
-def compiled():
-    command = [sys.executable, str(Path(__file__).with_name("compile_kernels.py"))]
+def printed_by(script):
+    command = [sys.executable, str(Path(__file__).with_name(script))]
     result = subprocess.run(command, env={**os.environ, "NUMBA_ENABLE_CUDASIM": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-6000:]
-    return {facts["name"]: facts for facts in map(json.loads, result.stdout.splitlines())}
+    return [*map(json.loads, result.stdout.splitlines())]
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return {facts["name"]: facts for facts in printed_by("compile_kernels.py")}
 
 
 def test_every_variant_gives_two_cubins_under_a_name_of_its_own(compiled):
@@ -62,3 +66,16 @@ def test_packs_move_in_vector_instructions(compiled):
 
 def test_launches_pass_the_parameters_that_kernels_declare(compiled):
     assert [name for name, facts in compiled.items() if facts["declared"] != facts["passed"]] == []
+
+
+def test_steps_of_real_sizes_have_few_kernels_that_keep_everything_in_registers():
+    *sparse, other = steps = printed_by("compile_steps.py")
+    assert len(sparse) == 4
+    for step in sparse:
+        assert len(step["kernels"]) == step["launches"] <= 10, step["explanation"]
+        assert [facts["name"] for facts in step["kernels"] if facts["float64"]] == []
+    assert other["kernels"]
+    for facts in [facts for step in steps for facts in step["kernels"]]:
+        assert facts["is_elf"] == [True, True]
+        assert facts["spilled"] + facts["stack"] == [0] * 4, facts["name"]
+        assert facts["declared"] == facts["passed"]

@@ -19,6 +19,13 @@ class Call(NamedTuple):
     label: str
 
 
+class Replay(Op):
+    """Launches that run with no Python between them. `launches` has each kernel's name, and the operators it serves."""
+
+    name = "_replay"
+    launches: tuple[tuple[str, tuple[str, ...]], ...]
+
+
 def new_entry(op: Op, plan: Plan, inputs: Sequence[Entry]) -> Entry:
     """A name for the first output of a call that the trace does not have."""
     node = Node(op, inputs)

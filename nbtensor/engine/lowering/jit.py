@@ -8,7 +8,7 @@ from nbtensor.core.graph import Entry
 from nbtensor.engine.lowering import dense, movement  # noqa: F401 (they register their rules)
 from nbtensor.engine.lowering.calls import Call
 from nbtensor.engine.lowering.lookups import split_lookups, with_wide_lookups
-from nbtensor.engine.lowering.mapped_products import generate_mapped_products
+from nbtensor.engine.lowering.machines import machine_of
 from nbtensor.engine.lowering.ordering import with_reductions_early
 from nbtensor.engine.lowering.regions import gather_regions
 from nbtensor.engine.lowering.replays import join_replays
@@ -31,9 +31,10 @@ def lower(
     calls, same = split_lookups(calls, full_tables)
     needed = [same.get(entry, entry) for entry in needed]
     calls = with_wide_lookups(calls, needed)
-    if generates_kernels():
+    if generates_kernels() and calls:
+        machine = machine_of(calls[0].plan.spec.ctx)
         calls, checked = gather_products(calls, needed, full_tables)
         needed, same = [checked.get(entry, entry) for entry in needed], same | checked
-        calls = generate_mapped_products(calls, full_tables)
+        calls = machine.with_own_kernels(calls, full_tables)
         calls = gather_regions(with_splits_as_slices(calls, needed), needed)
     return join_replays(with_reductions_early(calls), needed), same

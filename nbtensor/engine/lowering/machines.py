@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 from nbtensor.core.arguments import FLOAT16, FLOAT32, INT64, DType
 from nbtensor.core.context import Context
+from nbtensor.core.graph import Entry
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan
+from nbtensor.engine.lowering.calls import Call
+from nbtensor.engine.lowering.mapped_products import generate_mapped_products
 from nbtensor.engine.lowering.rules import Lowering, lowering_of
 from nbtensor_ops.codegen.entries import Entries
 from nbtensor_ops.codegen.pooling import Pooling, record_poolings
@@ -23,10 +26,14 @@ from nbtensor_ops.recording import Place, Recording
 
 
 class Machine(NamedTuple):
-    """`recording` makes a new one, which the functions that record take first."""
+    """`recording` makes a new one, which the functions that record take first.
+
+    `with_own_kernels` is the pass for the calls that only this kind of device generates a kernel for.
+    """
 
     recording: Callable[[], Recording]
     lowering_of: Callable[[Op, Plan], Lowering | None]
+    with_own_kernels: Callable[[Sequence[Call], Collection[Entry]], list[Call]]
     record_region: Callable[[Any, Sequence[Statement], Collection[int], Mapping[Store, Place], DType], None]
     record_poolings: Callable[[Any, Entries, Sequence[Pooling]], None]
     record_sizes: Callable[[Any, Place, Place | None, Place], None]
@@ -51,6 +58,7 @@ def _record_sizes(recording: Recording, indptr: Place, padded: Place | None, out
 _CPU = Machine(
     Recording,
     lowering_of,
+    generate_mapped_products,
     lambda recording, statements, counts, *rest: record_region(recording, statements, max(counts), *rest),
     _pool_in_float32,
     _record_sizes,

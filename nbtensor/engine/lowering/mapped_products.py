@@ -43,7 +43,7 @@ def _lowered(function: Function) -> Lowered | None:
 
 
 def generate_mapped_products(calls: Sequence[Call], full_tables: Collection[Entry]) -> list[Call]:
-    """`calls`, with a kernel for each `MappedDot` that can have one on the CPU. `full_tables` store every row."""
+    """`calls`, with a kernel for each `MappedDot` that can have one. `full_tables` store every row."""
     first: list[Call] = []
     rest: list[Call] = []
 
@@ -54,7 +54,7 @@ def generate_mapped_products(calls: Sequence[Call], full_tables: Collection[Entr
         return first[-1].outputs[0]
 
     for call in calls:
-        if isinstance(call.op, MappedDot) and call.plan.spec.ctx.device_type != "gpu":
+        if isinstance(call.op, MappedDot):
             matrix, *operands = call.inputs
             are_dense = all(spec_at(entry).stype == DENSE or entry in full_tables for entry in operands)
             if op := are_dense and _lowered(call.op.function):

@@ -5,27 +5,18 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from nbtensor.core.arguments import INT64
 from nbtensor.core.graph import Entry
-from nbtensor.core.op import Op
 from nbtensor.core.plan import prepared
 from nbtensor.core.spec import CSR, DENSE, ROW_SPARSE
 from nbtensor.engine.fusion.graph import spec_at
-from nbtensor.engine.lowering.calls import Call, joined
+from nbtensor.engine.lowering.calls import Call, Replay, joined
 from nbtensor.engine.lowering.machines import machine_of
-from nbtensor.engine.lowering.rules import CsrPlace, Lowered, Lowering
+from nbtensor.engine.lowering.rules import CsrPlace, Lowered, Lowering, csr_input
 from nbtensor.operators.lookup.padded import FindsRows
 from nbtensor_ops.recording import Place, Recording
 
 # A call and how to record it. A view needs no launch, and has None.
 _Item = tuple[Call, Lowering | None]
-
-
-class Replay(Op):
-    """Launches that run with no Python between them. `launches` has each kernel's name, and the operators it serves."""
-
-    name = "_replay"
-    launches: tuple[tuple[str, tuple[str, ...]], ...]
 
 
 def _is_view(call: Call) -> bool:
@@ -46,9 +37,7 @@ def _input(recording: Recording, argument: int, entry: Entry) -> Place | CsrPlac
         return recording.input(argument, None, None, spec.dtype).view(spec.shape)
     if spec.stype != CSR:
         return recording.input(argument, None, spec.shape, spec.dtype)
-    indices = recording.input(argument, "indices", None, INT64)
-    values = recording.input(argument, "values", None, spec.dtype).view(indices.shape)
-    return CsrPlace(values, indices, recording.input(argument, "indptr", (spec.shape[0] + 1,), INT64), spec.shape)
+    return csr_input(recording, argument, spec)
 
 
 def _one_by_one(items: Sequence[_Item], inputs: Sequence[Entry], outputs: Sequence[Entry], *arguments: Any) -> Any:

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nbtensor.core.arguments import Shape
+from nbtensor.core.arguments import INT64, Shape
 from nbtensor.core.op import Op
 from nbtensor.core.plan import Plan, prepared
-from nbtensor.core.spec import DENSE
-from nbtensor_ops.recording import Place
+from nbtensor.core.spec import DENSE, Spec
+from nbtensor_ops.recording import Place, Recording
 from nbtensor_ops.routines import routine_parts
 
 
@@ -19,6 +19,13 @@ class CsrPlace(NamedTuple):
     indices: Place
     indptr: Place
     shape: Shape
+
+
+def csr_input(recording: Recording, argument: int, spec: Spec) -> CsrPlace:
+    """The places of the matrix that is an argument of a replay."""
+    indices = recording.input(argument, "indices", None, INT64)
+    values = recording.input(argument, "values", None, spec.dtype).view(indices.shape)
+    return CsrPlace(values, indices, recording.input(argument, "indptr", (spec.shape[0] + 1,), INT64), spec.shape)
 
 
 # Takes a Recording, a list with a Place for each output, and a Place or CsrPlace for each input. It releases the

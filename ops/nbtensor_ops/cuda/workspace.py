@@ -16,6 +16,12 @@ _BYTE = np.dtype("uint8")
 _MOST_IDLE_BYTES = 1 << 26
 
 
+def _room_for(size: int) -> int:
+    """At most a quarter more, so that results whose lengths vary a little take each other's memory."""
+    step = 1 << max(size.bit_length() - 3, 8)
+    return -(-size // step) * step
+
+
 class _Lease:
     """Owns the memory of a result, and hands it back to the workspace once the last view is gone."""
 
@@ -53,7 +59,7 @@ class Workspace:
     def result(self, shape: Shape, dtype: DType) -> Buffer:
         """A buffer that outlives its replay, on the memory of an earlier one that nobody holds any more."""
         out = Buffer(None, 0, shape, dtype)
-        size = byte_count(out)
+        size = _room_for(byte_count(out))
         if idle := self._idle.get(size):
             block, self._idle_bytes = idle.pop(), self._idle_bytes - size
         else:

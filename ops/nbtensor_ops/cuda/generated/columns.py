@@ -35,8 +35,10 @@ class Columns:
             columns = [f"column + {k * self.lanes}" for k in range(self.held)]
             yield [source.let("c", f"min({x}, {self.width - 1})" if self.width % step else x) for x in columns]
 
+    def reaches(self, k: int) -> str | None:
+        """The condition under which the row has this thread's column `k`, or None if it always has."""
+        return f"column + {k * self.lanes} < {self.width}" if self.width % (self.lanes * self.held) else None
+
     def own(self, source: PartSource, k: int) -> contextlib.AbstractContextManager[None]:
         """Open a block that runs only if the row reaches this thread's column `k`."""
-        if self.width % (self.lanes * self.held) == 0:
-            return contextlib.nullcontext()
-        return source.block(f"if column + {k * self.lanes} < {self.width}")
+        return source.block(f"if {condition}") if (condition := self.reaches(k)) else contextlib.nullcontext()

@@ -1,6 +1,5 @@
-"""Checking ids and reading rows, in replays. A bad id sets the status and gives position 0, so later parts are safe."""
+"""Checking ids in replays. A bad id sets the status and gives position 0, so that later parts are safe."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from nbtensor_ops.cpu.lookup.indexing import ID_MODES
 from nbtensor_ops.cuda.generated.parts import part_of
 from nbtensor_ops.cuda.generated.recording import DeviceRecording
-from nbtensor_ops.cuda.language import Flat, FlatOut, Ids, IdsOut, element, split, strided
+from nbtensor_ops.cuda.language import Flat, Ids, IdsOut, element, split, strided
 from nbtensor_ops.cuda.lookup.indexing import resolved
 from nbtensor_ops.kernel import INT64
 from nbtensor_ops.language import inline
@@ -95,14 +94,3 @@ def _count_ids(bag: int, indptr: Ids, positions: Ids, has_padding: int, out: Ids
 def record_sizes(recording: DeviceRecording, indptr: Place, padded: Place | None, out: Place) -> None:
     """Record the size of each bag, less its -1s if there are `padded` positions."""
     recording.add(part_of(_count_ids, out.size, indptr, padded or indptr, str(int(padded is not None)), out))
-
-
-@inline
-def _gather_rows(task: int, table: Flat, positions: Ids, width: int, out: FlatOut) -> None:
-    i, column = split(task, width)
-    out[task] = table[positions[i] * width + column] if positions[i] >= 0 else element(table, 0)
-
-
-def gather_rows(recording: DeviceRecording, table: Place, positions: Place, out: Place) -> None:
-    """Record the rows of `table` at `positions`, with zeros for a position of -1."""
-    recording.add(part_of(_gather_rows, out.size, table, positions, str(math.prod(table.shape[1:])), out))

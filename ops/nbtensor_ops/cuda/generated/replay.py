@@ -12,8 +12,7 @@ from nbtensor_ops.cuda.memory import from_host
 from nbtensor_ops.cuda.runtime.buffer import Buffer, byte_count
 from nbtensor_ops.cuda.runtime.device import Device, Launcher
 from nbtensor_ops.cuda.workspace import Workspace, workspace
-from nbtensor_ops.layout import Shape
-from nbtensor_ops.recording import _ADDRESS, _OUTPUT, _TEMPORARY, Late, Place
+from nbtensor_ops.recording import _ADDRESS, _OUTPUT, _TEMPORARY, Count, Late, Place
 
 # The roles of registers that only a GPU's recording has.
 CONSTANT, STATUS = "constant", "status"
@@ -28,6 +27,10 @@ def _loaded(device: Device, variant: Variant) -> Launcher:
 
 def _view(x: Buffer, start: int, dtype: DType) -> Buffer:
     return Buffer(None, x.address + start, ((byte_count(x) - start) // dtype.itemsize,), dtype)
+
+
+def _sum_of(late: Late) -> str:
+    return " + ".join([str(late.constant), *[f"{factor} * {role}{at}" for (role, at), factor in late.terms.items()]])
 
 
 class _Layout:
@@ -100,9 +103,10 @@ class Script:
         """The next constant."""
         self._register(CONSTANT, values.dtype, self._named(self.device.run(from_host, values, values.dtype)))
 
-    def make_output(self, shape: Shape, dtype: DType) -> None:
+    def make_output(self, shape: Sequence[Count], dtype: DType) -> None:
         """The next output."""
-        self._register(_OUTPUT, dtype, f"space.result({shape}, {self._named(dtype)})")
+        sizes = "".join(f"{_sum_of(size) if isinstance(size, Late) else size}, " for size in shape)
+        self._register(_OUTPUT, dtype, f"space.result(({sizes}), {self._named(dtype)})")
 
     def lay_out(self, sizes: Sequence[tuple[Late, int]]) -> None:
         """The temporaries. See `_Layout`."""
@@ -118,8 +122,7 @@ class Script:
             start, dtype = value.address.constant, self._named(value.dtype)
             return self._variable(f"{self._named(_view)}({role}{number}, {start}, {dtype})")
         if isinstance(value, Late):
-            terms = [f"{factor} * {role}{number}" for (role, number), factor in value.terms.items()]
-            return self._variable(" + ".join([str(value.constant), *terms]))
+            return self._variable(_sum_of(value))
         if isinstance(value, Derived):
             call = f"{self._named(value.function)}({', '.join(map(self._text, value.counts))})"
             return f"{self._variable(call)}[{value.at}]"

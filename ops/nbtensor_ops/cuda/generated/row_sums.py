@@ -40,8 +40,8 @@ class RowSums:
     ) -> None:
         self._entries, self._sums, self._columns = entries, sums, columns
         self._span, self._row_size = recording.device.span // 2, len(sums) * columns.width
-        self._levels = [recording.row_for_each(self._span**k, entries.count, self._row_size, dtype) for k in (1, 2)]
-        for level, count in enumerate(derived(_span_counts, entries.count, self._span)):
+        self._levels = [recording.row_for_each(self._span**k, entries.size, self._row_size, dtype) for k in (1, 2)]
+        for level, count in enumerate(derived(_span_counts, entries.size, self._span)):
             source = PartSource("sum_spans", dtype)
             self._sum_span(source, level)
             recording.add(source.part(count, columns.lanes))
@@ -111,7 +111,7 @@ class RowSums:
 
     def find_row(self, source: PartSource) -> None:
         """There is a team for each key. That of a row's first key goes on, and has its `position`."""
-        keys, count = self._start(source), source.number("count", self._entries.count)
+        keys, count = self._start(source), source.number("count", self._entries.size)
         source.line(f"position = {keys}[at + i] >> {ENTRY_BITS}")
         with source.block(f"if position < 0 or (i > 0 and {keys}[at + i - 1] >> {ENTRY_BITS} == position)"):
             source.line("return")

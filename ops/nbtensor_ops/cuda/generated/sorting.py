@@ -25,7 +25,7 @@ _MOST_ENTRIES = 1 << ENTRY_BITS
 
 
 class Sorted(NamedTuple):
-    """`count` keys in order, from the element `at` of `keys` on.
+    """`size` keys in order, from the element `at` of `keys` on.
 
     The entries of several lookups are numbered through, each from its one of `firsts`. Those with an `indptr` have
     their rows of the batch in `rows`.
@@ -33,7 +33,7 @@ class Sorted(NamedTuple):
 
     keys: Place
     at: Any
-    count: Count
+    size: Count
     firsts: dict[Entries, Count]
     rows: dict[Entries, Place]
 
@@ -128,7 +128,7 @@ def sort_entries(recording: DeviceRecording, lookups: Sequence[Entries]) -> Sort
 
 @inline
 def run_end(keys: Ids, first: int, stop: int) -> int:
-    """Where the keys with the position of `keys[first]` end. Its steps double and then halve, as most runs are short."""
+    """Where the keys with the position of `keys[first]` end. Steps double and then halve, as most runs are short."""
     bound, last, step = ((keys[first] >> ENTRY_BITS) + 1) * _MOST_ENTRIES, first, 1
     while last + step < stop and keys[last + step] < bound:
         last += step

@@ -58,34 +58,43 @@ class _Stepper:
             key = hyper.view((1,), HYPERPARAMETERS)._replace(dtype=INT64)
             source.line(f"key = int({source.buffer('key', key)}[0])")
 
-    def _for_each_element(self, gradients: _Gradients, write: Callable[[str, str, str], None]) -> None:
-        """Have `write` append statements, given the names of the index, the weight and the gradient."""
+    def _load(self, array: str, at: str, k: int) -> str:
+        condition = self.columns.reaches(k)
+        return self.source.let(
+            "x", f"{array}[{at}]" + (f" if {condition} else element({array}, 0)" if condition else "")
+        )
+
+    def _for_each_element(self, gradients: _Gradients, write: Callable[..., None], states: Sequence[str] = ()) -> None:
+        """Have `write` append statements, given the names of the index, the gradient, the weight and the `states`.
+
+        All loads come first. They then overlap with the sums, and none has to wait for a store.
+        """
         source = self.source
         with self.columns.rounds(source) as columns:
+            indices = [source.let("index", f"position * {self.columns.width} + {column}") for column in columns]
+            old = [[self._load(array, at, k) for array in (self._weight, *states)] for k, at in enumerate(indices)]
             gradient = gradients(columns)
-            for k, column in enumerate(columns):
+            for k, at in enumerate(indices):
                 with self.columns.own(source, k):
-                    at = source.let("index", f"position * {self.columns.width} + {column}")
-                    own = source.let("w", f"{self._weight}[{at}]")
-                    write(at, own, source.let("g", gradient(k, own)))
+                    write(at, source.let("g", gradient(k, old[k][0])), *old[k])
 
     def _store_weight(self, at: str, new: str) -> None:
         rounded = new if self._rounding is unrounded else f"{self.source.use(self._rounding)}({new}, {at}, key)"
         self.source.line(f"{self._weight}[{at}] = {rounded}")
 
-    def _apply_rule(self, at: str, own: str, gradient: str) -> None:
+    def _apply_rule(self, at: str, gradient: str, own: str, *old: str) -> None:
         source = self.source
-        states = ", ".join([*[f"{state}[{at}]" for state in self._states], own, own, own][:3])
+        states = ", ".join([*old, own, own, own][:3])
         new = source.let("new", f"{source.use(self._update.rule)}({own}, {gradient}, {states}, h)")
         self._store_weight(at, f"{new}[0]")
         for number, state in enumerate(self._states, 1):
             source.line(f"{state}[{at}] = {new}[{number}]")
 
-    def _add_square(self, at: str, own: str, gradient: str) -> None:
+    def _add_square(self, at: str, gradient: str, own: str) -> None:
         clipped = self.source.let("g", f"{self.source.use(update_rules.clipped)}(h[2] * {gradient}, h[3])")
         self.source.line(f"squares = fma({clipped}, {clipped}, squares)")
 
-    def _apply_by_row(self, at: str, own: str, gradient: str) -> None:
+    def _apply_by_row(self, at: str, gradient: str, own: str) -> None:
         self._store_weight(at, f"{self.source.use(update_rules.row_adagrad)}({own}, {gradient}, history, h)")
 
     def _step_by_row(self, gradients: _Gradients) -> None:
@@ -113,7 +122,7 @@ class _Stepper:
         if self._update.rule is update_rules.row_adagrad:
             self._step_by_row(gradients)
         else:
-            self._for_each_element(gradients, self._apply_rule)
+            self._for_each_element(gradients, self._apply_rule, self._states)
 
 
 def record_stored(recording: DeviceRecording, update: RowUpdate, values: Place, rows: Place | None) -> None:
@@ -125,7 +134,12 @@ def record_stored(recording: DeviceRecording, update: RowUpdate, values: Place, 
     source.line(f"i, lane = split(task, {lanes})")
     source.line("position = i" if rows is None else f"position = {source.buffer('rows', rows)}[i]")
     gradient = source.buffer("gradient", values)
-    stepper.step(lambda columns: lambda k, own: f"{gradient}[i * {width} + {columns[k]}]")
+
+    def gradients(columns: Sequence[str]) -> Callable[[int, str], str]:
+        loaded = [source.let("g", f"{gradient}[i * {width} + {column}]") for column in columns]
+        return lambda k, own: loaded[k]
+
+    stepper.step(gradients)
     recording.add(source.part(update.weight.size // width if rows is None else rows.size, lanes))
 
 
@@ -140,7 +154,7 @@ def _record_fused(recording: DeviceRecording, update: RowUpdate, entries: Sorted
         return lambda k, own: written_out(source, update.gradient, own, lambda total: held[total][k])
 
     stepper.step(gradients)
-    recording.add(source.part(entries.count, stepper.columns.lanes))
+    recording.add(source.part(entries.size, stepper.columns.lanes))
 
 
 def record_row_updates(recording: DeviceRecording, updates: Sequence[RowUpdate]) -> None:
