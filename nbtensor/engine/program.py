@@ -69,7 +69,9 @@ class Program:
         self.variables = list(trace.variables)
         roots = [*outputs, *keep, *[(node, 0) for node in trace.nodes if node.op.writes]]
         self.traced_nodes = [node for node in ancestors(roots) if node.op is not None]
-        jit = jit and on_one_device(node.plan.spec.ctx for node in (*self.variables, *self.traced_nodes))
+        self.is_lowered = jit = jit and on_one_device(
+            node.plan.spec.ctx for node in (*self.variables, *self.traced_nodes)
+        )
         graph = fuse(self.traced_nodes, roots, parameters, jit)
         runs = {node: graph.runs[node] for node in graph.walk()}
         named = (*self.variables, *self.traced_nodes, *graph.origins)

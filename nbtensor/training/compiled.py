@@ -159,8 +159,7 @@ class StepProgram:
         if self._gpu is None:
             outputs, slots = self.program.call([*inputs, *self._captured])
         else:
-            is_looked_at = self._has_more_outputs or any_watched(self._arrays)
-            outputs, slots = self._gpu.compute(self.program, [*inputs, *self._captured], is_looked_at)
+            outputs, slots = self._gpu.compute(self.program, [*inputs, *self._captured], self._has_more_outputs)
         if self._buffered:
             gradients, outputs = outputs[-len(self._buffered) :], outputs[: -len(self._buffered)]
             with Scope(False, None):
@@ -177,13 +176,10 @@ class StepProgram:
                 note_write(array, rows)
 
     def _update_on_gpu(self, gpu: "GpuStep", arguments: Sequence[Any], slots: list[Any], done: list[object]) -> None:
-        """A check may still fail, so the writes are noted afterwards, unless a watcher has had the checks done."""
-        if is_watched := any_watched(self._arrays):
-            self._note_rows(arguments)
+        """A check may still fail, so the writes are noted afterwards. To say which rows would take another wait."""
         gpu.update(self._updates.run, arguments, slots)
         done.append(None)
-        if not is_watched:
-            note_writes(self._arrays)
+        note_writes(self._arrays)
         for leaf in self._leaves:
             leaf.is_fresh = False
         forget_derived(*self._weights)

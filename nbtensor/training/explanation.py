@@ -33,13 +33,14 @@ def describe(step: StepProgram) -> str:
     """What `step` computes, in order, with the kernels that it launches in brackets."""
     updates, launches = _launched(step.updates.launches, step.updates.run)
     lines, calls = [], 0
+    not_native = "has no native form for these inputs" if step.program.is_lowered else "is in a step on several devices"
     for node in step.program.nodes:
         if isinstance(node.op, Replay):
             own, count = _launched([(kernel, _listed(x)) for kernel, x in node.op.launches], node.plan.run)
             lines += ["Replayed natively:", *own]
             launches += count
         else:
-            why = "falls back on dense copies" if node.plan.is_fallback else "has no native form for these inputs"
+            why = "falls back on dense copies" if node.plan.is_fallback else not_native
             lines.append(f"From Python: {node.op.name.lstrip('_')}, giving {node.plan.spec}, which {why}")
             calls += 1
     if step.reason is None:

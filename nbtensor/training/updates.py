@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtensor.core.arguments import FLOAT64, INT64
 from nbtensor.core.array import Tensor
-from nbtensor.core.context import backend_of, cpu
+from nbtensor.core.context import cpu
 from nbtensor.core.graph import Entry
 from nbtensor.core.spec import DENSE, Spec
 from nbtensor.engine.fusion.graph import spec_at
@@ -62,8 +62,7 @@ class Updates(NamedTuple):
         if None in reads:
             return None
         found = [(values[self.reads.index(entry)], attribute) for entry, attribute in reads]
-        to_host = backend_of(self.targets[target].arrays[0].ctx).to_host
-        rows = np.concatenate([to_host(getattr(x, name) if name else x) for x, name in found], axis=None)
+        rows = np.concatenate([getattr(x, attribute) if attribute else x for x, attribute in found], axis=None)
         return rows[rows >= 0]
 
 

@@ -9,6 +9,7 @@ import scipy.sparse
 
 import nbtensor as mx
 from nbtensor import autograd, gluon, nd
+from nbtensor.core.writes import watch_rows
 from nbtensor.operators.lookup.bags import embedding_bag
 from nbtensor_ops.cuda.generated import regions, replay
 from nbtensor_ops.cuda.kernel import _Launch
@@ -68,14 +69,15 @@ def test_a_sparse_step_makes_few_launches_one_wait_and_no_allocation(model, coun
         for batch in [new_batch() for _ in range(3)]:
             counts.clear()
             loss = step(*batch, batch_size=1)
-            spent.update(counts)
-            history.append(dict(counts))
+            history.append(counts.copy())
         return [loss, *[param.data() for param in params]], step
 
-    spent, history = collections.Counter(), []
+    history = []
+    mx.gpu().empty_cache()
     explanation = agree(train)
-    last = collections.Counter(history[-1])
-    assert spent["allocations"] > 0 == last["allocations"]
+    first, _, last = history[-3:]
+    assert first["allocations"] > 0
+    assert last["allocations"] == 0
     assert last["waits"] == (model is matrix_factorization)  # the columns of a CSR matrix need no check
     assert 0 < last["launches"] <= 10
     assert f"has {last['launches']} native launches, and Python calls 0 " in explanation
@@ -159,7 +161,7 @@ def test_a_collection_joins_the_bags_of_all_fields_at_once():
 
     explanation = agree(train)
     assert [explanation.count(part) for part in ("join_entries", "pool_rows", "update_rows")] == [1, 1, 1]
-    assert "giving" not in explanation.replace("From Python: Reshape, giving", "")
+    assert "From Python" not in explanation
 
 
 def test_padded_bags_empty_rows_and_empty_batches():
@@ -230,6 +232,26 @@ def test_a_bad_id_raises_the_cpus_error_and_changes_nothing(look_up, good, bad):
     errors = []
     agree(train, 1e-4)
     assert errors[0] == errors[1]
+
+
+def test_a_step_that_starts_on_the_cpu_says_so():
+    def train():
+        table = parameter(np.random.default_rng(5), 6, 2)
+        batch = nd.array([1, 2, 1], mx.cpu())
+        return trained([table], ("sgd", {}), lambda x: rows_of(table, x.as_in_context(table.data().ctx)), [[batch]])
+
+    assert "which is in a step on several devices" in agree(train)
+
+
+def test_a_watcher_hears_of_a_step_but_not_of_one_that_fails():
+    with mx.gpu():
+        table, seen = parameter(np.random.default_rng(5), 6, 2), []
+        step = gluon.Trainer([table], "sgd").compile(lambda x: rows_of(table, x))
+        watch_rows(table.data(), seen.append)
+        with pytest.raises(IndexError):
+            step(ids([1, 6]), batch_size=1)
+        step(ids([4, 1]), batch_size=1)
+    assert seen == [None]
 
 
 def test_results_that_are_kept_are_not_overwritten_and_a_jit_block_checks_its_own_ids():

@@ -1,6 +1,7 @@
 """The device memory that replays use again from one run to the next, so that they allocate none."""
 
 import threading
+import weakref
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from nbtensor_ops.kernel import INT64
 from nbtensor_ops.layout import Shape
 
 _BYTE = np.dtype("uint8")
-# More idle memory than this goes back to the pool.
-_MOST_IDLE_BYTES = 1 << 26
+# Results beyond this come from the pool, and go back there.
+_MOST_KEPT_BYTES = 1 << 26
 
 
 def _room_for(size: int) -> int:
@@ -22,16 +23,13 @@ def _room_for(size: int) -> int:
     return -(-size // step) * step
 
 
-class _Lease:
-    """Owns the memory of a result, and hands it back to the workspace once the last view is gone."""
+class _Owner:
+    """Keeps the memory of a result for as long as any view of it lives."""
 
-    __slots__ = ("block", "workspace")
+    __slots__ = ("__weakref__", "block")
 
-    def __init__(self, workspace: "Workspace", block: Buffer) -> None:
-        self.workspace, self.block = workspace, block
-
-    def __del__(self) -> None:
-        self.workspace.take_back(self.block)
+    def __init__(self, block: Buffer) -> None:
+        self.block = block
 
 
 class Workspace:
@@ -45,7 +43,9 @@ class Workspace:
         """Let go of all that is not in use."""
         self._arena: Buffer | None = None
         self._idle: dict[int, list[Buffer]] = {}
-        self._idle_bytes = 0
+        self._lent: dict[weakref.ref[_Owner], Buffer] = {}
+        self._ended: list[weakref.ref[_Owner]] = []
+        self._kept_bytes = 0
         # Cells that hold 0. One that a kernel may have set comes back only after the host has read 0 from it.
         self.clear_cells: list[Buffer] = []
 
@@ -60,20 +60,27 @@ class Workspace:
         """A buffer that outlives its replay, on the memory of an earlier one that nobody holds any more."""
         out = Buffer(None, 0, shape, dtype)
         size = _room_for(byte_count(out))
+        while self._ended:
+            block = self._lent.pop(self._ended.pop())
+            self._idle.setdefault(block.size, []).append(block)
         if idle := self._idle.get(size):
-            block, self._idle_bytes = idle.pop(), self._idle_bytes - size
-        else:
+            block = idle.pop()
+        elif self._can_keep(size):
             block = self.device.allocate((size,), _BYTE)
-        out.owner, out.address = _Lease(self, block), block.address
+            self._kept_bytes += size
+        else:
+            return self.device.allocate(shape, dtype)
+        out.owner, out.address = _Owner(block), block.address
+        # A finalizer in Python would swallow a Ctrl-C that came while it ran.
+        self._lent[weakref.ref(out.owner, self._ended.append)] = block
         return out
 
-    def take_back(self, block: Buffer) -> None:
-        """Keep the memory of a result. If there is too much, sizes that no longer occur must make room."""
-        if self._idle_bytes + block.size > _MOST_IDLE_BYTES:
-            self._idle, self._idle_bytes = {}, 0
-        if block.size <= _MOST_IDLE_BYTES:
-            self._idle.setdefault(block.size, []).append(block)
-            self._idle_bytes += block.size
+    def _can_keep(self, size: int) -> bool:
+        """If need be, sizes that no longer occur make room."""
+        if size <= _MOST_KEPT_BYTES < self._kept_bytes + size:
+            self._kept_bytes -= sum(room * len(blocks) for room, blocks in self._idle.items())
+            self._idle = {}
+        return self._kept_bytes + size <= _MOST_KEPT_BYTES
 
     def clear_cell(self) -> Buffer:
         """One int64 that holds 0."""
