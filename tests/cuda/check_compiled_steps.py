@@ -1,7 +1,9 @@
 """Compiled steps on the GPU: what they cost the host, and that they reach the CPU's weights or its errors."""
 
 import collections
+import functools
 import re
+import signal
 
 import numpy as np
 import pytest
@@ -264,3 +266,28 @@ def test_results_that_are_kept_are_not_overwritten_and_a_jit_block_checks_its_ow
         np.testing.assert_array_equal(nd.concat(*kept, dim=0).asnumpy(), table.weight.data().asnumpy())
         with pytest.raises(IndexError, match="is 4"):
             table(ids([4]))
+
+
+def test_ctrl_c_at_any_launch_leaves_the_step_whole_or_undone(gpu, monkeypatch):
+    loaded, countdown = replay._loaded, [0]
+
+    def interrupting(launcher, *arguments):
+        countdown[0] -= 1
+        if not countdown[0]:
+            signal.raise_signal(signal.SIGINT)
+        launcher(*arguments)
+
+    monkeypatch.setattr(replay, "_loaded", lambda *arguments: functools.partial(interrupting, loaded(*arguments)))
+    outcomes = []
+    with mx.gpu():
+        tables = [parameter(np.random.default_rng(0), 4, 2) for _ in range(2)]
+        trainer, rows = gluon.Trainer(tables, "sgd", {"learning_rate": 1}), ids([1, 3])
+        step = trainer.compile(lambda x: (rows_of(tables[0], x) + rows_of(tables[1], x[::-1])).sum())
+        step(rows, batch_size=1)
+        for launch in range(1, 1 - countdown[0]):
+            before, count, countdown[0] = [values(x.data())[1, 0] for x in tables], trainer.optimizer.num_update, launch
+            with pytest.raises(KeyboardInterrupt):
+                step(rows, batch_size=1)
+            outcomes.append(trainer.optimizer.num_update - count)
+            assert [values(x.data())[1, 0] + outcomes[-1] for x in tables] == pytest.approx(before, abs=1e-5)
+    assert set(outcomes) == {0, 1}

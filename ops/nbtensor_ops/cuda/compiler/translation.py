@@ -300,14 +300,6 @@ def _block_memory(typing: Any, model: Any) -> Any:
         memory.linkage, memory.align, memory.initializer = "internal", 16, kind(ir.Undefined)
         return builder.addrspacecast(builder.bitcast(memory, kind.element.as_pointer(_SHARED_SPACE)), values[0].type)
 
-    return Pointer(Parameter("buffer", model.held, True, model.pack))(model), lower
-_device_function = cuda.jit(device=True)
-
-
-@_device_function
-def _team_mask(lanes: int) -> Number:
-    return np.int32(((1 << lanes) - 1) << (cuda.threadIdx.x & (_WARP - lanes)))
-
 
 def _shuffle(value: Number, distance: int, lanes: int) -> Number:
     return _from_bits(value, cuda.shfl_xor_sync(_team_mask(lanes), _as_bits(value), np.int32(distance)))
@@ -324,6 +316,14 @@ def _swap_in_block(value: Number, distance: int) -> Number:
 
 def _normpdf(x: Number) -> Number:
     return maths.exp(x * maths.like(x, -0.5) * x) * maths.like(x, maths.NORMAL_PEAK)
+
+
+_device_function = cuda.jit(device=True)
+
+
+@_device_function
+def _team_mask(lanes: int) -> Number:
+    return np.int32(((1 << lanes) - 1) << (cuda.threadIdx.x & (_WARP - lanes)))
 
 
 _PRIMITIVES: dict[Callable[..., Any], Any] = {
