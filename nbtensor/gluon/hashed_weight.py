@@ -121,11 +121,10 @@ class HashedWeight(Parameter):
             slots, any_absent = self._map.held.find(ids)
             if is_training and self._note(ids.reshape(-1), slots.reshape(-1), any_absent):
                 slots = self._map.held.find(ids)[0]
-            if not reads:
-                return self._arrays[ctx]._data, slots
             backend = backend_of(ctx)
             placed = backend.from_host(slots, INT64) if ctx.device_type == "gpu" else slots
-            return look_up(backend, self._arrays[ctx]._data, placed), placed
+            rows = self._arrays[ctx]._data
+            return look_up(backend, rows, placed) if reads else rows, placed
 
     def _note(self, ids: HostArray, slots: HostArray, any_absent: bool) -> bool:
         """Count a training call, and return whether that may have changed a slot."""
