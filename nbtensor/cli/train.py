@@ -65,7 +65,10 @@ def _unfinished(options: argparse.Namespace, settings: Settings, ranks: Ranks) -
         return None
     files = [(os.path.abspath(name), os.path.getsize(name), os.stat(name).st_mtime_ns) for name in names]
     fingerprint = hashlib.sha256(repr([settings, files, options.test is None, ranks.count]).encode()).hexdigest()
-    return Unfinished(os.path.abspath(options.save) + ".unfinished", ranks.values(fingerprint)[0], ranks)
+    target = os.path.abspath(options.save)
+    parent = os.path.dirname(target)
+    is_beside = target != os.getcwd() and (os.access(parent, os.W_OK) or not os.path.exists(parent))
+    return Unfinished(target + (".unfinished" if is_beside else "/.unfinished"), ranks.values(fingerprint)[0], ranks)
 
 
 def _report(data: Dataset, scores: Scores | None) -> str:

@@ -71,9 +71,11 @@ _fetchers: weakref.WeakValueDictionary[int, Fetcher] = weakref.WeakValueDictiona
 def _before_fork() -> None:
     """Let the threads finish their batches, so that the child gets no iterator in the middle of a step."""
     may_wait = not threading.current_thread().name.startswith(_THREAD_NAME)  # else it might wait for itself
-    for reference in reversed(_fetchers.valuerefs()):  # a wrapper first, because it starts those that it wraps
-        if (fetcher := reference()) is not None:
-            fetcher._settle(may_wait)
+    # A wrapper starts those that it wraps, so it must come first. It may be newer than they are, or older.
+    for order in (-1, 1):
+        for reference in _fetchers.valuerefs()[::order]:
+            if (fetcher := reference()) is not None:
+                fetcher._settle(may_wait)
 
 
 def _in_child() -> None:

@@ -40,6 +40,7 @@ class Unfinished:
         """Save now and then, and before the run gives way to a signal. All ranks must call this together."""
         is_stopping, started = self._is_stopping, time.monotonic()
         if self._ranks.values(is_stopping or started >= self._due)[0]:
+            os.makedirs(self.folder, exist_ok=True)
             trainer.save_checkpoint(self.folder, {"run": self._mark, "progress": progress})
             ended = time.monotonic()
             self._due = ended + max(SECONDS_BETWEEN_SAVES, (ended - started) / _MOST_TIME_SAVING)

@@ -3,6 +3,7 @@
 import collections
 import csv
 import io
+import itertools
 import re
 from collections.abc import Collection
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from nbtensor.io.text import MAX_LINE_BYTES
 DELIMITERS = ",\t;|"
 _SAMPLED_RECORDS = 200
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?")
-_MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
 
 
 class Record(NamedTuple):
@@ -97,8 +98,13 @@ def _decimal_mark(rows: list[Record], delimiter: str) -> str:
     cells = [cell for row in rows for cell in row.cells]
     commas = [cell for cell in cells if _DECIMAL_COMMA.fullmatch(cell)]
     is_certain = not all(map(_MAY_BE_THOUSANDS.fullmatch, commas)) or (delimiter == ";" and commas)
-    has_points = any("." in cell and as_number(cell) is not None for cell in cells)
-    return "," if delimiter != "," and is_certain and not has_points else "."
+    points = [cell for cell in cells if "." in cell and as_number(cell) is not None]
+    if delimiter == ";" and points and all(map(_MAY_BE_THOUSANDS.fullmatch, points)):
+        # Beside whole numbers, such as 950, these are likely to be thousands. With this mark they are refused.
+        columns = itertools.zip_longest(*(row.cells for row in rows), fillvalue="")
+        if any({*column} & {*points} and any(map(str.isdecimal, column)) for column in columns):
+            return ","
+    return "," if delimiter != "," and is_certain and not points else "."
 
 
 def heading_of(text: str, file_name: str, known: Collection[str], unnamed_width: int = 0) -> Heading:

@@ -151,6 +151,7 @@ def test_a_bad_line_is_named(tmp_path, chunking, bad, cause):
         (ROWS, {"task": "regression"}, "line 2, column 'bought': '(yes|no)' is not a number"),
         (ROWS, {"buckets": 1}, "buckets must be"),
         ([["y", "a", "a"], [1, 2, 3]], {}, "2 columns named 'a'"),
+        ([["y;a"], ["0;950"], ["1;1.234"]], {}, "line 3, column 'a': '1.234' is not a plain number"),
         ([["y a b"], ["1 2 3"]], {}, "must be separated by"),
         ([["y", "a"], *([f"c{at}", 1] for at in range(1001))], {}, "over 1,000 different labels"),
         ([["y", "a"], *([at % 2, 1] for at in range(200)), ["l", 1]], {}, "line 202 has 'l', but nearly all"),
@@ -167,12 +168,21 @@ def test_a_label_that_training_lacks_is_refused(tmp_path):
         read(write(tmp_path / "new.csv", [*ROWS[:2], ["yes.", "a", 1, 2]]), like=first)
 
 
+@pytest.mark.parametrize(("ignored", "widths"), [(["town"], [0, 2]), (["price", "age"], [1, 0])])
+def test_a_table_may_have_one_kind_of_column_and_fewer_rows_than_a_batch(tmp_path, ignored, widths):
+    (batch,) = mx.io.TableIter(write(tmp_path / "t.csv", ROWS), 200, ignore=ignored)
+    assert [array.shape for array in batch.data] == [(200, width) for width in widths] and batch.pad == 140
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_reads_the_rest_of_the_epoch(tmp_path, chunking):
     batches = mx.io.TableIter(write(tmp_path / "t.csv", ROWS), 10)
     next(batches)
     if not (child := os.fork()):
-        os._exit(len([*batches]))
+        try:
+            os._exit(len([*batches]))
+        finally:
+            os._exit(0)
     assert len([*batches]) == os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 5
 
 

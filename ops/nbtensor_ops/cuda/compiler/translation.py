@@ -300,6 +300,8 @@ def _block_memory(typing: Any, model: Any) -> Any:
         memory.linkage, memory.align, memory.initializer = "internal", 16, kind(ir.Undefined)
         return builder.addrspacecast(builder.bitcast(memory, kind.element.as_pointer(_SHARED_SPACE)), values[0].type)
 
+    return Pointer(Parameter("buffer", model.held, True, model.pack))(model), lower
+
 
 def _shuffle(value: Number, distance: int, lanes: int) -> Number:
     return _from_bits(value, cuda.shfl_xor_sync(_team_mask(lanes), _as_bits(value), np.int32(distance)))
