@@ -41,6 +41,15 @@ class IdIndex:
                 raise InvalidArgument("it has an id twice, or a damaged record of one")
         return index
 
+    @staticmethod
+    def over(ids: HostArray) -> "IdIndex":
+        """An index in which the entry of each of some distinct `ids` is its position."""
+        index = IdIndex(len(ids))
+        index.count = len(ids)
+        index.ids[:], index.numbers[:] = ids, 1
+        index._hash_anew(len(ids))
+        return index
+
     @property
     def ids(self) -> HostArray:
         """A view of the id of each entry."""

@@ -5,7 +5,8 @@ from nbtensor.io.table.columns import Request
 from nbtensor.io.table.labels import Labels
 from nbtensor.io.table.ranks import ALONE, Ranks
 from nbtensor.io.table.sources import KIND_NAMES, TABLE, Source
-from nbtensor.io.table.sparse_coding import SparseCoding, SparseSurvey
+from nbtensor.io.table.sparse_coding import SparseCoding
+from nbtensor.io.table.sparse_survey import SparseSurvey
 from nbtensor.io.table.table_coding import TableCoding
 from nbtensor.io.table.table_survey import TableSurvey
 

@@ -43,9 +43,7 @@ class Categories:
 
     @functools.cached_property
     def _index(self) -> IdIndex:
-        index = IdIndex(0)
-        index.add(self.keys)
-        return index
+        return IdIndex.over(self.keys)
 
     def ids(self, keys: HostArray) -> HostArray:
         """The id of each key, which is 0 for an unknown one."""

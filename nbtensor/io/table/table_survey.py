@@ -177,9 +177,9 @@ class TableSurvey:
             self._used = np.zeros(starts[-1], np.uint8) if self._used is None else self._used
             mark((examples.ids + starts[:-1]).reshape(-1), self._used)
 
-    def _categories(self, field: int, used: HostArray) -> Categories:
+    def _categories(self, field: int, met: HostArray, used: HostArray) -> Categories:
         older = self._older.categories[field] if self._older else Categories(used[:0])
-        keys = np.concatenate([older.keys, self._ranks.rows(self._indexes[field].ids[used])])
+        keys = np.concatenate([older.keys, self._ranks.rows(met[used])])
         if not self._keeps_texts:
             keys.sort()
             return Categories(keys[np.append(True, keys[1:] != keys[:-1])[: len(keys)]])
@@ -195,8 +195,8 @@ class TableSurvey:
         self._offsets, self._numbers, self._keys = starts[:-1], np.zeros(starts[-1], INT32), list[HostArray]()
         for field, (start, stop) in enumerate(itertools.pairwise(starts)):
             is_used = np.ones(stop - start - 1) if self._used is None else self._used[start + 1 : stop]
-            categories.append(self._categories(field, np.flatnonzero(is_used) + 1))
-            keys, self._indexes[field] = self._indexes[field].ids, IdIndex(0)
+            keys, self._indexes[field] = self._indexes[field].ids.copy(), IdIndex(0)  # which frees most of its memory
+            categories.append(self._categories(field, keys, np.flatnonzero(is_used) + 1))
             order = keys.argsort()  # a search for sorted keys stays in the cache
             self._numbers[start + order] = _ids_among(categories[-1].keys, keys[order])
             self._keys += [keys] * (self._task == RANKING)
