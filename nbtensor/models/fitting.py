@@ -35,7 +35,8 @@ _MOST_EPOCHS = 100
 _MOST_UPDATING_EPOCHS = 5  # so that a few new rows, which cannot be validated, do not outweigh all the old ones
 _PATIENT_STEPS, _MOST_PATIENT_EPOCHS = 800, 6
 _LEAST_GAIN = 5e-4  # as a share of the first epoch's loss
-_ROWS_TO_REPAY_COMPILING = 500_000
+# Over all epochs. Factorizations gain the most, and their kernels, once on disk, serve every later file too.
+_ROWS_TO_COMPILE, _ROWS_TO_COMPILE_FACTORIZATIONS = 10_000_000, 500_000
 _MOST_VALIDATED_USERS = 5000
 
 
@@ -97,7 +98,7 @@ def _plan(data: Dataset, settings: Settings, ctx: Context, ranks: Ranks, jit: bo
             math.ceil(_STEPS_WITHOUT_VALIDATION / math.ceil(rows / size)),
         )
     if jit is None:
-        least_rows = _ROWS_TO_REPAY_COMPILING * (20 if settings.model == "linear" else 1)  # it gains the least
+        least_rows = _ROWS_TO_COMPILE_FACTORIZATIONS if settings.model in ("fm", "mf") else _ROWS_TO_COMPILE
         jit = rows * (epochs or 4) >= least_rows and ranks.count == 1 and ctx.device_type == "cpu"
     return Plan(size, epochs, jit)
 
