@@ -213,6 +213,5 @@ def test_libsvm_rows_need_no_labels_and_may_be_a_matrix_or_a_pipe(command):
     ],
 )
 def test_plots(command, options, titles):
-    pytest.importorskip("matplotlib")
     command("train", write(Path("a.csv"), purchases(700)), *options.split(), "--plot", "curves.svg")
     assert all(title in Path("curves.svg").read_text() for title in titles)
