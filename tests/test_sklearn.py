@@ -8,7 +8,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import nbtensor as mx
 import nbtensor.sklearn
-from nbtensor.sklearn import FMClassifier, FMRegressor, LinearClassifier
+from nbtensor.sklearn import FMClassifier, FMRegressor, LinearClassifier, LinearRegressor
 
 
 @pytest.mark.slow
@@ -39,6 +39,15 @@ def test_a_product_is_learned_with_the_programs_random_numbers_and_tape_untouche
     drawn = mx.nd.random.uniform().asscalar()
     mx.random.seed(1)
     assert fitted.score(x, x[:, 0] * x[:, 1]) > 0.95 and drawn == mx.nd.random.uniform().asscalar()
+
+
+def test_features_far_from_zero_need_no_scaler():
+    x = np.random.default_rng(0).normal(size=(300, 3)) + np.array([2000, -50, 0])
+    x[::2, 2] = 0
+    y = x @ [1, 2, 3]
+    dense, stored = (LinearRegressor(epochs=25, random_state=0).fit(form, y) for form in (x, sparse.coo_matrix(x)))
+    assert dense.score(x, y) > 0.99 and dense.centres_ == pytest.approx([2000, -50, 0], abs=0.2)
+    np.testing.assert_array_equal(dense.predict(sparse.csr_matrix(x)), stored.predict(x))
 
 
 def test_a_pickle_names_only_the_estimator():

@@ -22,8 +22,8 @@ from nbtensor.models.trained import TrainedModel
 from nbtensor_ops.backend import HostArray
 
 HELD_OUT_SHARE = 0.2
-_VALIDATED_SHARE, _MOST_VALIDATED = 0.1, 200_000
-_FEWEST_TO_VALIDATE = 500  # with fewer training rows, a tenth of them says too little
+_ENOUGH_VALIDATED, _MOST_VALIDATED = 200, 200_000
+_FEWEST_TO_VALIDATE = 200  # with fewer training rows, a quarter of them says too little
 
 
 class Part(NamedTuple):
@@ -91,6 +91,11 @@ def _first_held_out_time(blocks: list[Examples], share: float, settings: Setting
 def _dealt(counts: list[int], share: float) -> list[int]:
     """How many of each count to take, so that together they make up the share."""
     return np.diff((np.cumsum([0, *counts]) * share).round()).astype(int).tolist()
+
+
+def _validated_share(rows: int) -> float:
+    """A tenth of the training rows, but up to a quarter of few, and less of very many."""
+    return 0 if rows < _FEWEST_TO_VALIDATE else min(max(0.1, _ENOUGH_VALIDATED / rows), 0.25, _MOST_VALIDATED / rows)
 
 
 class _Split:
@@ -202,8 +207,7 @@ def prepare(
 
     counts = [len(block) - held for block, held in zip(blocks, split.held_out, strict=True)]
     total = sum(ranks.values(sum(counts)))
-    is_validated = settings.epochs is None and total >= _FEWEST_TO_VALIDATE
-    validated = _dealt(counts, min(_VALIDATED_SHARE, _MOST_VALIDATED / total) * is_validated)
+    validated = _dealt(counts, _validated_share(total) if settings.epochs is None else 0)
     shelf, parts = Shelf(), [list[Examples]() for _ in range(3)]
     keys = [[np.zeros((0, 2), np.int64)] for _ in parts]
 

@@ -28,8 +28,20 @@ _FLOATS = (np.float64, np.float32)
 _MOST_REPEATED_ROWS = 2**16
 
 
-def _source(matrix: Any, labels: HostArray | None = None, weights: HostArray | None = None) -> Source:
-    return Source("X", LIBSVM, [Matrix(sparse.csr_array(matrix), labels, weights, "X")])
+def _centres(matrix: Any) -> HostArray:
+    """The mean of each column that varies and is never 0, and 0 for the others, which would lose their sparsity."""
+    centres = np.zeros(matrix.shape[1])
+    full = np.flatnonzero(np.bincount(matrix.indices[matrix.data != 0]) >= matrix.shape[0])
+    for column, numbers in zip(full, matrix[:, full].toarray().T, strict=True):
+        centres[column] = numbers.mean(dtype=np.float64) if np.ptp(numbers) else 0
+    return centres
+
+
+def _source(matrix: Any, centres: HostArray, y: HostArray | None = None, weights: HostArray | None = None) -> Source:
+    matrix = sparse.csr_array(matrix)
+    if centres.any():
+        matrix = matrix - sparse.csr_array(np.ones((matrix.shape[0], 1))) @ sparse.csr_array(centres[None])
+    return Source("X", LIBSVM, [Matrix(matrix, y, weights, "X")])
 
 
 def _checked_weights(weights: Any, y: HostArray) -> HostArray:
@@ -84,17 +96,19 @@ class _Estimator(BaseEstimator):
 
     def _fit(self, X: Any, y: HostArray, sample_weight: Any, task: str) -> None:
         settings = Settings(self._model_name, task, hold_out=0, **self._settings())
-        source = _source(*_rows_to_train(sparse.csr_array(X), y, _checked_weights(sample_weight, y)))
+        X, y, weights = _rows_to_train(sparse.csr_array(X), y, _checked_weights(sample_weight, y))
+        centres = _centres(X)
+        source = _source(X, centres, y, weights)
         with Scope(False, False):
             data = prepare(source, None, settings, ALONE, Watcher().read)
             fitting = Fitting(data, settings, cpu(), ALONE, Watcher())
             self.model_ = fitting.run()
-        self.model_.states, self.n_iter_ = {}, fitting.progress.epochs
+        self.model_.states, self.centres_, self.n_iter_ = {}, centres, fitting.progress.epochs
 
     def _scores(self, X: Any) -> HostArray:
         check_is_fitted(self, "model_")
         X = validate_data(self, X, reset=False, accept_sparse="csr", dtype=_FLOATS)
-        return np.concatenate([*self.model_.scores(_source(X))], dtype=np.float64)
+        return np.concatenate([*self.model_.scores(_source(X, self.centres_))], dtype=np.float64)
 
 
 class _Factorizing(_Estimator):
