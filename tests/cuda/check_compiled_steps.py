@@ -268,7 +268,9 @@ def test_results_that_are_kept_are_not_overwritten_and_a_jit_block_checks_its_ow
             table(ids([4]))
 
 
-def test_ctrl_c_at_any_launch_leaves_the_step_whole_or_undone(gpu, monkeypatch):
+def test_ctrl_c_at_any_launch_leaves_the_step_whole_or_undone(gpu, monkeypatch, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     loaded, countdown = replay._loaded, [0]
 
     def interrupting(launcher, *arguments):
