@@ -55,8 +55,9 @@ def _arrays_of(model: TrainedModel) -> Iterator[tuple[str, HostArray]]:
     yield from ((f"states/{name}", state.asnumpy()) for name, state in model.states.items())
 
 
-def _checksum(archive: zipfile.ZipFile) -> int:
-    return zlib.crc32(json.dumps([(member.filename, member.CRC) for member in archive.infolist()]).encode())
+def _checksum(description: dict[str, Any], archive: zipfile.ZipFile) -> int:
+    members = [(member.filename, member.CRC) for member in archive.infolist()]
+    return zlib.crc32(json.dumps(description | {"checksum": members}, sort_keys=True).encode())
 
 
 def _write(model: TrainedModel, arrays: IO[bytes]) -> bytes:
@@ -74,8 +75,8 @@ def _write(model: TrainedModel, arrays: IO[bytes]) -> bytes:
         "labels": vars(model.labels),
         "centre": model.centre,
         "scale": model.scale,
-        "checksum": _checksum(archive),
     }
+    description["checksum"] = _checksum(description, archive)
     return json.dumps(description, indent=1).encode() + b"\n"
 
 
@@ -96,8 +97,8 @@ def _coding(description: dict[str, Any], arrays: Mapping[str, HostArray]) -> Cod
 
 
 def _model(description: dict[str, Any], arrays: Any, ctx: Context, with_states: bool) -> TrainedModel:
-    if _checksum(arrays.zip) != description["checksum"]:
-        raise ValueError(f"{DESCRIPTION} and {ARRAYS} were not saved together")
+    if _checksum(description, arrays.zip) != description["checksum"]:
+        raise ValueError(f"{DESCRIPTION} has been edited, or was not saved together with {ARRAYS}")
     settings, labels = Settings.of(description["settings"]), Labels(**description["labels"])
     coding = _coding(description, arrays)
     net = network(settings.model or "", settings.rank, coding, labels)
@@ -119,10 +120,13 @@ def _description(text: bytes, name: str) -> dict[str, Any]:
         description = json.loads(text)
     except (ValueError, RecursionError):
         description = None
-    if not isinstance(description, dict) or description.get("format") != FORMAT:
+    if not isinstance(description, dict) or (description.get("format"), type(description.get("version"))) != (
+        FORMAT,
+        int,
+    ):
         raise FormatError(f"{name} has a {DESCRIPTION} that is damaged, or that nbtensor did not write")
-    if description.get("version") != VERSION:
-        raise FormatError(f"{name} has version {description.get('version')} of the format, and needs a newer nbtensor")
+    if description["version"] != VERSION:
+        raise FormatError(f"{name} has version {description['version']} of the format, and needs a newer nbtensor")
     return description
 
 

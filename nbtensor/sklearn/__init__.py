@@ -32,8 +32,8 @@ def _centres(matrix: Any) -> HostArray:
     """The mean of each column that varies and is never 0, and 0 for the others, which would lose their sparsity."""
     centres = np.zeros(matrix.shape[1])
     full = np.flatnonzero(np.bincount(matrix.indices[matrix.data != 0]) >= matrix.shape[0])
-    for column, numbers in zip(full, matrix[:, full].toarray().T, strict=True):
-        centres[column] = numbers.mean(dtype=np.float64) if np.ptp(numbers) else 0
+    for column, values in zip(full, matrix[:, full].toarray().T, strict=True):
+        centres[column] = values.mean(dtype=np.float64) if np.ptp(values) else 0
     return centres
 
 

@@ -48,7 +48,7 @@ def test_a_released_pickle_of_an_estimator_predicts_as_it_did():
         ("arrays.npz", lambda _: (GOLDEN / "dcn/arrays.npz").read_bytes(), "not saved together"),
         ("model.json", lambda data: data[:-30], "is damaged"),
         ("model.json", lambda data: data.replace(b'"version": 1', b'"version": 2'), "needs a newer nbtensor"),
-        ("model.json", lambda data: data.replace(b'"rank": 2', b'"rank": 3'), "is damaged"),
+        ("model.json", lambda data: data.replace(b'"centre": 0.0', b'"centre": NaN'), "has been edited"),
         ("model.json", lambda data: data.replace(b'"labels"', b'"other"'), "is damaged"),
     ],
 )
