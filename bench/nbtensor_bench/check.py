@@ -1,7 +1,6 @@
 """Compare a GPU's operators and training steps with the CPU's, and print a report."""
 
 import argparse
-import os
 from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
@@ -78,7 +77,9 @@ def run(options: argparse.Namespace) -> int:
         raise mx.MXNetError(f"no check has {unknown[0]!r} in its name; the checks are {', '.join(CASES)}")
     names = [name for name in CASES if any(word in name for word in options.words or [""])]
     mx.gpu().empty_cache()  # opens the GPU, or raises the error that says what is missing
-    is_simulated = os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
+    from nbtensor_ops.cuda.runtime import backend  # the other commands load nothing of CUDA
+
+    is_simulated = backend.is_simulated()
     info.run(options)
     for name, value in _device_facts(is_simulated).items():
         print(f"{name:<17}{value}")

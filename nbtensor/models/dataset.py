@@ -9,7 +9,7 @@ import numpy as np
 
 from nbtensor.core.errors import FormatError, InvalidArgument
 from nbtensor.io.table.columns import Request
-from nbtensor.io.table.examples import Examples
+from nbtensor.io.table.examples import Examples, starts_from
 from nbtensor.io.table.labels import RANKING, REGRESSION, Labels
 from nbtensor.io.table.numbers import Sample, centre_and_scale
 from nbtensor.io.table.ranks import Ranks
@@ -72,10 +72,6 @@ def _shelved(
     return kept
 
 
-def _whole(block: Examples) -> Examples:
-    return block.span(0, len(block))
-
-
 def _first_held_out_time(blocks: list[Examples], share: float, settings: Settings, ranks: Ranks) -> float:
     """Rows of one time stay together, so the share is as near as their ties allow."""
     sample = Sample(1, settings.seed or 0)
@@ -90,7 +86,7 @@ def _first_held_out_time(blocks: list[Examples], share: float, settings: Setting
 
 def _dealt(counts: list[int], share: float) -> list[int]:
     """How many of each count to take, so that together they make up the share."""
-    return np.diff((np.cumsum([0, *counts]) * share).round()).astype(int).tolist()
+    return np.diff((starts_from(counts) * share).round()).astype(int).tolist()
 
 
 def _validated_share(rows: int) -> float:
@@ -112,7 +108,7 @@ class _Split:
     def parts(self, number: int, block: Examples) -> tuple[Examples, Examples]:
         """The training rows of a shelved block, and its held-out rows."""
         if self._time is not None:
-            block = _whole(block).take(np.argsort(block.times[:] < self._time, kind="stable"))
+            block = block.whole().take(np.argsort(block.times[:] < self._time, kind="stable"))
         return block.span(self.held_out[number], len(block)), block.span(0, self.held_out[number])
 
 
@@ -222,7 +218,7 @@ def prepare(
         for part, chosen in enumerate((rows.span(count, len(rows)), rows.span(0, count), held_out)):
             keep(part, chosen)
     while test_blocks:
-        keep(2, _whole(test_blocks.pop(0)))
+        keep(2, test_blocks.pop(0).whole())
     fitting, validation, testing = (Part(part, sum(ranks.values(sum(map(len, part))))) for part in parts)
     validation_keys, test_keys = (ranks.rows(np.concatenate(part)) for part in keys[1:])
     return Dataset(

@@ -11,7 +11,7 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.random_keys import own_stream
 from nbtensor.gluon import HybridBlock, Trainer, nn
 from nbtensor.gluon.loss import SampledSoftmaxLoss
-from nbtensor.io.table.examples import Examples
+from nbtensor.io.table.examples import Examples, starts_from
 from nbtensor.io.table.labels import BINARY, MULTICLASS, RANKING
 from nbtensor.io.table.ranks import Ranks
 from nbtensor.io.table.shelf import in_order
@@ -121,7 +121,7 @@ class Learner:
             if calm < 1:
                 factors *= calm
             if isinstance(data.coding, TableCoding):
-                factors[np.cumsum([0, *data.coding.sizes[:-1]])] = 0
+                factors[starts_from(data.coding.sizes)[:-1]] = 0
 
     def _take_over(self, older: TrainedModel) -> dict[str, Any]:
         """Copy the older model's values, and return its optimizer's states with room for the new ids."""

@@ -9,7 +9,7 @@ from nbtensor.core.array import Tensor, adopt
 from nbtensor.core.context import Context, cpu
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.storage import Csr, Storage
-from nbtensor.io.table.examples import Examples, joined
+from nbtensor.io.table.examples import Examples, joined, starts_from
 from nbtensor.io.table.labels import MULTICLASS, RANKING, Labels
 from nbtensor.io.table.surveys import Coding
 from nbtensor.io.table.table_coding import TableCoding
@@ -76,7 +76,7 @@ class Feeder:
     def __init__(self, model: str | None, coding: Coding, ctx: Context) -> None:
         self._width, self._ctx, self._ones = sum(coding.sizes), ctx, np.ones(0, np.float32)
         # These models only sum over the fields, which for a matrix needs no vector for each of them.
-        self._field_starts = np.cumsum([0, *coding.sizes[:-1]]) if model in ("linear", "fm") else None
+        self._field_starts = starts_from(coding.sizes)[:-1] if model in ("linear", "fm") else None
 
     def array(self, data: Storage | None) -> Tensor | None:
         """An array on the context, which on the CPU shares the memory of `data`."""

@@ -8,13 +8,9 @@ from nbtensor.ndarray.streamed import row_spans
 from nbtensor_ops.backend import HostArray
 from nbtensor_ops.cpu import memory
 from nbtensor_ops.cpu.lookup import hashing
+from nbtensor_ops.layout import power_of_two_from
 
 _MOST_CELLS_IN_USE = 0.7
-
-
-def power_of_two_from(count: int) -> int:
-    """The smallest power of two that is at least `count`."""
-    return 1 << max(count - 1, 0).bit_length()
 
 
 class IdIndex:

@@ -9,8 +9,9 @@ import numpy as np
 from nbtensor.core.arguments import INT64
 from nbtensor.core.errors import InvalidArgument, MXNetError
 from nbtensor.core.writes import UndoLog
-from nbtensor.tables.id_index import IdIndex, power_of_two_from
+from nbtensor.tables.id_index import IdIndex
 from nbtensor_ops.backend import HostArray
+from nbtensor_ops.layout import power_of_two_from
 
 # Fused updates number rows in int32.
 MOST_SLOTS = 2**31 - 1

@@ -40,3 +40,8 @@ def runs_of_axes(shape: Shape, axes: tuple[int, ...]) -> list[tuple[int, int]]:
         else:
             runs.insert(0, (axis, axis + 1))
     return runs
+
+
+def power_of_two_from(count: int) -> int:
+    """The smallest power of two that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()

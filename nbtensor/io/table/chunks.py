@@ -40,20 +40,19 @@ class Chunk(NamedTuple):
 
 
 def _whole_records(texts: Iterator[bytes], file: TextFile, record_end: RecordEnd) -> Iterator[Chunk]:
-    lines, waiting = 0, []
+    lines, rest = 0, b""
     try:
         for text in itertools.chain(texts, [b""]):
-            waiting += [text] * bool(text)
-            together = b"".join(waiting)
+            together = rest + text
             end = record_end(together, len(together))
-            waiting = [together[end:]] * (end < len(together))
-            if end:
-                yield Chunk(records := together[:end], file, lines)
+            records, rest = together[:end], together[end:]
+            if records:
+                yield Chunk(records, file, lines)
                 lines += count_lines(records)
-            if waiting and (not text or len(waiting[0]) > MAX_LINE_BYTES):
-                raise FormatError(f"{Chunk(b'', file, lines).place(0)}: a quote is opened in this row and not closed")
+            if rest and (not text or len(rest) > MAX_LINE_BYTES):
+                raise FormatError(f"{Chunk(rest, file, lines).place(0)}: a quote is opened in this row and not closed")
     except BadLine as error:
-        raise FormatError(f"{Chunk(b'', file, lines).place(sum(map(count_lines, waiting)))}: {error}") from None
+        raise FormatError(f"{Chunk(rest, file, lines).place(count_lines(rest))}: {error}") from None
 
 
 class TextInput:

@@ -53,6 +53,10 @@ class Examples:
         first, last = int(starts[0]), int(starts[-1])
         return self._mapped(lambda array: array[start:stop], lambda array: array[first:last], starts - first)
 
+    def whole(self) -> Examples:
+        """All the rows, in memory even if they were shelved."""
+        return self.span(0, len(self))
+
     def take(self, rows: HostArray) -> Examples:
         """A copy of the given rows."""
         if self.starts is None:
@@ -67,7 +71,7 @@ class Examples:
         return self._mapped(lambda array: array, lambda array: array[is_kept], starts)
 
 
-def starts_from(lengths: HostArray) -> HostArray:
+def starts_from(lengths: HostArray | Sequence[int]) -> HostArray:
     """Where runs of these lengths start, and then where the last one ends."""
     starts = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=starts[1:])

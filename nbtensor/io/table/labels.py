@@ -10,6 +10,7 @@ from nbtensor.core.errors import FormatError
 from nbtensor.io.lines import as_number, quoted
 from nbtensor.io.table.ranks import Ranks
 from nbtensor_ops.backend import HostArray
+from nbtensor_ops.cpu.text.cells import MISSING
 
 BINARY, MULTICLASS, REGRESSION, RANKING = TASKS = "binary", "multiclass", "regression", "ranking"
 MAX_CLASSES = 1000
@@ -39,6 +40,19 @@ class Labels:
     def unknown(self, text: str) -> str:
         """Why a label that has no class is refused."""
         return f"the label {quoted(text)} is not among those of the training, which are {_listed(self.classes)}"
+
+
+def absent_label(raw: HostArray) -> tuple[int, str] | None:
+    """The first row whose raw label is missing or infinite, and the cause."""
+    if not len(bad := np.flatnonzero(raw == MISSING if raw.dtype.kind == "i" else ~np.isfinite(raw))):
+        return None
+    return bad[0], "the label is infinite" if np.isinf(raw[bad[0]]) else "the row has no label"
+
+
+def bad_weight(weights: HostArray) -> tuple[int, str] | None:
+    """The first row whose weight cannot be used, and the cause."""
+    bad = np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))
+    return (bad[0], "the weight must be a finite number from 0 up") if len(bad) else None
 
 
 def _listed(texts: list[str]) -> str:

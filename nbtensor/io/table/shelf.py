@@ -88,7 +88,7 @@ def regrouped(pieces: Iterable[Examples]) -> Iterator[Examples]:
 
 def in_order(blocks: Sequence[Examples]) -> Iterator[Examples]:
     """Shelved blocks, one at a time."""
-    return (block.span(0, len(block)) for block in blocks)
+    return map(Examples.whole, blocks)
 
 
 def shuffled(blocks: Sequence[Examples], random: np.random.Generator) -> Iterator[Examples]:

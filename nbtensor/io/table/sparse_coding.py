@@ -11,7 +11,7 @@ import numpy as np
 from nbtensor.core.errors import FormatError
 from nbtensor.io.table.ahead import ahead
 from nbtensor.io.table.examples import Examples
-from nbtensor.io.table.labels import Labels
+from nbtensor.io.table.labels import Labels, absent_label, bad_weight
 from nbtensor.io.table.ranks import ALONE
 from nbtensor.io.table.sources import Source
 from nbtensor.io.table.sparse_rows import LIBSVM, SparsePiece
@@ -25,15 +25,14 @@ _LARGEST_VALUE = 1e6  # a larger one is cut to this, so that no product overflow
 def checked_labels(piece: SparsePiece, labels: Labels | None) -> HostArray:
     """The raw labels. Raises for a row that has none, one that `labels` lacks, or a bad weight."""
     raw, weights = piece.examples.labels, piece.examples.weights
-    if len(bad := np.flatnonzero(~np.isfinite(raw))):
-        cause = "the label is infinite" if np.isinf(raw[bad[0]]) else "the row has no label"
-    elif labels is not None and labels.classes and len(bad := np.flatnonzero(labels.encode(raw) < 0)):
-        cause = labels.unknown(piece.label_text(bad[0]))
-    elif weights is not None and len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
-        cause = "the weight must be a finite number from 0 up"
-    else:
-        return raw
-    raise FormatError(f"{piece.place(bad[0])}: {cause}")
+    fault = absent_label(raw)
+    if not fault and labels is not None and labels.classes and len(bad := np.flatnonzero(labels.encode(raw) < 0)):
+        fault = bad[0], labels.unknown(piece.label_text(bad[0]))
+    if not fault and weights is not None:
+        fault = bad_weight(weights)
+    if fault:
+        raise FormatError(f"{piece.place(fault[0])}: {fault[1]}")
+    return raw
 
 
 @dataclasses.dataclass

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -13,8 +12,8 @@ import numpy as np
 from nbtensor.core.errors import FormatError
 from nbtensor.io.table.ahead import ahead
 from nbtensor.io.table.columns import Columns
-from nbtensor.io.table.examples import Examples
-from nbtensor.io.table.labels import Labels
+from nbtensor.io.table.examples import Examples, starts_from
+from nbtensor.io.table.labels import Labels, absent_label
 from nbtensor.io.table.numbers import NumberCoding
 from nbtensor.io.table.ranks import ALONE, Ranks
 from nbtensor.io.table.sources import TABLE, Source
@@ -22,7 +21,7 @@ from nbtensor.tables.id_index import IdIndex
 from nbtensor_ops import cpu as host
 from nbtensor_ops.backend import HostArray
 from nbtensor_ops.cpu import memory
-from nbtensor_ops.cpu.text.cells import MISSING, cell_keys
+from nbtensor_ops.cpu.text.cells import cell_keys
 from nbtensor_ops.cpu.text.examples import INT32, bucket, standardise
 
 if TYPE_CHECKING:
@@ -32,7 +31,7 @@ if TYPE_CHECKING:
 def keys_of(texts: Sequence[str]) -> HostArray:
     """The keys that cells with these texts have."""
     encoded = [text.encode(errors="replace") for text in texts]
-    return cell_keys(np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)]))
+    return cell_keys(np.frombuffer(b"".join(encoded), np.uint8), starts_from([*map(len, encoded)]))
 
 
 class Categories:
@@ -77,8 +76,8 @@ def features_of(cells: Cells, columns: Columns, ids_of: Callable[[int, HostArray
 def raw_labels(cells: Cells, name: str, is_text: bool) -> HostArray:
     """The labels as keys or as numbers. None may be missing."""
     raw = cells.keys(name) if is_text else cells.numbers(name)
-    if len(bad := np.flatnonzero(raw == MISSING if is_text else ~np.isfinite(raw))):
-        raise cells.error(name, bad[0], "the label is infinite" if np.isinf(raw[bad[0]]) else "the row has no label")
+    if fault := absent_label(raw):
+        raise cells.error(name, *fault)
     return raw
 
 
@@ -111,7 +110,7 @@ class TableCoding:
         pairs = zip(self.categories, older.categories, strict=True)
         ids = [np.append(0, new.keys.searchsorted(old.keys) + 1) for new, old in pairs]
         ids += map(np.arange, self.numbers.sizes)
-        return np.concatenate([*map(np.add, ids, [0, *itertools.accumulate(self.sizes)])])
+        return np.concatenate([*map(np.add, ids, starts_from(self.sizes))])
 
     def with_buckets(self, examples: Examples) -> HostArray:
         """The ids of the categories, and then those of the buckets."""

@@ -14,8 +14,8 @@ import numpy as np
 from nbtensor.core.errors import FormatError
 from nbtensor.io.lines import as_number, quoted
 from nbtensor.io.table.columns import Request, choose_columns
-from nbtensor.io.table.examples import Examples
-from nbtensor.io.table.labels import RANKING, REGRESSION, Labels, LabelTally
+from nbtensor.io.table.examples import Examples, starts_from
+from nbtensor.io.table.labels import RANKING, REGRESSION, Labels, LabelTally, bad_weight
 from nbtensor.io.table.numbers import NumberCoding, Sample
 from nbtensor.io.table.ranks import Ranks, Result
 from nbtensor.io.table.sources import TABLE, Source
@@ -110,9 +110,9 @@ class TableSurvey:
             examples.labels = raw_labels(cells, columns.label, self._has_text_labels)
             self._tally.add(examples.labels, functools.partial(cells.texts, columns.label))
         if columns.weight in cells.names:
-            examples.weights = weights = cells.numbers(columns.weight)
-            if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
-                raise cells.error(columns.weight, bad[0], "the weight must be a finite number from 0 up")
+            examples.weights = cells.numbers(columns.weight)
+            if fault := bad_weight(examples.weights):
+                raise cells.error(columns.weight, *fault)
         if columns.time in cells.names:
             examples.times = cells.times(columns.time)
             if len(bad := np.flatnonzero(np.isnan(examples.times))):
@@ -166,7 +166,7 @@ class TableSurvey:
         return map(self._examples, self._rows(source, self._needed(), [self.columns.weight]))
 
     def _starts(self) -> HostArray:
-        return np.cumsum([0, *(index.count for index in self._indexes)]).astype(INT32)
+        return starts_from([index.count for index in self._indexes]).astype(INT32)
 
     def note_used(self, examples: Examples, is_every_row_used: bool = False) -> None:
         """Count these rows as training rows. Unless every row is one, this must come after all the reading."""

@@ -7,7 +7,7 @@ import numpy as np
 from nbtensor_ops.cpu.memory import Buffer
 from nbtensor_ops.cpu.text.decimals import Text, powers_of_ten, read_number
 from nbtensor_ops.cpu.text.keys import key_of
-from nbtensor_ops.cpu.text.parsing import MISSING_WORDS
+from nbtensor_ops.cpu.text.parsing import MISSING_CODES
 from nbtensor_ops.kernel import FLOAT64, INT64, index_kernel, kernel
 from nbtensor_ops.language import FlatOut, Ids, IdsOut, Rows, inline
 from nbtensor_ops.launcher import empty, zeros
@@ -19,7 +19,6 @@ MISSING = 0  # the key of an empty cell, and of `?`
 _LINE_FEED, _SPACE, _QUOTE, _QUESTION, _CAPITAL_A, _CAPITAL_Z, _LOWER_CASE = b'\n "?AZ '
 _WIDE_SPACE_START, _WIDE_SPACE_END = "\N{NO-BREAK SPACE}".encode()
 # A short word is coded as its bytes after a leading 1, which is also what `key_of` mixes.
-_NO_NUMBER = tuple(int.from_bytes(b"\1" + word.encode()) for word in MISSING_WORDS)
 _TRUE, _FALSE = int.from_bytes(b"\1true"), int.from_bytes(b"\1false")
 _LONGEST_WORD, _NUMBER_ROOM = 5, 64
 _CELLS_PER_TASK = 2048
@@ -85,7 +84,7 @@ def _numbers(
         values[cell], end = read_number(alone, 0, decimal_mark, powers)
         if end != stop - start:
             values[cell] = math.nan
-            if _lower_case_code(text, start, stop) not in _NO_NUMBER:
+            if _lower_case_code(text, start, stop) not in MISSING_CODES:
                 is_unread[cell] = any_unread = 1
     return any_unread
 

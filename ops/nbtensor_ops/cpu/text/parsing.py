@@ -27,7 +27,7 @@ _MAX_SHIFT = 1024  # insertion sort is quadratic, so a long line in disorder is 
 _LINE_FEED, _SPACE, _TAB, _COLON, _HASH, _POINT, _QUOTE, _Q, _I, _D, _ONE = b'\n \t:#."qid1'
 _CAPITAL_A, _CAPITAL_Z, _LOWER_CASE = b"AZ "
 # A word is coded as its bytes after a leading 1.
-_MISSING_CODES = tuple(int.from_bytes(b"\1" + word.encode()) for word in MISSING_WORDS)
+MISSING_CODES = tuple(int.from_bytes(b"\1" + word.encode()) for word in MISSING_WORDS)
 _LONGEST_WORD = max(map(len, MISSING_WORDS))
 
 
@@ -202,7 +202,7 @@ def _read_missing(text: Text, at: int, delimiter: int) -> tuple[int, int]:
     while length < _LONGEST_WORD and text[at] > _SPACE and text[at] != delimiter and text[at] != _QUOTE:
         code = code * 256 + text[at] + _LOWER_CASE * ((text[at] >= _CAPITAL_A) & (text[at] <= _CAPITAL_Z))
         length, at = length + 1, at + 1
-    if code not in _MISSING_CODES or (is_quoted and text[at] != _QUOTE):
+    if code not in MISSING_CODES or (is_quoted and text[at] != _QUOTE):
         return 0, -1
     return length, at + is_quoted
 

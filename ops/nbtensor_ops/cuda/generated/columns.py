@@ -3,7 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-from nbtensor_ops.cuda.generated.parts import PartSource, power_above
+from nbtensor_ops.cuda.generated.parts import PartSource
+from nbtensor_ops.layout import power_of_two_from
 
 # A thread has the loads of this many columns in flight, and finds the row once for all of them.
 _MOST_HELD = 4
@@ -17,7 +18,7 @@ class Columns:
     """
 
     def __init__(self, width: int, warp: int) -> None:
-        whole = power_above(width)
+        whole = power_of_two_from(width)
         self.width, self.lanes = width, min(whole, max(warp // 4, whole // _MOST_HELD), warp)
         self.held = min(-(-width // self.lanes), _MOST_HELD)
         self.is_one_round = width <= self.lanes * self.held

@@ -103,11 +103,6 @@ def part_of(function: Any, tasks: Count | Derived, *arguments: Any, lanes: int =
     return source.part(tasks, lanes)
 
 
-def power_above(number: int) -> int:
-    """The least power of two that is not below `number`."""
-    return 1 << max(number - 1, 0).bit_length()
-
-
 def _defined(name: str, text: str, used: Any) -> Callable[..., Any]:
     namespace: dict[str, Any] = {"__name__": __name__, **_VOCABULARY, **dict(used)}
     exec(compile(text, f"<generated {name}>", "exec"), namespace)

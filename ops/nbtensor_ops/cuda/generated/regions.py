@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from nbtensor_ops.codegen.stages import Stage, by_sample, merged_axes, staged
 from nbtensor_ops.codegen.statements import Statement, Store, View
-from nbtensor_ops.cuda.generated.parts import MOST_WORDS, Part, PartSource, power_above
+from nbtensor_ops.cuda.generated.parts import MOST_WORDS, Part, PartSource
 from nbtensor_ops.cuda.generated.recording import DeviceRecording
 from nbtensor_ops.cuda.generated.totals import record_total
+from nbtensor_ops.layout import power_of_two_from
 from nbtensor_ops.recording import DType, Place
 
 # Elements of a sample for each thread of its team: how many suit it, and beyond how many the stages run apart.
@@ -36,7 +37,7 @@ class _Nest(NamedTuple):
 
     def sum_lanes(self, most: int) -> int:
         """How many threads share a sum. Neighbours should read along the last axis."""
-        return min(power_above(self.size(self.summed)), most) if len(self.stage.shape) - 1 in self.summed else 1
+        return min(power_of_two_from(self.size(self.summed)), most) if len(self.stage.shape) - 1 in self.summed else 1
 
 
 def _nests(stage: Stage) -> list[_Nest]:
@@ -174,7 +175,7 @@ def _record(
     nests, warp = [nest for stage in stages for nest in _nests(stage)], recording.device.warp
     widest = max(math.prod(stage.shape[1:]) for stage in stages)
     if widest <= _LARGEST_SHARE * warp:
-        parts = [_together(_Writer(dtype, nests, places), nests, count, min(power_above(widest), warp))]
+        parts = [_together(_Writer(dtype, nests, places), nests, count, min(power_of_two_from(widest), warp))]
     else:
         parts = [_apart(_Writer(dtype, [nest], places), nest, count, warp) for nest in nests]
     if all(len(part.arguments) <= MOST_WORDS for part in parts):

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbtensor_ops.backend import DType, HostArray
-from nbtensor_ops.cuda.generated.parts import Derived, Part, kernel_of, power_above
+from nbtensor_ops.cuda.generated.parts import Derived, Part, kernel_of
 from nbtensor_ops.cuda.generated.status import Checks, joined
 from nbtensor_ops.cuda.kernel import Variant
 from nbtensor_ops.cuda.memory import from_host
 from nbtensor_ops.cuda.runtime.buffer import Buffer, byte_count
 from nbtensor_ops.cuda.runtime.device import Device, Launcher
 from nbtensor_ops.cuda.workspace import Workspace, workspace
+from nbtensor_ops.layout import power_of_two_from
 from nbtensor_ops.recording import _ADDRESS, _OUTPUT, _TEMPORARY, Count, Late, Place
 
 # The roles of registers that only a GPU's recording has.
@@ -45,7 +46,7 @@ class _Layout:
         self._latest: tuple[Any, list[Buffer]] = None, []
 
     def __call__(self, space: Workspace, *lengths: int) -> list[Buffer]:
-        bounds, (key, buffers) = [*map(power_above, lengths)], self._latest
+        bounds, (key, buffers) = [*map(power_of_two_from, lengths)], self._latest
         if key is not None and key[0] == bounds and space.arena(key[1]).address == key[2]:
             return buffers
         bound_of = dict(zip(self.registers, bounds, strict=True))

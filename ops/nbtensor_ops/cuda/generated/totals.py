@@ -1,10 +1,11 @@
 """Adding up what the samples of a region contribute to a sum over the batch."""
 
-from nbtensor_ops.cuda.generated.parts import part_of, power_above
+from nbtensor_ops.cuda.generated.parts import part_of
 from nbtensor_ops.cuda.generated.recording import DeviceRecording
 from nbtensor_ops.cuda.language import Flat, FlatOut, Real, element, fold, split, strided
 from nbtensor_ops.formulas import add
 from nbtensor_ops.language import inline
+from nbtensor_ops.layout import power_of_two_from
 from nbtensor_ops.recording import Place
 
 
@@ -26,7 +27,7 @@ def record_total(recording: DeviceRecording, terms: Place, divisor: float, out: 
     """Record each column's total over `divisor`. Chunks of rows follow from the shape, and so does the rounding."""
     device, (count, size) = recording.device, terms.shape
     # Few columns would leave a warp's loads scattered in any case, so a whole block shares their rows.
-    lanes = 1 if size >= device.warp else device.block if count > device.warp else power_above(count)
+    lanes = 1 if size >= device.warp else device.block if count > device.warp else power_of_two_from(count)
     chunk = max(lanes, 2) * device.span
     chunks = -(-count // chunk)
     sums = out if chunks == 1 else recording.temporary((chunks, size), out.dtype)
