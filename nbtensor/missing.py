@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NoReturn
 
+from nbtensor import on_demand
+
 # Each key lists namespaces below `nbtensor`, and its value lists what they all lack.
 _TABLE = {
     "": """
@@ -93,7 +95,7 @@ MISSING = frozenset(
     for namespaces, names in _TABLE.items()
     for namespace in namespaces.split(" ")
     for name in names.split()
-)
+) - {*on_demand.SOURCES, *on_demand.MODULES}
 
 # What each class lacks.
 MISSING_MEMBERS = {
@@ -137,6 +139,8 @@ def explain_missing(namespace: str) -> None:
         if name in flattened:
             return module
         path = f"{namespace}.{name}"
+        if path in on_demand.SOURCES or path in on_demand.MODULES:
+            return members.setdefault(name, on_demand.load(path))
         if path in MISSING:
             # `from module import name` would replace an AttributeError with its own message.
             caller = sys._getframe(1)

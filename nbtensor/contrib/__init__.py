@@ -3,13 +3,13 @@
 import sys
 
 from nbtensor.contrib._stand_ins import stand_in
+from nbtensor.missing import explain_missing
 from nbtensor.ndarray import contrib as ndarray
 from nbtensor.symbol import contrib as symbol
 
 nd, sym = ndarray, symbol
 sys.modules.update({f"{__name__}.ndarray": ndarray, f"{__name__}.symbol": symbol})
 
-amp = stand_in("amp")
 autograd = stand_in("autograd")
 io = stand_in("io")
 onnx = stand_in("onnx")
@@ -17,9 +17,10 @@ quant = quantization = stand_in("quantization")
 svrg_optimization = stand_in("svrg_optimization")
 tensorboard = stand_in("tensorboard")
 tensorrt = stand_in("tensorrt")
-text = stand_in("text")
 
 __all__ = [
     "amp", "autograd", "io", "nd", "ndarray", "onnx", "quant", "quantization", "svrg_optimization", "sym", "symbol",
     "tensorboard", "tensorrt", "text",
 ]  # fmt: skip
+
+explain_missing(__name__)

@@ -135,14 +135,18 @@ def symbolic(function: Function, hint: str | None = None) -> Function:
     return make_symbol  # type: ignore[return-value]
 
 
+def symbolic_version(name: str, function: Function) -> Function:
+    """`symbolic` for the function that is exported as `name`. As in MXNet, most automatic names follow that."""
+    return symbolic(function, name.lower() if "common" in function.__annotations__ else None)
+
+
 def symbolic_versions(module: ModuleType, named_after_operator: Container[str] = ()) -> dict[str, Any]:
-    """`symbolic` for each function that `module` exports. As in MXNet, most automatic names follow the function's."""
-    versions = {}
-    for name in module.__all__:
-        function = getattr(module, name)
-        is_named = name not in named_after_operator and "common" in function.__annotations__
-        versions[name] = symbolic(function, name.lower() if is_named else None)
-    return versions
+    """`symbolic_version` of each function that `module` exports."""
+    functions = {name: getattr(module, name) for name in module.__all__}
+    return {
+        name: symbolic(function) if name in named_after_operator else symbolic_version(name, function)
+        for name, function in functions.items()
+    }
 
 
 def with_left_and_right(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:

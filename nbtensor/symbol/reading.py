@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from nbtensor import on_demand
 from nbtensor.core.errors import FormatError, MXNetError, WrongType
 from nbtensor.core.files import FilePath, finish_killed_save
 from nbtensor.core.op import BUILDERS, Op, PartialShape
@@ -92,6 +93,8 @@ def _pass_to_inputs(node: SymbolNode, attrs: Mapping[str, str]) -> None:
 
 
 def _operator(kind: str, name: str, attrs: dict[str, str], inputs: list[Output], version: int) -> SymbolNode:
+    if kind not in BUILDERS:
+        on_demand.load_operators()
     builder = BUILDERS.get(kind)
     if builder is None:
         raise FormatError(f"the operator {kind[:80]!r} is not one that nbtensor has")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nbtensor as mx
-from nbtensor import autograd, nd
+from nbtensor import autograd, nd, on_demand
 from nbtensor.core import dispatch, plan
 from nbtensor.core.op import OPERATORS
 from nbtensor.operators.reductions import shortcuts
@@ -152,5 +152,6 @@ def test_every_operator_has_a_case(monkeypatch):
     for case in all_cases():
         if case.name in ("exp", "sqrt", "reciprocal"):  # these have slopes of their own in float16
             case.run(case.arrays("float16"))
+    on_demand.load_operators()
     made_by_fusion = {name for name, kind in OPERATORS.items() if kind.__module__.startswith("nbtensor.engine")}
     assert sorted(set(OPERATORS) - reached - made_by_fusion) == []
