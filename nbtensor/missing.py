@@ -73,7 +73,6 @@ _TABLE = {
     "profiler": "set_kvstore_handle",
     "rnn": "BaseConvRNNCell ConvGRUCell ConvLSTMCell ConvRNNCell rnn_unroll",
     "runtime": "Feature Features feature_list",
-    "symbol.contrib": "boolean_mask cond foreach while_loop",
     "test_utils": """
         DummyIter assert_almost_equal_ignore_nan assert_almost_equal_with_err assert_exception assign_each
         assign_each2 checkShapes check_consistency check_gluon_hybridize_consistency check_speed chi_square_check
@@ -99,10 +98,9 @@ MISSING = frozenset(
 
 # What each class lacks.
 MISSING_MEMBERS = {
-    "Block": "load register_op_hook save",
     "DataLoader": "clean refresh",
-    "Executor": "get_optimized_symbol set_monitor_callback",
-    "HybridBlock": "infer_type optimize_for",
+    "Executor": "get_optimized_symbol",
+    "HybridBlock": "optimize_for",
     "NDArray": "as_nd_ndarray as_np_ndarray handle slice_assign slice_assign_scalar writable",
     "Symbol": "as_nd_ndarray as_np_ndarray get_backend_symbol gradient handle optimize_for",
 }

@@ -71,13 +71,8 @@ class Monitor:
         if not self.activated:
             return
         replay = self._executors[executor] = Replay(executor, is_train)
-        values = replay.values()
-        for node in executor._symbol._nodes():
-            if node.op is not None:
-                for position, entry in enumerate(node.inputs if self.monitor_all else ()):
-                    self._note(f"{node.name}_{node.input_name(position)}", values[entry])
-                for name, entry in zip(node.output_names(), node.outputs(), strict=True):
-                    self._note(name, values[entry])
+        for name, array in replay.labelled_values(self.monitor_all):
+            self._note(name, array)
 
     def _before_backward(self, executor: Executor, head_grads: Sequence[nd.NDArray | None]) -> None:
         if executor not in self._executors:

@@ -66,6 +66,7 @@ _OTHERS = {
     "extras.record_iterators": {
         "io": "ImageDetRecordIter ImageRecordIter ImageRecordUInt8Iter MNISTIter MXDataIter",
     },
+    "symbol.from_tape": {"autograd": "get_symbol"},
     "extras.record_dataset": {"gluon.data": "RecordFileDataset"},
 }  # fmt: skip
 

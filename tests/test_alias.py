@@ -45,3 +45,24 @@ def test_a_missing_script_is_named(tmp_path):
 def test_another_mxnet_is_not_replaced():
     done = run("-c", "import sys, nbtensor; sys.modules['mxnet'] = sys; nbtensor.install_as_mxnet()")
     assert "another mxnet has been imported" in done.stderr
+
+
+CHILDREN = """
+import multiprocessing
+import mxnet as mx
+
+def describe():
+    from mxnet.gluon.nn import Dense
+    return mx.__version__, list(Dense(1, prefix="fc_").collect_params())
+
+if __name__ == "__main__":
+    for method in ("spawn", "forkserver"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            print(pool.apply(describe) == describe() == ("1.9.1", ["fc_weight", "fc_bias"]))
+"""
+
+
+def test_the_alias_holds_in_new_processes(tmp_path):
+    (tmp_path / "script.py").write_text(CHILDREN)
+    done = run("-m", "nbtensor", tmp_path / "script.py")
+    assert done.stdout == "True\nTrue\n", done.stderr

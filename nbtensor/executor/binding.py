@@ -12,6 +12,7 @@ from nbtensor.core.spec import DENSE, Spec, spec_of
 from nbtensor.engine.gradient_buffers import GRAD_REQS
 from nbtensor.executor.executor import Executor
 from nbtensor.executor.graphs import BoundGraph
+from nbtensor.executor.interpreter import new_executor
 from nbtensor.executor.placement import placed_nodes
 from nbtensor.ndarray import NDArray
 from nbtensor.operators.shape.creation import zeros_of
@@ -120,7 +121,7 @@ def bind(
         ctx,
         placed_nodes(symbol, group2ctx),
     )
-    return Executor(graph, arguments, grads, _grad_reqs(grad_req, names), states)
+    return new_executor(graph, arguments, grads, _grad_reqs(grad_req, names), states)
 
 
 def simple_bind(
@@ -159,7 +160,7 @@ def simple_bind(
         name: provided(sharing.existing("grad", name, specs[name]), name, f"grad of {name}", specs[name].stored_as(to))
         for name, to in grad_stypes.items()
     }
-    executor = Executor(graph, arguments, grads, requests, states)
+    executor = new_executor(graph, arguments, grads, requests, states)
     if sharing.buffer is not None:
         sharing.buffer.update(additions)
     return executor
@@ -193,4 +194,4 @@ def reshape(executor: Executor, shapes: Mapping[str, Any], partial_shaping: bool
 
     args, grads, aux = resized(executor.arg_dict), resized(executor.grad_dict), resized(executor.aux_dict)
     graph = BoundGraph(symbol, {name: array._spec for name, array in (args | aux).items()}, ctx, executor._graph.places)
-    return Executor(graph, args, grads, executor._grad_reqs, aux)
+    return new_executor(graph, args, grads, executor._grad_reqs, aux)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +15,12 @@ from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.graph import tick
 from nbtensor.core.modes import Scope
 from nbtensor.core.observation import OBSERVER
-from nbtensor.core.spec import DENSE, spec_of
+from nbtensor.core.spec import DENSE, Spec, spec_of
 from nbtensor.core.writes import last_write, overwrite
 from nbtensor.engine.gradient_buffers import store_gradients
 from nbtensor.executor.explanation import explain, peak_bytes
 from nbtensor.executor.graphs import BoundGraph, Function
+from nbtensor.executor.replay import MonitorCallback
 from nbtensor.missing import explain_missing_members
 from nbtensor.ndarray import NDArray, array
 from nbtensor.ndarray.canonical import is_scipy
@@ -106,13 +107,26 @@ class Executor:
         # Integers beside floating-point weights are data, such as pixels, whose buffers could not hold a gradient.
         wanted = {name: grad for name, grad in stored.items() if grad._spec.dtype.kind == "f"} or stored
         self._wanted = tuple([wanted[name].stype if name in wanted else None for name in graph.specs])
-        results = zip(graph.function(bool(stored), self._wanted).programs.specs, graph.symbol._heads, strict=True)
+        results = zip(self._planned_outputs(), graph.symbol._heads, strict=True)
         self._output_specs = [spec_of(x.shape, x.dtype, x.stype, graph.places.get(at[0], x.ctx)) for x, at in results]
         self._outputs: list[NDArray] | None = None
         self._ones: dict[int, NDArray] = {}
         self._last: _Pass | None = None
-        # The Monitors that are installed.
+        # The Monitors that are installed, and the callback's.
         self._monitors: list[Any] = []
+
+    def _planned_outputs(self) -> Sequence[Spec]:
+        return self._graph.function(bool(self._destinations), self._wanted).programs.specs
+
+    def set_monitor_callback(self, callback: Callable[[str, NDArray], object], monitor_all: bool = False) -> None:
+        """At each forward pass, call `callback(name, array)` for each operator's outputs, in place of any earlier one.
+
+        `monitor_all` adds the inputs. Executors keep none of those arrays, so each pass computes them twice.
+        """
+        if not callable(callback):
+            raise WrongType(f"the callback must be callable, not {type(callback).__name__}")
+        others = [monitor for monitor in self._monitors if not isinstance(monitor, MonitorCallback)]
+        self._monitors = [*others, MonitorCallback(callback, monitor_all)]
 
     @property
     def outputs(self) -> list[NDArray]:
@@ -138,17 +152,20 @@ class Executor:
         """Copy any given arrays into the arguments of those names, and compute the outputs."""
         if kwargs:
             self._feed(kwargs)
-        inputs, is_train = self._inputs, bool(is_train)
+        is_train = bool(is_train)
         for monitor in self._monitors:
             monitor._before_forward(self, is_train)
-        function = self._graph.function(is_train, self._wanted)
+        self._compute(is_train)
+        return self.outputs
+
+    def _compute(self, is_train: bool) -> None:
+        inputs, function = self._inputs, self._graph.function(is_train, self._wanted)
         self._last = None  # its memory can serve this pass
         call = function.programs.forward.call
         results, slots = (OBSERVER[0].in_executor(self, call, False) if OBSERVER else call)(inputs + function.constants)
         if self._destinations:
             self._last = _Pass(function, slots, tick())
         self._show(results, is_disposable=not self._destinations)
-        return self.outputs
 
     def _feed(self, given: Mapping[str, Any]) -> None:
         targets = {name: self._argument(name) for name in given}

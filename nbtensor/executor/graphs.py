@@ -15,7 +15,7 @@ from nbtensor.operators.elementwise.binary import Binary
 from nbtensor.operators.linalg.dot import Dot
 from nbtensor.operators.lookup.rows import Embedding
 from nbtensor.symbol.evaluation import trace_symbol
-from nbtensor.symbol.nodes import SymbolNode
+from nbtensor.symbol.nodes import SymbolNode, needs_values
 from nbtensor.symbol.symbol import Symbol
 
 _PARAMETER_INPUTS = ("weight", "bias", "gamma", "beta", "moving_mean", "moving_var")
@@ -89,6 +89,7 @@ class BoundGraph:
         self.symbol, self.specs, self.ctx = symbol, specs, ctx
         # The nodes that `group2ctx` puts on a context of their own.
         self.places = places or {}
+        self.is_traceable = not needs_values(symbol._nodes())
         self._has_modes = any(node.op is not None and node.op.follows_training for node in symbol._nodes())
         self._stateful: dict[SymbolNode, Op] = {}
         self._traces: dict[bool, tuple[Trace, list[Tensor]]] = {}
@@ -118,8 +119,8 @@ class BoundGraph:
 
     def gradient_stypes(self, names: frozenset[str]) -> dict[str, str]:
         """The storage type in which the backward graph gives the gradient of each of these inputs."""
-        if not names:
-            return {}
+        if not names or not self.is_traceable:
+            return {name: spec.stype for name, spec in self.specs.items() if name in names}
         trace, order = self._traced(self._has_modes)[0], list(self.specs)
         dense = {
             entry[0] for node in trace.nodes for at, entry in enumerate(node.inputs) if _is_dense_in_mxnet(node, at)

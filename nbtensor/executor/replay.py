@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbtensor.core import random_keys
 from nbtensor.core.array import Tensor, alias
@@ -54,6 +54,14 @@ class Replay:
         internals = self._symbol.get_internals()
         return dict(zip(internals._heads, self._evaluate(internals, self._arguments), strict=True))
 
+    def labelled_values(self, with_inputs: bool) -> Iterator[tuple[str, Tensor]]:
+        """The outputs of each operator, after its inputs if those are wanted, with the names that monitors show."""
+        values = self.values()
+        for node in self._symbol._nodes():
+            if node.op is not None:
+                labelled = node.labelled(node.inputs if with_inputs else (), node.outputs())
+                yield from [(name, values[entry]) for name, entry in labelled]
+
     def gradients(self, head_grads: Sequence[Tensor | None]) -> Iterator[tuple[SymbolNode, int, Tensor]]:
         """Each operator, last first, with the position and the gradient of each input that leads to an argument's."""
         uses: dict[Entry, tuple[SymbolNode, int]] = {}
@@ -72,3 +80,17 @@ class Replay:
         with Scope(False, self._is_train):
             found, _ = backpropagate([entry for entry, _ in heads], [grad for _, grad in heads], dict.fromkeys(uses))
         return ((*uses[entry], found[entry]) for entry in reversed(uses) if entry in found)
+
+
+class MonitorCallback(NamedTuple):
+    """The monitor that `Executor.set_monitor_callback` installs."""
+
+    callback: Callable[[str, Tensor], object]
+    with_inputs: bool
+
+    def _before_forward(self, executor: Executor, is_train: bool) -> None:
+        for name, array in Replay(executor, is_train).labelled_values(self.with_inputs):
+            self.callback(name, array)
+
+    def _before_backward(self, executor: Executor, head_grads: Sequence[Tensor | None]) -> None:
+        """Only a `Monitor` shows gradients."""

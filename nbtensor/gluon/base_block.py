@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
-from typing import Any, Self, TypedDict
+from typing import Any, NamedTuple, Self, TypedDict
 
-from nbtensor.core.arguments import DTypeLike, as_dtype
+from nbtensor import alias
+from nbtensor.core.arguments import DTypeLike, as_bool, as_dtype
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
-from nbtensor.core.files import FilePath
+from nbtensor.core.files import FilePath, atomic_write, read_together
 from nbtensor.core.graph import tick
 from nbtensor.core.modes import local, refuse_in_step
 from nbtensor.core.observation import OBSERVER
 from nbtensor.gluon.initial_values import Contexts, InitLike
 from nbtensor.gluon.loading import load_values, read_named, save_named
 from nbtensor.gluon.parameter import Parameter, symbolic_call
-from nbtensor.gluon.parameter_dict import CollectedParameters, ParameterDict, as_parameters, reconcile
+from nbtensor.gluon.parameter_dict import CollectedParameters, ParameterDict, as_parameters, by_path, reconcile
 from nbtensor.gluon.summary import LayerCall, shapes_in, summary_table
 from nbtensor.gluon.tracing.changes import changes
-from nbtensor.gluon.v1.naming import NameScope, new_scope, selected
-from nbtensor.missing import explain_missing_members
+from nbtensor.gluon.v1 import architecture
+from nbtensor.gluon.v1.naming import NameScope, by_name, new_scope, selected
+from nbtensor.gluon.v1.private_names import PrivateBlockNames
+from nbtensor.ndarray.files import save_on_one_rank
 
 _PLAIN_VALUES = (bool, int, float, str, type(None))
 _CONTAINERS = (list, tuple, dict, set, frozenset)
@@ -59,6 +63,13 @@ class Naming(TypedDict, total=False):
     params: Mapping[str, Parameter] | None
 
 
+class OperatorHook(NamedTuple):
+    """The arguments of `register_op_hook`."""
+
+    callback: Callable[[str, str, Tensor], object]
+    monitor_all: bool
+
+
 class HookHandle:
     """What registering a hook returns. `detach()`, or the end of a `with` block, removes the hook."""
 
@@ -82,13 +93,14 @@ class HookHandle:
         self.detach()
 
 
-class Block:
+class Block(PrivateBlockNames):
     """A layer or a model. Assign its children and parameters to attributes, and define `forward`.
 
     `prefix` sets its MXNet 1.x name, and `params` offers parameters to use in place of new ones.
     """
 
     _changed_at = 0
+    _op_hook: OperatorHook | None = None
 
     def __init__(self, prefix: str | None = None, params: Mapping[str, Parameter] | None = None) -> None:
         self._scope = new_scope(self._alias(), prefix, params)
@@ -135,6 +147,16 @@ class Block:
     def register_forward_hook(self, hook: Callable[..., object]) -> HookHandle:
         """Call `hook(block, inputs, outputs)` after each call."""
         return HookHandle(self, self._forward_hooks, hook)
+
+    def register_op_hook(self, callback: Callable[[str, str, Tensor], object], monitor_all: bool = False) -> None:
+        """In hybridized blocks, call `callback(name, operator, array)` for each output of each operator.
+
+        `monitor_all` adds the inputs. Those blocks then run operator by operator, from the graph of their symbols.
+        """
+        if not callable(callback):
+            raise WrongType(f"a hook must be callable, not {type(callback).__name__}")
+        for _, block in self._walk():
+            block._op_hook = OperatorHook(callback, as_bool(monitor_all, "monitor_all"))
 
     def hybridize(self, active: bool = True, **hints: Any) -> None:
         """Hybridize every HybridBlock inside this block, with the options of `HybridBlock.hybridize`, such as `jit`."""
@@ -191,8 +213,8 @@ class Block:
         elif isinstance(value, Parameter):
             value = self._adopt_parameter(name, value)
         else:
-            for registry in (self._children, self._reg_params, self.params):
-                registry.pop(name, None)
+            self._children.pop(name, None)
+            self._scope.params._follow(self._reg_params, name, None)
         return value
 
     def _adopt_parameter(self, name: str, parameter: Parameter) -> Parameter:
@@ -204,17 +226,7 @@ class Block:
             else:
                 reconcile(shared, parameter)
                 parameter = shared
-        # Those from `params.get` wait under a key of their own, after the others, until they are assigned.
-        if len(own) == len(self._reg_params) + 1 and next(reversed(own.values())) is parameter:
-            own.popitem()
-        if len(own) == len(self._reg_params):
-            own[name] = self._reg_params[name] = parameter
-            return parameter
-        waiting = {key: item for key, item in own.items() if key not in self._reg_params and item is not parameter}
-        self._reg_params[name] = parameter
-        own.clear()
-        own.update(self._reg_params)
-        own.update(waiting)
+        own._follow(self._reg_params, name, parameter)
         return parameter
 
     def register_child(self, block: Block, name: str | None = None) -> None:
@@ -255,7 +267,7 @@ class Block:
         return self._scope.prefix.removesuffix("_")
 
     def name_scope(self) -> NameScope:
-        """A `with` block in which new blocks get prefixes under this one's. Only 1.x names depend on it."""
+        """A `with` block in which new blocks get prefixes under this one's; under the alias, new symbols too."""
         return self._scope
 
     # ---- parameters
@@ -265,42 +277,48 @@ class Block:
         """This block's own parameters, without its children's."""
         return self._scope.params
 
-    def collect_params(self, select: str | None = None) -> ParameterDict:
-        """A new dict of all parameters by attribute path, such as `encoder.0.weight`.
+    def _own_parameters(self) -> Mapping[str, Parameter]:
+        """`params` by the last part of each attribute path, with or without the alias."""
+        return self._scope.params._by_attribute(self._reg_params)
 
-        `select` is a regular expression for the start of the path. Each of its alternatives (`a|b`) that matches
+    def collect_params(self, select: str | None = None) -> ParameterDict:
+        """A new dict of all parameters by attribute path, such as `encoder.0.weight`; under the alias, by 1.x name.
+
+        `select` is a regular expression for the start of the key. Each of its alternatives (`a|b`) that matches
         no path is tried on the 1.x names.
         """
         self._warn_of_unregistered_parameters()
-        return self._collected(select)
-
-    def _collected(self, select: str | None = None) -> ParameterDict:
-        """`collect_params` for the methods that run at every step, which cannot afford a search of all attributes."""
-        found = {path + key: item for path, block in self._walk() for key, item in block.params.items()}
-        if select is not None:
+        found: dict[str, Parameter] = self._collected()
+        if alias.is_installed():
+            found = by_name(found, select)
+        elif select is not None:
             chosen = selected(select, {key: item.name for key, item in found.items()})
             found = {key: item for key, item in found.items() if key in chosen}
+        return self._as_collected(found)
+
+    def _as_collected(self, parameters: Mapping[str, Parameter]) -> ParameterDict:
         collected = CollectedParameters(self.params.prefix)
-        dict.update(collected, found)
+        dict.update(collected, parameters)
         return collected
 
-    def _collect_params_with_prefix(self) -> dict[str, Parameter]:
-        """How MXNet 1.x programs ask for the attribute paths."""
-        return self._by_saved_name()
+    def _collected(self) -> ParameterDict:
+        """All parameters by attribute path, without the search of all attributes that `collect_params` makes."""
+        blocks = self._walk()
+        return self._as_collected({at + key: item for at, b in blocks for key, item in b._own_parameters().items()})
 
     def share_parameters(self, shared: Mapping[str, Parameter] | None) -> Self:
         """Use the parameters in `shared` in place of those with the same attribute paths."""
         if shared is None:
             return self
-        offered = dict(as_parameters(shared, "share_parameters"))
-        places = {path + key: (block, key) for path, block in self._walk() for key in block.params}
+        offered = by_path(as_parameters(shared, "share_parameters"))
+        places = {path + key: (block, key) for path, block in self._walk() for key in block._own_parameters()}
         for path in offered.keys() & places.keys():
             block, key = places[path]
-            offered[path]._merged_shape(block.params[key].shape)
+            offered[path]._merged_shape(block._own_parameters()[key].shape)
         for path, parameter in offered.items():
             if path in places:
                 block, key = places[path]
-                parameter.shape = block.params[key].shape
+                parameter.shape = block._own_parameters()[key].shape
                 block._replace_parameter(key, parameter)
         unknown = [path for path in offered if path not in places]
         if unknown:
@@ -312,7 +330,7 @@ class Block:
         if key in self._reg_params:
             setattr(self, key, parameter)
         else:
-            self.params[key] = parameter
+            self.params[key if key in self.params.keys() else self.params.prefix + key] = parameter  # noqa: SIM118
             self._note_change()
 
     def initialize(
@@ -365,8 +383,16 @@ class Block:
         """What `save_parameters` calls this block's own parameter `key`. Loading takes both names."""
         return key
 
+    def _collect_params_with_prefix(self, prefix: str = "") -> dict[str, Parameter]:
+        """The parameters as MXNet saves them, under the path `prefix`. Libraries override it to rename theirs."""
+        path = prefix and f"{prefix}."
+        found = {path + self._saved_name(key): item for key, item in self._own_parameters().items()}
+        for name, child in self._children.items():
+            found |= child._collect_params_with_prefix(path + name)
+        return found
+
     def _by_saved_name(self) -> dict[str, Parameter]:
-        return {path + b._saved_name(key): item for path, b in self._walk() for key, item in b.params.items()}
+        return self._collect_params_with_prefix()
 
     def save_parameters(self, filename: FilePath, deduplicate: bool = False) -> None:
         """Save the parameters by attribute path. With `deduplicate`, a tied one goes under its first path only."""
@@ -410,9 +436,10 @@ class Block:
     def _load_named(
         self, values: Mapping[str, Tensor], options: tuple[Contexts, bool, bool, bool, str], file: FilePath | None
     ) -> None:
-        prefix, aliases = self.params.prefix, self._by_saved_name()
+        self._warn_of_unregistered_parameters()
+        prefix, aliases = self.params.prefix, self._collect_params_with_prefix()
         load_values(
-            self.collect_params(),
+            self._collected(),
             values,
             *options,
             prefix=prefix,
@@ -420,6 +447,27 @@ class Block:
             file=file,
             is_disposable=file is not None,
         )
+
+    def save(self, prefix: FilePath) -> None:
+        """Save the parameters as `PREFIX-model.params`, and the tree of blocks as `PREFIX-model.json`."""
+        stem = f"{os.fspath(prefix)}-model"
+
+        def write() -> None:
+            self.save_parameters(f"{stem}.params")
+            with atomic_write(f"{stem}.json") as file:
+                file.write(architecture.describe(self).encode())
+
+        arrays = [array for parameter in self._collected().values() for array in parameter._arrays.values()]
+        save_on_one_rank(f"{stem}.params", write, None, arrays)
+
+    def load(self, prefix: FilePath) -> None:
+        """Load the files of `save` into a model of the same kinds of blocks, and hybridize those that were."""
+        stem = f"{os.fspath(prefix)}-model"
+        with read_together(f"{stem}.json", f"{stem}.params"):
+            hybridized = architecture.hybridized_blocks(self, f"{stem}.json")
+            self.load_parameters(f"{stem}.params")
+        for block in hybridized:
+            block.hybridize()
 
     def save_params(self, filename: FilePath) -> None:
         """Save the parameters under their 1.x names, less this block's prefix. Prefer `save_parameters`."""
@@ -434,6 +482,3 @@ class Block:
     ) -> None:
         """The older name of `load_parameters`."""
         self.load_parameters(filename, ctx, allow_missing, ignore_extra)
-
-
-explain_missing_members(Block)

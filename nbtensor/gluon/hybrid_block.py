@@ -15,10 +15,12 @@ from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
 from nbtensor.core.files import FilePath
 from nbtensor.core.modes import local
 from nbtensor.core.spec import Spec
-from nbtensor.gluon.base_block import Block
+from nbtensor.gluon.base_block import Block, OperatorHook
 from nbtensor.gluon.nesting import Layout, flatten, values_in
 from nbtensor.gluon.parameter import DeferredInitializationError, Parameter, symbolic_call
 from nbtensor.gluon.tracing.graph_cache import BlockTrace, GraphCache
+from nbtensor.gluon.v1.formats import Format, format_of
+from nbtensor.gluon.v1.private_names import view
 from nbtensor.missing import explain_missing_members
 
 _TUNING_HINTS = ("static_alloc", "static_shape", "inline_limit", "forward_bulk_size", "backward_bulk_size", "clear")
@@ -30,6 +32,9 @@ class HybridBlock(Block):
     Define `forward(self, x)`, or `hybrid_forward(self, F, x, **parameters)`, which gets `nd` or `sym`
     as `F` and the block's own parameters by their attribute names.
     """
+
+    _in_format = view(lambda self: self._formats()[0])
+    _out_format = view(lambda self: self._formats()[1])
 
     def __init__(self, prefix: str | None = None, params: Mapping[str, Parameter] | None = None) -> None:
         super().__init__(prefix, params)
@@ -80,6 +85,8 @@ class HybridBlock(Block):
                 return HybridBlock._run(self, args, kwargs)
         if self._graphs is None:
             result = self._forward_on_arrays(args, kwargs)
+        elif self._op_hook is not None:
+            result = self._forward_through_symbols(args, kwargs, self._op_hook)
         else:
             result = self._graphs.run(self, args, kwargs, layout, specs, inputs, mode, ctx)
         self._last_call.signature = layout, specs
@@ -93,11 +100,13 @@ class HybridBlock(Block):
         with symbol_scope(self):
             return self.forward(*args, **kwargs)
 
-    def _forward_through_symbols(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _forward_through_symbols(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], hook: OperatorHook | None = None
+    ) -> Any:
         """The result for arrays, from the graph that `forward` builds when it is given symbols."""
         from nbtensor.gluon.v1.symbolic import run_through_symbols
 
-        return run_through_symbols(self, args, kwargs)
+        return run_through_symbols(self, args, kwargs, hook)
 
     def _forward_on_arrays(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`forward` on real or traced arrays."""
@@ -127,11 +136,14 @@ class HybridBlock(Block):
         if not self._reg_params:
             return self.hybrid_forward(nd, *args, **kwargs)
         try:
-            parameters = {name: item._arrays[ctx] for name, item in self._reg_params.items()}
-        except KeyError:
+            parameters = {
+                name: item.data(ctx) if item._overrides_data else item._arrays[ctx]
+                for name, item in self._reg_params.items()
+            }
+        except (KeyError, DeferredInitializationError):
             if self._is_deferred():
                 self._settle_shapes(args, kwargs)
-            parameters = {name: item._on(ctx) for name, item in self._reg_params.items()}
+            parameters = {name: item.data(ctx) for name, item in self._reg_params.items()}
         return self.hybrid_forward(nd, *args, **kwargs, **parameters)
 
     def _context_of(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Context | None:
@@ -155,6 +167,22 @@ class HybridBlock(Block):
         from nbtensor.gluon.v1.symbolic import infer_parameter_shapes
 
         infer_parameter_shapes(self, args, kwargs)
+
+    def infer_type(self, *args: Any) -> None:
+        """Convert the parameters to the dtypes that these inputs call for."""
+        from nbtensor.gluon.v1.symbolic import infer_parameter_dtypes
+
+        infer_parameter_dtypes(self, args)
+
+    def _formats(self) -> tuple[Format | None, Format | None]:
+        """How the arguments and the result of the latest call were nested."""
+        from nbtensor.gluon.tracing.export import output_layout
+
+        if self._last_call.signature is None:
+            return None, None
+        layout, specs = self._last_call.signature
+        inputs: Any = [0] * len(specs) if layout is None else format_of(layout)
+        return inputs if layout is None else inputs[0] + inputs[1], format_of(output_layout(self, layout, specs))
 
     def export(self, path: FilePath, epoch: int = 0, remove_amp_cast: bool = True) -> tuple[str, str]:
         """Save the graph of the latest call as `PATH-symbol.json`, and the parameters as `PATH-EPOCH.params`.

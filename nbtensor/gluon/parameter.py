@@ -21,7 +21,9 @@ from nbtensor.engine.gradient_buffers import GRAD_REQS
 from nbtensor.gluon.initial_values import Contexts, InitLike, as_contexts, as_initializer, initial_value, real_arrays
 from nbtensor.gluon.stored_values import placed_as, stored_as, write_values
 from nbtensor.gluon.tracing.changes import changes
+from nbtensor.gluon.v1.private_names import PrivateParameterNames
 from nbtensor.ndarray.constructors import array as new_array
+from nbtensor.ndarray.dense_array import NDArray
 from nbtensor.ndarray.streamed import fixed_table, source_of
 from nbtensor.operators.lookup.rows import retain
 from nbtensor.operators.shape.creation import zeros_of
@@ -61,7 +63,7 @@ _first_values = threading.RLock()
 os.register_at_fork(after_in_child=_first_values._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-class Parameter:
+class Parameter(PrivateParameterNames):
     """An array with a gradient, kept on one or more contexts.
 
     A size of 0 (or -1) in `shape` is unknown; with `allow_deferred_init` the block's first call settles
@@ -79,6 +81,11 @@ class Parameter:
     _rounds_at_random = False
     # A distributed Trainer's way to make newly drawn values the same on every rank.
     _share_drawn: weakref.WeakMethod[Callable[[Parameter], None]] | None = None
+    # Whether a subclass gives layers other values than the stored ones, as weight dropout does.
+    _overrides_data = False
+
+    def __init_subclass__(cls) -> None:
+        cls._overrides_data = cls.data is not Parameter.data
 
     def __init__(
         self,
@@ -481,7 +488,11 @@ class Parameter:
 
 
 def __getattr__(name: str) -> Any:
-    """MXNet programs also import from here two classes that are built on this module."""
+    """MXNet programs also import from here two classes that are built on this module, and the types of values."""
+    if name == "tensor_types":
+        from nbtensor.symbol import Symbol
+
+        return Symbol, NDArray
     if name not in ("Constant", "ParameterDict"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(sys.modules["nbtensor.gluon"], name)

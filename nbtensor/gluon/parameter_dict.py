@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from nbtensor import alias
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument, WrongType
@@ -20,6 +21,22 @@ from nbtensor.gluon.parameter import Parameter, renamings
 
 # What `setattr` may change on each parameter.
 _SETTABLE = ("grad_req", "lr_mult", "wd_mult", "init", "dtype", "shape")
+
+
+class Name(str):
+    """A 1.x name as a key. It keeps the parameter's attribute paths, by which stored files know the parameter."""
+
+    paths: tuple[str, ...] = ()
+
+
+def by_path(parameters: Mapping[str, Parameter]) -> dict[str, Parameter]:
+    """The dict with each `Name` among its keys replaced by its paths, or kept where another parameter has one."""
+    found: dict[str, Parameter] = {}
+    for key, parameter in parameters.items():
+        for path in key.paths if isinstance(key, Name) else (key,):
+            if found.setdefault(path, parameter) is not parameter:
+                found[key] = parameter
+    return found
 
 
 class ParameterDict(dict[str, Parameter]):
@@ -47,6 +64,11 @@ class ParameterDict(dict[str, Parameter]):
     def prefix(self) -> str:
         """What `get` puts before each name."""
         return self._prefix
+
+    @property
+    def _params(self) -> Self:
+        """Where MXNet keeps the items."""
+        return self
 
     def __repr__(self) -> str:
         rows = "".join(f"  {key}: {parameter!r}\n" for key, parameter in self.items())
@@ -87,7 +109,7 @@ class ParameterDict(dict[str, Parameter]):
         return self[keys[name]] if name in keys else None
 
     def __missing__(self, name: str) -> Parameter:
-        found = self._named(name)
+        found = self._named(name) or by_path(self).get(name)
         if found is None:
             raise KeyError(f"no parameter {name!r} among {', '.join(self) or 'none'}")
         return found
@@ -224,7 +246,8 @@ class ParameterDict(dict[str, Parameter]):
     ) -> None:
         """`load_dict` from a file."""
         options = ctx, allow_missing, ignore_extra, cast_dtype, dtype_source
-        load_values(self, read_named(filename), *options, prefix=restore_prefix, file=filename, is_disposable=True)
+        values, paths = read_named(filename), by_path(self)
+        load_values(self, values, *options, prefix=restore_prefix, aliases=paths, file=filename, is_disposable=True)
 
     def load_dict(
         self,
@@ -239,14 +262,57 @@ class ParameterDict(dict[str, Parameter]):
     ) -> None:
         """Set the parameters from arrays named without `restore_prefix`. See `Block.load_parameters`."""
         options = ctx, allow_missing, ignore_extra, cast_dtype, dtype_source
-        load_values(self, param_dict, *options, prefix=restore_prefix, file=filename)
+        load_values(self, param_dict, *options, prefix=restore_prefix, aliases=by_path(self), file=filename)
 
 
 class OwnParameters(ParameterDict):
-    """`Block.params`: the block's own parameters, without its children's."""
+    """`Block.params`: the block's own parameters, without its children's. Under the alias, names are the keys."""
+
+    def __init__(self, prefix: str = "", shared: Mapping[str, Parameter] | None = None) -> None:
+        super().__init__(prefix, shared)
+        self._is_keyed_by_name = alias.is_installed()
 
     def _key_for(self, name: str) -> str:
-        return self._prefix + name if name in self.keys() else name
+        return self._prefix + name if self._is_keyed_by_name or name in self.keys() else name
+
+    def _follow(self, attributes: dict[str, Parameter], name: str, parameter: Parameter | None) -> None:
+        """Set or remove one of the block's `attributes`, here too."""
+        old = attributes.get(name)
+        if parameter is None:
+            attributes.pop(name, None)
+        else:
+            attributes[name] = parameter
+        if self._is_keyed_by_name:
+            if old is not None and old not in attributes.values():
+                self.pop(old.name if dict.get(self, old.name) is old else name, None)
+            if parameter is not None:
+                self[parameter.name if dict.get(self, parameter.name, parameter) is parameter else name] = parameter
+        elif parameter is None:
+            self.pop(name, None)
+        else:
+            self._place(attributes, name, old is None)
+
+    def _place(self, attributes: dict[str, Parameter], name: str, is_new: bool) -> None:
+        # Those from `get` wait under a key of their own, after the others, until they are assigned.
+        parameter, count = attributes[name], len(attributes) - is_new
+        if len(self) == count + 1 and next(reversed(self.values())) is parameter:
+            self.popitem()
+        if len(self) == count:
+            self[name] = parameter
+            return
+        waiting = {key: item for key, item in self.items() if key not in attributes and item is not parameter}
+        self.clear()
+        self.update(attributes)
+        self.update(waiting)
+
+    def _by_attribute(self, attributes: dict[str, Parameter]) -> Mapping[str, Parameter]:
+        """The parameters under the last parts of their paths, given those that are `attributes` of the block."""
+        if not self._is_keyed_by_name:
+            return self
+        assigned = set(attributes.values())
+        others = {key: item for key, item in self.items() if item not in assigned}
+        short = {key: key.removeprefix(self._prefix) for key in others}
+        return attributes | {key if short[key] in attributes else short[key]: item for key, item in others.items()}
 
 
 class CollectedParameters(ParameterDict):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from nbtensor import alias
 from nbtensor.core.arguments import Shape, as_float
 from nbtensor.core.array import Array, Tensor, Value
 from nbtensor.core.context import Context
@@ -17,6 +19,7 @@ from nbtensor.gluon.loading import CONSTANT_PREFIX
 from nbtensor.gluon.nesting import values_in
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.parameter_dict import as_parameters
+from nbtensor.gluon.v1.formats import flattened, regrouped
 from nbtensor.operators.shape.creation import zeros
 
 if TYPE_CHECKING:
@@ -90,7 +93,18 @@ class SymbolBlock(HybridBlock):
                 is_fixed = name in states or name.startswith(CONSTANT_PREFIX)
                 self.params[name] = shared.get(name) or _parameter_for(name, attributes.get(name, {}), is_fixed)
                 self.params[name]._is_prefixed = True
+        if len(self._symbol) > 1 and isinstance(outputs, list | tuple):
+            self._out_format = flattened(outputs[0] if len(outputs) == 1 else outputs, "outputs")[1]
         self.hybridize()
+
+    def _collect_params_with_prefix(self, prefix: str = "") -> dict[str, Parameter]:
+        """MXNet leaves out what all the names begin with, such as the automatic prefix of the network that was cut."""
+        path, common = prefix and f"{prefix}.", os.path.commonprefix(list(self.params))  # noqa: RUF071 (no paths)
+        short = {path + name: path + name.removeprefix(common) for name in self.params}
+        return {short.get(key, key): item for key, item in super()._collect_params_with_prefix(prefix).items()}
+
+    def _by_saved_name(self) -> dict[str, Parameter]:
+        return super()._by_saved_name() if alias.is_installed() else self._collected()
 
     @staticmethod
     def imports(
@@ -105,12 +119,12 @@ class SymbolBlock(HybridBlock):
         from nbtensor import symbol
 
         names = [input_names] if isinstance(input_names, str) else input_names
-        if param_file is None and ctx is not None:
-            raise InvalidArgument("without a param_file there is nothing to put on ctx; pass it to initialize")
         with read_together(symbol_file, param_file or symbol_file):
             block = SymbolBlock(symbol.load(symbol_file), [symbol.var(name) for name in names])
             if param_file is not None:
                 block.load_parameters(param_file, ctx, allow_missing, ignore_extra, True, "saved")
+            elif ctx is not None and block.params:
+                raise InvalidArgument("without a param_file there is nothing to put on ctx; pass it to initialize")
         return block
 
     def __repr__(self) -> str:
@@ -146,7 +160,7 @@ class SymbolBlock(HybridBlock):
         return {name: zeros(shapes[name], ctx, dtype) for name in self._absent_labels}
 
     def forward(self, *args: Any) -> Any:
-        """The output, or a list if there are several."""
+        """The output, or a list if there are several, nested as `outputs` was."""
         from nbtensor.symbol.evaluation import evaluate
 
         inputs, first = self._named_inputs(args), values_in(args)[0]
@@ -154,9 +168,11 @@ class SymbolBlock(HybridBlock):
         if isinstance(first, Array):
             if not all(parameter._has_shape for parameter in self.params.values()):
                 self.infer_shape(*args)
-            parameters = {name: parameter._on(first.ctx) for name, parameter in self.params.items()}
+            parameters = {name: parameter.data(first.ctx) for name, parameter in self.params.items()}
             outputs = evaluate(self._symbol, inputs | parameters | self._placeholder_labels(inputs, first.ctx))
         else:
             variables: dict[str, Any] = {name: item.var() for name, item in self.params.items()}
             outputs = list(self._symbol(**inputs, **variables))
+        if (nesting := vars(self).get("_out_format")) is not None:
+            return regrouped(outputs, nesting, holds_none=False)
         return outputs[0] if len(outputs) == 1 else outputs

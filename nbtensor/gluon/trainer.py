@@ -16,6 +16,7 @@ from nbtensor.core.files import FilePath
 from nbtensor.core.graph import Leaf
 from nbtensor.core.modes import Scope
 from nbtensor.gluon.parameter import Parameter
+from nbtensor.gluon.parameter_dict import by_path
 from nbtensor.optimizer import archive
 from nbtensor.optimizer.base import Index
 from nbtensor.optimizer.updater import Layout, layout_of
@@ -36,7 +37,7 @@ class StaleGradient(MXNetError, UserWarning):
 def _distinct_parameters(params: Any) -> dict[Index, Parameter]:
     """Each parameter under the position at which it first appears. A dict is taken in the order of its keys."""
     if hasattr(params, "keys"):
-        params = [params[name] for name in sorted(params.keys())]
+        params = [param for _, param in sorted(by_path(params).items())]  # saved states depend on this order
     if not isinstance(params, list | tuple):
         raise WrongType(f"params must be a list or dict of Parameters, not {type(params).__name__}")
     first: dict[int, int] = {}

@@ -12,6 +12,7 @@ from nbtensor.core.spec import DENSE, Spec
 from nbtensor.core.writes import last_write
 from nbtensor.executor import Executor
 from nbtensor.executor.graphs import BoundGraph
+from nbtensor.executor.interpreter import new_executor
 from nbtensor.executor.placement import placed_nodes
 from nbtensor.io import DataDesc
 from nbtensor.module.inputs import as_array, batch_axis, batch_size, converted, divide, join, part_of
@@ -136,7 +137,7 @@ class ExecutorGroup:
                 self._new_gradients[name] = [zeros_of(placed(spec, ctx)) for ctx in contexts]
             grads[name] = (binding.buffers.gradients.get(name) or self._new_gradients[name])[place]
         arguments, states = ({name: bound[name] for name in names} for names in (self._arguments, self.aux_names))
-        return Executor(graph, arguments, grads, binding.grad_req, states)
+        return new_executor(graph, arguments, grads, binding.grad_req, states)
 
     def enter(self, values: Mapping[str, Tensor]) -> None:
         """Add the new parameters, with their first `values`, and the new gradients to the binding."""

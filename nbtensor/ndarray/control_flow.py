@@ -1,4 +1,4 @@
-"""Loops, branches and masks that run as plain Python, and so are for arrays alone."""
+"""Loops, branches and masks that run as plain Python. `symbol.control_flow` has their forms for graphs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +19,8 @@ def _arrays_in(nested: Any, what: str) -> list[NDArray]:
     return [nested]
 
 
-def _nested_like(model: Any, arrays: Sequence[NDArray]) -> Any:
+def nested_like(model: Any, arrays: Sequence[Any]) -> Any:
+    """`arrays` in lists that are nested like those of `model`."""
     remaining = iter(arrays)
 
     def fill(part: Any) -> Any:
@@ -34,7 +35,7 @@ def _stacked(steps: list[Any], length: int, caller: str) -> Any:
     if len({len(row) for row in rows}) > 1:
         raise InvalidArgument(f"{caller}: every step must give the same number of outputs")
     columns = [stack(*column, *[zeros_of(column[0])] * (length - len(rows))) for column in zip(*rows, strict=True)]
-    return _nested_like(steps[0], columns)
+    return nested_like(steps[0], columns)
 
 
 def foreach(body: Callable[[Any, Any], Any], data: Any, init_states: Any, name: str = "foreach") -> tuple[Any, Any]:
@@ -50,13 +51,13 @@ def foreach(body: Callable[[Any, Any], Any], data: Any, init_states: Any, name: 
     # One split has one gradient, where each `array[step]` would have a gradient as large as the array.
     rows = [_arrays_in(split(array, length, axis=0, squeeze_axis=True), name) for array in arrays]
     for row in zip(*rows, strict=True):
-        output, states = body(_nested_like(data, row), states)
+        output, states = body(nested_like(data, row), states)
         outputs.append(output)
     return _stacked(outputs, length, name), states
 
 
 def while_loop(
-    cond: Callable[..., Any], func: Callable[..., Any], loop_vars: Any, max_iterations: int
+    cond: Callable[..., Any], func: Callable[..., Any], loop_vars: Any, max_iterations: int, name: str = "while_loop"
 ) -> tuple[Any, Any]:
     """Call `output, loop_vars = func(*loop_vars)` while `cond(*loop_vars)`. Returns the outputs and last `loop_vars`.
 
@@ -71,21 +72,21 @@ def while_loop(
     while len(outputs) < limit and cond(*arguments()):
         output, loop_vars = func(*arguments())
         outputs.append([] if output is None else output)
-    return _stacked(outputs, limit, "while_loop") if outputs else [], loop_vars
+    return _stacked(outputs, limit, name) if outputs else [], loop_vars
 
 
-def cond(pred: NDArray, then_func: Callable[[], Any], else_func: Callable[[], Any]) -> Any:
+def cond(pred: NDArray, then_func: Callable[[], Any], else_func: Callable[[], Any], name: str = "cond") -> Any:
     """`then_func()` if the one element of `pred` is not zero, else `else_func()`."""
-    refuse_tracing("cond")
+    refuse_tracing(name)
     return then_func() if pred else else_func()
 
 
-def boolean_mask(data: NDArray, index: NDArray, axis: int = 0) -> NDArray:
+def boolean_mask(data: NDArray, index: NDArray, axis: int = 0, name: str = "boolean_mask") -> NDArray:
     """The slices of `data` along `axis` at which the vector `index` is not zero."""
     if not isinstance(data, NDArray) or not isinstance(index, NDArray):
-        raise WrongType("boolean_mask: data and index must be NDArrays")
+        raise WrongType(f"{name}: data and index must be NDArrays")
     refuse_tracing("boolean_mask")
     axis = resolve_axis(as_int(axis, "axis"), data.ndim)
     if index.shape != (data.shape[axis],):
-        raise InvalidArgument(f"boolean_mask: the index must have shape {(data.shape[axis],)}, not {index.shape}")
+        raise InvalidArgument(f"{name}: the index must have shape {(data.shape[axis],)}, not {index.shape}")
     return data[(*[slice(None)] * axis, index.asnumpy().nonzero()[0])]

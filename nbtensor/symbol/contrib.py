@@ -3,9 +3,12 @@
 from nbtensor.missing import explain_missing
 from nbtensor.operators.api import contrib as _operators
 from nbtensor.operators.api.contrib import *  # noqa: F403
-from nbtensor.operators.api.contrib import __all__ as __all__
 from nbtensor.symbol.building import symbolic_versions as _symbolic_versions
+from nbtensor.symbol.control_flow.functions import boolean_mask, cond, foreach, while_loop
 
 globals().update(_symbolic_versions(_operators))
+
+__all__ = ["boolean_mask", "cond", "foreach", "while_loop"]
+__all__ += _operators.__all__
 
 explain_missing(__name__)

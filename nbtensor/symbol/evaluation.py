@@ -16,7 +16,7 @@ from nbtensor.core.op import Op
 from nbtensor.core.spec import Spec
 from nbtensor.engine.tracing import Trace
 from nbtensor.symbol.input_checks import REQUIRED_SHAPE, check_input
-from nbtensor.symbol.nodes import SymbolNode
+from nbtensor.symbol.nodes import ControlFlow, SymbolNode
 from nbtensor.symbol.shapes import has_open_shape, infer_shapes, is_known
 
 if TYPE_CHECKING:
@@ -41,12 +41,13 @@ def evaluate(
     ctx: Context | None = None,
     stateful: dict[SymbolNode, Op] | None = None,
     tap: Callable[[SymbolNode, list[Tensor]], list[Tensor]] | None = None,
+    watch: Callable[[SymbolNode, Sequence[Tensor], Sequence[Tensor]], None] | None = None,
 ) -> list[Tensor]:
     """The outputs of `symbol`, given an array for each argument and auxiliary state.
 
     Operators without inputs make their arrays on `ctx`, by default that of the inputs. Custom
     operators keep their state from call to call in `stateful`, if it is given. `tap` is shown the
-    inputs of each operator, and returns the arrays to use for them.
+    inputs of each operator, and returns the arrays to use for them. `watch` is shown its inputs and outputs.
     """
     nodes, trace = symbol._nodes(), local.mode.builder
     missing = [node.name for node in nodes if node.op is None and node.name not in inputs]
@@ -73,8 +74,11 @@ def evaluate(
             operands = [values[source][index] for source, index in node.inputs]
             if REQUIRED_SHAPE in node.attrs and operands:
                 check_input(node.attrs, operands[0].shape, is_partial=False)
-            result = apply(op, operands if tap is None else tap(node, operands))
+            operands = operands if tap is None else tap(node, operands)
+            result = op.run(*operands) if isinstance(op, ControlFlow) else apply(op, operands)
             values[node] = result if isinstance(result, list) else [result]
+            if watch is not None:
+                watch(node, operands, values[node])
             for source, _ in node.inputs:
                 uses[source] -= 1
                 if not uses[source]:

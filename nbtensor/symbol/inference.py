@@ -15,7 +15,7 @@ from nbtensor.engine.tracing import output_specs
 from nbtensor.operators.shape.creation import Source
 from nbtensor.symbol.attributes import declared_stype, partial_shape
 from nbtensor.symbol.dtypes import infer_dtypes
-from nbtensor.symbol.nodes import Output, SymbolNode
+from nbtensor.symbol.nodes import ControlFlow, Output, SymbolNode
 from nbtensor.symbol.shapes import infer_shapes, is_known
 
 if TYPE_CHECKING:
@@ -116,6 +116,8 @@ def _output_stypes(
     """The storage types that one operator gives. Open sizes are made up, and an open rank is that of a matrix."""
     if isinstance(node.op, Source):
         return [getattr(node.op, "stype", DENSE)]
+    if isinstance(node.op, ControlFlow):
+        return [DENSE] * node.output_count
     is_exact = all(map(is_known, shapes))
     for size in dict.fromkeys([_STAND_IN, *[size for shape in shapes for size in shape or () if size]]):
         filled = [tuple(known or size for known in ((0, 0) if shape is None else shape)) for shape in shapes]

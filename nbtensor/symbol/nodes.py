@@ -4,10 +4,26 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
+from nbtensor.core.array import Tensor
 from nbtensor.core.errors import MXNetError
 from nbtensor.core.graph import Node
+from nbtensor.core.op import Op
+
+
+class ControlFlow(Op):
+    """An operator that exists only in symbols. It has rules for shapes and dtypes, and `run` in place of kernels."""
+
+    needs_values: ClassVar[bool] = True
+
+    def subgraphs(self) -> Sequence[Any]:
+        """The symbols that it runs."""
+        return ()
+
+    def run(self, *inputs: Tensor) -> list[Tensor]:
+        """The outputs, computed with other operators."""
+        raise NotImplementedError
 
 
 class SymbolNode(Node):
@@ -34,6 +50,11 @@ class SymbolNode(Node):
         """What the operator calls one of its inputs."""
         names = self.op.input_names
         return names[position] if position < len(names) else f"arg{position}"
+
+    def labelled(self, inputs: Iterable[Any], outputs: Iterable[Any]) -> list[tuple[str, Any]]:
+        """Something for each input and each output, with the names that monitors show."""
+        named = [(f"{self.name}_{self.input_name(position)}", x) for position, x in enumerate(inputs)]
+        return [*named, *zip(self.output_names(), outputs, strict=False)]
 
     def blamed(self, error: MXNetError) -> MXNetError:
         """`error`, saying that it arose at this node."""
@@ -66,6 +87,11 @@ def touching(operators: Sequence[SymbolNode]) -> dict[Output, list[int]]:
         for entry in (*node.inputs, *node.outputs()):
             positions[entry].append(position)
     return positions
+
+
+def needs_values(nodes: Iterable[SymbolNode]) -> bool:
+    """Whether values decide which operators run, or on what shapes. No trace can then stand for the graph."""
+    return any(isinstance(node.op, ControlFlow) and node.op.needs_values for node in nodes)
 
 
 def written_variables(nodes: Iterable[SymbolNode]) -> set[SymbolNode]:

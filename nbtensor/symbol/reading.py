@@ -15,12 +15,14 @@ from nbtensor.ndarray.file_kinds import known_kind
 from nbtensor.symbol import attributes
 from nbtensor.symbol.attributes import BARE_KEYS, describes_node, from_text, keyword_defaults, stored_keys
 from nbtensor.symbol.building import SymbolMaker
+from nbtensor.symbol.control_flow.operators import SUBGRAPH_OPERATORS, saved_operator
 from nbtensor.symbol.nodes import Output, SymbolNode
 from nbtensor.symbol.symbol import Symbol
 
 MAX_BYTES = 256 << 20
 MAX_OUTPUTS = 2_000_000
 MAX_DENSE_ELEMENTS = 2**48
+MAX_NESTING = 8
 
 # Before this version, an axis of -1 made argmax and argmin search all axes.
 _NEGATIVE_AXES_SINCE = 905
@@ -132,11 +134,41 @@ def _operator(kind: str, name: str, attrs: dict[str, str], inputs: list[Output],
     return node
 
 
-def _node(record: Any, nodes: list[SymbolNode], version: int) -> SymbolNode:
+class _File:
+    """Reads the graph of one file, and its subgraphs, within the limits."""
+
+    def __init__(self, version: int) -> None:
+        self.version, self._output_count, self._depth = version, 0, 0
+
+    def graph(self, graph: Any) -> Symbol:
+        if type(graph) is not dict:
+            raise FormatError("the JSON must be an object with 'nodes' and 'heads'")
+        if self._depth > MAX_NESTING:
+            raise FormatError(f"its subgraphs are nested deeper than the limit of {MAX_NESTING}")
+        self._depth += 1
+        nodes: list[SymbolNode] = []
+        for position, record in enumerate(_field(graph, "nodes", list)):
+            try:
+                nodes.append(_node(record, nodes, self))
+            except MXNetError as error:
+                name = record.get("name") if type(record) is dict else None
+                label = f" ({name[:80]!r})" if type(name) is str else ""
+                raise FormatError(f"node {position}{label}: {error}") from None
+            self._output_count += nodes[-1].output_count
+            if self._output_count > MAX_OUTPUTS:
+                raise FormatError(f"its nodes have more than the limit of {MAX_OUTPUTS} outputs in all")
+        self._depth -= 1
+        heads = _entries(graph, "heads", nodes)
+        if not heads:
+            raise FormatError("it has no heads")
+        return Symbol(heads)
+
+
+def _node(record: Any, nodes: list[SymbolNode], file: _File) -> SymbolNode:
     if type(record) is not dict:
         raise FormatError("it must be an object")
     kind, name, inputs = _field(record, "op", str), _field(record, "name", str), _entries(record, "inputs", nodes)
-    if record.get("subgraphs") or record.get("control_deps"):
+    if record.get("control_deps") or (record.get("subgraphs") and kind not in SUBGRAPH_OPERATORS):
         raise FormatError(f"{kind[:80]} has subgraphs or control dependencies, which nbtensor does not run")
     attrs = _strings(record, "attr") | _strings(record, "attrs")
     if "param" in record and kind != "null":
@@ -145,8 +177,12 @@ def _node(record: Any, nodes: list[SymbolNode], version: int) -> SymbolNode:
     attrs = stored_keys(attrs | _strings(record, "param"))
     if kind == "null":
         return _variable(name, attrs, inputs)
+    if kind in SUBGRAPH_OPERATORS:
+        subgraphs = [file.graph(part) for part in _field(record, "subgraphs", list)]
+        op = saved_operator(kind, attrs, subgraphs, len(inputs))
+        return SymbolNode(op, inputs, name, {key: text for key, text in attrs.items() if describes_node(key)})
     try:
-        return _operator(kind, name, attrs, inputs, version)
+        return _operator(kind, name, attrs, inputs, file.version)
     except MXNetError:
         raise
     except Exception as error:  # builders expect Python's arguments, and a file can hold anything
@@ -178,23 +214,7 @@ def _graph(text: str | bytes) -> Symbol:
         raise FormatError("the JSON is nested too deeply") from None
     except ValueError as error:
         raise FormatError(_why_not_json(text, error)) from None
-    if type(graph) is not dict:
-        raise FormatError("the JSON must be an object with 'nodes' and 'heads'")
-    nodes: list[SymbolNode] = []
-    version, output_count = _version(graph), 0
-    for position, record in enumerate(_field(graph, "nodes", list)):
-        try:
-            nodes.append(_node(record, nodes, version))
-        except MXNetError as error:
-            name = record.get("name") if type(record) is dict else None
-            raise FormatError(f"node {position}{f' ({name[:80]!r})' if type(name) is str else ''}: {error}") from None
-        output_count += nodes[-1].output_count
-        if output_count > MAX_OUTPUTS:
-            raise FormatError(f"its nodes have more than the limit of {MAX_OUTPUTS} outputs in all")
-    heads = _entries(graph, "heads", nodes)
-    if not heads:
-        raise FormatError("it has no heads")
-    return Symbol(heads)
+    return _File(_version(graph) if type(graph) is dict else _UNVERSIONED).graph(graph)
 
 
 def _read(text: str | bytes, origin: str) -> Symbol:

@@ -12,7 +12,7 @@ from nbtensor.operators.elementwise.pointwise import unify
 from nbtensor.operators.shape.creation import Source
 from nbtensor.symbol.attributes import declared_shape
 from nbtensor.symbol.input_checks import REQUIRED_SHAPE, check_input
-from nbtensor.symbol.nodes import Output, SymbolNode, touching
+from nbtensor.symbol.nodes import ControlFlow, Output, SymbolNode, touching
 from nbtensor.symbol.probing import ShapeRules, probe
 
 
@@ -35,7 +35,7 @@ def _refine(rules: ShapeRules, op: Op, inputs: list[PartialShape], outputs: list
             raise named_error(op, error) from None
     if all(map(is_known, inputs)):
         return rules.forward(op, tuple(inputs))
-    return [] if None in inputs else probe(rules, op, inputs, outputs)
+    return [] if None in inputs or isinstance(op, ControlFlow) else probe(rules, op, inputs, outputs)
 
 
 def _merged(old: PartialShape, new: PartialShape, entry: Output) -> PartialShape:

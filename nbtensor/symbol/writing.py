@@ -9,7 +9,7 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import BUILDERS
 from nbtensor.symbol.attributes import describes_node, operator_attributes, to_text
 from nbtensor.symbol.internal_operators import saved_form
-from nbtensor.symbol.nodes import Output, SymbolNode
+from nbtensor.symbol.nodes import ControlFlow, Output, SymbolNode
 
 MXNET_VERSION = 10901
 
@@ -23,7 +23,7 @@ def _name_and_attributes(node: SymbolNode) -> tuple[str, dict[str, str]]:
     stand_in = saved_form(node.op)
     if stand_in is not None:
         name, own = stand_in[0], {key: to_text(value) for key, value in stand_in[1].items()}
-    elif node.op.name in BUILDERS:
+    elif node.op.name in BUILDERS or isinstance(node.op, ControlFlow):
         name, own = node.op.name, operator_attributes(node.op)
     else:
         raise node.blamed(InvalidArgument(f"the internal operator {node.op.name} has no form in MXNet's JSON"))
@@ -43,6 +43,8 @@ def to_json(nodes: Sequence[SymbolNode], heads: Sequence[Output]) -> str:
         record["inputs"] = [
             [number[source], index, int(at in node.op.writes)] for at, (source, index) in enumerate(node.inputs)
         ]
+        if isinstance(node.op, ControlFlow) and node.op.subgraphs():
+            record["subgraphs"] = [json.loads(part.tojson()) for part in node.op.subgraphs()]
         lines.append("    " + json.dumps(record, ensure_ascii=False))  # MXNet cannot read \u escapes
         counts.append(_ALL_OUTPUTS.get(name, node.output_count))
     rest = {

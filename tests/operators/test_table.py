@@ -153,5 +153,6 @@ def test_every_operator_has_a_case(monkeypatch):
         if case.name in ("exp", "sqrt", "reciprocal"):  # these have slopes of their own in float16
             case.run(case.arrays("float16"))
     on_demand.load_operators()
-    made_by_fusion = {name for name, kind in OPERATORS.items() if kind.__module__.startswith("nbtensor.engine")}
-    assert sorted(set(OPERATORS) - reached - made_by_fusion) == []
+    elsewhere = ("nbtensor.engine", "nbtensor.symbol.control_flow")  # made by fusion, or only in symbols
+    expected = {name for name, kind in OPERATORS.items() if not kind.__module__.startswith(elsewhere)}
+    assert sorted(expected - reached) == []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -43,6 +42,10 @@ def _blocks_of(paths: Paths) -> list[Block]:
 
 class MisleadingShape(InvalidArgument):
     """Shapes with which operators would compute something that cannot have been meant. Symbols would hide it."""
+
+
+class _NeedsValuesAndSymbols(NeedsValues):
+    """A forward that runs only on symbols has made a graph that branches on values."""
 
 
 class BlockTrace(Trace):
@@ -95,8 +98,12 @@ def trace_block(
     except Exception as error:  # whatever user code raises when it is given arrays
         if isinstance(error, MisleadingShape | NeedsValues):
             raise
-        with contextlib.suppress(Exception):  # if both fail, the error about arrays says more
+        try:
             return BlockTrace(block, layout, specs, keeps_composites, type(block)._forward_through_symbols, paths)
+        except NeedsValues as refusal:
+            raise _NeedsValuesAndSymbols(*refusal.args) from None
+        except Exception:
+            pass  # if both fail, the error about arrays says more
         raise
 
 
@@ -157,7 +164,7 @@ class GraphCache:
         # Also those that traces have called although they are not inside the block.
         self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
         self._started_at = self._checked_at = -1
-        self._is_traceable = False
+        self._is_traceable = self._needs_symbols = False
 
     def __reduce__(self) -> tuple[type[GraphCache], tuple[bool]]:
         return GraphCache, (self.jit,)  # a copy of a block has other arrays
@@ -173,7 +180,7 @@ class GraphCache:
                 for inner in blocks - {block}
             )
             self._paths, self._blocks, self._parameter_arrays = paths, weakref.WeakSet(blocks), set()
-            self._graphs, self._started_at = SizedCache(), started_at
+            self._graphs, self._started_at, self._needs_symbols = SizedCache(), started_at, False
         self._checked_at = latest
 
     def _traced(self, block: Block, layout: Layout, specs: list[Spec], is_recorded: bool) -> _Graph:
@@ -184,6 +191,9 @@ class GraphCache:
             self._blocks, self._parameter_arrays = weakref.WeakSet([*self._blocks, *blocks]), _parameter_arrays(blocks)
             watched = self._parameter_arrays | {id(value) for inner in blocks for value in vars(inner).values()}
         return _Graph(trace, watched, is_recorded)
+
+    def _untraced(self, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return (block._forward_through_symbols if self._needs_symbols else block._forward_on_arrays)(args, kwargs)
 
     def run(
         self,
@@ -200,7 +210,7 @@ class GraphCache:
         if self._checked_at != changes.latest:
             self._check(block)
         if not self._is_traceable:
-            return block._forward_on_arrays(args, kwargs)
+            return self._untraced(block, args, kwargs)
         key = layout, mode.training, mode.recording, ctx, *specs
         try:
             graph = self._graphs.get(key)
@@ -214,9 +224,9 @@ class GraphCache:
                 return block._forward_on_arrays(args, kwargs)
             try:
                 graph = self._traced(block, layout, specs, mode.recording)
-            except NeedsValues:
-                self._is_traceable = False
+            except NeedsValues as refusal:
+                self._is_traceable, self._needs_symbols = False, isinstance(refusal, _NeedsValuesAndSymbols)
             if graph is None:
-                return block._forward_on_arrays(args, kwargs)
+                return self._untraced(block, args, kwargs)
             self._graphs.keep(key, graph)
         return graph.run(inputs, mode.recording, self.jit)

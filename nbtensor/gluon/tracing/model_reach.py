@@ -43,7 +43,7 @@ class ModelReach(Reach):
             for base in type(block).__mro__:  # a model is the user's code wherever it is installed
                 self._note_package(globals_of(base))
         self.blocks.setdefault(block, name)
-        if block._forward_hooks or block._forward_pre_hooks:
+        if block._forward_hooks or block._forward_pre_hooks or block._op_hook:
             self.obstacle = f"uses {name}, which has a hook"
         for key, part in (*block.params.items(), *block._children.items()):
             self._follow(part, {WHOLE}, f"{name}.{key}")

@@ -25,6 +25,7 @@ from nbtensor.symbol import Symbol
 from nbtensor.symbol.attributes import to_text
 from nbtensor.symbol.evaluation import evaluate
 from nbtensor.symbol.input_checks import REQUIRED_SHAPE, Required, described
+from nbtensor.symbol.nodes import ControlFlow
 
 # Past any size at which a forward is likely to change its ways, as `x[:1000]` and `min(len(x), 512)` do.
 _LARGE = 2**17
@@ -131,7 +132,9 @@ class _Search:
         """Whether the graph does what the block does at other sizes. Multiples suit a forward that splits the axis."""
         size, verdict = self._size(direction), _Verdict.UNTRIED
         unit = size or 1
-        for other in dict.fromkeys([size + 1, 2 * unit, 1, 21 * unit, (_LARGE // unit + 2) * unit]):
+        has_loop = any(isinstance(node.op, ControlFlow) for node in graph[0]._nodes())  # a trace unrolls it
+        large = [] if has_loop else [21 * unit, (_LARGE // unit + 2) * unit]
+        for other in dict.fromkeys([size + 1, 2 * unit, 1, *large]):
             if other == size or (other > 21 * unit and verdict is _Verdict.UNTRIED):
                 continue  # a forward that loops over the axis would take very long at the last size
             if (found := self._compare(graph, direction, other)) is _Verdict.DIFFERENT:

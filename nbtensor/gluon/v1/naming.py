@@ -9,11 +9,12 @@ import threading
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 
+from nbtensor import alias, name
 from nbtensor import ndarray as nd
 from nbtensor.core.errors import WrongType
 from nbtensor.core.op import Common
 from nbtensor.gluon.parameter import Parameter
-from nbtensor.gluon.parameter_dict import OwnParameters, as_parameters
+from nbtensor.gluon.parameter_dict import Name, OwnParameters, as_parameters
 
 
 class NameScope:
@@ -25,17 +26,18 @@ class NameScope:
 
     def __enter__(self) -> NameScope:
         if not self._is_transparent:
-            _open.scopes.append(self)
+            symbols = name.Prefix(self.prefix).__enter__() if alias.is_installed() else None
+            _open.scopes.append((self, symbols))
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._is_transparent:
-            _open.scopes.pop()
+        if not self._is_transparent and (symbols := _open.scopes.pop()[1]) is not None:
+            symbols.__exit__()
 
 
 class _Open(threading.local):
     def __init__(self) -> None:
-        self.scopes: list[NameScope] = []
+        self.scopes: list[tuple[NameScope, name.Prefix | None]] = []
 
 
 _open = _Open()
@@ -46,7 +48,7 @@ def new_scope(hint: str, prefix: str | None, shared: Mapping[str, Parameter] | N
     """The prefix and the empty parameter dict of a new block, given its `prefix` and `params` arguments."""
     if prefix is not None and not isinstance(prefix, str):
         raise WrongType(f"prefix must be a string, not {prefix!r}")
-    parent, own = _open.scopes[-1] if _open.scopes else None, prefix
+    parent, own = _open.scopes[-1][0] if _open.scopes else None, prefix
     if own is None and parent is None:
         own = f"{hint}{next(_top_level_counts.setdefault(hint, itertools.count()))}_"
     elif own is None and parent is not None:
@@ -60,6 +62,19 @@ def new_scope(hint: str, prefix: str | None, shared: Mapping[str, Parameter] | N
     else:
         params = OwnParameters(own)
     return NameScope(own if parent is None else parent.prefix + own, params, prefix == "")
+
+
+def by_name(parameters: Mapping[str, Parameter], select: str | None) -> dict[str, Parameter]:
+    """Parameters by path, as MXNet 1.x keys and selects them. One whose name is taken keeps its first path."""
+    paths: dict[Parameter, list[str]] = {}
+    for path, parameter in parameters.items():
+        paths.setdefault(parameter, []).append(path)
+    found: dict[str, Parameter] = {}
+    for parameter, own in paths.items():
+        if not select or re.match(select, parameter.name):
+            key = Name(own[0] if parameter.name in found else parameter.name)
+            found[key], key.paths = parameter, tuple(own)
+    return found
 
 
 def named(F: ModuleType) -> Common:
@@ -90,5 +105,5 @@ def selected(select: str, names: Mapping[str, str]) -> set[str]:
     """The paths that a regular expression selects, given the 1.x name for each. See `Block.collect_params`."""
     chosen: set[str] = set()
     for part in _alternatives(re.compile(select)):
-        chosen |= set(filter(part.match, names)) or {path for path, name in names.items() if part.match(name)}
+        chosen |= set(filter(part.match, names)) or {path for path, own in names.items() if part.match(own)}
     return chosen

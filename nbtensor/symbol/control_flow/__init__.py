@@ -1,0 +1,1 @@
+"""Loops, branches and masks in symbols."""
