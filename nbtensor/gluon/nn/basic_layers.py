@@ -44,6 +44,7 @@ class Dense(HybridBlock):
     ) -> None:
         super().__init__(**kwargs)
         self._units, self._flatten = positive_size(units, "units"), as_bool(flatten, "flatten")
+        self._in_units = in_units
         deferred = functools.partial(Parameter, dtype=dtype, allow_deferred_init=True)
         self.weight = deferred("weight", shape=(units, in_units), init=weight_initializer)
         has_bias = as_bool(use_bias, "use_bias")

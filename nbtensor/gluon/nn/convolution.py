@@ -60,7 +60,8 @@ class _Conv(HybridBlock):
         }
         if output_padding is not None:
             self._kwargs["adj"] = for_each_axis(output_padding, "output_padding", rank, 0)
-        shape = self._weight_shape(as_int(in_channels, "in_channels"))
+        self._in_channels = as_int(in_channels, "in_channels")
+        shape = self._weight_shape(self._in_channels)
         self.weight = Parameter("weight", shape=shape, init=weight_initializer, allow_deferred_init=True)
         self.bias = (
             None

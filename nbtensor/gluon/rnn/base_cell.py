@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any, cast
 
 from nbtensor import ndarray as nd
@@ -29,6 +30,8 @@ def zeros_for_batch(x: Any, batch_axis: int, shape: tuple[int, ...], **_: object
 class RecurrentCell(Block):
     """A block that takes an input and a list of states, and gives an output and the next states."""
 
+    _modified = False  # MXNet's modifier cells set this on their base cells
+
     def __init__(self, prefix: str | None = None, params: Mapping[str, Parameter] | None = None) -> None:
         super().__init__(prefix, params)
         self._init_counter = self._counter = -1
@@ -40,6 +43,12 @@ class RecurrentCell(Block):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._remember(_counter=self._counter + 1)
         return super().__call__(*args, **kwargs)
+
+    def _get_activation(self, F: ModuleType, inputs: T, activation: str | Callable[[T], T], **kwargs: Any) -> T:
+        """Apply an activation that is given by name or as a function. Cells written for MXNet call it."""
+        return (
+            F.Activation(inputs, act_type=activation, **kwargs) if isinstance(activation, str) else activation(inputs)
+        )
 
     def reset(self) -> None:
         """Forget the sequence so far, before starting another by single steps."""

@@ -44,6 +44,7 @@ class GatedCell(HybridRecurrentCell):
         self, architecture: Architecture, input_size: int, prefix: str | None, params: Shared, **initializers: InitLike
     ) -> None:
         self._architecture, self._hidden_size = architecture, architecture.units  # the prefix depends on it
+        self._input_size, self._projection_size = input_size, architecture.projection
         super().__init__(prefix, params)
         for key, shape in architecture.parameter_shapes(input_size).items():
             name = key.removeprefix("l0_")

@@ -47,6 +47,7 @@ class _Layer(HybridBlock):
         super().__init__(**kwargs)
         self._architecture, self._layout = architecture, as_choice(layout, "layout", ("TNC", "NTC"))
         self._hidden_size, self._num_layers = architecture.units, architecture.layers
+        self._input_size, self._dir, self._mode = input_size, architecture.directions, architecture.mode
         self._operator = recurrent.RNN(
             mode=architecture.mode,
             state_size=architecture.units,

@@ -7,6 +7,7 @@ from typing import Any
 from nbtensor import ndarray as nd
 from nbtensor.core.array import T, Value
 from nbtensor.core.errors import MXNetError, WrongType
+from nbtensor.gluon.parameter_dict import ParameterDict
 from nbtensor.gluon.rnn.base_cell import HybridRecurrentCell, RecurrentCell
 from nbtensor.operators.sequence.cells import zoneout
 from nbtensor.operators.sequence.unrolling import (
@@ -105,6 +106,11 @@ class Modifying(_Wrapper):
     def __init__(self, base_cell: RecurrentCell) -> None:
         super().__init__(prefix=_checked_cell(base_cell).prefix + self._alias())
         self.base_cell = base_cell
+
+    @property
+    def params(self) -> ParameterDict:
+        """Those of `base_cell`, for another cell to share."""
+        return self.base_cell.params
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.base_cell})"
