@@ -20,10 +20,14 @@ from nbtensor.core.modes import Scope
 from nbtensor.core.spec import DENSE
 from nbtensor.core.writes import check_writable
 from nbtensor.engine.tape import array_list
-from nbtensor.missing import explain_missing
+from nbtensor.gluon.base_block import HookHandle
 
-__all__ = ["check_sha1", "clip_global_norm", "download", "split_and_load", "split_data"]
+__all__ = [
+    "HookHandle", "check_sha1", "clip_global_norm", "download", "replace_file", "shape_is_known", "split_and_load",
+    "split_data",
+]  # fmt: skip
 
+_MXNET_REPOSITORY = "https://apache-mxnet.s3-accelerate.dualstack.amazonaws.com/"
 _TIMEOUT_SECONDS = 60
 _SMALLEST_SAFE_NORM = 1e-12
 # Below these, a number loses digits in the dtype.
@@ -166,4 +170,38 @@ def download(
     return target
 
 
-explain_missing(__name__)
+def replace_file(src: FilePath, dst: FilePath) -> None:
+    """Rename `src` to `dst` in one step, which replaces any file there. If that fails, both stay as they were."""
+    os.replace(src, dst)
+
+
+def shape_is_known(shape: Sequence[int] | None) -> bool:
+    """Whether a parameter's shape is complete: it has sizes, and none of them is 0."""
+    if shape and min(shape) < 0:
+        raise InvalidArgument(f"a shape has no negative sizes, but got {shape}")
+    return shape is not None and len(shape) > 0 and 0 not in shape
+
+
+# Private in MXNet too, but libraries and programs import them.
+
+
+def _get_repo_url() -> str:
+    """Where Gluon's models and data sets are published, or the mirror in MXNET_GLUON_REPO. It ends in a slash."""
+    return (os.environ.get("MXNET_GLUON_REPO") or _MXNET_REPOSITORY).removesuffix("/") + "/"
+
+
+def _get_repo_file_url(namespace: str, filename: str) -> str:
+    return f"{_get_repo_url()}{namespace}/{filename}"
+
+
+def _indent(s_: str, numSpaces: int) -> str:
+    """The text with every line but the first indented."""
+    return s_.replace("\n", "\n" + " " * numSpaces)
+
+
+def _brief_print_list(lst: Iterable[object], limit: int = 7) -> str:
+    """The items in quotes, with an ellipsis for the middle ones if there are more than `limit`."""
+    quoted = [f"'{item}'" for item in lst]
+    if len(quoted) > limit:
+        quoted[limit // 2 : len(quoted) - (limit + 1) // 2] = ["..."]
+    return ", ".join(quoted)

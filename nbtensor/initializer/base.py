@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, overload
 import numpy as np
 
 from nbtensor import ndarray as nd
+from nbtensor import registry
 from nbtensor.core.arguments import as_float
 from nbtensor.core.array import Array, Tensor
 from nbtensor.core.errors import InvalidArgument, WrongType
@@ -21,7 +22,6 @@ from nbtensor_ops.backend import HostArray
 
 _Class = TypeVar("_Class", bound=type)
 _Ready = TypeVar("_Ready", bound="Initializer | Mixed | Load")
-_registry: dict[str, type] = {}
 
 
 def _not_negative(value: float, what: str) -> float:
@@ -139,23 +139,15 @@ class Initializer:
         return hash(type(self))
 
 
-def register(klass: _Class) -> _Class:
-    """Make an Initializer subclass known to `create` by its name, in any case. Works as a decorator."""
-    return alias()(klass)
+register = registry.get_register_func(Initializer, "initializer")
+_alias = registry.get_alias_func(Initializer, "initializer")
+_create = registry.get_create_func(Initializer, "initializer")
 
 
 def alias(*aliases: str) -> Callable[[_Class], _Class]:
     """A decorator that registers an Initializer subclass under `aliases`, as well as its own name."""
-    if not all(isinstance(name, str) for name in aliases):
-        raise WrongType(f"alias takes names, as in @alias('name'), not {aliases!r}")
-
-    def enter(klass: _Class) -> _Class:
-        if not (isinstance(klass, type) and issubclass(klass, Initializer)):
-            raise WrongType(f"only a subclass of Initializer can be registered, not {klass!r}")
-        _registry.update({name.lower(): klass for name in (klass.__name__, *aliases)})
-        return klass
-
-    return enter
+    decorate = _alias(*aliases)
+    return lambda klass: register(decorate(klass))
 
 
 @overload
@@ -164,19 +156,10 @@ def create(name: str, *args: object, **kwargs: object) -> Initializer: ...
 def create(name: _Ready) -> _Ready: ...
 def create(name: "str | Initializer | Mixed | Load", *args: object, **kwargs: object) -> "Initializer | Mixed | Load":
     """An initializer from its registered name or from `dumps()`. An initializer is returned as it is."""
-    if isinstance(name, Initializer | Mixed | Load) and not (args or kwargs):
+    if isinstance(name, Mixed | Load) and not (args or kwargs):
         return name
-    if isinstance(name, str) and name.startswith(("[", "{")):
-        try:
-            saved = json.loads(name)
-            name, kwargs = (saved.pop("initializer"), saved) if isinstance(saved, dict) else saved
-        except (ValueError, KeyError):
-            raise InvalidArgument(f"{name!r} does not describe an initializer") from None
-    if not isinstance(name, str):
-        raise WrongType(f"expected an Initializer alone, or the name of one, not {name!r}")
-    if name.lower() not in _registry:
-        raise InvalidArgument(f"unknown initializer {name!r}; the known ones are {', '.join(sorted(_registry))}")
-    return _registry[name.lower()](*args, **kwargs)
+    made: Initializer = _create(name, *args, **kwargs)
+    return made
 
 
 def _as_filler(init: str | Filler, what: str) -> Filler:

@@ -9,13 +9,13 @@ from nbtensor import ndarray as nd
 from nbtensor.core.arguments import as_choice, as_float
 from nbtensor.core.array import Array, Tensor
 from nbtensor.core.errors import InvalidArgument
-from nbtensor.initializer.base import InitDesc, Initializer, _not_negative, _registry, create, register
+from nbtensor.initializer.base import InitDesc, Initializer, _not_negative, alias, create, register
 from nbtensor.initializer.filling import draw_normal, draw_uniform, fill_with
 from nbtensor.ndarray.conversion import as_host
 from nbtensor.operators.sequence.recurrent import architecture_of
 
 
-@register
+@alias("zeros")
 class Zero(Initializer):
     """Zeros. A sparse array stores nothing afterwards."""
 
@@ -25,7 +25,7 @@ class Zero(Initializer):
     _init_weight = Initializer._init_zero
 
 
-@register
+@alias("ones")
 class One(Initializer):
     """Ones."""
 
@@ -33,9 +33,6 @@ class One(Initializer):
         super().__init__()
 
     _init_weight = Initializer._init_one
-
-
-_registry.update(zeros=Zero, ones=One)
 
 
 @register

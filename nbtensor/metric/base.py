@@ -8,15 +8,14 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy
 
+from nbtensor import registry
 from nbtensor.core.array import Array
 from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType
 from nbtensor.ndarray.conversion import as_host, is_pandas
 from nbtensor_ops.backend import HostArray
 
 Names = Sequence[str] | None
-_Class = TypeVar("_Class", bound=type)
 _Item = TypeVar("_Item")
-_registry: dict[str, type] = {}
 _ZERO: float = numpy.float64(0)  # a Python float would take on the float16 of a NumPy number that is added to it
 
 
@@ -135,27 +134,9 @@ def _named(names: Any, values: Any) -> list[tuple[str, Any]]:
     return list(zip(*[item if isinstance(item, list) else [item] for item in (names, values)], strict=False))
 
 
-def register(klass: _Class, name: str | None = None) -> _Class:
-    """Make an EvalMetric subclass known to `create` by `name` or its own, in any case. Works as a decorator."""
-    if not (isinstance(klass, type) and issubclass(klass, EvalMetric)):
-        raise WrongType(f"only a subclass of EvalMetric can be registered, not {klass!r}")
-    _registry[(name or klass.__name__).lower()] = klass
-    return klass
-
-
-def alias(*aliases: str) -> Callable[[_Class], _Class]:
-    """A decorator that makes an EvalMetric subclass known to `create` by each of `aliases`."""
-    for name in aliases:
-        if not isinstance(name, str):
-            raise WrongType(f"alias takes names, as in @alias('name'), not {name!r}")
-
-    def decorate(klass: _Class) -> _Class:
-        for name in aliases:
-            register(klass, name)
-        return klass
-
-    return decorate
-
+register = registry.get_register_func(EvalMetric, "metric")
+alias = registry.get_alias_func(EvalMetric, "metric")
+_create = registry.get_create_func(EvalMetric, "metric")
 
 # Scores NumPy labels and predictions, as a value or as a sum and a count.
 Scorer = Callable[[HostArray, HostArray], object]
@@ -177,9 +158,7 @@ def create(metric: MetricLike, *args: Any, **kwargs: Any) -> Any:
         return CustomMetric(metric, *args, **kwargs)
     if not isinstance(metric, str):
         raise WrongType(f"expected a metric alone, or a name, a function or a list, not {metric!r}")
-    if metric.lower() not in _registry:
-        raise InvalidArgument(f"unknown metric {metric!r}; the known ones are {', '.join(sorted(_registry))}")
-    return _registry[metric.lower()](*args, **kwargs)
+    return _create(metric, *args, **kwargs)
 
 
 @register

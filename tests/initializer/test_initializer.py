@@ -1,4 +1,5 @@
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -111,9 +112,8 @@ def test_bad_input(attempt, message):
         attempt()
 
 
-def test_an_alias_is_another_name_for_an_initializer(monkeypatch):
-    monkeypatch.setattr(mx.init.base, "_registry", {})
-
+@mock.patch.dict(mx.registry.registered(mx.init.Initializer))
+def test_an_alias_is_another_name_for_an_initializer():
     @mx.initializer.alias("Lucky", "seven")
     class Sevens(mx.init.Initializer):
         def _init_weight(self, name, array):

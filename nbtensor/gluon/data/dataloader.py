@@ -1,7 +1,7 @@
 """The DataLoader."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbtensor.core.arguments import as_bool, as_float
 from nbtensor.core.context import cpu_pinned
@@ -9,7 +9,6 @@ from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.gluon.data.batchify import default_batchify_fn, moved_to
 from nbtensor.gluon.data.dataset import ArrayDataset, read_batch
 from nbtensor.gluon.data.sampler import BatchSampler, RandomSampler, SequentialSampler, at_least
-from nbtensor.missing import explain_missing_members
 from nbtensor.ndarray.canonical import is_scipy
 
 __all__ = ["DataLoader", "default_batchify_fn", "default_mp_batchify_fn"]
@@ -66,18 +65,18 @@ class DataLoader:
         self._num_workers = at_least(0, num_workers, "num_workers")
         self._prefetch = 2 * self._num_workers if prefetch is None else at_least(0, prefetch, "prefetch")
         self._thread_pool, self._timeout = thread_pool, timeout
-        self._pinned = (
-            cpu_pinned(at_least(0, pin_device_id, "pin_device_id")) if as_bool(pin_memory, "pin_memory") else None
-        )
+        self._pin_memory = as_bool(pin_memory, "pin_memory")
+        self._pin_device_id = at_least(0, pin_device_id, "pin_device_id")
+        self._begun: Iterator[Any] | None = None
 
     def _read(self, indices: Iterable[Any]) -> Any:
         if self._batchify_fn is default_batchify_fn:
             batch = read_batch(self._dataset, list(indices))
         else:
             batch = self._batchify_fn([self._dataset[index] for index in indices])
-        return batch if self._pinned is None else moved_to(self._pinned, batch)
+        return moved_to(cpu_pinned(self._pin_device_id), batch) if self._pin_memory else batch
 
-    def __iter__(self) -> Iterator[Any]:
+    def _begin(self) -> Iterator[Any]:
         if not self._num_workers:
             return (self._read(indices) for indices in self._batch_sampler)
         from nbtensor.gluon.data import workers  # multiprocessing is slow to import
@@ -85,8 +84,29 @@ class DataLoader:
         read_all = workers.read_in_threads if self._thread_pool else workers.read_in_processes
         return read_all(self._read, self._batch_sampler, self._num_workers, self._prefetch, self._timeout)
 
+    def __iter__(self) -> Iterator[Any]:
+        batches, self._begun = self._begun, None
+        return batches or self._begin()
+
+    def refresh(self) -> None:
+        """Begin the next pass now, on the dataset as it is, so that workers read ahead before the loop starts."""
+        self.clean()
+        self._begun = self._begin()
+
+    def clean(self) -> None:
+        """Drop the pass that `refresh` began, and stop its workers."""
+        self._begun = None
+
     def __len__(self) -> int:
         return len(self._batch_sampler)
 
 
-explain_missing_members(DataLoader)
+if not TYPE_CHECKING:  # a type checker that saw it would accept every misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if not name.startswith("__"):
+            from nbtensor.gluon.data import pools  # multiprocessing is slow to import
+
+            if name in pools.__all__:
+                return getattr(pools, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -34,23 +35,33 @@ Reader = Callable[[Any], Any]
 _Ticket = Callable[[float], Any]
 
 
-def _too_slow(timeout: float) -> MXNetError:
+def too_slow(timeout: float) -> MXNetError:
+    """The error for a batch that did not come in time."""
     return MXNetError(f"a DataLoader worker gave no batch within the timeout of {timeout} seconds")
 
 
 def _in_order(
     start: Callable[[], _Threads | _Processes], batches: Iterable[Any], prefetch: int, timeout: float
 ) -> Iterator[Any]:
-    """Each batch from the pool that `start` makes, once `prefetch` more have been asked for."""
-    pool, owner, requests = start(), os.getpid(), enumerate(batches)
+    """Each batch from the pool that `start` makes, once `prefetch` more have been asked for. Reading begins now."""
+    results = _results(start, enumerate(batches), prefetch, timeout)
+    next(results)
+    return results
+
+
+def _results(
+    start: Callable[[], _Threads | _Processes], requests: Iterator[tuple[int, Any]], prefetch: int, timeout: float
+) -> Iterator[Any]:
+    pool, owner = start(), os.getpid()
     waiting: collections.deque[tuple[tuple[int, Any], _Ticket]] = collections.deque()
     try:
+        waiting.extend((request, pool.submit(*request)) for request in itertools.islice(requests, prefetch))
+        yield None  # from here on, dropping the generator stops the pool
         while True:
             if owner != os.getpid():  # a forked child has none of its parent's workers, so it asks its own
                 pool, owner = start(), os.getpid()
                 waiting = collections.deque((request, pool.submit(*request)) for request, _ in waiting)
-            while len(waiting) <= prefetch and (request := next(requests, None)):
-                waiting.append((request, pool.submit(*request)))
+            waiting.extend((request, pool.submit(*request)) for request in itertools.islice(requests, 1))
             if not waiting:
                 return
             yield waiting.popleft()[1](timeout)
@@ -61,7 +72,7 @@ def _in_order(
 
 def _result(future: Future[Any], timeout: float) -> Any:
     if not wait([future], timeout).done:
-        raise _too_slow(timeout)
+        raise too_slow(timeout)
     return future.result()
 
 
@@ -137,7 +148,7 @@ class _Worker:
 
     def result(self, timeout: float) -> Any:
         if not self.connection.poll(timeout):
-            raise _too_slow(timeout)
+            raise too_slow(timeout)
         try:
             reply = self.connection.recv_bytes()
         except (EOFError, OSError):
@@ -184,4 +195,4 @@ class _Processes:
 def read_in_processes(read: Reader, batches: Iterable[Any], count: int, prefetch: int, timeout: float) -> Iterator[Any]:
     """`map(read, batches)` in `count` new processes. Each batch has a seed of its own, whichever of them reads it."""
     seed = random_keys.next_key(cpu())
-    yield from _in_order(lambda: _Processes(read, count, seed), batches, prefetch, timeout)
+    return _in_order(lambda: _Processes(read, count, seed), batches, prefetch, timeout)
