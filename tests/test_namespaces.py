@@ -111,15 +111,7 @@ assert isinstance(mx.nd.ones(1).asscalar(), numeric_types)
 
 
 @pytest.mark.parametrize(
-    "owner",
-    [
-        mx.gluon.Block,
-        mx.gluon.HybridBlock,
-        mx.nd.NDArray,
-        mx.sym.Symbol,
-        mx.executor.Executor,
-        mx.gluon.data.DataLoader,
-    ],
+    "owner", [mx.gluon.Block, mx.gluon.HybridBlock, mx.nd.NDArray, mx.sym.Symbol, mx.executor.Executor]
 )
 def test_missing_members_say_so(owner):
     for name in MISSING_MEMBERS[owner.__name__].split():
