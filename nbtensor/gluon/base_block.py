@@ -73,18 +73,24 @@ class OperatorHook(NamedTuple):
 class HookHandle:
     """What registering a hook returns. `detach()`, or the end of a `with` block, removes the hook."""
 
-    def __init__(self, block: Block, hooks: dict[object, Callable[..., object]], hook: Callable[..., object]) -> None:
+    def __init__(self, block: Block | None = None) -> None:
+        # With the handle itself as the key, the block would be in a reference cycle.
+        self._block, self._key = block, object()
+        self._hooks: dict[object, Callable[..., object]] = {}
+
+    def attach(self, hooks_dict: dict[object, Callable[..., object]], hook: Callable[..., object]) -> Self:
+        """Add `hook` to the values of `hooks_dict`, in place of the one that this handle held."""
         if not callable(hook):
             raise WrongType(f"a hook must be callable, not {type(hook).__name__}")
-        # With the handle itself as the key, the block would be in a reference cycle.
-        self._block, self._hooks, self._key = block, hooks, object()
-        hooks[self._key] = hook
-        block._note_change()
+        self.detach()
+        self._hooks, hooks_dict[self._key] = hooks_dict, hook
+        return self
 
     def detach(self) -> None:
         """Remove the hook."""
         self._hooks.pop(self._key, None)
-        self._block._note_change()
+        if self._block is not None:
+            self._block._note_change()
 
     def __enter__(self) -> Self:
         return self
@@ -142,11 +148,11 @@ class Block(PrivateBlockNames):
 
     def register_forward_pre_hook(self, hook: Callable[..., object]) -> HookHandle:
         """Call `hook(block, inputs)` before each call."""
-        return HookHandle(self, self._forward_pre_hooks, hook)
+        return HookHandle(self).attach(self._forward_pre_hooks, hook)
 
     def register_forward_hook(self, hook: Callable[..., object]) -> HookHandle:
         """Call `hook(block, inputs, outputs)` after each call."""
-        return HookHandle(self, self._forward_hooks, hook)
+        return HookHandle(self).attach(self._forward_hooks, hook)
 
     def register_op_hook(self, callback: Callable[[str, str, Tensor], object], monitor_all: bool = False) -> None:
         """In hybridized blocks, call `callback(name, operator, array)` for each output of each operator.
