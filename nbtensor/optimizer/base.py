@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
+from nbtensor import registry
 from nbtensor.core import storage, writes
 from nbtensor.core.arguments import FLOAT32, DType, Shape, as_bool, as_float, as_int
 from nbtensor.core.array import Array, Tensor, adopt
@@ -93,7 +94,7 @@ class Optimizer:
     bfloat16 weight is stepped in a float32 copy.
     """
 
-    opt_registry: dict[str, type] = {}
+    opt_registry: dict[str, type]
     _default_rate = 0.01
     # Attributes that steps change, and that are therefore saved with the state. The class has their first values.
     _progress: tuple[str, ...] = ()
@@ -142,20 +143,14 @@ class Optimizer:
     @staticmethod
     def register(klass: _Class) -> _Class:
         """Make an Optimizer subclass known to `create` by its name, in any case. Works as a decorator."""
-        if not (isinstance(klass, type) and issubclass(klass, Optimizer)):
-            raise WrongType(f"only a subclass of Optimizer can be registered, not {klass!r}")
-        Optimizer.opt_registry[klass.__name__.lower()] = klass
-        return klass
+        return registry.get_register_func(Optimizer, "optimizer")(klass)
 
     @staticmethod
     def create_optimizer(name: str, **kwargs: object) -> Any:
         """The optimizer registered as `name`, made with `kwargs`."""
         if not isinstance(name, str):
             raise WrongType(f"expected the name of an optimizer, not {name!r}")
-        if name.lower() not in Optimizer.opt_registry:
-            known = ", ".join(sorted(Optimizer.opt_registry))
-            raise InvalidArgument(f"unknown optimizer {name!r}; the known ones are {known}")
-        return Optimizer.opt_registry[name.lower()](**kwargs)
+        return registry.get_create_func(Optimizer, "optimizer")(name, **kwargs)
 
     @property
     def learning_rate(self) -> float:
@@ -287,6 +282,9 @@ class Optimizer:
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"param_dict": {}}  # a copy of an optimizer must not copy the model
+
+
+Optimizer.opt_registry = registry.registered(Optimizer)
 
 
 class LazyOptimizer(Optimizer):
