@@ -15,6 +15,7 @@ _TABLE = {
         th tvmop use_np use_np_array use_np_shape
     """,
     "base": "c_array c_str check_call classproperty register_error with_metaclass",
+    "error": "register register_error",
     "gluon.contrib.estimator": "utils",
     "io": "ImageRecordInt8Iter ImageRecordIter_v1 ImageRecordUInt8Iter_v1 utils",
     "kvstore": "KVStoreBase KVStoreServer base kvstore_server",
@@ -45,6 +46,7 @@ _TABLE = {
         new_sym_matrix_with_real_eigvals_nd np_reduce rand_coord_2d random_arrays random_sample random_uniform_arrays
         retry same_symbol_structure shuffle_csr_column_indices simple_forward var_check verify_generator
     """,
+    "util": "get_cuda_compute_capability np_ufunc_legal_option set_module wrap_np_binary_func wrap_np_unary_func",
 }  # fmt: skip
 
 MISSING = frozenset(

@@ -6,10 +6,11 @@ from typing import Any, TypeGuard
 
 from nbtensor.core import storage
 from nbtensor.core.alignment import store_rows, values_at
-from nbtensor.core.arguments import FLOAT16
+from nbtensor.core.arguments import FLOAT16, FLOAT32
 from nbtensor.core.context import Backend
 from nbtensor.core.storage import Csr, RowSparse, Storage, values_of
 from nbtensor.operators.shape.slicing import shifted
+from nbtensor_ops import update_rules
 from nbtensor_ops.backend import Buffer
 
 # A step over all rows makes a row-sparse gradient dense this many elements at a time.
@@ -97,3 +98,19 @@ def dense_pieces(backend: Backend, grad: Storage, tables: Sequence[Storage], is_
     if is_lazy and type(grad) is RowSparse:
         return _lazy_pieces(backend, grad, tables)
     return _pieces_of_all_rows(backend, grad, tables)
+
+
+def lamb_lengths(backend: Backend, pieces: Iterable[Piece], hyper: Sequence[float]) -> tuple[float, float]:
+    """The norms of the weight, and of the direction in which LAMB is about to step it."""
+    size = length = 0.0
+    for rows, grad, (weight, *states) in pieces:
+        wide = [backend.cast(state, FLOAT32) if state.dtype == FLOAT16 else state for state in states]
+        found = backend.step_lengths(update_rules.lamb_direction, rows, grad, weight, wide, hyper)
+        size, length = math.hypot(size, found[0]), math.hypot(length, found[1])
+    return size, length
+
+
+def trust_ratio(size: float, length: float, lower_bound: float, upper_bound: float) -> float:
+    """LAMB's factor on the rate, from `lamb_lengths`. A negative bound on the weight's `size` means none."""
+    size = min(max(size, lower_bound), upper_bound if upper_bound >= 0 else math.inf)
+    return size / length if size and length else 1.0

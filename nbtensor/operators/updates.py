@@ -32,10 +32,11 @@ _LAZY_BY_DEFAULT: dict[Any, Any] = {
     **dict.fromkeys(
         (update_rules.nesterov, update_rules.rmsprop, update_rules.rmsprop_centered, update_rules.adadelta), False
     ),
+    **dict.fromkeys((update_rules.ftml, update_rules.sign_sgd, update_rules.signum), False),
 }
 # Which of its states a rule of these operators keeps squares in.
 _SQUARES: dict[Any, tuple[int, ...]] = {
-    **dict.fromkeys((update_rules.adam, update_rules.ftrl), (1,)),
+    **dict.fromkeys((update_rules.adam, update_rules.adamw, update_rules.ftml, update_rules.ftrl), (1,)),
     **dict.fromkeys((update_rules.adagrad, update_rules.row_adagrad), (0,)),
     **dict.fromkeys((update_rules.rmsprop, update_rules.rmsprop_centered), (0,)),
     update_rules.adadelta: (0, 1),
@@ -84,16 +85,15 @@ class Update(Op):
     def gradient(self, step: Step, grad: Tensor, *inputs: Tensor) -> NoReturn:
         raise MXNetError(f"{self.name} has no gradient; detach its inputs, or write the update with other operators")
 
-    def _is_lazy(self, weight: Storage) -> bool:
+    def is_lazy(self, weight: Storage) -> bool:
         """Whether a row-sparse gradient changes only its own rows."""
         return (type(weight) is RowSparse if self.lazy is None else self.lazy) and type(weight) is not Csr
 
     def written_rows(self, weight: Storage, grad: Storage, *states: Storage) -> Buffer | None:
-        return grad.indices if type(grad) is RowSparse and self._is_lazy(weight) else None
+        return grad.indices if type(grad) is RowSparse and self.is_lazy(weight) else None
 
-    def _launch(
-        self, backend: Backend, rows: Buffer | None, grad: Buffer, tables: Sequence[Buffer], hyper: Any
-    ) -> None:
+    def launch(self, backend: Backend, rows: Buffer | None, grad: Buffer, tables: Sequence[Buffer], hyper: Any) -> None:
+        """Step one of the `dense_pieces` in place."""
         if has_half_state(tables):
             self._launch_widened(backend, grad, tables, hyper)
         elif self.rule is update_rules.row_adagrad:
@@ -104,7 +104,7 @@ class Update(Op):
     def _launch_widened(self, backend: Backend, grad: Buffer, tables: Sequence[Buffer], hyper: Any) -> None:
         """Step copies, and keep them only if float16 can hold them: a square that is lost makes later steps explode."""
         weight, states = backend.copy(tables[0]), [backend.cast(state, FLOAT32) for state in tables[1:]]
-        self._launch(backend, None, grad, [weight, *states], hyper)
+        self.launch(backend, None, grad, [weight, *states], hyper)
         for at in _SQUARES.get(self.rule, ()):
             squares = backend.to_host(states[at])
             is_outside = (squares <= _HALF_UNDERFLOW) | (squares >= _HALF_OVERFLOW)
@@ -122,8 +122,8 @@ class Update(Op):
         backend = plan.backend
         weight = weight if plan.aliases else storage.copy(backend, weight)
         tables, hyper = (weight, *rest[:-1]), rest[-1]
-        for rows, values, buffers in dense_pieces(backend, grad, tables, self._is_lazy(weight)):
-            self._launch(backend, rows, values, buffers, hyper)
+        for rows, values, buffers in dense_pieces(backend, grad, tables, self.is_lazy(weight)):
+            self.launch(backend, rows, values, buffers, hyper)
         return weight
 
 
@@ -153,7 +153,7 @@ class OptimizerStep(_UpdateInPlace):
     bfloat16_inputs = (0,)
 
 
-def _update(
+def apply_step(
     name: str,
     rule: Rule,
     inputs: dict[str, Any],
@@ -161,14 +161,16 @@ def _update(
     shared: tuple[Any, ...],
     own: Sequence[float],
     common: Any,
+    rate_factor: float = 1.0,
 ) -> Any:
     """Apply the step called `name`. `own` are the rule's hyperparameters after the four that all share."""
     wd, rescale, clip, lazy = shared
-    options.update(wd=wd, rescale_grad=rescale, clip_gradient=clip)
+    options |= {"wd": wd, "rescale_grad": rescale, "clip_grad" if rule is update_rules.ftml else "clip_gradient": clip}
     if lazy != _LAZY_BY_DEFAULT.get(rule, True):
         options["lazy_update"] = lazy  # saved only if needed, since MXNet does not know it for every step
     given = (options.get("lr", 1.0), wd, rescale, -1.0 if clip is None else clip, *own, 0.0, 0.0, 0.0, 0.0)
     hyper = [value if type(value) is float else as_float(value, f"each hyperparameter of {name}") for value in given]
+    hyper[0] *= rate_factor
     weight, mode = inputs["weight"], local.mode
     in_place = isinstance(weight, Array) and common.get("out") is weight and len(common) == 1 and mode.builder is None
     op = (_UpdateInPlace if in_place else Update)(
@@ -205,7 +207,7 @@ def sgd_update(
     inputs = {"weight": weight, "grad": grad}
     options = {"lr": lr}
     shared = wd, rescale_grad, clip_gradient, lazy_update
-    return _update("sgd_update", update_rules.sgd, inputs, options, shared, [], common)
+    return apply_step("sgd_update", update_rules.sgd, inputs, options, shared, [], common)
 
 
 @builds("sgd_mom_update")
@@ -225,7 +227,7 @@ def sgd_mom_update(
     inputs = {"weight": weight, "grad": grad, "mom": mom}
     options = {"lr": lr, "momentum": momentum}
     shared = wd, rescale_grad, clip_gradient, lazy_update
-    return _update("sgd_mom_update", update_rules.sgd_momentum, inputs, options, shared, [momentum], common)
+    return apply_step("sgd_mom_update", update_rules.sgd_momentum, inputs, options, shared, [momentum], common)
 
 
 @builds("nag_mom_update")
@@ -245,7 +247,7 @@ def nag_mom_update(
     inputs = {"weight": weight, "grad": grad, "mom": mom}
     options = {"lr": lr, "momentum": momentum}
     shared = wd, rescale_grad, clip_gradient, lazy_update
-    return _update("nag_mom_update", update_rules.nesterov, inputs, options, shared, [momentum], common)
+    return apply_step("nag_mom_update", update_rules.nesterov, inputs, options, shared, [momentum], common)
 
 
 @builds("adam_update")
@@ -268,7 +270,9 @@ def adam_update(
     inputs = {"weight": weight, "grad": grad, "mean": mean, "var": var}
     options = {"lr": lr, "beta1": beta1, "beta2": beta2, "epsilon": epsilon}
     shared = wd, rescale_grad, clip_gradient, lazy_update
-    return _update("adam_update", update_rules.adam, inputs, options, shared, [1 - beta1, 1 - beta2, epsilon], common)
+    return apply_step(
+        "adam_update", update_rules.adam, inputs, options, shared, [1 - beta1, 1 - beta2, epsilon], common
+    )
 
 
 @builds("ftrl_update")
@@ -290,7 +294,7 @@ def ftrl_update(
     inputs = {"weight": weight, "grad": grad, "z": z, "n": n}
     options = {"lr": lr, "lamda1": lamda1, "beta": beta}
     shared = wd, rescale_grad, clip_gradient, lazy_update
-    return _update("ftrl_update", update_rules.ftrl, inputs, options, shared, [lamda1, beta], common)
+    return apply_step("ftrl_update", update_rules.ftrl, inputs, options, shared, [lamda1, beta], common)
 
 
 @builds("_sparse_adagrad_update")
@@ -310,7 +314,7 @@ def adagrad_update(
     inputs = {"weight": weight, "grad": grad, "history": history}
     options = {"lr": lr, "epsilon": epsilon}
     shared = wd, rescale_grad, clip_gradient, lazy_update
-    return _update("_sparse_adagrad_update", update_rules.adagrad, inputs, options, shared, [epsilon], common)
+    return apply_step("_sparse_adagrad_update", update_rules.adagrad, inputs, options, shared, [epsilon], common)
 
 
 @builds("_contrib_group_adagrad_update")
@@ -330,7 +334,7 @@ def group_adagrad_update(
     inputs = {"weight": weight, "grad": grad, "history": history}
     options = {"lr": lr, "epsilon": epsilon}
     shared = wd, rescale_grad, clip_gradient, lazy_update
-    return _update(
+    return apply_step(
         "_contrib_group_adagrad_update", update_rules.row_adagrad, inputs, options, shared, [epsilon], common
     )
 
@@ -354,7 +358,7 @@ def rmsprop_update(
     inputs = {"weight": weight, "grad": grad, "n": n}
     options = {"lr": lr, "gamma1": gamma1, "epsilon": epsilon, "clip_weights": clip_weights}
     shared = wd, rescale_grad, clip_gradient, lazy_update
-    return _update(
+    return apply_step(
         "rmsprop_update", update_rules.rmsprop, inputs, options, shared, [gamma1, epsilon, clip_weights], common
     )
 
@@ -381,7 +385,7 @@ def rmspropalex_update(
     inputs = {"weight": weight, "grad": grad, "n": n, "g": g, "delta": delta}
     options = {"lr": lr, "gamma1": gamma1, "gamma2": gamma2, "epsilon": epsilon, "clip_weights": clip_weights}
     shared = wd, rescale_grad, clip_gradient, lazy_update
-    return _update(
+    return apply_step(
         "rmspropalex_update",
         update_rules.rmsprop_centered,
         inputs,
@@ -410,7 +414,7 @@ def adadelta_update(
     inputs = {"weight": weight, "grad": grad, "acc_g": acc_g, "acc_delta": acc_delta}
     options = {"rho": rho, "epsilon": epsilon}
     shared = wd, rescale_grad, clip_gradient, lazy_update
-    return _update("_adadelta_update", update_rules.adadelta, inputs, options, shared, [rho, epsilon], common)
+    return apply_step("_adadelta_update", update_rules.adadelta, inputs, options, shared, [rho, epsilon], common)
 
 
 OPERATORS.update({name: Update for name, builder in BUILDERS.items() if builder.__module__ == __name__})

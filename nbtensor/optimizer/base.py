@@ -95,6 +95,7 @@ class Optimizer:
     """
 
     opt_registry: dict[str, type]
+    aggregate_num = 0  # if a user's optimizer sets this, it is given lists of up to so many weights of one dtype
     _default_rate = 0.01
     # Attributes that steps change, and that are therefore saved with the state. The class has their first values.
     _progress: tuple[str, ...] = ()
@@ -193,14 +194,21 @@ class Optimizer:
         master = copied_state(weight, FLOAT32)
         return master, self.create_state(index, master)
 
-    def update_multi_precision(self, index: Index, weight: Tensor, grad: Tensor, state: Any) -> None:
-        """`update`, for a state from `create_state_multi_precision`."""
-        if not (self.multi_precision and is_half(weight._spec.dtype)):
+    def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
+        """`update`, for a state from `create_state_multi_precision`. With `aggregate_num`, the arguments are lists."""
+        if not (self.multi_precision and is_half((weight[0] if type(weight) is list else weight)._spec.dtype)):
             self.update(index, weight, grad, state)
-            return
+        elif type(weight) is list:
+            for arguments in zip(index, weight, grad, state, strict=True):
+                self._update_master(*arguments, as_lists=True)
+        else:
+            self._update_master(index, weight, grad, state)
+
+    def _update_master(self, index: Index, weight: Tensor, grad: Tensor, state: Any, as_lists: bool = False) -> None:
         master, state = state
         refresh_master(master, weight, grad if self._keeps_to_rows(master, grad) else None)
-        self.update(index, master, grad.astype(FLOAT32), state)
+        arguments: tuple[Any, ...] = index, master, grad.astype(FLOAT32), state
+        self.update(*[[item] if as_lists else item for item in arguments])
         self._copy_stepped(master, weight, grad)
 
     def _copy_stepped(self, source: Tensor, target: Tensor, grad: Tensor) -> None:

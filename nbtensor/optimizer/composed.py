@@ -17,7 +17,7 @@ from nbtensor.core.modes import Scope
 from nbtensor.core.random_keys import next_key
 from nbtensor.core.spec import CSR, DENSE
 from nbtensor.ndarray.streamed import row_spans
-from nbtensor.operators.update_pieces import Piece, dense_pieces
+from nbtensor.operators.update_pieces import Piece, dense_pieces, lamb_lengths, trust_ratio
 from nbtensor.optimizer.base import Index, LazyOptimizer, at_least_zero, check_pair, decay_rate, register, zero_state
 from nbtensor.optimizer.fused import SGD, Numbers
 from nbtensor.optimizer.room import Room
@@ -125,12 +125,8 @@ class LAMB(_InPieces):
         first, second = (1 - self.beta1**steps, math.sqrt(1 - self.beta2**steps)) if self.bias_correction else (1, 1)
         shared = self._get_wd(index), self.rescale_grad, self.clip_gradient or 0.0
         hyper = *shared, 1 - self.beta1, 1 - self.beta2, self.epsilon * second, second / first
-        size = length = 0.0
-        for rows, grad, (weight, *states) in pieces():
-            found = backend.step_lengths(update_rules.lamb_direction, rows, grad, weight, states, (0.0, *hyper))
-            size, length = math.hypot(size, found[0]), math.hypot(length, found[1])
-        size = min(max(size, self.lower_bound or 0), self.upper_bound or math.inf)
-        rate = self._get_lr(index) * (size / length if size and length else 1)
+        lengths = lamb_lengths(backend, pieces(), (0.0, *hyper))
+        rate = self._get_lr(index) * trust_ratio(*lengths, self.lower_bound or 0, self.upper_bound or -1)
         for rows, grad, (weight, *states) in pieces():
             backend.update(update_rules.adamw, rows, grad, weight, states, (rate, *hyper, rounding_key))
 
@@ -149,6 +145,64 @@ class SGLD(_InPieces):
         for rows, grad, (weight,) in pieces():
             backend_of(ctx).langevin_step(rows, grad, weight, key, drawn, (*hyper, 0.0, 0.0, 0.0, rounding_key))
             drawn += grad.size
+
+
+@register
+class LARS(SGD):
+    """SGD whose rate for each weight `w` is multiplied by `eta * |w| / (|g| + wd * |w| + eps)`, unless a norm is 0.
+
+    A weight whose name in `param_idx2name` ends in `bias`, `beta` or `gamma` keeps the plain rate. With
+    `momentum_correction`, a change of the learning rate rescales the momentum that has been gathered.
+    """
+
+    _mixes_rows = True
+    _progress = ("last_lr", "cur_lr", "_rated_update")
+    last_lr = cur_lr = 0.0
+    _rated_update = 0  # the update whose rate is `cur_lr`
+
+    def __init__(
+        self,
+        momentum: float = 0.0,
+        lazy_update: bool = True,
+        eta: float = 0.001,
+        eps: float = 0,
+        momentum_correction: bool = True,
+        **kwargs: Unpack[Settings],
+    ) -> None:
+        self.eta, self.eps = at_least_zero(eta, "eta"), at_least_zero(eps, "eps")
+        self.momentum_correction = as_bool(momentum_correction, "momentum_correction")
+        super().__init__(momentum, lazy_update, **kwargs)
+
+    def _check(self, weight: Tensor, grad: Tensor, state: Any) -> None:
+        self._plan(self._rule(state), weight, grad, state_arrays(state))
+
+    def _keeps_to_rows(self, weight: Tensor, grad: Tensor) -> bool:
+        return False
+
+    def _may_allocate(self, weight: Tensor, grad: Tensor, state: Any) -> bool:
+        return grad.stype != DENSE or not stores_every_row(weight)
+
+    def _make_room(self, weight: Tensor, grad: Tensor, state: Any) -> Room:
+        return Room(weight.ctx, self._prepare_tables(weight, grad, state_arrays(state)))
+
+    def _multiple(self, index: Index, weight: Tensor, grad: Tensor) -> float:
+        if str(self.idx2name.get(index, index)).endswith(("bias", "beta", "gamma")):
+            return 1.0
+        size, length = _norm(weight), _norm(grad) * abs(self.rescale_grad)
+        return self.eta * size / (length + self._get_wd(index) * size + self.eps) if size and length else 1.0
+
+    def _numbers(self, index: Index) -> Numbers:
+        rate = self.learning_rate
+        if (self.num_update, rate) != (self._rated_update, self.cur_lr):
+            self.last_lr, self.cur_lr, self._rated_update = self.cur_lr, rate, self.num_update
+        correction = rate / self.last_lr if self.momentum_correction and self.last_lr else 1.0
+        return self._get_lr(index) * self._rate_multiple, self.momentum * correction, 0.0, 0.0, 0.0
+
+    def update(self, index: Index, weight: Tensor, grad: Tensor, state: Any) -> None:
+        """Step `weight` and `state` in place. The step is never recorded."""
+        self._check(weight, grad, state)
+        self._rate_multiple = self._multiple(index, weight, grad)
+        super().update(index, weight, grad, state)
 
 
 @register

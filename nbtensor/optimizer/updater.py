@@ -20,7 +20,7 @@ from nbtensor.core.spec import Spec, spec_of
 from nbtensor.core.storage import values_of
 from nbtensor.ndarray.streamed import assemble_all
 from nbtensor.optimizer import archive
-from nbtensor.optimizer.base import Index, Optimizer, check_pair
+from nbtensor.optimizer.base import Index, LazyOptimizer, Optimizer, check_pair
 from nbtensor.optimizer.books import Books
 from nbtensor.optimizer.room import Room, check_room
 from nbtensor.tables.file_state import in_files, to_save
@@ -121,9 +121,12 @@ class Updater:
             check_room([*rooms, *[optimizer._room_to_copy(*replica) for replica in replicas]])
 
         def apply() -> None:
-            for index, grad, weight in steps:
-                optimizer.update_multi_precision(index, weight, grad, states[index])
-                forget_derived(weight)
+            if optimizer.aggregate_num > 0 and not isinstance(optimizer, LazyOptimizer):  # ours gain nothing by it
+                self._step_in_lists(steps)
+            else:
+                for index, grad, weight in steps:
+                    optimizer.update_multi_precision(index, weight, grad, states[index])
+                    forget_derived(weight)
             for replica in replicas:
                 optimizer._copy_stepped(*replica)
             if finish is not None:
@@ -131,13 +134,30 @@ class Updater:
 
         uninterrupted(apply)
 
+    def _step_in_lists(self, steps: list[Step]) -> None:
+        optimizer, size = self.optimizer, self.optimizer.aggregate_num
+        alike: dict[object, list[Step]] = {}
+        for step in steps:
+            alike.setdefault((step[2].dtype, step[2].ctx), []).append(step)
+        for group in alike.values():
+            for start in range(0, len(group), size):
+                indices, grads, weights = map(list, zip(*group[start : start + size], strict=True))
+                optimizer.update_multi_precision(indices, weights, grads, [self.states[index] for index in indices])
+                forget_derived(*weights)
+
     def _has_master(self, weight: Tensor) -> bool:
         return self.optimizer.multi_precision and is_half(weight._spec.dtype)
+
+    def _arranges_own_master(self) -> bool:
+        """Whether a user's optimizer decides where in a state the float32 copy is."""
+        return type(self.optimizer).update_multi_precision is not Optimizer.update_multi_precision
 
     def _make_room(self, index: Index, grad: Tensor, weight: Tensor) -> Room:
         optimizer, state = self.optimizer, self.states[index]
         if not self._has_master(weight):
             return optimizer._make_room(weight, grad, state)
+        if self._arranges_own_master():
+            return Room(weight.ctx)
         step, copy = optimizer._make_room(state[0], grad, state[1]), optimizer._room_to_copy(state[0], weight, grad)
         wide_grad = values_of(grad._data).size * FLOAT32.itemsize
         return Room(weight.ctx, wide_grad + step.temporary + copy.temporary, step.kept + copy.kept)
@@ -158,11 +178,11 @@ class Updater:
                 state = in_files(state, path)
                 assemble_all(state)  # in case a load was cut short
                 state = self.sync_state_context(state, weight.ctx)
-            if self._has_master(weight):
-                state = self._checked_with_master(state, weight, grad)
-            else:
+            if not self._has_master(weight):
                 state = optimizer._upgraded(state)
                 optimizer._check(weight, grad, state)
+            elif not self._arranges_own_master():
+                state = self._checked_with_master(state, weight, grad)
         except (InvalidArgument, WrongType) as error:
             name = getattr(optimizer.param_dict.get(index), "name", optimizer.idx2name.get(index, index))
             raise type(error)(f"cannot update the weight {name!r}: {error}") from None

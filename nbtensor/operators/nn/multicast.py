@@ -10,6 +10,11 @@ from nbtensor.operators.elementwise.binary import count_inputs
 from nbtensor.operators.elementwise.pointwise import unify
 
 
+def numbered_outputs(count: int) -> tuple[str, ...]:
+    """MXNet's names for the outputs of an operator that has any number."""
+    return ("output",) if count == 1 else tuple(f"output{index}" for index in range(count))
+
+
 class _Multicast(Op):
     name = "amp_multicast"
     input_names = ()
@@ -18,11 +23,13 @@ class _Multicast(Op):
     cast_narrow: bool
 
     def output_names(self) -> tuple[str, ...]:
-        return tuple(f"output{index}" for index in range(self.num_outputs))
+        return numbered_outputs(self.num_outputs)
 
-    def infer_dtype(self, *inputs: DType) -> DType:
+    def infer_dtype(self, *inputs: DType) -> DType | list[DType]:
         floats = sorted((dtype for dtype in inputs if dtype.kind == "f"), key=lambda dtype: dtype.itemsize)
-        if self.cast_narrow and floats:
+        if not floats:
+            return list(inputs)
+        if self.cast_narrow:
             return floats[0]
         return floats[-1] if inputs[0].kind == "f" else FLOAT64
 
@@ -36,14 +43,14 @@ class _Multicast(Op):
 
     def expand(self, *inputs: Tensor) -> list[Tensor]:
         dtype = self.infer_dtype(*[x._spec.dtype for x in inputs])
-        return [x.astype(dtype, copy=False) for x in inputs]
+        return list(inputs) if isinstance(dtype, list) else [x.astype(dtype, copy=False) for x in inputs]
 
 
 @builds("amp_multicast")
 def multicast(*data: T, num_outputs: int | None = None, cast_narrow: bool = False, **common: Unpack[Common]) -> Any:
     """Each input in the widest floating-point dtype among them, or with `cast_narrow` in the narrowest.
 
-    The widest is float64 if the first input holds integers.
+    Integers stay as they are only if no input has floats. The widest is float64 if the first input holds integers.
     """
     count = count_inputs("amp_multicast", data, num_outputs)
     return apply(_Multicast(num_outputs=count, cast_narrow=as_bool(cast_narrow, "cast_narrow")), data, common)

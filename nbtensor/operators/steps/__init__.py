@@ -1,0 +1,1 @@
+"""The seldom used optimizer steps, and the operators that serve them. They are imported on first use."""
