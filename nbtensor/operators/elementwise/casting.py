@@ -96,7 +96,7 @@ class _Cast(SameShape):
         return [cast(grad, working_dtype(x._spec.dtype)) if takes_gradient(step) else None]
 
 
-@builds("Cast", "cast", "amp_cast")
+@builds("Cast", "cast")
 def cast(data: T = OMITTED, dtype: DTypeLike = OMITTED, **common: Unpack[Common]) -> T:
     """A copy in another dtype, with the same storage type.
 
