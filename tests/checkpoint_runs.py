@@ -31,7 +31,7 @@ class Run:
 
 def everything(trainer):
     """The bytes of every weight, companion and state, with the counts and settings."""
-    params = trainer._params.values()
+    params = trainer._params
     weights = [(x.stype, x.shape, x.asnumpy().tobytes()) for param in params for x in param._arrays.values()]
     companions = [{key: (x.shape, x.dtype, x.tobytes()) for key, x in param._companions().items()} for param in params]
     return weights, companions, trainer._updater.get_states(dump_optimizer=True)

@@ -27,7 +27,7 @@ _OTHER_GRADIENTS = Kind("some of the trainer's parameters got their gradients el
 
 
 def _compile(trainer: Trainer, kind: Kind, trace: StepTrace) -> None:
-    params = trainer._params
+    params = trainer._by_index
     weights = {at: (param.name, next(iter(param._arrays.values()))) for at, param in params.items() if param._arrays}
     kind.program = program = StepProgram(trace, trainer._updater, weights, trainer._why_not_native(), trace.strays)
     kind.stepped = [param for index, param in params.items() if index in program.stepped]
@@ -41,7 +41,7 @@ class CompiledStep:
         if not callable(loss_fn):
             raise WrongType(f"compile needs a function from a batch to a loss, not a {type(loss_fn).__name__}")
         self._trainer, self._loss_fn = trainer, loss_fn
-        self._kinds = Kinds(loss_fn, [*trainer._params.values()], functools.partial(_compile, trainer))
+        self._kinds = Kinds(loss_fn, [*trainer._by_index.values()], functools.partial(_compile, trainer))
         self._latest: Kind | None = None
 
     def explain(self) -> str:

@@ -56,6 +56,7 @@ class Trainer:
     """
 
     _checkpointer: Checkpointer | None = None
+    _kv_initialized = True  # scripts ask before they use `_kvstore`
 
     def __init__(
         self,
@@ -66,7 +67,7 @@ class Trainer:
         compression_params: Mapping[str, object] | None = None,
         update_on_kvstore: bool | None = None,
     ) -> None:
-        self._params = _distinct_parameters(params)
+        self._by_index = _distinct_parameters(params)
         if not isinstance(optimizer, optimizers.Optimizer):
             optimizer = optimizers.create(optimizer, **(optimizer_params or {}))
         elif optimizer_params:
@@ -80,10 +81,10 @@ class Trainer:
             from nbtensor.gluon.distributed import ParameterStore  # a single process does without it
             from nbtensor.gluon.rank_checkpoints import RankCheckpointer
 
-            self._store = ParameterStore(store.type, self._params, optimizer)
-            self._checkpointer = RankCheckpointer(self._params, self._store)  # now, to serve another rank's save
+            self._store = ParameterStore(store.type, self._by_index, optimizer)
+            self._checkpointer = RankCheckpointer(self._by_index, self._store)  # now, to serve another rank's save
         else:
-            for param in self._params.values():
+            for param in self._by_index.values():
                 if param._table is not None:
                     raise InvalidArgument(f"the parameter {param.name!r} is sharded, and needs kvstore='dist_sync'")
         self._shares_statistics_next = bool(kvstore) and self._store is None
@@ -99,8 +100,8 @@ class Trainer:
         self._introduce_parameters()  # a copy of an optimizer knows none
 
     def _introduce_parameters(self) -> None:
-        self._updater._impose(param_dict=self._params)
-        for index, param in self._params.items():
+        self._updater._impose(param_dict=self._by_index)
+        for index, param in self._by_index.items():
             param._follow(self._updater, index)
 
     @property
@@ -117,11 +118,29 @@ class Trainer:
         """Change the learning rate of an optimizer that has no scheduler."""
         self._optimizer.set_learning_rate(lr)
 
+    # MXNet's private attributes, which training scripts read.
+
+    @property
+    def _params(self) -> list[Parameter]:
+        return [*self._by_index.values()]
+
+    @property
+    def _updaters(self) -> list[optimizers.Updater]:
+        return [self._updater]
+
+    @property
+    def _kvstore(self) -> kv.KVStore | None:
+        return self._store
+
+    @property
+    def _update_on_kvstore(self) -> bool:
+        return self._store is not None
+
     def _pending(self, ignore_stale_grad: bool) -> tuple[Gradients, list[Leaf]]:
         """The new gradients, and the variables that hold them. Raises for a parameter that cannot be stepped."""
         gradients: dict[Index, list[Tensor]] = {}
         fresh = []
-        for index, param in self._params.items():
+        for index, param in self._by_index.items():
             if param._grad_req == "null":
                 continue
             for array in (param._arrays or param._copies()).values():
@@ -155,7 +174,7 @@ class Trainer:
         return size
 
     def _arrays_of(self, index: Index) -> list[Tensor]:
-        return [*self._params[index]._arrays.values()]
+        return [*self._by_index[index]._arrays.values()]
 
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """Sum each gradient over the contexts, divide it by `batch_size`, and update.
@@ -181,7 +200,7 @@ class Trainer:
 
     def _why_not_native(self) -> str | None:
         """What keeps a compiled step from updating the weights itself, if anything here does."""
-        if self._store is not None or any(len(param._arrays) > 1 for param in self._params.values()):
+        if self._store is not None or any(len(param._arrays) > 1 for param in self._by_index.values()):
             return "gradients are summed over several contexts or ranks"
         if type(self).step is not Trainer.step or "step" in vars(self):
             return f"this {type(self).__name__} has a step of its own"
@@ -192,7 +211,7 @@ class Trainer:
         with Scope(False, None):
             sums = sum_over_contexts(self._pending(ignore_stale_grad=True)[0])
             for index, summed in (sums if self._store is None else self._store.sums(sums)).items():
-                for array in self._params[index].list_data():
+                for array in self._by_index[index].list_data():
                     if array.grad is not summed:
                         summed.copyto(array.grad)
                     cast(Leaf, leaf_of(array)).is_fresh = True
@@ -229,7 +248,7 @@ class Trainer:
         """As MXNet's kvstore does at the first step, give every context the first one's running averages."""
         self._shares_statistics_next = False
         with Scope(False, None):
-            for param in self._params.values():
+            for param in self._by_index.values():
                 if param._grad_req == "null" and len(param._arrays or ()) > 1:
                     first, *replicas = param.list_data()
                     for replica in replicas:
@@ -256,7 +275,7 @@ class Trainer:
         if self._checkpointer is None:
             from nbtensor.gluon.checkpoints import Checkpointer  # training does without it
 
-            self._checkpointer = Checkpointer(self._params, self._updater)
+            self._checkpointer = Checkpointer(self._by_index, self._updater)
         return self._checkpointer
 
     def save_checkpoint(self, folder: FilePath, extra: object = None) -> None:
@@ -278,8 +297,8 @@ class Trainer:
 
     def _check_states(self, fname: FilePath) -> None:
         """Raise what `load_states` would once the parameters have been loaded, which settles a hashed table's shape."""
-        hashed = {index: None for index, param in self._params.items() if param._saved_beside}
+        hashed = {index: None for index, param in self._by_index.items() if param._saved_beside}
         self._updater._check_snapshot(archive.read_file(fname), os.fspath(fname), self._layouts() | hashed)
 
     def _layouts(self) -> dict[Index, Layout | None]:
-        return {index: layout_of(param) if param._has_shape else None for index, param in self._params.items()}
+        return {index: layout_of(param) if param._has_shape else None for index, param in self._by_index.items()}
