@@ -42,7 +42,7 @@ def _holds_positions(dtype: DType, count: int) -> bool:
     return bool(count - 1 <= largest)
 
 
-def _position_dtype(dtype: DType, count: int) -> DType:
+def widened_for_positions(dtype: DType, count: int) -> DType:
     """`dtype`, or a wider one of its kind if it would round a position."""
     return next(
         wide
@@ -52,10 +52,10 @@ def _position_dtype(dtype: DType, count: int) -> DType:
 
 
 def _asked_position_dtype(dtype: DType, count: int) -> DType:
-    """`_position_dtype` for a `dtype` argument, of which only the default is widened."""
+    """`widened_for_positions` for a `dtype` argument, of which only the default is widened."""
     if dtype != FLOAT32 and not _holds_positions(dtype, count):
         raise InvalidArgument(f"{dtype} cannot hold the positions on an axis of size {count}")
-    return _position_dtype(dtype, count)
+    return widened_for_positions(dtype, count)
 
 
 def _axis_size(x: Spec, axis: int | None) -> int:
@@ -94,7 +94,7 @@ class ArgMax(Op):
         return INT64 if x.kind == "b" else x
 
     def output_dtypes(self, x: Spec) -> DType:
-        return _position_dtype(self.infer_dtype(x.dtype), _axis_size(x, self.axis))
+        return widened_for_positions(self.infer_dtype(x.dtype), _axis_size(x, self.axis))
 
     @kernel()
     def dense(self, plan: Plan, x: Buffer) -> Buffer:
