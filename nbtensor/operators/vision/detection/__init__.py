@@ -1,0 +1,1 @@
+"""The operators of object detectors: boxes, anchors, suppression and pooling over regions."""
