@@ -132,7 +132,7 @@ class _MultiBoxTarget(HostOp):
     def _hard_negatives(self, table: HostArray, matches: HostArray, scores: HostArray) -> HostArray:
         """The anchors far from every object for which `scores` (classes, anchors) give the background least weight."""
         candidates = np.flatnonzero((matches < 0) & (table.max(0, initial=0) < self.negative_mining_thresh))
-        wanted = np.float32(np.count_nonzero(matches >= 0)) * self.negative_mining_ratio
+        wanted = float(np.float32(np.count_nonzero(matches >= 0)) * self.negative_mining_ratio)
         weights = np.exp(scores - scores.max(0))
         count = int(min(len(candidates), max(self.minimum_negative_samples, wanted, 0)))
         return candidates[lowest_first((weights[0] / weights.sum(0))[candidates], count)]
