@@ -19,7 +19,8 @@ from nbtensor.operators.sequence.unrolling import Timeline, Unrolled, as_rate, c
 Shared = Mapping[str, Parameter] | None
 
 
-def _checked_activation(activation: cells.Activation, what: str) -> cells.Activation:
+def checked_activation(activation: cells.Activation, what: str) -> cells.Activation:
+    """The name of an activation, or a function."""
     if isinstance(activation, str):
         as_choice(activation, what, ("relu", "sigmoid", "tanh", "softrelu", "softsign"))
     elif not callable(activation):
@@ -27,7 +28,7 @@ def _checked_activation(activation: cells.Activation, what: str) -> cells.Activa
     return activation
 
 
-def _unnamed(activation: cells.Activation) -> cells.Activation:
+def unnamed(activation: cells.Activation) -> cells.Activation:
     """A block or a function is not told the name of its node."""
     return activation if isinstance(activation, str) else lambda x, **_: activation(x)
 
@@ -104,7 +105,7 @@ class RNNCell(GatedCell):
             i2h_bias=i2h_bias_initializer,
             h2h_bias=h2h_bias_initializer,
         )
-        self._activation = _checked_activation(activation, "activation")
+        self._activation = checked_activation(activation, "activation")
 
     def hybrid_forward(
         self,
@@ -118,7 +119,7 @@ class RNNCell(GatedCell):
     ) -> tuple[Any, list[Any]]:
         """The output, and a list that holds it as the new state."""
         i2h, h2h, _ = self._project(F, inputs, states, [i2h_weight, h2h_weight, i2h_bias, h2h_bias])
-        state = cells.plain(i2h, h2h, _unnamed(self._activation), self._prefix_of_step(F)).state
+        state = cells.plain(i2h, h2h, unnamed(self._activation), self._prefix_of_step(F)).state
         return state, [state]
 
     def _details(self) -> str:
@@ -151,8 +152,8 @@ class LSTMCell(GatedCell):
             i2h_bias=i2h_bias_initializer,
             h2h_bias=h2h_bias_initializer,
         )
-        self._activation = _checked_activation(activation, "activation")
-        self._recurrent_activation = _checked_activation(recurrent_activation, "recurrent_activation")
+        self._activation = checked_activation(activation, "activation")
+        self._recurrent_activation = checked_activation(recurrent_activation, "recurrent_activation")
 
     def hybrid_forward(
         self,
@@ -166,7 +167,7 @@ class LSTMCell(GatedCell):
     ) -> tuple[Any, list[Any]]:
         """The output, and a list of it and the new cell."""
         i2h, h2h, cell = self._project(F, inputs, states, [i2h_weight, h2h_weight, i2h_bias, h2h_bias])
-        activations = _unnamed(self._activation), _unnamed(self._recurrent_activation)
+        activations = unnamed(self._activation), unnamed(self._recurrent_activation)
         state, _, cell = cells.lstm(i2h, h2h, cell, self._prefix_of_step(F), *activations)
         return state, [state, cell]
 

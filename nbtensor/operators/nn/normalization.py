@@ -87,7 +87,7 @@ class _Normalisation(Shortened):
         return [part.astype(x.dtype, copy=False) for part in (out, *[view_as(each, shape) for each in statistics])]
 
 
-class _Overwrite(Op):
+class Overwrite(Op):
     """Writes the second input to the first."""
 
     name = "_overwrite"
@@ -103,7 +103,7 @@ class _Overwrite(Op):
         return plan.backend.empty(plan.shape, plan.dtype)
 
 
-class _Blend(_Overwrite):
+class _Blend(Overwrite):
     """Moves the first input towards the second, which may be wider. It keeps the share `kept` of its value."""
 
     name = "_blend"
@@ -164,7 +164,7 @@ class BatchNorm(_Normalisation):
         if self.fix_gamma:
             gamma = gamma.ones_like()
             with Scope(False, None):
-                apply2(_Overwrite(), parameters[0], gamma.astype(parameters[0].dtype, copy=False))
+                apply2(Overwrite(), parameters[0], gamma.astype(parameters[0].dtype, copy=False))
         if self.training and not self.use_global_stats:
             if not cube[0] * cube[2]:
                 raise InvalidArgument(f"cannot take statistics of empty data, of shape {x.shape}")
@@ -198,7 +198,8 @@ class _BatchNormV1(BatchNorm):
     complete_dtypes = Op.complete_dtypes  # as in MXNet, its parameters are float16 beside float16 data
 
 
-def _batch_settings(name: str, eps: float, momentum: float, **flags: bool) -> dict[str, Any]:
+def batch_settings(name: str, eps: float, momentum: float, **flags: bool) -> dict[str, Any]:
+    """The checked fields of a `BatchNorm`, for the operator `name`."""
     if not 0 <= as_float(momentum, f"{name}: momentum") <= 1:
         raise InvalidArgument(f"{name}: momentum must be from 0 to 1, not {momentum}")
     checked = {key: as_bool(flag, f"{name}: {key}") for key, flag in flags.items()}
@@ -233,7 +234,7 @@ def batch_norm(
     if min_calib_range is not None or max_calib_range is not None:
         raise InvalidArgument("BatchNorm: min_calib_range and max_calib_range belong to quantization, which is absent")
     flags = {"fix_gamma": fix_gamma, "use_global_stats": use_global_stats, "output_mean_var": output_mean_var}
-    settings = _batch_settings("BatchNorm", eps, momentum, **flags)
+    settings = batch_settings("BatchNorm", eps, momentum, **flags)
     op = cached_op(BatchNorm, axis=as_int(axis, "BatchNorm: axis"), **settings)
     run = apply if local.mode.training or local.mode.recording else apply_shortened
     return run(op, (data, gamma, beta, moving_mean, moving_var), common)
@@ -255,7 +256,7 @@ def batch_norm_v1(
 ) -> Any:
     """The `BatchNorm` of old graphs: the channels are axis 1, and the third output is the variance itself."""
     flags = {"fix_gamma": fix_gamma, "use_global_stats": use_global_stats, "output_mean_var": output_mean_var}
-    op = _BatchNormV1(**_batch_settings("BatchNorm_v1", eps, momentum, **flags))
+    op = _BatchNormV1(**batch_settings("BatchNorm_v1", eps, momentum, **flags))
     return apply(op, (data, gamma, beta, moving_mean, moving_var), common)
 
 

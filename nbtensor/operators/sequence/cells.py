@@ -1,6 +1,6 @@
 """The arithmetic of recurrent cells in ordinary operators, for arrays and symbols alike.
 
-`i2h` and `h2h` are the projections of the input and of the old state, with the gates side by side on axis 1.
+`i2h` and `h2h` are the projections of the input and of the old state, with the gates side by side on `axis`.
 With a `prefix`, the nodes get the names that they have in MXNet.
 """
 
@@ -57,9 +57,10 @@ def lstm(
     gate_activation: Activation = "sigmoid",
     limit: Callable[[T], T] | None = None,
     state_name: str = "out",
+    axis: int = 1,
 ) -> Update[T]:
     """One step of an LSTM. `limit` is applied to the new cell."""
-    sums = split(elemwise_add(i2h, h2h), 4, **named(prefix, "slice"))
+    sums = split(elemwise_add(i2h, h2h), 4, axis, **named(prefix, "slice"))
     admit, keep, candidate, emit = gates = tuple(
         _activate(sums[index], activation if gate == "c" else gate_activation, **named(prefix, gate))
         for index, gate in enumerate("ifco")
@@ -69,12 +70,15 @@ def lstm(
     return Update(elemwise_mul(emit, _activate(cell, activation), **named(prefix, state_name)), gates, cell)
 
 
-def gru(i2h: T, h2h: T, state: T, prefix: str | None = None) -> Update[T]:
+def gru(
+    i2h: T, h2h: T, state: T, prefix: str | None = None, activation: Activation = "tanh", axis: int = 1
+) -> Update[T]:
     """One step of a GRU, whose reset gate acts after the projection."""
-    given, recalled = split(i2h, 3, **named(prefix, "_i2h_slice")), split(h2h, 3, **named(prefix, "_h2h_slice"))
+    given = split(i2h, 3, axis, **named(prefix, "_i2h_slice"))
+    recalled = split(h2h, 3, axis, **named(prefix, "_h2h_slice"))
     reset = _activate(given[0] + recalled[0], "sigmoid", **named(prefix, "_r_act"))
     update = _activate(given[1] + recalled[1], "sigmoid", **named(prefix, "_z_act"))
-    candidate = _activate(given[2] + reset * recalled[2], "tanh", **named(prefix, "_h_act"))
+    candidate = _activate(given[2] + reset * recalled[2], activation, **named(prefix, "_h_act"))
     state = elemwise_add((1 - update) * candidate, elemwise_mul(update, state), **named(prefix, "out"))
     return Update(state, (reset, update, candidate), recalled[2])
 

@@ -17,7 +17,16 @@ from nbtensor.core.spec import Spec, expect_shape
 from nbtensor.core.step import Step
 from nbtensor.operators.elementwise.pointwise import densely, unify
 from nbtensor.operators.reductions.shortcuts import Shortened, apply_shortened
-from nbtensor.operators.vision.sliding import Sliding, as_count, as_kernel, as_layout, per_axis, widened, within_reach
+from nbtensor.operators.vision.sliding import (
+    Sliding,
+    as_count,
+    as_layout,
+    per_axis,
+    widened,
+    window_counts,
+    window_fields,
+    within_reach,
+)
 from nbtensor_ops.backend import Buffer
 from nbtensor_ops.windows import Window
 
@@ -105,12 +114,7 @@ class Convolution(Sliding, Shortened):
     def geometry(self, size: Shape) -> tuple[Window, Shape]:
         """The window, and the output's spatial shape, for data whose spatial shape is `size`."""
         window = Window(self.kernel, self.stride, self.dilate, self.pad)
-        slack = [length + 2 * pad - span for length, pad, span in zip(size, self.pad, window.spans(), strict=True)]
-        if min(slack) < 0:
-            raise InvalidArgument(
-                f"the kernel spans {window.spans()}, more than the input's {size} with pad {self.pad}"
-            )
-        return window, tuple([room // step + 1 for room, step in zip(slack, self.stride, strict=True)])
+        return window, window_counts(window, size)
 
     def data_size(self, size: Shape, out_size: Shape) -> Shape:
         """The data's partly known spatial shape, filled in from the output's along each axis with a stride of 1."""
@@ -191,19 +195,16 @@ def _settings(
     name: str, kernel: Any, stride: Any, dilate: Any, pad: Any, filters: Any, groups: Any, no_bias: Any, layout: Any
 ) -> dict[str, Any]:
     """The checked fields of a `Convolution`."""
-    kernel = as_kernel(kernel, f"{name}: kernel")
+    window = window_fields(name, kernel, stride, dilate, pad)
     filters, groups = as_count(filters, f"{name}: num_filter"), as_count(groups, f"{name}: num_group")
     if filters % groups:
         raise InvalidArgument(f"{name}: num_group {groups} must divide num_filter {filters}")
     return {
-        "kernel": kernel,
-        "stride": per_axis(stride, f"{name}: stride", len(kernel), 1),
-        "dilate": per_axis(dilate, f"{name}: dilate", len(kernel), 1),
-        "pad": per_axis(pad, f"{name}: pad", len(kernel), 0),
+        **window,
         "num_filter": filters,
         "num_group": groups,
         "no_bias": as_bool(no_bias, f"{name}: no_bias"),
-        "layout": as_layout(layout, f"{name}: layout", len(kernel)),
+        "layout": as_layout(layout, f"{name}: layout", len(window["kernel"])),
     }
 
 

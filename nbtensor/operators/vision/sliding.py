@@ -9,7 +9,7 @@ from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import Op, PartialShape
 from nbtensor.operators.elementwise.pointwise import unify
 from nbtensor.operators.shape.reshaping import move_axis
-from nbtensor_ops.windows import MAX_EXTENT
+from nbtensor_ops.windows import MAX_EXTENT, Window
 
 # For each number of spatial axes, the layouts with the channels first and last.
 LAYOUTS = {1: ("NCW", "NWC"), 2: ("NCHW", "NHWC"), 3: ("NCDHW", "NDHWC")}
@@ -43,6 +43,23 @@ def per_axis(values: Any, what: str, rank: int, least: int) -> Shape:
     if len(numbers) != rank or min(numbers) < least:
         raise InvalidArgument(f"{what} must have a number of at least {least} for each of {rank} axes, not {values!r}")
     return within_reach(numbers, what)
+
+
+def window_fields(name: str, kernel: Any, stride: Any, dilate: Any, pad: Any) -> dict[str, Shape]:
+    """The checked fields of a `Window`, for the operator `name`."""
+    kernel = as_kernel(kernel, f"{name}: kernel")
+    others = {"stride": (stride, 1), "dilate": (dilate, 1), "pad": (pad, 0)}
+    return {"kernel": kernel} | {
+        key: per_axis(value, f"{name}: {key}", len(kernel), least) for key, (value, least) in others.items()
+    }
+
+
+def window_counts(window: Window, size: Shape) -> Shape:
+    """How many windows fit along each axis of a plane of `size`."""
+    slack = [length + 2 * pad - span for length, pad, span in zip(size, window.pad, window.spans(), strict=True)]
+    if min(slack) < 0:
+        raise InvalidArgument(f"the kernel spans {window.spans()}, more than the input's {size} with pad {window.pad}")
+    return tuple([room // step + 1 for room, step in zip(slack, window.stride, strict=True)])
 
 
 def as_layout(layout: str | None, what: str, rank: int) -> str | None:
