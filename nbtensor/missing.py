@@ -16,6 +16,7 @@ _TABLE = {
     """,
     "base": "c_array c_str check_call classproperty register_error with_metaclass",
     "error": "register register_error",
+    "gluon.contrib.data": "text",
     "gluon.contrib.estimator": "utils",
     "io": "ImageRecordInt8Iter ImageRecordIter_v1 ImageRecordUInt8Iter_v1 utils",
     "kvstore": "KVStoreBase KVStoreServer base kvstore_server",
@@ -66,6 +67,10 @@ MISSING_MEMBERS = {
 
 # MXNet defines a package's names in these submodules, and programs import from them. Here each is the package itself.
 _FLATTENED = {
+    "nbtensor.gluon.contrib.cnn": ("conv_layers",),
+    "nbtensor.gluon.contrib.data": ("sampler",),
+    "nbtensor.gluon.contrib.nn": ("basic_layers",),
+    "nbtensor.gluon.contrib.rnn": ("conv_rnn_cell", "rnn_cell"),
     "nbtensor.gluon.nn": ("conv_layers",),
     "nbtensor.gluon.rnn": ("rnn_cell", "rnn_layer"),
     "nbtensor.io": ("io",),

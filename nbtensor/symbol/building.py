@@ -34,8 +34,13 @@ _INITIALIZERS = {
     ("BatchNorm", 4): '["one", {}]',
     ("BatchNorm_v1", 3): '["zero", {}]',
     ("BatchNorm_v1", 4): '["one", {}]',
+    ("IdentityAttachKLSparseReg", 1): '["zero", {}]',
     ("LeakyReLU", 1): '["Constant", {"value": 0.25}]',
     ("UpSampling", 1): '["bilinear", {}]',
+    ("_contrib_BatchNormWithReLU", 3): '["zero", {}]',
+    ("_contrib_BatchNormWithReLU", 4): '["one", {}]',
+    ("_contrib_SyncBatchNorm", 3): '["zero", {}]',
+    ("_contrib_SyncBatchNorm", 4): '["one", {}]',
 }
 
 
