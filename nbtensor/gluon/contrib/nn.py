@@ -1,12 +1,15 @@
 """The layers that MXNet keeps under `contrib`."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, Unpack
 
 from nbtensor import ndarray as nd
 from nbtensor.core.arguments import DTypeLike, as_int, as_items
-from nbtensor.core.errors import InvalidArgument
+from nbtensor.core.context import num_gpus
+from nbtensor.core.errors import InvalidArgument, MXNetError
+from nbtensor.core.launch import launched_ranks
 from nbtensor.core.spec import ROW_SPARSE
 from nbtensor.gluon.base_block import Naming
 from nbtensor.gluon.block import HybridBlock
@@ -14,12 +17,14 @@ from nbtensor.gluon.initial_values import InitLike
 from nbtensor.gluon.nn.basic_layers import positive_size
 from nbtensor.gluon.nn.containers import HybridSequential, Sequential
 from nbtensor.gluon.nn.embeddings import Table
+from nbtensor.gluon.nn.normalization import BatchNorm
 from nbtensor.gluon.parameter import Parameter
+from nbtensor.gluon.v1.naming import named
 from nbtensor.missing import explain_missing
 
 __all__ = [
     "Concurrent", "HybridConcurrent", "Identity", "PixelShuffle1D", "PixelShuffle2D", "PixelShuffle3D",
-    "SparseEmbedding",
+    "SparseEmbedding", "SyncBatchNorm",
 ]  # fmt: skip
 
 
@@ -82,6 +87,37 @@ class SparseEmbedding(Table):
     def hybrid_forward(self, F: ModuleType, x: Any, weight: Any) -> Any:
         """The rows, in an array with one more axis than `x`."""
         return self._look_up(F, x, weight)
+
+
+class SyncBatchNorm(BatchNorm):
+    """A `BatchNorm` for batches that are spread over `num_devices` devices: by default, all that hold its parameters.
+
+    Devices cannot share a batch's statistics, so with several it refuses to train, unless `use_global_stats` is set.
+    With `num_devices=1` each device uses the statistics of its own part.
+    """
+
+    def __init__(
+        self, in_channels: int = 0, num_devices: int | None = None, momentum: float = 0.9, epsilon: float = 1e-5,
+        center: bool = True, scale: bool = True, use_global_stats: bool = False, beta_initializer: InitLike = "zeros",
+        gamma_initializer: InitLike = "ones", running_mean_initializer: InitLike = "zeros",
+        running_variance_initializer: InitLike = "ones", **kwargs: Unpack[Naming],
+    ) -> None:  # fmt: skip
+        super().__init__(
+            1, momentum, epsilon, center, scale, use_global_stats, beta_initializer, gamma_initializer,
+            running_mean_initializer, running_variance_initializer, in_channels, **kwargs,
+        )  # fmt: skip
+        self._counts_devices = num_devices is None
+        del self._kwargs["axis"]
+        devices = max(num_gpus(), 1) * launched_ranks() if num_devices is None else num_devices
+        self._kwargs |= {"ndev": positive_size(devices, "num_devices"), "key": self.prefix}
+
+    def hybrid_forward(self, F: ModuleType, x: Any, gamma: Any, beta: Any, running_mean: Any, running_var: Any) -> Any:
+        """The normalised `x`."""
+        settings = self._kwargs
+        if self._counts_devices:
+            with contextlib.suppress(MXNetError):  # a symbol that is made before `initialize` counts on every GPU
+                settings = settings | {"ndev": len(self.gamma.list_ctx()) * launched_ranks()}
+        return F.contrib.SyncBatchNorm(x, gamma, beta, running_mean, running_var, **settings, **named(F))
 
 
 class _PixelShuffle(HybridBlock):

@@ -49,11 +49,8 @@ class _Normalisation(HybridBlock):
         return f"{type(self).__name__}({settings}, in_channels={self.gamma.shape[0]})"
 
 
-class BatchNorm(_Normalisation):
-    """Standardises each channel: in training by the batch's statistics, and otherwise by their running averages.
-
-    With `use_global_stats` it always uses the averages, and leaves them as they are.
-    """
+class _BatchNorm(_Normalisation):
+    """As in MXNet, a `BatchNormReLU` is no `BatchNorm`, so code that replaces or folds those leaves it alone."""
 
     def __init__(
         self,
@@ -87,13 +84,28 @@ class BatchNorm(_Normalisation):
         """Convert the parameters to `dtype`. For float16 they become float32, which the statistics need."""
         super().cast(FLOAT32 if as_dtype(dtype) == FLOAT16 else dtype)
 
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{key}={value}" for key, value in self._kwargs.items())
+        return f"{type(self).__name__}({settings}, in_channels={self.gamma.shape[0] or None})"
+
+
+class BatchNorm(_BatchNorm):
+    """Standardises each channel: in training by the batch's statistics, and otherwise by their running averages.
+
+    With `use_global_stats` it always uses the averages, and leaves them as they are.
+    """
+
     def hybrid_forward(self, F: ModuleType, x: Any, gamma: Any, beta: Any, running_mean: Any, running_var: Any) -> Any:
         """The normalised `x`."""
         return F.BatchNorm(x, gamma, beta, running_mean, running_var, **self._kwargs, **named(F))
 
-    def __repr__(self) -> str:
-        settings = ", ".join(f"{key}={value}" for key, value in self._kwargs.items())
-        return f"{type(self).__name__}({settings}, in_channels={self.gamma.shape[0] or None})"
+
+class BatchNormReLU(_BatchNorm):
+    """A `BatchNorm` followed by ReLU."""
+
+    def hybrid_forward(self, F: ModuleType, x: Any, gamma: Any, beta: Any, running_mean: Any, running_var: Any) -> Any:
+        """The normalised `x`, with zeros for its negative numbers."""
+        return F.contrib.BatchNormWithReLU(x, gamma, beta, running_mean, running_var, **self._kwargs, **named(F))
 
 
 class LayerNorm(_Normalisation):
