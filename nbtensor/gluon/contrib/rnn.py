@@ -7,6 +7,17 @@ from typing import Any
 from nbtensor import ndarray as nd
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.errors import WrongType
+from nbtensor.gluon.contrib.conv_cells import (
+    Conv1DGRUCell,
+    Conv1DLSTMCell,
+    Conv1DRNNCell,
+    Conv2DGRUCell,
+    Conv2DLSTMCell,
+    Conv2DRNNCell,
+    Conv3DGRUCell,
+    Conv3DLSTMCell,
+    Conv3DRNNCell,
+)
 from nbtensor.gluon.initial_values import InitLike
 from nbtensor.gluon.rnn.base_cell import RecurrentCell
 from nbtensor.gluon.rnn.cells import GatedCell, Shared
@@ -16,7 +27,10 @@ from nbtensor.operators.sequence import cells
 from nbtensor.operators.sequence.recurrent import architecture_of
 from nbtensor.operators.sequence.unrolling import Timeline, Unrolled, as_rate
 
-__all__ = ["LSTMPCell", "VariationalDropoutCell"]
+__all__ = [
+    "Conv1DGRUCell", "Conv1DLSTMCell", "Conv1DRNNCell", "Conv2DGRUCell", "Conv2DLSTMCell", "Conv2DRNNCell",
+    "Conv3DGRUCell", "Conv3DLSTMCell", "Conv3DRNNCell", "LSTMPCell", "VariationalDropoutCell",
+]  # fmt: skip
 
 
 class LSTMPCell(GatedCell):
