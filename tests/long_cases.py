@@ -229,5 +229,23 @@ IMAGE_OPERATORS = [
     Long("BilinearResize2D", lambda x, n: nd.contrib.BilinearResize2D(x, height=1, width=len(n)),
          (Terms((1, 1, 1, 2)), Ids((N,))), shorter=4),
 ]  # fmt: skip
+THETA = Terms((1, 6), 0.125)
+SAMPLERS = [
+    operator("contrib.SyncBatchNorm", (N, 1), ONE, ONE, *STATISTICS, fix_gamma=False, shorter=10),
+    operator("contrib.BatchNormWithReLU", IMAGE, ONE, ONE, *STATISTICS, fix_gamma=False, use_global_stats=True,
+             shorter=10),
+    Long("IdentityAttachKLSparseReg", lambda x, moving: nd.IdentityAttachKLSparseReg(x, moving_avg=moving),
+         (Terms((N, 1), 0.5), Ids(ONE, 0, None)), shorter=10),
+    Long("GridGenerator", lambda x, n: nd.GridGenerator(x, "affine", (2, len(n))), (THETA, Ids((N,))), shorter=10),
+    Long("SpatialTransformer", lambda x, theta, n: nd.SpatialTransformer(x, theta, (2, len(n)), "affine", "bilinear"),
+         (Terms((1, 1, 2, 2)), THETA, Ids((N,))), shorter=10),
+    operator("Correlation", IMAGE, IMAGE, kernel_size=3, max_displacement=0, pad_size=1, shorter=10),
+    operator("contrib.DeformableConvolution", (N, 1, 1, 1), Ids((N, 2, 1, 1), 0, None), (1, 1, 1, 1), ONE,
+             kernel=(1, 1), num_filter=1, shorter=100),
+    operator("contrib.ModulatedDeformableConvolution", (N, 1, 1, 1), Ids((N, 2, 1, 1), 0, None), (N, 1, 1, 1),
+             (1, 1, 1, 1), ONE, kernel=(1, 1), num_filter=1, shorter=100),
+    operator("contrib.DeformablePSROIPooling", (1, 1, 1, 1), Ids((N, 5), 0, None), spatial_scale=1, output_dim=1,
+             group_size=1, pooled_size=1, sample_per_part=2, no_trans=True, shorter=100),
+]  # fmt: skip
 
-LONG_CASES = [*REDUCTIONS, *PRODUCTS, *LOOKUPS, *BROADCASTS, *LAYERS, *IMAGE_OPERATORS]
+LONG_CASES = [*REDUCTIONS, *PRODUCTS, *LOOKUPS, *BROADCASTS, *LAYERS, *IMAGE_OPERATORS, *SAMPLERS]

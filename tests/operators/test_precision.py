@@ -128,8 +128,9 @@ MAGNITUDES = {
 }
 # With these, a square overflows or vanishes.
 SCALES = {"float16": [1e-4, 300], "float32": [1e-24, 1e22]}
-# These add or subtract whole arrays, so `operators_that_sum` does not see them.
+# These add or subtract whole arrays, or sum in kernels of their own, so `operators_that_sum` does not see them.
 ELEMENTWISE_SUMS = ("add_n", "update_", "LogisticRegressionOutput")
+ELEMENTWISE_SUMS += ("BilinearSampler", "Correlation", "GridGenerator", "col2im", "im2col")
 DETERMINISTIC = [case for case in all_cases() if not case.random]
 
 
