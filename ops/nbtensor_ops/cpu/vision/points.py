@@ -30,13 +30,11 @@ _PLACES = 2 * _TILE
 @inline
 def _split(position: Number, length: int, frame: Ids) -> tuple[Number, Number]:
     """The pixel at or before each position, and the fraction beyond it."""
-    if frame[3]:
-        position = (
-            (position + 1) * ((length - 1) / 2)
-            if length > 1
-            else where(position == position, like(position, 0), position)
-        )
-    before, beyond = like(position, -2), like(position, 2 * length)  # which any integer type holds
+    if frame[3] and length > 1:
+        position = (position + 1) * ((length - 1) / 2)
+    elif frame[3]:  # all of a normalised axis is its one pixel, even infinity
+        position = where(position == position, like(position, 0), position)
+    before, beyond = like(position, -2), like(position, 2 * length)  # off the image, but fit for an integer
     position = where(position < before, before, where(position > beyond, beyond, position))
     pixel = floor(position)
     return convert(frame, where(pixel == pixel, pixel, before)), position - pixel
@@ -153,6 +151,7 @@ def _slopes(lo: int, hi: int, x: Cube, grad: Cube, points: Cube, layers: Ids, fr
 
 
 def _frame(size: tuple[int, ...], is_normalised: bool) -> Buffer:
+    """What kernels know of the images: their layers, height and width, and whether coordinates are normalised."""
     return np.array([*size, is_normalised], INT64)
 
 
