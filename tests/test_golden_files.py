@@ -140,3 +140,11 @@ def test_a_binary_file_that_was_handled_as_text_is_refused(folder, tmp_path, nam
         path.write_bytes(content)
         with pytest.raises(mx.MXNetError, match=name):
             load(path)
+
+
+def test_a_saved_block_loads():
+    net = gluon.nn.Sequential()
+    net.add(gluon.nn.Dense(1), gluon.nn.Activation("relu"))
+    net.load(GOLDEN / "block-1" / "net")
+    assert net(nd.array([[1, 2]])).asscalar() == 6
+    assert [layer._active for layer in net] == [True, False]

@@ -35,7 +35,7 @@ def test_every_name_listed_as_missing_is_missing_and_says_so():
     for path in sorted(MISSING):
         namespace, _, name = path.rpartition(".")
         module = importlib.import_module(namespace)
-        assert name not in vars(module), f"{path} exists; take it out of core/missing.py"
+        assert name not in vars(module), f"{path} exists; take it out of missing.py"
         assert name not in {found.name for found in pkgutil.iter_modules(getattr(module, "__path__", []))}
         with pytest.raises(AttributeError, match=f"MXNet has .*{name}, but nbtensor does not"):
             getattr(module, name)
@@ -44,10 +44,10 @@ def test_every_name_listed_as_missing_is_missing_and_says_so():
 @pytest.mark.parametrize(
     "statement",
     [
-        "import nbtensor.image",
-        "from nbtensor import recordio",
-        "from nbtensor.gluon.data.vision import transforms",
-        "from nbtensor.ndarray.contrib import box_nms",
+        "import nbtensor.rtc",
+        "from nbtensor import np",
+        "from nbtensor.gluon.contrib.data.text import WikiText2",
+        "from nbtensor.ndarray.contrib import fft",
     ],
 )
 def test_importing_a_missing_name_says_so(statement):
@@ -60,11 +60,11 @@ def test_the_mxnet_alias_says_so_too():
 import nbtensor
 nbtensor.install_as_mxnet()
 try:
-    from mxnet.gluon.model_zoo import vision
+    from mxnet.numpy import array
 except ImportError as error:
     print(error)
 """
-    assert "MXNet has mxnet.gluon.model_zoo" in run(program)
+    assert "MXNet has mxnet.numpy" in run(program)
 
 
 @pytest.mark.parametrize("module", [mx, mx.nd, mx.gluon])
@@ -111,7 +111,7 @@ assert isinstance(mx.nd.ones(1).asscalar(), numeric_types)
 
 
 @pytest.mark.parametrize(
-    "owner", [mx.gluon.Block, mx.gluon.HybridBlock, mx.nd.NDArray, mx.sym.Symbol, mx.executor.Executor]
+    "owner", [mx.gluon.HybridBlock, mx.nd.NDArray, mx.sym.Symbol, mx.executor.Executor]
 )
 def test_missing_members_say_so(owner):
     for name in MISSING_MEMBERS[owner.__name__].split():
@@ -120,6 +120,6 @@ def test_missing_members_say_so(owner):
 
 
 def test_a_block_may_use_the_name_of_a_missing_member():
-    block = mx.gluon.Block()
-    block.load = mx.gluon.nn.Dense(1)
-    assert block.load.weight is block.collect_params()["load.weight"]
+    block = mx.gluon.HybridBlock()
+    block.optimize_for = mx.gluon.nn.Dense(1)
+    assert block.optimize_for.weight is block.collect_params()["optimize_for.weight"]
