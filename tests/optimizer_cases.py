@@ -9,6 +9,7 @@ OPTIMIZERS = {name: (name, {}) for name in PLAIN.split()} | {
     "centered": ("rmsprop", {"centered": True}),
     "sign": ("signum", {"momentum": 0}),
     "dcasgd momentum": ("dcasgd", {"momentum": 0.9}),
+    "lars": ("lars", {"momentum": 0.9, "eta": 0.5}),
     "lbsgd sums": ("lbsgd", {"momentum": 0.9, "batch_scale": 2}),
 }
 

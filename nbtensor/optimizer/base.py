@@ -208,7 +208,9 @@ class Optimizer:
         master, state = state
         refresh_master(master, weight, grad if self._keeps_to_rows(master, grad) else None)
         arguments: tuple[Any, ...] = index, master, grad.astype(FLOAT32), state
-        self.update(*[[item] if as_lists else item for item in arguments])
+        if as_lists:
+            arguments = tuple([item] for item in arguments)
+        self.update(*arguments)
         self._copy_stepped(master, weight, grad)
 
     def _copy_stepped(self, source: Tensor, target: Tensor, grad: Tensor) -> None:

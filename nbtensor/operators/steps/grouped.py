@@ -199,7 +199,7 @@ class GroupedStep(Op):
         for group, hyper in zip(groups[1:], hypers[1:], strict=False):
             if has_half_state(group.tables):  # such a step may be refused, which must come before any other is taken
                 copies = [storage.copy(backend, table) for table in group.tables]
-                self._apply_rule(backend, group.grad, copies, hyper)
+                self._apply_rule(backend, group.grad, copies, hyper[:HYPERPARAMETERS])
         for group, hyper in zip(groups, hypers, strict=False):
             wide = self._in_float32(backend, group)
             self._step(backend, wide, self._completed(backend, wide, hyper))
@@ -208,7 +208,7 @@ class GroupedStep(Op):
 
 def for_each_weight(name: str, what: str, values: Any, count: int) -> tuple[float, ...]:
     """A list that must have a number for each weight."""
-    items = as_items(values.asnumpy() if isinstance(values, Array) else values)
+    items = as_items(values.asnumpy() if isinstance(values, Tensor) else values)
     if values is None or len(items) != count:
         raise InvalidArgument(f"{name}: {what} must have a number for each of the {count} weights")
     return tuple([as_float(item, f"each of the {what} of {name}") for item in items])

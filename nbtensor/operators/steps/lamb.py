@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from nbtensor.core import storage
-from nbtensor.core.arguments import DType, as_bool
+from nbtensor.core.arguments import DType, Shape, as_bool
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.context import Backend
+from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import ANY, OMITTED, OPERATORS, Common, builds, kernel
 from nbtensor.core.plan import Plan
+from nbtensor.core.spec import CSR, Spec
 from nbtensor.operators.steps.grouped import (
     MASTER,
     Group,
@@ -36,6 +38,11 @@ class _Direction(GroupedStep):
 
     def _written(self) -> list[int]:
         return self._states
+
+    def infer_shape(self, *inputs: Spec) -> list[Shape]:
+        if inputs[0].stype == CSR:
+            raise InvalidArgument("the direction is dense, so the weight cannot be csr")
+        return super().infer_shape(*inputs)
 
     def infer_dtype(self, *inputs: DType) -> list[DType]:
         super().infer_dtype(*inputs)

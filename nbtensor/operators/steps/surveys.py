@@ -1,7 +1,7 @@
 """Operators on whole lists of weights or gradients: their norms, whether they are finite, and clearing them."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from nbtensor.core.arguments import FLOAT32, FLOAT64, DType, Shape, as_bool, as_
 from nbtensor.core.array import Array, T, Tensor
 from nbtensor.core.context import Backend
 from nbtensor.core.dispatch import apply
-from nbtensor.core.errors import MXNetError, WrongType
+from nbtensor.core.errors import WrongType
 from nbtensor.core.op import ANY, OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
 from nbtensor.core.spec import Spec, common_shape, require_float
@@ -19,6 +19,7 @@ from nbtensor.core.storage import Storage, values_of
 from nbtensor.operators.api import elemwise_mul, where
 from nbtensor.operators.elementwise.binary import count_inputs
 from nbtensor.operators.elementwise.pointwise import unify
+from nbtensor.operators.shape.reshaping import view_as
 from nbtensor_ops import formulas
 from nbtensor_ops.backend import Buffer
 
@@ -46,8 +47,9 @@ class _SquareSums(Op):
     def stored_entries(self, plan: Plan, *inputs: Storage) -> Buffer:
         return plan.backend.cast(_square_sums(plan.backend, [*map(values_of, inputs)]), FLOAT32)
 
-    def gradient(self, step: Step, grad: Tensor, *inputs: Tensor) -> NoReturn:
-        raise MXNetError("multi_sum_sq has no gradient; detach its inputs, or use square and sum")
+    def gradient(self, step: Step, grad: Tensor, *inputs: Tensor) -> list[Tensor]:
+        factors = (2 * grad[at : at + 1] for at in range(len(inputs)))
+        return [x * view_as(factor, (1,) * x.ndim).astype(x.dtype) for x, factor in zip(inputs, factors, strict=True)]
 
 
 @builds("multi_sum_sq")
