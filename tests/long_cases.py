@@ -119,6 +119,7 @@ LABEL = Ids(ONE, 1, None)
 IMAGE, IMAGES = (1, 1, 1, N), (N, 1, 1, 1)
 
 REDUCTIONS = [
+    Long("multi_sum_sq", lambda x: nd.multi_sum_sq(x) * nd.all_finite(x) * nd.multi_all_finite(x), (Terms((N,)),)),
     *reductions("sum", SMALL),
     *reductions("mean", 30),
     *reductions("norm", 8)[::2],
