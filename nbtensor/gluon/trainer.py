@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from nbtensor import kvstore as kv
 from nbtensor import optimizer as optimizers
@@ -34,6 +34,14 @@ class StaleGradient(MXNetError, UserWarning):
     """A parameter got no gradient since its last step. MXNet raises a UserWarning for that."""
 
 
+class LossScaling(Protocol):
+    """What a Trainer asks of the loss scaler that `contrib.amp.init_trainer` gives it."""
+
+    def _factor_in(self, gradients: Sequence[Tensor]) -> float | None: ...
+
+    def _count_step(self, has_overflowed: bool) -> None: ...
+
+
 def _distinct_parameters(params: Any) -> dict[Index, Parameter]:
     """Each parameter under the position at which it first appears. A dict is taken in the order of its keys."""
     if hasattr(params, "keys"):
@@ -56,6 +64,8 @@ class Trainer:
     """
 
     _checkpointer: Checkpointer | None = None
+    _amp_loss_scaler: LossScaling | None = None
+    _has_compiled = False
     _kv_initialized = True  # scripts ask before they use `_kvstore`
 
     def __init__(
@@ -196,7 +206,11 @@ class Trainer:
         """
         from nbtensor.gluon.compiled_step import CompiledStep  # brings in the code generators
 
-        return CompiledStep(self, loss_fn)
+        if self._amp_loss_scaler is not None:
+            raise MXNetError("a compiled step cannot scale its loss; use the plain loop, or leave out amp.init_trainer")
+        step = CompiledStep(self, loss_fn)
+        self._has_compiled = True
+        return step
 
     def _why_not_native(self) -> str | None:
         """What keeps a compiled step from updating the weights itself, if anything here does."""
@@ -226,14 +240,26 @@ class Trainer:
         if is_summed:  # every context has the sum
             gradients = {index: terms[:1] for index, terms in gradients.items()}
 
+        scaler = self._amp_loss_scaler
+        factor: float | None = 1
+        if scaler is not None:
+            with Scope(False, None):
+                sums = sum_over_contexts(gradients)  # a sum may overflow where its terms do not
+                factor = scaler._factor_in([*sums.values()])
+            gradients = {index: [total] for index, total in sums.items()}
+
         def use_up_gradients() -> None:
             for leaf in fresh:
                 leaf.is_fresh = False
+            if scaler is not None:
+                scaler._count_step(has_overflowed=factor is None)
 
+        if factor is None:
+            return use_up_gradients()
         optimizer = self._optimizer
         rescale_grad = optimizer.rescale_grad
         try:
-            optimizer.rescale_grad = self._scale / (size or 1)
+            optimizer.rescale_grad = self._scale / ((size or 1) * factor)
             if self._store is None:
                 take_step(self._updater, gradients, self._arrays_of, sum_over_contexts, use_up_gradients)
             else:
