@@ -1,7 +1,8 @@
-"""`contrib`: `nd.contrib` and `sym.contrib` where older MXNet programs look for them, and stand-ins for the rest."""
+"""`contrib`: `amp`, `io` and `text`, the old paths of `nd.contrib` and `sym.contrib`, and stand-ins for the rest."""
 
 import sys
 
+from nbtensor.contrib import io
 from nbtensor.contrib._stand_ins import stand_in
 from nbtensor.missing import explain_missing
 from nbtensor.ndarray import contrib as ndarray
@@ -11,7 +12,6 @@ nd, sym = ndarray, symbol
 sys.modules.update({f"{__name__}.ndarray": ndarray, f"{__name__}.symbol": symbol})
 
 autograd = stand_in("autograd")
-io = stand_in("io")
 onnx = stand_in("onnx")
 quant = quantization = stand_in("quantization")
 svrg_optimization = stand_in("svrg_optimization")

@@ -1,6 +1,6 @@
 """The modules of `mxnet.contrib` that nbtensor lacks. They can be imported, and only using them is an error.
 
-Many scripts import `amp` or `quantization` at the top, for an option that is off by default.
+Many scripts import `quantization` at the top, for an option that is off by default.
 """
 
 import sys
@@ -12,26 +12,12 @@ from typing import Any, NoReturn
 from nbtensor.core.errors import MXNetError
 from nbtensor.missing import message
 
-_AMP = """
-    convert_bucketing_module convert_hybrid_block convert_model convert_symbol init init_trainer
-    list_conditional_fp32_ops list_fp32_ops list_loss_output_functions list_lp16_fp32_ops list_lp16_ops
-    list_lp16_use_fp32_params list_widest_type_cast scale_loss unscale
-"""
-_OPERATOR_LISTS = "CONDITIONAL_FP32_FUNCS FP32_FUNCS LOSS_OUTPUT_FUNCTIONS WIDEST_TYPE_CASTS"
-
 # The public names of each module, apart from its submodules.
 MODULES = {
-    "amp": _AMP,
-    "amp.amp": _AMP,
-    "amp.lists": "",
-    "amp.lists.symbol_bf16": f"BF16_FP32_FUNCS BF16_FUNCS BF16_USE_FP32_PARAMS {_OPERATOR_LISTS}",
-    "amp.lists.symbol_fp16": f"FP16_FP32_FUNCS FP16_FUNCS {_OPERATOR_LISTS}",
-    "amp.loss_scaler": "LossScaler",
     "autograd": """
         TrainingStateScope backward compute_gradient grad grad_and_loss mark_variables set_is_training test_section
         train_section
     """,
-    "io": "DataLoaderIter",
     "onnx": "export_model get_model_metadata import_model import_to_gluon",
     "onnx.onnx2mx": "",
     "onnx.onnx2mx.import_model": "get_model_metadata import_model",
@@ -45,10 +31,6 @@ MODULES = {
     "svrg_optimization.svrg_optimizer": "",
     "tensorboard": "LogMetricsCallback",
     "tensorrt": "get_use_fp16 init_tensorrt_params set_use_fp16",
-    "text": "",
-    "text.embedding": "CompositeEmbedding CustomEmbedding FastText GloVe create get_pretrained_file_names register",
-    "text.utils": "count_tokens_from_str",
-    "text.vocab": "Vocabulary",
 }
 
 
@@ -57,14 +39,12 @@ class NotInNbtensor(MXNetError, NotImplementedError):
 
 
 class _Lacking(type):
-    """A missing function, class or list. It is a class so that a script can define a subclass and never use it."""
+    """A missing function or class. It is a class so that a script can define a subclass and never use it."""
 
     _path: str
 
-    def _refuse(cls, *args: Any, **kwargs: Any) -> NoReturn:
+    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotInNbtensor(message(cls._path))
-
-    __call__ = __iter__ = __getitem__ = __contains__ = _refuse
 
     def __getattr__(cls, name: str) -> NoReturn:
         raise AttributeError(message(cls._path))
