@@ -259,12 +259,17 @@ class Slice(Slicing):
         return tuple(itertools.starmap(_span, itertools.zip_longest(shape, self.begin, self.end, self.step)))
 
 
+def slice_between(begin: Bounds, end: Bounds, step: Bounds) -> Slice:
+    """The operator for bounds as a user gives them."""
+    given = {"begin": begin, "end": end, "step": () if step is None else step}
+    bounds = {name: tuple([as_optional_int(at, name) for at in as_items(items)]) for name, items in given.items()}
+    return Slice(**bounds)
+
+
 @builds("slice", "crop")
 def slice(data: T = OMITTED, begin: Bounds = (), end: Bounds = (), step: Bounds = (), **common: Unpack[Common]) -> T:
     """A copy of `data[begin[0]:end[0]:step[0], ...]`. Sparse storage is kept."""
-    given = {"begin": begin, "end": end, "step": () if step is None else step}
-    bounds = {name: tuple([as_optional_int(at, name) for at in as_items(items)]) for name, items in given.items()}
-    return apply1(Slice(**bounds), data, common)
+    return apply1(slice_between(begin, end, step), data, common)
 
 
 class Subscript(Slice):
