@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Self, Unpack
@@ -9,7 +10,7 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 from nbtensor.core import storage
-from nbtensor.core.arguments import Axes, DTypeLike, as_bool, as_choice, as_dtype, as_int, as_ints
+from nbtensor.core.arguments import Axes, DTypeLike, Shape, as_bool, as_choice, as_dtype, as_int, as_ints, as_number
 from nbtensor.core.array import ARRAY_CLASSES, Array, Hollow, alias, become, wrap
 from nbtensor.core.context import Context, as_context, backend_of
 from nbtensor.core.dispatch import apply1, apply2, view
@@ -17,7 +18,7 @@ from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.graph import Leaf
 from nbtensor.core.modes import READS_VALUES, local, refuse_in_step
 from nbtensor.core.op import Common
-from nbtensor.core.spec import DENSE
+from nbtensor.core.spec import DENSE, expect_shape
 from nbtensor.core.writes import add_to, keep_out_of_trace
 from nbtensor.engine.gradient_buffers import GRAD_REQS
 from nbtensor.engine.tape import backward
@@ -31,6 +32,7 @@ from nbtensor.operators.elementwise.scalar import combine
 from nbtensor.operators.methods import Methods, shape_argument
 from nbtensor.operators.shape.creation import zeros_of
 from nbtensor.operators.shape.reshaping import ExpandDims, Flatten, Reshape, Squeeze
+from nbtensor.operators.shape.slicing import Bounds, slice_between
 
 # `files` appends the function that reads one array in MXNet's format.
 RECORD_READER: list[Callable[[bytes], NDArray]] = []
@@ -207,6 +209,26 @@ class NDArray(Array, Methods):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         subscripts.write(self, key, value)
+
+    def _slices(self, begin: Bounds, end: Bounds, step: Bounds) -> tuple[tuple[slice, ...], Shape]:
+        """The index for these bounds, and the shape that it selects."""
+        op = slice_between(begin, end, step)
+        shape = tuple(map(len, op.region(self.shape)))
+        return tuple(itertools.starmap(slice, itertools.zip_longest(op.begin, op.end, op.step))), shape
+
+    def slice_assign(self, rhs: NDArray, begin: Bounds, end: Bounds, step: Bounds = ()) -> Self:
+        """Write `rhs`, which must have the shape of `slice(begin, end, step)`, into that slice. Returns this array."""
+        if not isinstance(rhs, NDArray):
+            raise WrongType(f"slice_assign: rhs must be an NDArray, not {type(rhs).__name__}")
+        key, shape = self._slices(begin, end, step)
+        expect_shape(rhs._spec, shape, "slice_assign: rhs")
+        self[key] = rhs
+        return self
+
+    def slice_assign_scalar(self, value: float, begin: Bounds, end: Bounds, step: Bounds = ()) -> Self:
+        """Fill `slice(begin, end, step)` with a number. Returns this array."""
+        self[self._slices(begin, end, step)[0]] = as_number(value, "slice_assign_scalar: value")
+        return self
 
     # ---- arithmetic
 
