@@ -249,4 +249,21 @@ SAMPLERS = [
              group_size=1, pooled_size=1, sample_per_part=2, no_trans=True, shorter=100),
 ]  # fmt: skip
 
-LONG_CASES = [*REDUCTIONS, *PRODUCTS, *LOOKUPS, *BROADCASTS, *LAYERS, *IMAGE_OPERATORS, *SAMPLERS]
+# In these the long axis is a sequence, the columns of a system or the samples of a density, where there is one.
+ONE_BY_ONE, SEQUENCE = (N, 1, 1), Terms((N, 1, 2), FACTOR)
+MATRIX_OPERATORS = [
+    Long("selfatt_qk", lambda x: nd.contrib.interleaved_matmul_selfatt_qk(x.reshape(1, 1, -1), heads=1),
+         (Terms((3, N)),), head=64, shorter=1000),
+    operator("contrib.interleaved_matmul_encdec_qk", (1, 1, 1), SEQUENCE, heads=1, shorter=10),
+    operator("contrib.interleaved_matmul_selfatt_valatt", Terms((N, 1, 3), FACTOR), Terms((1, 1, N), FACTOR), heads=1,
+             head=1, shorter=10),
+    operator("contrib.interleaved_matmul_encdec_valatt", SEQUENCE, Terms((1, 1, N), FACTOR), heads=1, head=1,
+             shorter=10),
+    *(operator(f"linalg.{name}", (1, 1), (1, N), shorter=10) for name in ("trmm", "trsm")),
+    *(operator(f"linalg.{name}", ONE_BY_ONE, head=1, shorter=1000) for name in ("potrf", "potri", "inverse", "syevd")),
+    operator("linalg.maketrian", (N, 3), head=1, shorter=100),
+    operator("linalg.gelqf", (1, N), head=1, shorter=100),
+    operator("random_pdf_dirichlet", (N, 2), (2,), is_log=True, shorter=10),
+]  # fmt: skip
+
+LONG_CASES = [*REDUCTIONS, *PRODUCTS, *LOOKUPS, *BROADCASTS, *LAYERS, *IMAGE_OPERATORS, *SAMPLERS, *MATRIX_OPERATORS]
