@@ -116,7 +116,7 @@ def test_hawkesll_as_recorded_from_mxnet():
     assert shapes == [(5, 2), (2,), (2,), (5, 2), (5, 7), (5, 7), (5,), (5,)]
 
 
-@pytest.mark.parametrize("rate", [1e-150, 1e-9, 50])
+@pytest.mark.parametrize("rate", [1e-150, 1e-9, 50.0])
 def test_hawkesll_of_events_whose_intensities_have_no_product_in_range(rate):
     rng = np.random.default_rng(0)
     parameters = np.full((1, 3), rate), np.array([0, 0.2, 0.5]), np.array([1, 2, 0.5]), np.zeros((1, 3))
