@@ -132,4 +132,4 @@ def record_poolings(recording: Recording, entries: Entries, poolings: Sequence[P
         for parts in passes:
             _sum_columns(source, entries, parts)
     grain = grain_for(sum(pooling.width for pooling in poolings) // 4 + 8)
-    source.launch(recording, entries.positions.size + (entries.indptr.size - 1), grain)
+    source.launch(recording, entries.positions.size + entries.indptr.size + -1, grain)  # a `Late` only adds

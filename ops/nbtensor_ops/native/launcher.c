@@ -198,6 +198,14 @@ static PyObject *set_threads(PyObject *module, PyObject *argument) {
   return Py_NewRef(Py_None);
 }
 
+static PyObject *set_team(PyObject *module, PyObject *args) {
+  unsigned long long parallel, member;
+  int size;
+  if (!PyArg_ParseTuple(args, "KKi", &parallel, &member, &size)) return NULL;
+  team = (Team){(void *)(uintptr_t)parallel, (void *)(uintptr_t)member, parallel && member && size > 0 ? size : 0};
+  return Py_NewRef(Py_None);
+}
+
 static PyMethodDef methods[] = {
     {"bind", bind, METH_VARARGS, NULL},
     {"producer", producer, METH_VARARGS, NULL},
@@ -208,6 +216,7 @@ static PyMethodDef methods[] = {
     {"pool_statistics", pool_statistics, METH_NOARGS, NULL},
     {"empty_pool", empty_pool, METH_NOARGS, NULL},
     {"set_threads", set_threads, METH_O, NULL},
+    {"set_team", set_team, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_launcher", NULL, -1, methods};
