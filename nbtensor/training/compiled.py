@@ -17,7 +17,7 @@ from nbtensor.core.modes import Scope
 from nbtensor.core.writes import any_watched, memory_id, note_write, note_writes
 from nbtensor.engine.gradient_buffers import store_gradients
 from nbtensor.engine.program import Program, on_one_device
-from nbtensor.optimizer.base import Index
+from nbtensor.optimizer.base import Index, Optimizer
 from nbtensor.optimizer.fused import Fused
 from nbtensor.optimizer.rules import state_arrays, stores_every_row
 from nbtensor.optimizer.updater import Updater
@@ -33,10 +33,15 @@ _call: Callable[[Any], object] = operator.call
 _storage_of = operator.attrgetter("_data")
 
 
+def has_python_in_update(optimizer: Optimizer) -> bool:
+    """Whether a step of `optimizer` is more than its rule, which kernels can apply without it."""
+    is_own = "update" in vars(optimizer) or type(optimizer).update_multi_precision is not Fused.update_multi_precision
+    return not isinstance(optimizer, Fused) or optimizer._has_own_update or is_own
+
+
 def _why_not_native(updater: Updater, index: Index, name: str, weight: Tensor) -> str | None:
     optimizer, leaf = updater._own_optimizer(), leaf_of(weight)
-    is_own = "update" in vars(optimizer) or type(optimizer).update_multi_precision is not Fused.update_multi_precision
-    if not isinstance(optimizer, Fused) or optimizer._has_own_update or is_own:
+    if has_python_in_update(optimizer):
         return f"the optimizer {type(optimizer).__name__} has Python in its update"
     if leaf is None or leaf.grad_req != "write":
         return f"the gradient of {name} is added to an earlier one"
