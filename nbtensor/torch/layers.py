@@ -35,7 +35,13 @@ def _check_options(max_norm: float | None, scale_grad_by_freq: bool) -> None:
         raise InvalidArgument("scale_grad_by_freq is not supported by nbtensor's tables")
 
 
-def _check_one_process() -> None:
+def _check_training() -> None:
+    """Refuse what would have to change the gradient between `backward` and the step."""
+    if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") is torch.float16:
+        raise MXNetError(
+            "nbtensor's tables cannot train under float16 autocast, because they step before a GradScaler unscales "
+            "the gradients; use bfloat16"
+        )
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         is_wrapped = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
         if is_wrapped or torch.distributed.get_world_size() > 1:
@@ -123,7 +129,7 @@ class _Table(torch.nn.Module):
         _check_tensor(weight, "the weight", FLOATS)
         _check_tensor(ids, "input", _IDS)
         if weight.requires_grad and torch.is_grad_enabled():
-            _check_one_process()
+            _check_training()
         refuse_stale_repeat(stepper := self._stepper(weight))
         return weight, stepper
 

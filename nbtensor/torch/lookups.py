@@ -44,20 +44,27 @@ def _indptr(ids: torch.Tensor, offsets: torch.Tensor | None, has_last: bool) -> 
     return bounds[:-1] if has_last else bounds
 
 
+def _gradient(term: Term, weight: torch.Tensor, is_sparse: bool) -> torch.Tensor:
+    with pytorchs_threads():
+        ids, rows = summed(joined([term], weight), len(weight))
+    indices, values = torch.from_numpy(ids[None]), tensor_of(rows, weight.dtype)
+    stored = torch.sparse_coo_tensor(indices, values, weight.shape, is_coalesced=True, check_invariants=False)
+    return stored if is_sparse else stored.to_dense()
+
+
 def _deliver(context: Any, term: Term) -> torch.Tensor | None:
-    """Give the term to the pass if that trains the table. Returns the gradient if `autograd.grad` asks for it."""
+    """Give the term to the pass if that trains the table, or return it as a gradient if someone wants to see that."""
     weight = context.weight
     if not (context.needs_input_grad[0] and weight.requires_grad):
         return None
     try:
-        is_trained = torch._C._will_engine_execute_node(context.next_functions[0][0])
+        if not torch._C._will_engine_execute_node(context.next_functions[0][0]):
+            return None
     except RuntimeError:  # its answer for a leaf among the inputs of `autograd.grad`
-        grad = summed(joined([term], weight), tuple(weight.shape))
-        ids, rows = torch.from_numpy(grad.indices[None]), tensor_of(grad.values, weight.dtype)
-        stored = torch.sparse_coo_tensor(ids, rows, weight.shape, is_coalesced=True, check_invariants=False)
-        return stored if context.is_sparse else stored.to_dense()
-    if is_trained:
-        current_pass().add(context.stepper, weight, term)
+        return _gradient(term, weight, context.is_sparse)
+    if weight._backward_hooks:  # what they make of it comes back as a term
+        return _gradient(term, weight, context.is_sparse)
+    current_pass().add(context.stepper, weight, term)
     return None
 
 

@@ -54,14 +54,13 @@ class _Pass:
         def drop(*_: Any) -> None:
             for handle in handles:
                 handle.remove()
-            self._terms = {}
 
         def hand_over(*_: Any) -> None:
             for (stepper, _id), (weight, terms) in self._terms.items():
                 current_pass().add(stepper, weight, *terms)
             self._terms = {}
 
-        # If the node starts again, it has been handed over or has failed.
+        # If the outer pass fails within the node, a later one must not get these terms.
         handles = node.register_prehook(drop), node.register_hook(hand_over)
 
 

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from nbtensor.core.arguments import FLOAT16, FLOAT32, DType
-from nbtensor.core.array import Array, Tensor, adopt, hollow
+from nbtensor.core.array import Tensor, adopt, hollow
 from nbtensor.core.context import cpu
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.modes import Scope
 from nbtensor.core.spec import ROW_SPARSE, spec_of
+from nbtensor.core.storage import RowSparse
 from nbtensor.optimizer import Optimizer, Updater, archive, create
 from nbtensor.optimizer.base import LazyOptimizer, copied_state
 from nbtensor.optimizer.fused import Fused
@@ -50,7 +51,7 @@ def _optimizer_from(optimizer: str | Optimizer, parameters: Mapping[str, Any] | 
 def _cast(state: Any, dtype: DType) -> Any:
     if type(state) in (tuple, list):
         return type(state)(_cast(part, dtype) for part in state)
-    return state.astype(dtype, copy=False) if isinstance(state, Array) else state
+    return state.astype(dtype, copy=False) if isinstance(state, Tensor) else state
 
 
 class Stepper:
@@ -127,8 +128,8 @@ class Stepper:
             layouts = [(buffer.shape, buffer.dtype) for buffer in buffers]
             if update := fused_update(optimizer._rule(state), term.indptr is not None, *layouts):
                 return functools.partial(self._step_fused, update, term, table, buffers)
-        grad = summed(term, table.shape)
-        grad.values = grad.values.astype(working_dtype(table._spec.dtype), copy=False)
+        ids, rows = summed(term, len(weight))
+        grad = RowSparse(rows.astype(working_dtype(table._spec.dtype), copy=False), ids, table.shape)
         return functools.partial(self._step_stored, adopt(grad, cpu()), table)
 
     def _step_fused(self, update: Callable[..., Any], term: Term, table: Tensor, buffers: list[Any]) -> None:

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from nbtensor.core.arguments import FLOAT64, INT64, DType, Shape
-from nbtensor.core.storage import RowSparse
 from nbtensor.operators.elementwise.pointwise import Rule
 from nbtensor.torch.sharing import computing_buffer
 from nbtensor_ops import launcher
@@ -63,12 +62,11 @@ def joined(terms: Sequence[Term], weight: torch.Tensor) -> Term:
     return whole if whole.scales is None else whole._replace(scales=whole.scales.astype(whole.rows.dtype, copy=False))
 
 
-def summed(term: Term, shape: Shape) -> RowSparse:
-    """The gradient that a `joined` term stands for."""
+def summed(term: Term, height: int) -> tuple[HostArray, HostArray]:
+    """The distinct positions of a `joined` term in a table of some `height`, and the sum at each."""
     (indptr, scales), is_kept = _as_bags(term), term.positions >= 0
     indptr = np.concatenate([[0], is_kept.cumsum()])[indptr]
-    ids, rows = csr_transposed_dot(indptr, term.positions[is_kept], scales[is_kept], shape[0], term.rows, {}, True)
-    return RowSparse(rows, ids, shape)
+    return csr_transposed_dot(indptr, term.positions[is_kept], scales[is_kept], height, term.rows, {}, repeats=True)
 
 
 def _inputs(recording: Recording, dtype: DType, has_bags: bool) -> row_steps.Term:

@@ -52,13 +52,21 @@ def check_against_pytorch(loss_of, kinds=(Embedding,), **options):
 @pytest.mark.parametrize(
     "loss_of",
     [
-        lambda x, table: sum((table(IDS + 0 * n) * x * n).sin().sum() for n in range(12)),
+        lambda x, table: sum((table((IDS + n) % ROWS) * x).sin().sum() for n in range(12)),
         lambda x, table: ((table(IDS) * x) @ table.weight.T).logsumexp(-1).sum(),
         lambda x, table: table(IDS).sin().sum() + torch.embedding(table.weight, IDS + 1, sparse=True).cos().sum(),
     ],
     ids=["many calls", "tied output", "sparse gradient"],
 )
 def test_all_uses_of_a_table_make_one_step(loss_of):
+    check_against_pytorch(loss_of)
+
+
+def test_a_hook_on_the_weight_changes_the_step():
+    def loss_of(x, table):
+        table.weight.register_hook(lambda grad: grad * (torch.arange(ROWS) > 1)[:, None])
+        return (table(IDS) * table(IDS + 1) * x).sum()
+
     check_against_pytorch(loss_of)
 
 
@@ -128,6 +136,22 @@ def test_a_pass_that_fails_leaves_nothing(run):
     close(values(table)[IDS[1]], start[IDS[1]] - 1)
 
 
+def test_a_checkpoint_that_fails_after_its_inner_pass_leaves_nothing():
+    table, failures = Embedding(ROWS, WIDTH, "sgd", {"learning_rate": 1}), [ZeroDivisionError]
+
+    def fail(*_):
+        if failures:
+            raise failures.pop()
+
+    start = values(table)
+    rows = checkpoint(lambda x: table(IDS[1]) * x, torch.ones(1, requires_grad=True), use_reentrant=True)
+    rows.grad_fn.register_hook(fail)
+    with pytest.raises(ZeroDivisionError):
+        rows.sum().backward(retain_graph=True)
+    rows.sum().backward()
+    close(values(table)[IDS[1]], start[IDS[1]] - 1)
+
+
 def test_no_table_steps_if_another_cannot():
     tables = [Embedding(ROWS, WIDTH, *ADAGRAD) for _ in range(3)]
     tables[1](IDS).sum().backward()
@@ -160,6 +184,14 @@ def test_create_graph_is_refused():
     with pytest.raises(mx.MXNetError, match="create_graph"):
         table(IDS).square().sum().backward(create_graph=True)
     assert torch.equal(table.weight, start)
+
+
+def test_autocast_is_refused_where_it_needs_a_scaled_loss():
+    table = Embedding(ROWS, WIDTH)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert table(IDS).requires_grad
+    with torch.autocast("cpu", torch.float16), pytest.raises(mx.MXNetError, match="GradScaler"):
+        table(IDS)
 
 
 def test_only_freezing_and_disabled_gradients_keep_a_table_still():
