@@ -25,22 +25,20 @@ class Peer(NamedTuple):
 
 _PREDICTIONS = ("resnet_inference", "mobilenet_inference", "top_k", "serving")
 _PRODUCTS = ("csr_dot", "csr_t_dot")
-_TABLES = ("collection", "retrieval")
+_KERNELS = ("gather", "embedding_gradient", "lazy_adam", *_PRODUCTS)
+_TABLES = ("collection", "retrieval", "pytorch_model")
 PEERS = {
     "torch": Peer(("torch",), BENCHMARKS),
     "inductor": Peer(("torch",), ("logistic_regression", "mlp", "dlrm", "skipgram", "transformer", *_PREDICTIONS)),
     "jax": Peer(("jax",), BENCHMARKS.keys() - {*_PRODUCTS, *_TABLES, "graph_network"}, ("cpu",)),
     "onnxruntime": Peer(("onnxruntime", "onnx"), _PREDICTIONS, ("cpu",), ("float32",)),
     "mxnet": Peer(("mxnet",), BENCHMARKS.keys() - {*_TABLES}),
-    "fbgemm": Peer(("fbgemm_gpu",), ("embedding_bags", "collection", "dlrm"), dtypes=("float32",)),
+    "fbgemm": Peer(("fbgemm_gpu",), ("embedding_bags", "pytorch_model", "collection", "dlrm"), dtypes=("float32",)),
     "implicit": Peer(("implicit",), ("retrieval",), ("cpu",), ("float32",)),
     "scipy": Peer(("scipy",), _PRODUCTS, ("cpu",)),
 }
 # nbtensor enters twice: plain, and compiled in the benchmarks that have a model to compile.
-OURS = {
-    "nbtensor": BENCHMARKS.keys(),
-    "compiled": BENCHMARKS.keys() - {"gather", "embedding_gradient", "lazy_adam", *_PRODUCTS, "retrieval"},
-}
+OURS = {"nbtensor": BENCHMARKS.keys(), "compiled": BENCHMARKS.keys() - {*_KERNELS, "retrieval", "pytorch_model"}}
 # The last is JAX's.
 _THREAD_VARIABLES = ("NBTENSOR_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PJRT_NPROC")
 # The folder goes last on the path, so that a peer's interpreter keeps its own NumPy.
@@ -51,6 +49,15 @@ def is_installed(python: str, *modules: str) -> bool:
     """Whether an interpreter has all the modules."""
     probe = f"import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, {modules!r})))"
     return subprocess.run([python, "-c", probe], check=False).returncode == 0
+
+
+def why_not_run(name: str, device: str) -> str | None:
+    """The reason why nbtensor cannot enter a benchmark here, if there is one."""
+    if name != "pytorch_model":
+        return None
+    if device != "cpu":
+        return f"not run with --device {device}"
+    return None if is_installed(sys.executable, "torch") else "needs torch beside nbtensor"
 
 
 def choose(named: list[tuple[str, str]] | None, device: str, dtype: str) -> tuple[dict[str, str], dict[str, str]]:

@@ -159,8 +159,12 @@ def run(options: argparse.Namespace) -> None:
             raise MXNetError(f"cannot write {path}: there is no folder {path.parent}")
     chosen, lines = _chosen(options)
     names = [name for name in chosen if name in BENCHMARKS]
+    for name in names.copy():
+        if reason := peers.why_not_run(name, options.device):
+            print(f"{name} is skipped: {reason}")
+            names.remove(name)
     if options.plot and not (names or lines):
-        raise MXNetError("--plot draws benchmarks and the sweep, and only measures were named")
+        raise MXNetError("--plot draws benchmarks and the sweep, and only measures are left to run")
     interpreters, left_out = peers.choose(options.peer, options.device, options.dtype)
     if left_out:
         print("Left out: " + ", ".join(f"{peer} ({reason})" for peer, reason in left_out.items()))

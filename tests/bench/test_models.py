@@ -12,6 +12,7 @@ from nbtensor_bench.suite.data import Data, converted, leaves, padded
 from nbtensor_bench.suite.problems import BENCHMARKS, BEST, HEAD_WIDTH, HEADS, RETRIEVED
 
 SIZE = 0.005
+WITHOUT_TORCH = [name for name in BENCHMARKS if name != "pytorch_model"]
 CONVNETS = ["resnet_inference", "mobilenet_inference"]
 
 
@@ -158,11 +159,23 @@ def test_the_factorization_machine_takes_the_step_that_adam_takes_on_its_true_lo
     assert step(0)().item() == pytest.approx(factorization_machine(weights, x, labels), rel=1e-6)
 
 
-@pytest.mark.parametrize("name", slow_if(BENCHMARKS, [*CONVNETS, "dlrm", "transformer", "top_k"]))
+@pytest.mark.parametrize("name", slow_if(WITHOUT_TORCH, [*CONVNETS, "dlrm", "transformer", "top_k"]))
 def test_each_benchmark_computes_the_same_in_both_dtypes(name):
     request = {"name": name, "library": "nbtensor", "size": SIZE, "device": "cpu", "seconds": 0}
     single, double = (worker.measure({**request, "dtype": dtype})["result"] for dtype in ("float32", "float64"))
     assert single > 0 and single == pytest.approx(double, rel=2e-3)
+
+
+@pytest.mark.slow
+def test_the_pytorch_model_learns_the_same_tables_with_either_layer():
+    pytest.importorskip("torch")
+    problem, results = BENCHMARKS["pytorch_model"].problem(Data(SIZE, "float32")), []
+    for library in ("nbtensor", "torch"):
+        step = worker.build(problem, {"library": library, "name": "pytorch_model", "device": "cpu"})
+        results.append([step(number) for number in range(3)][-1]())
+    np.testing.assert_allclose(*results, atol=1e-3)
+    assert problem.judge(results[0]) == pytest.approx(problem.judge(results[1]), rel=1e-4)
+    assert problem.judge(results[0]) > problem.judge(problem.weights) == 0
 
 
 @pytest.mark.parametrize(("network", "published"), [(convnets.resnet, 11_689_512), (convnets.mobilenet, 3_504_872)])

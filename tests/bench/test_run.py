@@ -113,6 +113,13 @@ def test_a_measure_that_cannot_honour_a_setting_is_skipped(run_with, setting):
     assert report["measures"]["hash_table"] == {"figures": {}, "skipped": f"not run with {setting}", "failure": None}
 
 
+def test_the_pytorch_model_is_skipped_without_torch_or_on_a_gpu(run_with, monkeypatch):
+    status, text, report = run_with(taking({}), "pytorch_model", "mlp", "--device", "gpu")
+    assert status == 0 and "pytorch_model is skipped" in text and list(report["benchmarks"]) == ["mlp"]
+    monkeypatch.setattr(peers, "is_installed", lambda *_: False)
+    assert "needs torch" in peers.why_not_run("pytorch_model", "cpu")
+
+
 def test_a_measure_that_fails_lets_the_rest_run_and_fails_the_command(run_with):
     def outcome(library, name):
         if name == "hash_table":

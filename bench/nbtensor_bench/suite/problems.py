@@ -75,6 +75,17 @@ def _bags(data: Data) -> Problem:
     return Problem(tables, batches, 4 * sum(map(_touched, tables, batches[0])))
 
 
+def _bags_judged_by_tables(data: Data) -> Problem:
+    problem = _bags(data)
+
+    def shrinkage(tables: list[Any]) -> float:
+        """How far the tables have moved towards zero, which takes the right step in each row."""
+        pairs = zip(problem.weights, tables, strict=True)
+        return sum(float((start * (start - now)).sum(dtype=np.float64)) for start, now in pairs)
+
+    return problem._replace(judge=shrinkage)
+
+
 def _vectors(data: Data) -> Problem:
     batch, weights = data.count(256), [data.dense(*shape, 0.03) for shape in ((512, 784), (256, 512), (10, 256))]
     batches = [[data.dense(batch, 784, 1), data.classes(batch, 10)] for _ in range(BATCHES)]
@@ -205,6 +216,7 @@ BENCHMARKS = {
     ),
     "matrix_factorization": Benchmark("step: 4,096 ratings, a million users, 64 factors, lazy Adam", _ratings),
     "embedding_bags": Benchmark("step: four tables of 500,000 rows, 2,048 bags of 20, AdaGrad", _bags),
+    "pytorch_model": Benchmark("step: the same as a PyTorch model, with each library's layers", _bags_judged_by_tables),
     "collection": Benchmark("step: 26 tables of width 16, 2,048 ids for each, lookup, backward and AdaGrad", _fields),
     "mlp": Benchmark("step: a dense 784-512-256-10 network on 256 examples, SGD", _vectors),
     "dlrm": Benchmark("step: 1,024 examples, 26 tables of up to a million rows, 7 layers, AdaGrad", _impressions),

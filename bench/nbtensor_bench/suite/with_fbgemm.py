@@ -8,6 +8,7 @@ from scipy import sparse
 
 from nbtensor_bench.suite import problems, with_torch
 from nbtensor_bench.suite.data import Step
+from nbtensor_bench.suite.with_torch_layers import giving_tables
 
 
 class Steps(with_torch.Steps):
@@ -28,12 +29,18 @@ class Steps(with_torch.Steps):
             table[:], squares[:] = self._tensor(values), accumulator
         return model
 
-    def embedding_bags(self) -> Step:
-        tables = self._tables(self._problem.weights, problems.LEARNING_RATE)
+    def _pooling(self, tables: Any) -> Step:
         return self._training(
             lambda bags, target: (tables(*bags).unflatten(1, (4, -1)).sum(1) - target).square().sum(),
             batches=[[sparse.vstack(batch[:4], "csr"), batch[4]] for batch in self._problem.batches],
         )
+
+    def embedding_bags(self) -> Step:
+        return self._pooling(self._tables(self._problem.weights, problems.LEARNING_RATE))
+
+    def pytorch_model(self) -> Step:
+        tables = self._tables(self._problem.weights, problems.LEARNING_RATE)
+        return giving_tables(self._pooling(tables), tables.split_embedding_weights())
 
     def collection(self) -> Step:
         tables = self._tables(self._problem.weights, problems.LEARNING_RATE)

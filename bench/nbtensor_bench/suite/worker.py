@@ -29,10 +29,14 @@ def build(problem: Problem, request: dict[str, Any]) -> Step:
         return in_turn(
             lambda graph: (graph.T if name == "csr_t_dot" else graph) @ features, problem.batches, np.asarray
         )
-    if library in ("torch", "inductor"):
+    if name == "pytorch_model" and library != "fbgemm":
+        from nbtensor_bench.suite import with_torch_layers
+
+        steps: Any = (with_torch_layers.Steps if library == "torch" else with_torch_layers.OurSteps)(problem, device)
+    elif library in ("torch", "inductor"):
         from nbtensor_bench.suite import with_torch
 
-        steps: Any = (with_torch.Steps if library == "torch" else with_torch.CompiledSteps)(problem, device)
+        steps = (with_torch.Steps if library == "torch" else with_torch.CompiledSteps)(problem, device)
     elif library == "fbgemm":
         from nbtensor_bench.suite import with_fbgemm
 
