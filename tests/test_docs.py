@@ -10,7 +10,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*.md")]
-MPI_PAGE = ROOT / "docs" / "distributed.md"
+MPI_PAGE, TORCH_PAGE = ROOT / "docs" / "distributed.md", ROOT / "docs" / "pytorch.md"
+QUICK_PAGES = [page for page in PAGES if page not in (MPI_PAGE, TORCH_PAGE)]
 
 
 def code_of(page):
@@ -39,7 +40,7 @@ def run_code(page, folder, **environment):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page) and page != MPI_PAGE], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [page for page in QUICK_PAGES if code_of(page)], ids=lambda p: p.name)
 def test_code_runs(page, tmp_path):
     done = run_code(page, tmp_path)
     assert done.returncode == 0, done.stderr
@@ -51,6 +52,13 @@ def test_distributed_code_runs_as_one_rank(tmp_path):
     done = run_code(MPI_PAGE, tmp_path, UCX_TLS="self,sm")  # shared memory only
     assert done.returncode == 0, done.stderr
     assert list(tmp_path.glob("*.params"))
+
+
+@pytest.mark.slow
+def test_pytorch_code_runs(tmp_path):
+    pytest.importorskip("torch")
+    done = run_code(TORCH_PAGE, tmp_path)
+    assert done.returncode == 0, done.stderr
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
