@@ -67,7 +67,9 @@ class SymbolMaker:
         for key in extra:
             if not describes_node(key):
                 raise WrongType(f"{op.name} of symbols got an unexpected keyword argument {key!r}")
-        attrs, name = _node_attributes(common.get("attr"), extra), common.get("name")
+        # Unlike a variable's, an operator's attributes need not be text.
+        given = {key: x.dumps() if hasattr(x, "dumps") else str(x) for key, x in (common.get("attr") or {}).items()}
+        attrs, name = _node_attributes(given, extra), common.get("name")
         if attrs and (own := attrs.keys() & op.attributes().keys()):
             raise InvalidArgument(f"{op.name}: pass {min(own)} as an argument, not as an attribute")
         if name is not None and not isinstance(name, str):
@@ -103,6 +105,8 @@ def add_node(op: Op, inputs: Sequence[Any], common: Keywords) -> Symbol:
     for position, entry in enumerate(entries):
         if entry is None:
             role, inherited = node.input_name(position), dict(attrs)
+            if role != "weight" and hasattr(((common or {}).get("attr") or {}).get("__init__"), "dumps"):
+                del inherited["__init__"]  # an initializer such as Xavier is meant for the weight, and refuses a bias
             if role == "weight" and getattr(op, "weight_stype", DENSE) != DENSE:
                 inherited["__storage_type__"] = attributes.stype_number(op.weight_stype)  # type: ignore[attr-defined]
             entry = SymbolNode(None, (), f"{name}_{role}", inherited), 0

@@ -243,3 +243,11 @@ def test_the_bulk_size_is_restored():
     with mx.engine.bulk(8):
         assert mx.engine.set_bulk_size(9) == 8
     assert mx.engine.set_bulk_size(before) == 3
+
+
+def test_an_initializer_among_a_layers_attributes_is_for_its_weight():
+    data = sym.var("data")
+    layer = sym.FullyConnected(data, num_hidden=2, name="fc", attr={"__init__": mx.init.Constant(3), "group": 1})
+    net = gluon.SymbolBlock(layer, data)
+    net.initialize()
+    assert (layer.attr("group"), net(nd.ones((1, 2))).asnumpy().tolist()) == ("1", [[6, 6]])
