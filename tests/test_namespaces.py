@@ -110,9 +110,7 @@ assert isinstance(mx.nd.ones(1).asscalar(), numeric_types)
 """)
 
 
-@pytest.mark.parametrize(
-    "owner", [mx.gluon.HybridBlock, mx.nd.NDArray, mx.sym.Symbol, mx.executor.Executor]
-)
+@pytest.mark.parametrize("owner", [mx.gluon.HybridBlock, mx.nd.NDArray, mx.sym.Symbol, mx.executor.Executor])
 def test_missing_members_say_so(owner):
     for name in MISSING_MEMBERS[owner.__name__].split():
         with pytest.raises(AttributeError, match=f"MXNet has {owner.__name__}.{name}, but"):

@@ -23,11 +23,6 @@ def _own_module(name: str) -> ModuleType | None:
 _FINDER = SecondNames(_own_module)
 
 
-def is_installed() -> bool:
-    """Whether `import mxnet` gives nbtensor. Gluon then names things as MXNet 1.x does."""
-    return sys.modules.get("mxnet") is sys.modules["nbtensor"]
-
-
 def install_as_mxnet() -> None:
     """From now on, `import mxnet` gives nbtensor, here and in the processes that `multiprocessing` starts.
 

@@ -1,5 +1,6 @@
 """Applying an operator: to arrays at once, or to symbols and traces by adding a node."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
@@ -7,9 +8,9 @@ from nbtensor.core import storage
 from nbtensor.core.arguments import Shape
 from nbtensor.core.array import TRACED, Array, Hollow, Tensor, Value, check_fits, hollow, view_of, wrap
 from nbtensor.core.context import backend_of
-from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
+from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
 from nbtensor.core.graph import Node, tick
-from nbtensor.core.modes import local
+from nbtensor.core.modes import is_aliased, local
 from nbtensor.core.op import Op, kernel
 from nbtensor.core.plan import SIMPLE_PLANS, VIEW_PLANS, Plan, missing_kernel, named_error, plan_for
 from nbtensor.core.spec import DENSE, Spec
@@ -219,10 +220,17 @@ def _snapshot(array: Array) -> Tensor:
     return wrap(storage.copy(backend_of(array.ctx), storage.snapshot(array._data)), array._spec, None, array._entry)
 
 
+def report_stray_keyword(op: Op, key: str) -> None:
+    """Refuse a keyword that `op` lacks. MXNet's operators without attributes take any, and libraries pass some."""
+    problem = f"{op.name} got an unexpected keyword argument {key!r}"
+    if op.attributes() or not is_aliased():
+        raise WrongType(problem)
+    warnings.warn(f"{problem}, which has no effect in MXNet either", stacklevel=user_frame()[2])
+
+
 def _targets(op: Op, common: Mapping[str, Any]) -> list[Array]:
-    unknown = common.keys() - {"out", "name", "attr"}
-    if unknown:
-        raise WrongType(f"{op.name} got an unexpected keyword argument {min(unknown)!r}")
+    if unknown := common.keys() - {"out", "name", "attr"}:
+        report_stray_keyword(op, min(unknown))
     out = common.get("out")
     targets = [] if out is None else list(out) if isinstance(out, list | tuple) else [out]
     for target in targets:

@@ -1,6 +1,7 @@
 """What each thread is doing: recording, training, tracing or building symbols."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -73,6 +74,11 @@ def building(builder: Any) -> Iterator[None]:
         yield
     finally:
         mode.builder = outer
+
+
+def is_aliased() -> bool:
+    """Whether `import mxnet` gives nbtensor in this process. Gluon then names things as MXNet 1.x does."""
+    return sys.modules.get("mxnet") is sys.modules["nbtensor"]
 
 
 def refuse_tracing(what: str) -> None:

@@ -8,13 +8,12 @@ import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple, Self, TypedDict
 
-from nbtensor import alias
 from nbtensor.core.arguments import DTypeLike, as_bool, as_dtype
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
 from nbtensor.core.files import FilePath, atomic_write, read_together
 from nbtensor.core.graph import tick
-from nbtensor.core.modes import local, refuse_in_step
+from nbtensor.core.modes import is_aliased, local, refuse_in_step
 from nbtensor.core.observation import OBSERVER
 from nbtensor.gluon.initial_values import Contexts, InitLike
 from nbtensor.gluon.loading import load_values, read_named, save_named
@@ -295,7 +294,7 @@ class Block(PrivateBlockNames):
         """
         self._warn_of_unregistered_parameters()
         found: dict[str, Parameter] = self._collected()
-        if alias.is_installed():
+        if is_aliased():
             found = by_name(found, select)
         elif select is not None:
             chosen = selected(select, {key: item.name for key, item in found.items()})

@@ -241,7 +241,7 @@ class Parameter(PrivateParameterNames):
 
     def _draw(self, init: Filler, contexts: list[Context]) -> None:
         with real_arrays():
-            spec = spec_of(self.shape, self._dtype, self._stype, contexts[0])
+            spec = spec_of(tuple(self.shape), self._dtype, self._stype, contexts[0])
             self._install(initial_value(init, self.name, spec), contexts, True)
             if self._share_drawn is not None and (share := self._share_drawn()) is not None:
                 share(self)

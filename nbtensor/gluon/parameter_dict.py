@@ -8,11 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from nbtensor import alias
 from nbtensor.core.array import Tensor
 from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.files import FilePath
+from nbtensor.core.modes import is_aliased
 from nbtensor.core.spec import DENSE
 from nbtensor.gluon.constant import Constant
 from nbtensor.gluon.initial_values import Contexts, InitLike, as_contexts, as_initializer
@@ -270,7 +270,7 @@ class OwnParameters(ParameterDict):
 
     def __init__(self, prefix: str = "", shared: Mapping[str, Parameter] | None = None) -> None:
         super().__init__(prefix, shared)
-        self._is_keyed_by_name = alias.is_installed()
+        self._is_keyed_by_name = is_aliased()
 
     def _key_for(self, name: str) -> str:
         return self._prefix + name if self._is_keyed_by_name or name in self.keys() else name

@@ -6,13 +6,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from nbtensor import alias
 from nbtensor.core.arguments import Shape, as_float
 from nbtensor.core.array import Array, Tensor, Value
 from nbtensor.core.context import Context
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.files import FilePath, read_together
-from nbtensor.core.modes import local
+from nbtensor.core.modes import is_aliased, local
 from nbtensor.gluon.hybrid_block import HybridBlock
 from nbtensor.gluon.initial_values import Contexts, real_arrays
 from nbtensor.gluon.loading import CONSTANT_PREFIX
@@ -88,7 +87,8 @@ class SymbolBlock(HybridBlock):
         states, attributes = set(self._symbol.list_auxiliary_states()), self._symbol.attr_dict()
         self._absent_labels = _labels_of(self._symbol) - {*self._input_names}
         given = {*self._input_names, *self._absent_labels}
-        for name in self._symbol.list_inputs():
+        names = self._symbol.list_inputs()
+        for name in sorted(names, key=states.__contains__) if is_aliased() else names:  # MXNet lists the states last
             if name not in given:
                 is_fixed = name in states or name.startswith(CONSTANT_PREFIX)
                 self.params[name] = shared.get(name) or _parameter_for(name, attributes.get(name, {}), is_fixed)
@@ -104,7 +104,7 @@ class SymbolBlock(HybridBlock):
         return {short.get(key, key): item for key, item in super()._collect_params_with_prefix(prefix).items()}
 
     def _by_saved_name(self) -> dict[str, Parameter]:
-        return super()._by_saved_name() if alias.is_installed() else self._collected()
+        return super()._by_saved_name() if is_aliased() else self._collected()
 
     @staticmethod
     def imports(

@@ -9,7 +9,7 @@ from typing import Any
 from nbtensor import attribute
 from nbtensor import name as naming
 from nbtensor.core.arguments import DTypeLike, ShapeLike, as_float
-from nbtensor.core.dispatch import SYMBOL_BUILDER, Keywords
+from nbtensor.core.dispatch import SYMBOL_BUILDER, Keywords, report_stray_keyword
 from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.modes import local
 from nbtensor.core.op import Function, Op
@@ -64,9 +64,9 @@ class SymbolMaker:
     def describe(self, op: Op, common: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
         """The name and attributes of a new node."""
         extra = {key: value for key, value in common.items() if key not in ("name", "attr") and value is not None}
-        for key in extra:
-            if not describes_node(key):
-                raise WrongType(f"{op.name} of symbols got an unexpected keyword argument {key!r}")
+        for key in [key for key in extra if not describes_node(key)]:
+            report_stray_keyword(op, key)
+            del extra[key]
         # Unlike a variable's, an operator's attributes need not be text.
         given = {key: x.dumps() if hasattr(x, "dumps") else str(x) for key, x in (common.get("attr") or {}).items()}
         attrs, name = _node_attributes(given, extra), common.get("name")

@@ -251,3 +251,15 @@ def test_an_initializer_among_a_layers_attributes_is_for_its_weight():
     net = gluon.SymbolBlock(layer, data)
     net.initialize()
     assert (layer.attr("group"), net(nd.ones((1, 2))).asnumpy().tolist()) == ("1", [[6, 6]])
+
+
+@pytest.mark.parametrize("x", [nd.ones(1), sym.var("x")], ids=["array", "symbol"])
+def test_only_the_alias_lets_an_operator_without_attributes_take_any_keyword(x, monkeypatch):
+    F = nd if isinstance(x, nd.NDArray) else sym
+    with pytest.raises(TypeError, match="axis"):
+        F.broadcast_mul(x, x, axis=-1)
+    monkeypatch.setitem(sys.modules, "mxnet", mx)
+    with pytest.warns(UserWarning, match="'axis', which has no effect"):
+        assert type(F.broadcast_mul(x, x, axis=-1)) is type(x)
+    with pytest.raises(TypeError, match="axes"):
+        F.sum(x, axes=0)

@@ -4,11 +4,12 @@ import contextlib
 import os
 from collections.abc import Sequence
 
-from nbtensor import alias, symbol
 from nbtensor import ndarray as nd
+from nbtensor import symbol
 from nbtensor.core.arguments import as_int
 from nbtensor.core.errors import MXNetError, NeedsValues
 from nbtensor.core.files import FilePath
+from nbtensor.core.modes import is_aliased
 from nbtensor.core.spec import Spec, spec_of
 from nbtensor.gluon.base_block import Block
 from nbtensor.gluon.nesting import Layout, flatten
@@ -28,9 +29,9 @@ def _variable_names(block: Block) -> dict[Parameter, str]:
     paths: dict[Parameter, str] = {}
     for path, parameter in block._collected().items():
         paths.setdefault(parameter, path)
-    prefix = "" if alias.is_installed() else block.params.prefix
+    prefix = "" if is_aliased() else block.params.prefix
     legacy = {parameter: parameter.name for parameter in paths if parameter.name.startswith(prefix)}
-    return legacy if (prefix or alias.is_installed()) and len(set(legacy.values())) == len(paths) else paths
+    return legacy if (prefix or is_aliased()) and len(set(legacy.values())) == len(paths) else paths
 
 
 def _traced(block: Block, layout: Layout, specs: Sequence[Spec]) -> Traced:

@@ -9,9 +9,10 @@ import threading
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 
-from nbtensor import alias, name
+from nbtensor import name
 from nbtensor import ndarray as nd
 from nbtensor.core.errors import WrongType
+from nbtensor.core.modes import is_aliased
 from nbtensor.core.op import Common
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.parameter_dict import Name, OwnParameters, as_parameters
@@ -26,7 +27,7 @@ class NameScope:
 
     def __enter__(self) -> NameScope:
         if not self._is_transparent:
-            symbols = name.Prefix(self.prefix).__enter__() if alias.is_installed() else None
+            symbols = name.Prefix(self.prefix).__enter__() if is_aliased() else None
             _open.scopes.append((self, symbols))
         return self
 
