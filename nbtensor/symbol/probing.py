@@ -142,7 +142,7 @@ def probe(rules: ShapeRules, op: Op, inputs: list[Any], outputs: Sequence[Partia
         return []  # even the rank depends on the unknown sizes
     if op.name in ("RNN", "CTCLoss"):
         return []  # a trial may unroll thousands of steps
-    if op.name in ("diag", "_linalg_extractdiag"):
+    if op.name in ("diag", "_linalg_extractdiag") or getattr(op, "keep_ratio", False):
         return []  # the smaller of two sizes is the same in all trials, and still unknown
     trials = _Probe(rules, op, inputs)
     low, high, is_small = trials.trial({}), trials.trial({}, _HIGH), len(trials.unknowns) <= _MAX_UNKNOWNS
