@@ -1,5 +1,6 @@
 """List files, in which each line has an image's index, its labels and its path, with tabs between them."""
 
+import csv
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -22,20 +23,19 @@ def read_list(path: str) -> dict[int, Listed]:
     images: dict[int, Listed] = {}
 
     def add(line: str) -> None:
-        fields = [field.strip() for field in line.split("\t")]
         try:
-            index, *labels, name = fields
+            index, *labels, name = map(str.strip, next(csv.reader([line.rstrip()], "excel-tab")))
             key, label = int(index), np.array([float(text) for text in labels])
-        except ValueError:
-            label = np.empty(0)
-        if not label.size or not np.isfinite(label).all():
+        except (ValueError, csv.Error):
+            label, name = np.empty(0), ""
+        lacks_path = line.rstrip(" ").endswith("\t") and not name.strip("+-.0123456789")
+        if lacks_path or not label.size or not np.isfinite(label).all():
             raise ValueError(f"expected an index, numbers as labels and a path, with tabs between, not {line[:80]!r}")
         if key in images:
             raise ValueError(f"the index {key} appears twice")
         images[key] = Listed(label, name)
 
-    for _ in read_lines(path, add):
-        pass
+    read_lines(path, add)
     return images
 
 

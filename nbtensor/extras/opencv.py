@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,10 @@ BY_SIZE, AT_RANDOM = 9, 10
 
 _RESIZED_DTYPES = tuple(map(np.dtype, ("u1", "u2", "i2", "f4", "f8")))
 
+_first_process = os.getpid()
+# During a fork, the module `cv2` and the number of threads that it had.
+_stopped: list[tuple[Any, int]] = []
+
 
 @functools.cache
 def library() -> Any:
@@ -26,14 +31,26 @@ def library() -> Any:
         import cv2
     except ImportError as error:
         raise MXNetError(f"working with images needs OpenCV: pip install 'nbtensor[images]' ({error})") from None
-    counts: list[int] = []
+    if os.getpid() != _first_process:
+        cv2.setNumThreads(1)  # forked workers already share the cores among themselves
+    return cv2
 
-    def stop_pool() -> None:  # a child would wait for ever on threads that it does not have
-        counts.append(cv2.getNumThreads())
+
+def _stop_pool() -> None:
+    """A forked child would inherit OpenCV's pool without its threads, and could wait for them for ever."""
+    cv2: Any = sys.modules.get("cv2")
+    if hasattr(cv2, "setNumThreads"):
+        _stopped.append((cv2, cv2.getNumThreads()))
         cv2.setNumThreads(1)
 
-    os.register_at_fork(before=stop_pool, after_in_parent=lambda: cv2.setNumThreads(counts.pop()))
-    return cv2
+
+def _restart_pool() -> None:
+    if _stopped:
+        cv2, count = _stopped.pop()
+        cv2.setNumThreads(count)
+
+
+os.register_at_fork(before=_stop_pool, after_in_parent=_restart_pool)
 
 
 @contextlib.contextmanager
@@ -63,8 +80,8 @@ def decode_with_flags(encoded: Any, flags: int, source: str) -> Pixels:
     return pixels
 
 
-def decode(encoded: Any, channels: int, source: str, to_rgb: bool = True) -> Pixels:
-    """8-bit pixels with 1, 3 or 4 channels. An EXIF rotation is not applied, since labels refer to stored pixels."""
+def decode(encoded: Any, channels: int, source: str, to_rgb: bool = True, upright: bool = False) -> Pixels:
+    """8-bit pixels with 1, 3 or 4 channels. With `upright`, an EXIF rotation is applied, unless there are 4."""
     cv2 = library()
     if channels == 4:
         pixels = with_channels(decode_with_flags(encoded, cv2.IMREAD_UNCHANGED, source))
@@ -73,8 +90,8 @@ def decode(encoded: Any, channels: int, source: str, to_rgb: bool = True) -> Pix
             alpha = pixels[:, :, 3] >> 8 if pixels.shape[2] == 4 and pixels.dtype == np.uint16 else 255
             return np.dstack([opaque, np.full(opaque.shape[:2], alpha, np.uint8)])
         return cv2.cvtColor(pixels, cv2.COLOR_BGRA2RGBA)
-    flags = (cv2.IMREAD_COLOR if channels == 3 else cv2.IMREAD_GRAYSCALE) | cv2.IMREAD_IGNORE_ORIENTATION
-    pixels = decode_with_flags(encoded, flags, source)
+    flags = cv2.IMREAD_COLOR if channels == 3 else cv2.IMREAD_GRAYSCALE
+    pixels = decode_with_flags(encoded, flags if upright else flags | cv2.IMREAD_IGNORE_ORIENTATION, source)
     return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels) if channels == 3 and to_rgb else with_channels(pixels)
 
 

@@ -3,8 +3,8 @@
 import os
 import struct
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from nbtensor.core.errors import FormatError, InvalidArgument, WrongType
 from nbtensor.io.charsets import decoded
@@ -15,8 +15,6 @@ MAX_RECORD_BYTES = 2**29 - 1
 
 _FRAME = struct.Struct("<4sI")  # the magic number, then the kind of part in 3 bits and its length in 29
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
-
-Entry = TypeVar("Entry")
 
 
 def as_path(path: Any, what: str) -> str:
@@ -82,17 +80,23 @@ class RecordFile:
                 raise FormatError(f"{self.place(offset, record)}: {cause}")
         return parts, at
 
+    def _is_boundary(self, offset: int) -> bool:
+        """Whether a record starts there, or the file ends."""
+        return offset <= self.size() and MAGIC.startswith(os.pread(self._file.fileno(), 4, offset))
+
     def read(self, offset: int, record: object = None) -> tuple[bytes, int]:
         """The record at an offset, and the offset of the next."""
         parts, end = self._parts(offset, record)
-        data = [os.pread(self._file.fileno(), length + 8, start) for start, length in parts]
-        # A wrong length that stays inside the file shows in what follows the record.
-        length = parts[-1][1]
-        following = data[-1][length + -length % 4 :][:4]
-        if len(data[-1]) < length or not MAGIC.startswith(following):
-            cause = "the file is damaged there, since no record starts where this one ends"
+        last_start, length = parts[-1]
+        tail = os.pread(self._file.fileno(), end + _FRAME.size - last_start, last_start)
+        following = tail[end - last_start :]
+        # A wrong length shows in what follows. If only the next magic number is damaged, its length still fits.
+        next_end = end + _FRAME.size + (int.from_bytes(following[4:], "little") % 2**29 + 3) // 4 * 4
+        if len(tail) < length or not (MAGIC.startswith(following[:4]) or self._is_boundary(next_end)):
+            cause = f"its length is damaged, or else the start of the next record, at byte {end}"
             raise FormatError(f"{self.place(offset, record)}: {cause}")
-        return MAGIC.join([part[:length] for part, (_, length) in zip(data, parts, strict=True)]), end
+        earlier = [os.pread(self._file.fileno(), size, start) for start, size in parts[:-1]]
+        return MAGIC.join([*earlier, tail[:length]]), end
 
     def offsets(self) -> list[int]:
         """Where each record starts."""
@@ -104,21 +108,20 @@ class RecordFile:
         return found
 
 
-def read_lines(path: str, parse: Callable[[str], Entry]) -> Iterator[Entry]:
-    """What `parse` makes of each line that is not blank. A ValueError from it gets the file's name and the line."""
+def read_lines(path: str, add: Callable[[str], None]) -> None:
+    """Call `add` with each line that is not blank. A ValueError from it gets the file's name and the line."""
 
-    def parse_chunk(text: bytes) -> tuple[list[Entry], int]:
-        entries, lines = [], text.splitlines()
+    def parse_chunk(text: bytes) -> tuple[None, int]:
+        lines = text.splitlines()
         for number, line in enumerate(lines):
             try:
-                if content := (line.decode() if line.isascii() else decoded(line)).strip(" \t\x1a"):
-                    entries.append(parse(content))
+                if (content := line.decode().rstrip("\x1a") if line.isascii() else decoded(line)).strip():
+                    add(content)
             except ValueError as error:
                 raise BadLine(str(error), number) from None
-        return entries, len(lines)
+        return None, len(lines)
 
-    for entries in TextFile(path).parsed(parse_chunk):
-        yield from entries
+    list(TextFile(path).parsed(parse_chunk))
 
 
 def read_index(path: str, key_type: Callable[[str], Any] = int) -> dict[Any, int]:
@@ -126,14 +129,16 @@ def read_index(path: str, key_type: Callable[[str], Any] = int) -> dict[Any, int
     index: dict[Any, int] = {}
 
     def add(line: str) -> None:
-        text, _, offset = (part.strip() for part in line.rpartition("\t"))
+        text, _, offset = (part.strip() for part in line.rstrip().rpartition("\t"))
         if not text or not offset.isdecimal() or int(offset) >= 2**63:
             raise ValueError(f"expected a key, a tab and an offset in bytes, but found {line[:80]!r}")
-        key = key_type(text)
+        try:
+            key = key_type(text)
+        except ValueError:
+            raise ValueError(f"the key {text[:80]!r} is not of the key_type {key_type.__name__}") from None
         if key in index:
             raise ValueError(f"the key {key!r} appears twice")
         index[key] = int(offset)
 
-    for _ in read_lines(path, add):
-        pass
+    read_lines(path, add)
     return index

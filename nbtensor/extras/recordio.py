@@ -134,6 +134,8 @@ class MXIndexedRecordIO(MXRecordIO):
     def open(self) -> None:
         """Start at the beginning of both files. A writer empties them."""
         index = {} if self.writable else read_index(self.idx_path, self.key_type)
+        if not index and not self.writable and os.path.getsize(self.uri):
+            raise FormatError(f"{self.idx_path} is empty, although {self.uri} is not")
         super().open()
         self.idx, self.keys = index, list(index)
 

@@ -15,6 +15,7 @@ from nbtensor.extras import colors
 from nbtensor.extras.image import functions
 from nbtensor.extras.image.functions import Size, as_floats, like
 from nbtensor.extras.image_operators import flip_left_right
+from nbtensor.operators.linalg.dot import dot
 
 _TO_YIQ = np.array([colors.LUMINANCE, [0.596, -0.274, -0.321], [0.211, -0.523, 0.311]])
 _FROM_YIQ = np.array([[1.0, 0.956, 0.621], [1.0, -0.272, -0.647], [1.0, -1.107, 1.705]])
@@ -192,7 +193,7 @@ class HueJitterAug(_WithSettings):
     def __call__(self, src: Tensor) -> Tensor:
         src, angle = _colored(src), random.uniform(-self.hue, self.hue) * math.pi
         turn = [[1, 0, 0], [0, math.cos(angle), -math.sin(angle)], [0, math.sin(angle), math.cos(angle)]]
-        return src if src.shape[2] == 1 else src.dot(like(src, (_FROM_YIQ @ turn @ _TO_YIQ).T))
+        return src if src.shape[2] == 1 else dot(src, like(src, (_FROM_YIQ @ turn @ _TO_YIQ).T))
 
 
 class ColorJitterAug(RandomOrderAug):

@@ -51,7 +51,7 @@ class DetRandomSelectAug(DetAugmenter):
 
     def __init__(self, aug_list: Sequence[DetAugmenter] | DetAugmenter, skip_prob: float = 0) -> None:
         super().__init__()
-        self.aug_list = list(aug_list) if isinstance(aug_list, list | tuple) else [aug_list]
+        self.aug_list: list[Any] = list(aug_list) if isinstance(aug_list, list | tuple) else [aug_list]
         if not all(isinstance(step, DetAugmenter) for step in self.aug_list):
             raise InvalidArgument("DetRandomSelectAug chooses among DetAugmenters; wrap others in DetBorrowAug")
         self.skip_prob = skip_prob if self.aug_list else 1

@@ -61,6 +61,7 @@ def imdecode(buf: Any, flag: int = 1, to_rgb: bool = True, out: Tensor | None = 
     """A uint8 image of shape (height, width, channels), from the bytes of its file.
 
     `flag` is 1 for three channels, which are RGB unless `to_rgb` is off, and 0 for one grey channel.
+    As in MXNet, an EXIF rotation is not applied.
     """
     buf = buf.asnumpy() if isinstance(buf, Tensor) else buf
     if not isinstance(buf, bytes | bytearray | memoryview | np.ndarray) or getattr(buf, "itemsize", 1) != 1:

@@ -25,7 +25,7 @@ from nbtensor.io.batches import DataBatch, DataDesc, WholeBatchIter, as_count
 from nbtensor.ndarray.conversion import from_numpy
 
 
-def part_of(items: Sequence[Any], num_parts: int, part_index: int) -> Any:
+def part_of(items: Any, num_parts: int, part_index: int) -> Any:
     """One of `num_parts` runs that cover `items`, and whose lengths differ by 1 at most."""
     if not 0 <= as_int(part_index, "part_index") < as_count(num_parts, "num_parts"):
         raise InvalidArgument(f"part_index must be from 0 to {num_parts - 1}, not {part_index}")
@@ -101,7 +101,9 @@ class ImageIter(WholeBatchIter):
                 self._offsets = {self._unpack(key)[0].id: offset for key, offset in self._offsets.items()}
         if self._records and (absent := (self.imglist or {}).keys() - self._offsets.keys()):
             raise FormatError(f"{list_path or 'imglist'} has the index {min(absent)}, which {records} lacks")
-        return list(self._offsets if self.imglist is None else self.imglist)
+        if not (keys := list(self._offsets if self.imglist is None else self.imglist)):
+            raise FormatError(f"{list_path or ('imglist' if rows is not None else index or records)} has no images")
+        return keys
 
     def _unpack(self, key: int) -> tuple[Any, bytes]:
         assert self._records is not None
@@ -236,7 +238,7 @@ class ImageDetIter(ImageIter):
         kwargs |= {"data_name": data_name, "label_name": label_name, "last_batch_handle": last_batch_handle}
         paths = path_imgrec, path_imglist, path_root, path_imgidx
         super().__init__(batch_size, data_shape, 1, *paths, shuffle, part_index, num_parts, aug_list, imglist, **kwargs)
-        shapes = [self._parse_label(label).shape for label in self._all_labels()] or [(1, 5)]
+        shapes = [self._parse_label(label).shape for label in self._all_labels()]
         self.label_shape: Shape = max(1, *[count for count, _ in shapes]), shapes[0][1]
         self.reshape(label_shape=self.label_shape)
 

@@ -8,13 +8,14 @@ from nbtensor.core.arguments import FLOAT32, DType, Shape, ShapeLike, as_bool, a
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply1
 from nbtensor.core.errors import InvalidArgument, MXNetError
-from nbtensor.core.op import OMITTED, Common, Op, builds, kernel
+from nbtensor.core.op import OMITTED, Common, Op, PartialShape, builds, kernel
 from nbtensor.core.plan import Plan
+from nbtensor.core.random_keys import next_key
 from nbtensor.core.spec import Spec
 from nbtensor.core.step import Step
 from nbtensor.extras import opencv
+from nbtensor.operators.elementwise.pointwise import unify
 from nbtensor.operators.lookup.indexing import where
-from nbtensor.operators.random.sampling import uniform
 from nbtensor.operators.shape.reshaping import move_axis, view_as
 from nbtensor.operators.shape.slicing import reverse, slice_axis
 from nbtensor.operators.vision.sliding import as_count
@@ -143,13 +144,27 @@ class _FlipTopBottom(_FlipLeftRight):
 
 
 class _RandomFlipLeftRight(Op):
+    """A second output tells the gradient what was drawn. A composite would need a kernel compiled for uint8."""
+
     name = "_image_random_flip_left_right"
     axis: ClassVar[int] = 1
 
-    def expand(self, x: Tensor) -> Tensor:
+    def infer_shape(self, x: Spec) -> list[Shape]:
         check_image(x.shape)
-        coin, row = uniform(ctx=x.ctx) < 0.5, (1, x.size)
-        return view_as(where(coin, view_as(reverse(x, self.axis), row), view_as(x, row)), x.shape)
+        return [x.shape, (1,)]
+
+    def complete(self, inputs: list[PartialShape], outputs: list[PartialShape]) -> None:
+        inputs[0] = outputs[0] = unify(inputs[0], outputs[0])
+
+    @kernel()
+    def dense(self, plan: Plan, x: Buffer) -> tuple[Buffer, Buffer]:
+        flips, backend = next_key(plan.spec.ctx) % 2, plan.backend
+        region = tuple(range(size)[:: -1 if axis == self.axis else 1] for axis, size in enumerate(x.shape))
+        return backend.take_region(x, region) if flips else backend.copy(x), backend.full((1,), plan.dtype, flips)
+
+    def gradient(self, step: Step, grads: list[Tensor], x: Tensor) -> list[Tensor | None]:
+        choices = [view_as(grad, (1, x.size)) for grad in (reverse(grads[0], self.axis), grads[0])]
+        return [view_as(where(step.result(1), *choices), x.shape)]
 
 
 class _RandomFlipTopBottom(_RandomFlipLeftRight):

@@ -119,7 +119,8 @@ class CIFAR10(_Published):
 
     def _unpack(self, names: Sequence[str]) -> None:
         """Take files out of the archive, whichever of its folders they are in."""
-        path, absent = self._fetch(*self._digests, list(self._digests)), set(names)
+        (archive_name,) = self._digests
+        path, absent = self._fetch(archive_name, [archive_name]), set(names)
         try:
             with tarfile.open(path) as archive:
                 for member in archive:

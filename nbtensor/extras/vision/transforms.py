@@ -57,7 +57,7 @@ class RandomApply(Sequential):
         self.transforms = transforms if callable(transforms) else Compose(transforms)
         self.p = _as_probability(p, "p")
 
-    def forward(self, x: Any) -> Any:  # type: ignore[override]
+    def forward(self, x: Any) -> Any:
         """The image, changed or not."""
         return self.transforms(x) if random.random() < self.p else x
 
