@@ -108,10 +108,12 @@ def test_cifar_is_unpacked_and_checked(tmp_path):
     with pytest.raises(FormatError, match=r"does not hold train\.bin"):
         vision.CIFAR100(tmp_path)
     (tmp_path / "test.bin").unlink()
-    path.write_bytes(path.read_bytes()[:3000])
-    with pytest.raises(FormatError, match=r"tar\.gz is truncated"):
-        vision.CIFAR100(tmp_path, train=False)
-    assert not (tmp_path / "test.bin").exists()
+    whole = path.read_bytes()
+    for damaged in (whole[:3000], whole[:3000] + bytes([whole[3000] ^ 1]) + whole[3001:]):
+        path.write_bytes(damaged)
+        with pytest.raises(FormatError, match=r"tar\.gz is truncated or corrupt"):
+            vision.CIFAR100(tmp_path, train=False)
+        assert not (tmp_path / "test.bin").exists()
     for data, cause in (cifar([1, 2])[:-1], " is truncated: it ends in record 1"), (cifar([1, 10]), ", record 1"):
         write_files(tmp_path, {"test_batch.bin": data})
         with pytest.raises(FormatError, match=f"test_batch.bin{cause}"):

@@ -1,5 +1,6 @@
 """Data sets whose examples are a uint8 image of shape (height, width, channels) and a label."""
 
+import gzip
 import os
 import shutil
 import tarfile
@@ -13,7 +14,7 @@ import numpy as np
 from nbtensor import base
 from nbtensor.core.context import cpu
 from nbtensor.core.errors import FormatError, MXNetError, user_frame
-from nbtensor.core.files import FilePath, atomic_write
+from nbtensor.core.files import FilePath, atomic_write, save_together
 from nbtensor.extras.image.functions import channels_of, decode_from, imread
 from nbtensor.extras.mnist_files import read_mnist
 from nbtensor.extras.opencv import Pixels
@@ -121,14 +122,19 @@ class CIFAR10(_Published):
         """Take files out of the archive, whichever of its folders they are in."""
         (archive_name,) = self._digests
         path, absent = self._fetch(archive_name, [archive_name]), set(names)
-        try:
-            with tarfile.open(path) as archive:
+
+        def write() -> None:
+            with gzip.open(path) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
                 for member in archive:
                     if (name := os.path.basename(member.name)) in absent and (content := archive.extractfile(member)):
                         with atomic_write(os.path.join(self._root, name)) as file:
                             shutil.copyfileobj(content, file)
                         absent.remove(name)
-        except (tarfile.TarError, EOFError, zlib.error) as error:
+                stream.read()  # the checksum is at the end
+
+        try:
+            save_together(write)
+        except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise FormatError(f"{path} is truncated or corrupt, and cannot be unpacked: {error}") from None
         if absent:
             raise FormatError(f"{path} does not hold {min(absent)}")
