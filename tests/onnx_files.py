@@ -1,10 +1,10 @@
 """Exported files, run in ONNX Runtime and compared with their blocks."""
 
 import numpy as np
-import onnx
 import onnxruntime
 
 import nbtensor.onnx
+import onnx
 from nbtensor import gluon
 from nbtensor.gluon.nesting import values_in
 
@@ -39,7 +39,9 @@ class Exported:
         self.shapes = [port.shape for port in self.session.get_inputs()]
 
     def run(self, *arrays):
-        return self.session.run(None, {x.name: array for x, array in zip(self.session.get_inputs(), arrays, strict=True)})
+        return self.session.run(
+            None, {x.name: array for x, array in zip(self.session.get_inputs(), arrays, strict=True)}
+        )
 
     def __call__(self, *inputs):
         return self.run(*[part for x in values_in(inputs) for part in parts_of(x)])

@@ -27,7 +27,7 @@ def export(block: Block, example_inputs: Any, path: FilePath) -> None:
     arrays: list[Any] = []
     arguments = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
     layout = flatten((arguments, {}), arrays)
-    strays = [x for x in (*arrays, *constants_in(layout)) if not isinstance(x, Array) and getattr(x, "ndim", 0)]
+    strays = [x for x in constants_in(layout) if getattr(x, "shape", ())]  # such as NumPy arrays
     if strays or not arrays or not all(isinstance(x, Array) for x in arrays):
         found = type((strays or [example_inputs])[0]).__name__
         raise WrongType(f"example_inputs must be an NDArray or a tuple of them, but got a {found}; see nd.array")

@@ -4,19 +4,21 @@ Python code can do anything with a size that it reads. So the block is traced an
 stays free only if one graph is all of those translations. Any other axis has a fixed size, which runtimes check.
 """
 
+import contextlib
 import itertools
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from nbtensor.core.errors import MXNetError
+from nbtensor.core.errors import MXNetError, user_frame
 from nbtensor.core.spec import CSR, Spec, spec_of
 from nbtensor.gluon.base_block import Block
 from nbtensor.gluon.nesting import Layout
 from nbtensor.gluon.rnn import RecurrentCell
 from nbtensor.onnx.graph import Graph
-from nbtensor.onnx.merging import merged
+from nbtensor.onnx.merging import NoFormula, merged
 from nbtensor.onnx.tracing import Listing, SizeMatters, lined_up, listing_of
 from nbtensor.onnx.translation import Interface, translate
 
@@ -25,18 +27,14 @@ Place = tuple[int, int]
 Group = tuple[Place, ...]
 Shapes = tuple[tuple[int, ...], ...]
 
-# Past any size at which a forward is likely to change its ways, as `x[:1000]` and `min(len(x), 512)` do.
-_LARGE = 2**17
+# Past any size at which a forward is likely to change its ways, as `x[:1000]` and `min(len(x), 512)` do. It has
+# many divisors, so that it and the size before it show where a quotient is rounded.
+_LARGE = 151_200
 _FEWEST_SIZES, _MOST_GROUPS_TRIED = 4, 64
 
 
-def _resized(shapes: Shapes, sizes: Mapping[Group, int]) -> Shapes:
-    new = {place: size for group, size in sizes.items() for place in group}
+def _replaced(shapes: Shapes, new: Mapping[Place, int]) -> Shapes:
     return tuple(tuple(new.get((at, axis), size) for axis, size in enumerate(shape)) for at, shape in enumerate(shapes))
-
-
-def _size(shapes: Shapes, group: Group) -> int:
-    return shapes[group[0][0]][group[0][1]]
 
 
 def _subsets(places: Sequence[Place]) -> list[Group]:
@@ -62,10 +60,21 @@ class _Search:
         self._labels = {id(array): name for name, parameter in parameters for array in parameter._arrays.values()}
         self._graphs: dict[tuple[Shapes, int], Graph] = {}
         self._shared: dict[Hashable, Any] = {}
+        self._ratios: dict[Place, int] = {}  # the size of an axis over that of its group, where they differ
+
+    def _size(self, group: Group) -> int:
+        at, axis = group[0]
+        return self.base[at][axis] // self._ratios.get(group[0], 1)
+
+    def _resized(self, sizes: Mapping[Group, int]) -> Shapes:
+        new = {place: size * self._ratios.get(place, 1) for group, size in sizes.items() for place in group}
+        return _replaced(self.base, new)
 
     def _listing(self, shapes: Shapes) -> Listing | None:
         if shapes not in self._listings:
-            specs = [spec_of(new, x.dtype, x.stype, x.ctx, x.is_mask) for new, x in zip(shapes, self._specs, strict=True)]
+            specs = [
+                spec_of(new, x.dtype, x.stype, x.ctx, x.is_mask) for new, x in zip(shapes, self._specs, strict=True)
+            ]
             try:
                 with warnings.catch_warnings(action="ignore"):  # the example has given them
                     self._listings[shapes] = listing_of(self._block, self._layout, specs)
@@ -84,8 +93,8 @@ class _Search:
         return merged([self._graphs[shapes, id(model)] for shapes in listings])
 
     def _can_grow(self, group: Group) -> bool:
-        size = _size(self.base, group)
-        return any(self._listing(_resized(self.base, {group: other})) for other in (2 * size, size + 1) if other)
+        size = self._size(group)
+        return any(self._listing(self._resized({group: other})) for other in (2 * size, size + 1) if other)
 
     def groups(self) -> list[Group]:
         """The smallest groups of axes that the block lets change, leading axes first."""
@@ -95,7 +104,7 @@ class _Search:
                 equal[size].append((at, axis))
         if 1 in equal:  # an axis of size 1 may seem to change alone, only because the others are broadcast
             equal[1] = [*next(filter(self._can_grow, _subsets(equal[1])[::-1]), ())]
-            self.base = _resized(self.base, {tuple(equal[1]): 2})
+            self.base = self._resized({tuple(equal[1]): 2})
         groups: list[Group] = []
         for places in filter(None, equal.values()):
             taken: set[Place] = set()
@@ -103,36 +112,42 @@ class _Search:
                 if taken.isdisjoint(group) and self._can_grow(group):
                     groups.append(group)
                     taken.update(group)
+        # The first axes may also be multiples of one batch size, as with three negatives for each sample in a vector.
+        left = {(at, 0): shape[0] for at, shape in enumerate(self.base) if shape and shape[0]}
+        left = {place: size for place, size in left.items() if not any(place in group for group in groups)}
+        self._ratios = {place: size // math.gcd(*left.values()) for place, size in left.items()}
+        groups += filter(self._can_grow, [tuple(left)] if left else [])
         return sorted(groups, key=lambda group: min(place[::-1] for place in group))
 
     def trials(self, group: Group) -> list[Shapes]:
         """Shapes that show that the group is free, or none if the block takes too few. Raises `SizeMatters`."""
-        size = max(_size(self.base, group), 1)
-        tried: list[Shapes] = []
-        # The small ones come first, since a forward that loops over the axis would take very long at the last.
-        rounds = [size + 1, 2 * size], [1, 2, 3, 4, 5, 3 * size, 21 * size], [(_LARGE // size + 2) * size]
-        for sizes in rounds:
-            tried += filter(self._listing, [_resized(self.base, {group: other}) for other in sizes])
-            self.graph_for([self.base, *tried])
-        return tried if len(set(tried)) >= _FEWEST_SIZES else []
+        size = max(self._size(group), 1)
+        tried, large = [self.base], (_LARGE // size + 2) * size
+        for sizes in [size + 1, 2 * size], [1, 2, 3, 4, 5, 3 * size, 21 * size], [_LARGE - 1, _LARGE, large]:
+            # The small ones are judged first, since a forward that loops over the axis would take long at the others.
+            with contextlib.suppress(NoFormula):
+                self.graph_for(tried)
+            tried += filter(self._listing, [self._resized({group: other}) for other in sizes])
+        self.graph_for(tried)
+        return tried if len(set(tried)) > _FEWEST_SIZES else []
 
     def joint_graph(self, trials: Mapping[Group, list[Shapes]]) -> Graph:
         """A graph in which all these groups are free. Axes that are not have the sizes of the example."""
-        sizes = [(group, _size(self.base, group), number) for number, group in enumerate(trials)]
+        sizes = [(group, self._size(group), number) for number, group in enumerate(trials)]
         together = [
-            _resized(self.base, dict.fromkeys(trials, 1)),
-            _resized(self.base, {group: size + 7 + number for group, size, number in sizes}),
-            _resized(self.base, {group: size * (2 + number) for group, size, number in sizes}),
+            self._resized(dict.fromkeys(trials, 1)),
+            self._resized({group: size + 7 + number for group, size, number in sizes}),
+            self._resized({group: size * (2 + number) for group, size, number in sizes}),
         ]
         free = {place for group in trials for place in group}
         fixed = {
-            ((at, axis),): size
+            (at, axis): size
             for at, shape in enumerate(self.example)
             for axis, size in enumerate(shape)
             if (at, axis) not in free
         }
         tried = itertools.chain([self.base, self.example], together, *trials.values())
-        return self.graph_for([_resized(shapes, fixed) for shapes in tried])
+        return self.graph_for([_replaced(shapes, fixed) for shapes in tried])
 
 
 def _may_be_time(block: Block, first: Spec, free: Iterable[Group]) -> bool:
@@ -159,8 +174,10 @@ def graph_of(block: Block, layout: Layout, specs: Sequence[Spec], interface: Int
             break
         except SizeMatters as cause:
             causes[trials.popitem()[0]] = cause
-    for group, reason in causes.items():
-        if (0, 0) in group and not _may_be_time(block, specs[0], trials):
-            name = type(block).__name__
+    if not any((0, 0) in group for group in trials) and not _may_be_time(block, specs[0], trials):
+        name = type(block).__name__
+        if reason := next((cause for group, cause in causes.items() if (0, 0) in group), None):
             raise MXNetError(f"cannot export this {name} with a free batch size: at another one, {reason}")
+        problem = f"this {name} fails for other batch sizes, so its ONNX file takes only that of the example"
+        warnings.warn(problem, stacklevel=user_frame()[2])
     return graph

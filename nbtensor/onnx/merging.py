@@ -13,6 +13,10 @@ from nbtensor_ops.backend import HostArray
 _MOST_FOLLOWING = 16
 
 
+class NoFormula(SizeMatters):
+    """A number differs between the twins in a way that they do not explain. More of them may."""
+
+
 def _are_equal(a: HostArray, b: HostArray) -> bool:
     return a is b or (a.shape == b.shape and a.tobytes() == b.tobytes()) or np.array_equal(a, b)
 
@@ -65,7 +69,7 @@ class _Merger:
                 elements.append(formula)
                 self._needed.update(tensor for tensor, _ in formula.axes)
             else:
-                raise SizeMatters(f"{constant.user} gets a number that follows the size by no simple formula")
+                raise NoFormula(f"{constant.user} gets a number that follows the size by no simple formula")
         return elements
 
     def _add_constant(self, name: str, constant: Constant, elements: list[Formula | float] | None) -> None:

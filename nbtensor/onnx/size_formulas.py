@@ -46,12 +46,14 @@ def _linear(x: Value, slope: float, offset: float) -> Value:
 def _quotient(xs: Series, ys: Series) -> Function | None:
     """`(a * x + b) // d`, if the numbers leave no doubt about `b`."""
     (first_x, first_y), (last_x, last_y) = min(pairs := [*zip(xs, ys, strict=True)]), max(pairs)
-    slope = Fraction(last_y - first_y, last_x - first_x).limit_denominator(_LARGEST_DIVISOR)
-    a, d = slope.as_integer_ratio()
-    offsets = {y * d - a * x for x, y in pairs}
-    b = max(offsets)
-    if offsets != {0} and b - min(offsets) != d - 1:
+    for d in range(1, _LARGEST_DIVISOR + 1):
+        a = round(Fraction(d * (last_y - first_y), last_x - first_x))
+        offsets = {y * d - a * x for x, y in pairs}
+        if offsets == {0} or (a and max(offsets) - min(offsets) == d - 1):
+            break
+    else:
         return None
+    b = max(offsets)
     if d == 1:
         return lambda x: _linear(x, a, b)
     return lambda x: ((total := _linear(x, a, b)) - total.op("Mod", d)) / d  # Div alone rounds towards zero
@@ -65,7 +67,7 @@ def _clipped(xs: Series, ys: Series) -> Function | None:
         high = max(ys) if max(xs) + b > max(ys) else 2**62
         # One point on the slope would also fit a jump, and put it in the wrong place.
         if sum(x + b == y for x, y in pairs) > 1 and all(min(max(x + b, low), high) == y for x, y in pairs):
-            return lambda x: _linear(x, 1, b).clip(low, high)  # noqa: B023
+            return lambda x: _linear(x, 1, b).clip(low, high)
     return None
 
 
@@ -78,7 +80,7 @@ def _curve(xs: Series, ys: Series, precision: float) -> Function | None:
             a = (z[last] - z[first]) / (x[last] - x[first])
             b = z[first] - a * x[first]
             if np.allclose(sign * bend(a * x + b), y, rtol=precision, atol=0):
-                return lambda size: _linear(bend_value(_linear(size.astype(FLOAT64), a, b)), sign, 0)  # noqa: B023
+                return lambda size: _linear(bend_value(_linear(size.astype(FLOAT64), a, b)), sign, 0)
     return None
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from nbtensor.core.array import Tensor
 from nbtensor.core.dispatch import _Densify, expand
 from nbtensor.core.errors import MXNetError, NeedsValues
-from nbtensor.core.graph import ancestors
+from nbtensor.core.graph import Entry, ancestors
 from nbtensor.core.modes import Scope
 from nbtensor.core.op import Op
 from nbtensor.core.spec import DENSE, Spec
@@ -90,18 +90,16 @@ def _listing(block: Block, run: Any, layout: Layout, specs: Sequence[Spec]) -> L
     inputs = [trace.variable(spec) for spec in specs]
     with _attributes_kept(block), Scope(False, False), specs[0].ctx, trace.active():
         heads = [trace.entry_of(out) for out in values_in(run(*as_arguments(layout, inputs)))]
-    nodes = dict.fromkeys([*trace.variables[: len(specs)], *ancestors(heads)])
-    numbers = {node: number for number, node in enumerate(nodes)}
-    steps = [
-        Step(
-            node.op or trace.captured.get(node),
-            tuple([(numbers[source], index) for source, index in node.inputs]),
-            node.plan.outputs,
-            trace.wholes.get(node, ""),
-        )
-        for node in nodes
-    ]
-    return Listing(steps, [(numbers[node], index) for node, index in heads])
+    steps: list[Step] = []
+    places: dict[Entry, tuple[int, int]] = {}
+    for node in dict.fromkeys([*trace.variables[: len(specs)], *ancestors(heads)]):
+        sources = tuple([places[entry] for entry in node.inputs])
+        if node.op and node.op.name == "_copy":  # a composite adds one at those sizes at which it does nothing
+            places[node, 0] = sources[0]
+            continue
+        places |= {(node, index): (len(steps), index) for index in range(len(node.plan.outputs))}
+        steps.append(Step(node.op or trace.captured.get(node), sources, node.plan.outputs, trace.wholes.get(node, "")))
+    return Listing(steps, [places[head] for head in heads])
 
 
 def listing_of(block: Any, layout: Layout, specs: Sequence[Spec]) -> Listing:
@@ -121,7 +119,6 @@ def _idle(step: Step, spec: Spec) -> Step | None:
         "_take_region": {"spans": tuple(map(range, spec.shape))},
         "_view_as": {"shape": spec.shape},
         "_stretch": {"shape": spec.shape},
-        "_copy": {},
     }
     if not isinstance(op := step.source, Op) or op.name not in changes or step.ranks != [spec.ndim]:
         return None

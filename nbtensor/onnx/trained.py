@@ -51,7 +51,9 @@ def _sparse_input(graph: Graph, coding: SparseCoding, height: int) -> Entries:
     positions, is_known = search(ordered, keys)
     x = Entries(rows, positions, values, (height, len(ordered))).keeping(is_known)
     x = Entries(x.rows, graph.constant(columns).take(x.columns), x.values, x.shape).canonical
-    values = x.values if coding.scales is None else x.values / graph.constant(coding.scales).take(x.columns).astype(FLOAT64)
+    values = (
+        x.values if coding.scales is None else x.values / graph.constant(coding.scales).take(x.columns).astype(FLOAT64)
+    )
     return x.with_values(values.clip(-_LARGEST_VALUE, _LARGEST_VALUE).astype(FLOAT32))
 
 
@@ -70,7 +72,9 @@ class _ModelInterface(Interface):
         if not model.classes:
             graph.output("prediction", scores.flat() * model.scale + model.centre, shape[:1])
             return
-        best = scores.op("ArgMax", axis=1, keepdims=0) if model.task == MULTICLASS else (scores.flat() > 0).astype(INT64)
+        best = (
+            scores.op("ArgMax", axis=1, keepdims=0) if model.task == MULTICLASS else (scores.flat() > 0).astype(INT64)
+        )
         classes = graph.once(model.labels, lambda: np.array(model.classes, object))
         graph.output("prediction", graph.constant(classes).take(best), shape[:1])
         if model.task == BINARY:

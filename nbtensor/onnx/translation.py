@@ -88,12 +88,13 @@ def _applied(call: Call, inputs: Sequence[Operand]) -> list[Operand]:
         result = rule.sparse(call, *inputs)
     if result is None:
         result = rule.dense(call, *[_dense(x).widened() if rule.widens else _dense(x) for x in inputs])
-    # Outputs that only a gradient reads are left out.
-    outputs = [x.astype(spec.dtype) for x, spec in zip(result if type(result) is list else [result], call.outputs)]  # noqa: B905
-    if rule.is_pointwise and len(inputs) == 1 and isinstance(table := inputs[0], Value) and table.is_stored:
-        whole = Value(call.graph, _dense(outputs[0]).name, call.dtype, is_stored=True)
-        whole.rows_at = lambda ids: _dense(_applied(call, [table.take(ids)])[0])
-        return [whole]
+    results = result if isinstance(result, list) else [result]  # without those that only a gradient reads
+    outputs = [x.astype(spec.dtype) for x, spec in zip(results, call.outputs, strict=False)]
+    table, whole = inputs[0] if len(inputs) == 1 else None, outputs[0]
+    if rule.is_pointwise and isinstance(table, Value) and table.is_stored and isinstance(whole, Value):
+        return [
+            Value(call.graph, whole.name, whole.dtype, lambda at: _dense(_applied(call, [table.take(at)])[0]), True)
+        ]
     return outputs
 
 

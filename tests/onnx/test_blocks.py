@@ -67,11 +67,12 @@ def with_weights(x):
         lambda x: x + nd.ones((x.shape[0], 1)) + nd.arange(len(x)).reshape(-1, 1) + nd.array([len(x) / 3]),
         lambda x: nd.dot(x, x.T) * (1 - nd.eye(len(x))),
         lambda x: [x[:3], x[::-1], x[::2], x[-2:], x[-1], x[:, 1], x[: len(x) // 2], x[1:]],
+        lambda x: [x[-7:], x[:-30], x[:1000], x[len(x) // 8 :], x[(len(x) + 2) // 3 :], x[5:1:-2]],
         lambda x: nd.tile(x, (2, 1)).reshape(2 * len(x), 2, 2).repeat(len(x), 2),
         lambda x: x[nd.arange(len(x)), x.argmax(axis=1)],
         lambda x: x.sum(axis=1, keepdims=True).squeeze(),
     ],
-    ids=["reshape", "scalars", "sources", "square", "slices", "repeats", "pairs", "squeeze"],
+    ids=["reshape", "scalars", "sources", "square", "slices", "bounds", "repeats", "pairs", "squeeze"],
 )
 def test_forward_may_read_the_batch_size(forward, rows, tmp_path):
     file = Exported(forward, floats(rows, 4), tmp_path)
@@ -107,6 +108,17 @@ def test_inputs_of_one_row_are_not_taken_to_be_broadcast(tmp_path):
     file = Exported(lambda x, y: (x * y).sum(axis=0) / len(y), (floats(1, 3), floats(1, 1)), tmp_path)
     assert file.shapes[0][0] == file.shapes[1][0] == "data0_axis0"
     file.check(floats(5, 3), floats(5, 1))
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_an_input_may_have_a_multiple_of_the_batch_size(rows, tmp_path):
+    file = Exported(lambda x, y: x * y.reshape(len(x), 3), (floats(rows, 3), floats(3 * rows)), tmp_path)
+    file.check(floats(5, 3), floats(15))
+
+
+def test_a_block_that_takes_one_batch_size_gives_a_file_that_does(tmp_path):
+    with pytest.warns(UserWarning, match="takes only that of the example"):
+        assert Exported(lambda x: x + nd.ones((4, 3)), floats(4, 3), tmp_path).shapes == [[4, 3]]
 
 
 def test_two_batches_are_independent(tmp_path):

@@ -1,18 +1,18 @@
 """Every rule against ONNX Runtime, on the table of operator cases."""
 
-import functools
 import re
 
 import numpy as np
 import pytest
 
-from nbtensor import MXNetError, gluon, nd
-from nbtensor.core.op import OPERATORS
+from nbtensor import MXNetError, nd
 from nbtensor.gluon.nesting import flatten
 from nbtensor.onnx.rules import RULES
 from nbtensor.onnx.tracing import listing_of
 from onnx_files import Calling, Exported
-from operator_table import Case, Fixed, all_cases, sparse_variants
+from operator_table import all_cases, sparse_variants
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fails for other batch sizes")
 
 WITHOUT_RULE = {
     # They draw random numbers.

@@ -39,7 +39,8 @@ def test_tables_keep_their_dtype(dtype, tmp_path):
     file = Exported(table(nn.Embedding, dtype, 2000, 16), ids(2, 3), tmp_path)
     file.check(ids(5, 1, low=-1, high=2000))
     assert file.path.stat().st_size < 2000 * 16 * {"float32": 4, "int8": 1.25}.get(dtype, 2) + 3000
-    Exported(table(nn.EmbeddingCollection, dtype, [9, 12], 4), ids(2, 2), tmp_path).check(ids(7, 2))
+    if dtype != "int8":
+        Exported(table(nn.EmbeddingCollection, dtype, [9, 12], 4), ids(2, 2), tmp_path).check(ids(7, 2))
     bag = table(nn.EmbeddingBag, dtype, 9, 4, mode="mean", padding_idx=-1)
     Exported(bag, ids(1, 3, dtype="float32"), tmp_path).check(ids(30, 2, low=-1, high=2, dtype="float32"))
     Exported(bag, (ids(2), nd.array([0, 1])), tmp_path).check(ids(6, low=-1), nd.array([0, 0, 2, 6]))

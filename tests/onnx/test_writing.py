@@ -4,10 +4,10 @@ import subprocess
 import sys
 
 import numpy as np
-import onnx
 import pytest
 
 import nbtensor as mx
+import onnx
 from nbtensor import MXNetError, nd
 from nbtensor.gluon import nn
 from nbtensor.onnx import export, writing
@@ -31,7 +31,9 @@ def test_large_weights_go_to_a_second_file_that_moves_with_the_first(tmp_path, m
     file.check(nd.ones((5, 3)))
     folder = (tmp_path / "first").rename(tmp_path / "second")
     assert contents(folder).keys() == {"net.onnx", "net.onnx.data"} and len(contents(folder)["net.onnx"]) < 1000
-    stored = {x.name.split("/")[0]: onnx.numpy_helper.to_array(x) for x in onnx.load(folder / "net.onnx").graph.initializer}
+    stored = {
+        x.name.split("/")[0]: onnx.numpy_helper.to_array(x) for x in onnx.load(folder / "net.onnx").graph.initializer
+    }
     np.testing.assert_array_equal(stored["weight"], block.weight.data().asnumpy())
 
 
@@ -80,6 +82,8 @@ def test_a_refusal_names_the_cause_and_keeps_the_file(block, example, cause, tmp
 
 @pytest.mark.slow
 def test_the_extra_is_named_and_the_command_starts_without_it():
-    script = "import sys; sys.modules['onnx'] = None; from nbtensor.cli.main import main; sys.exit(main(['export', 'x']))"
+    script = (
+        "import sys; sys.modules['onnx'] = None; from nbtensor.cli.main import main; sys.exit(main(['export', 'x']))"
+    )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.startswith("nbtensor: error:") and "the extra `onnx`" in done.stderr

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime
 
+import onnx
 from nbtensor_bench.suite.convnets import Convolution, assemble
 from nbtensor_bench.suite.data import Problem, Step, in_turn
 from nbtensor_bench.suite.problems import BEST

@@ -87,7 +87,7 @@ _WITH_SCALAR = {
     **{f"_r{name}_scalar": name for name in ("div", "mod", "power")},
     **{"_plus_scalar": "add", "_minus_scalar": "sub", "_rminus_scalar": "sub"},
 }
-COPIES = ("_copy", "_copyto", "BlockGrad", "make_loss", "MakeLoss", "_contrib_gradientmultiplier", "_read_ahead")
+COPIES = ("_copyto", "BlockGrad", "make_loss", "MakeLoss", "_contrib_gradientmultiplier", "_read_ahead")
 
 
 def _as_float(x: Value) -> Value:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from nbtensor.onnx.ids import positions_of
 from nbtensor.onnx.rules.table import Call, rule
 
 # ONNX's operator, our gates in its order, and its attributes.
-_CELLS = {
+_CELLS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "lstm": ("LSTM", (0, 3, 1, 2), {}),
     "gru": ("GRU", (1, 0, 2), {"linear_before_reset": 1}),
     "rnn_tanh": ("RNN", (0,), {"activations": ["Tanh"]}),

@@ -9,6 +9,10 @@ from nbtensor.onnx.rules.table import Call, rule
 
 def _reduced(call: Call, x: Value, kind: str) -> Value:
     axes, rank = call.op.axes(call.inputs[0].ndim), call.inputs[0].ndim
+    if kind == "Sum" and not x.is_float:  # ONNX Runtime's ReduceSum rounds integers to float64
+        for axis in axes:
+            x = x.op("Pad", [1, 0], 0, [axis]).op("CumSum", x.graph.constant(axis, INT64)).part(-1, axis=axis)
+        return x.reshape(call.shape)
     result = x.reduce(kind, axes, call.op.keepdims)
     return result.reshape(call.shape) if len(axes) == rank else result
 

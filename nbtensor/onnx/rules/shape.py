@@ -111,7 +111,10 @@ def _arange(call: Call, *like: Value) -> Value:
 def _linspace(call: Call) -> Value:
     op, graph = call.op, call.graph
     gaps = graph.constant(op.num - op.endpoint, FLOAT64).op("Max", 1)
-    steps, start, stop = graph.arange(op.num).astype(FLOAT64), *[graph.constant(x, FLOAT64) for x in (op.start, op.stop)]
+    steps, start, stop = (
+        graph.arange(op.num).astype(FLOAT64),
+        *[graph.constant(x, FLOAT64) for x in (op.start, op.stop)],
+    )
     return steps.equals(gaps).where(stop, steps * ((stop - start) / gaps) + start)
 
 

@@ -147,9 +147,13 @@ def _take(call: Call, x: _Operand, ids: _Operand) -> Entries | None:
 def _gather_elements(call: Call, x: _Operand, positions: Value) -> Value | None:
     if isinstance(x, Value):
         return None
-    distinct, _, slots = call.graph.node("Unique", [call.graph.concat([positions.flat(), x.positions])], [INT64] * 3, {})
+    distinct, _, slots = call.graph.node(
+        "Unique", [call.graph.concat([positions.flat(), x.positions])], [INT64] * 3, {}
+    )
     count, terms = math.prod(call.shape), x.values.widened()
-    sums = call.graph.full(distinct.length(), 0, terms.dtype).op("ScatterElements", slots.part(count), terms, reduction="add")
+    sums = call.graph.full(distinct.length(), 0, terms.dtype).op(
+        "ScatterElements", slots.part(count), terms, reduction="add"
+    )
     return sums.take(slots.part(0, count)).reshape(call.shape)
 
 
@@ -182,7 +186,9 @@ def _with_data(call: Call, x: _Operand, values: Value) -> Entries:
 def _row_softmax(call: Call, x: _Operand) -> Entries:
     x = stored_entries(x, "row_softmax")
     values = x.values.widened()
-    peaks = call.graph.full(call.shape[:1], -math.inf, values.dtype).op("ScatterElements", x.rows, values, reduction="max")
+    peaks = call.graph.full(call.shape[:1], -math.inf, values.dtype).op(
+        "ScatterElements", x.rows, values, reduction="max"
+    )
     terms = (values - peaks.take(x.rows)).op("Exp")
     return x.with_values(terms / sums_at(terms, x.rows, call.shape[:1]).take(x.rows))
 

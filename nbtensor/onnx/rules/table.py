@@ -53,7 +53,7 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(*names: str, widens: bool = True, is_pointwise: bool = False) -> Callable[[Function], Function]:
-    """Enter a function as the rule of some operators. If it `widens`, it gets its inputs as `Value.widened` has them."""
+    """Enter a function as the rule of some operators. If it `widens`, its inputs are `Value.widened`."""
 
     def register(function: Function) -> Function:
         RULES.update({name: Rule(function, widens, is_pointwise) for name in names})
