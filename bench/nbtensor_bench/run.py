@@ -15,7 +15,7 @@ from nbtensor import MXNetError
 from nbtensor_bench import peers, report
 from nbtensor_bench.peers import OURS, PEERS, WorkerError, Workers
 from nbtensor_bench.report import Timings
-from nbtensor_bench.suite import operator_cases
+from nbtensor_bench.suite.sweep import lines as sweep_lines
 from nbtensor_bench.suite.problems import BENCHMARKS
 from nbtensor_bench.tables.measures import MEASURES, why_skipped
 
@@ -86,11 +86,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _chosen(options: argparse.Namespace) -> tuple[list[str], dict[str, str]]:
     """The benchmarks and measures to run, and the lines of the sweep with their peers."""
     if options.operators is None:
-        return (options.names, {}) if options.names else (list(_NAMES), operator_cases.lines([]))
+        return (options.names, {}) if options.names else (list(_NAMES), sweep_lines([]))
     for word in options.operators:
-        if not operator_cases.lines([word]):
+        if not sweep_lines([word]):
             raise MXNetError(f"no line of the operator sweep has {word!r} in its name")
-    return options.names, operator_cases.lines(options.operators)
+    return options.names, sweep_lines(options.operators)
 
 
 def _work(workers: Workers, library: str, name: str, options: argparse.Namespace) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from scipy import sparse, special
 
 from nbtensor_bench.report import signatures_agree
 from nbtensor_bench.suite.data import Data
-from nbtensor_bench.suite.operator_cases import lines
 from nbtensor_bench.suite.operator_steps import prepare, signature
+from nbtensor_bench.suite.sweep import lines
 
 SIZE = 0.004
 

@@ -218,3 +218,14 @@ def test_a_converted_block_keeps_its_statistics_in_float32(casts_params):
 def test_bad_lists_are_refused(options, message):
     with pytest.raises(mx.MXNetError, match=message):
         amp.convert_symbol(network(), **options)
+
+
+@pytest.mark.parametrize(("grad_req", "expected"), [("write", 3), ("add", 6)])
+def test_the_gradients_of_another_trainers_parameters_are_not_scaled(grad_req, expected):
+    own, other = parameter(3), parameter(5)
+    other.grad_req, trainer = grad_req, scaled_trainer([own])
+    for _ in range(2):
+        backward(trainer, lambda: own.data() * other.data())
+    assert other.grad().asnumpy().tolist() == [expected] * 2
+    trainer.step(1)
+    assert own.data().asnumpy().tolist() == [-2, -2]

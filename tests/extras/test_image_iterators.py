@@ -287,7 +287,7 @@ def test_mnist_iter(tmp_path):
     paths["image"].write_bytes(idx_bytes(IMAGES[..., 0]))
     paths["label"].write_bytes(idx_bytes(np.arange(7)))
     iterator = io.MNISTIter(**paths, batch_size=3, shuffle=False)
-    assert [epoch(iterator), epoch(iterator)] == [PADDED, PADDED]
+    assert [epoch(iterator), epoch(iterator)] == [PADDED[:2], PADDED[:2]]
     assert_array_equal(iterator.next().data[0].asnumpy(), PLANES[:3, :1] / 256, strict=True)
     batch = io.MNISTIter(**paths, batch_size=4, flat=True, num_parts=2, part_index=1, seed=2).next()
     order = batch.label[0].asnumpy().astype(int).tolist()

@@ -249,7 +249,7 @@ def test_an_initializer_among_a_layers_attributes_is_for_its_weight():
     data = sym.var("data")
     layer = sym.FullyConnected(data, num_hidden=2, name="fc", attr={"__init__": mx.init.Constant(3), "group": 1})
     net = gluon.SymbolBlock(layer, data)
-    net.initialize()
+    net.initialize("zeros")
     assert (layer.attr("group"), net(nd.ones((1, 2))).asnumpy().tolist()) == ("1", [[6, 6]])
 
 

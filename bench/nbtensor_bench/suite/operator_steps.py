@@ -8,7 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from nbtensor_bench.suite.data import Data, leaves
-from nbtensor_bench.suite.operator_cases import BACKWARD, Case, cases
+from nbtensor_bench.suite.sweep import BACKWARD, cases
+from nbtensor_bench.suite.sweep.case import Case
 
 # The error that is allowed, as a share of an array's norm.
 _TOLERANCE = 2e-4

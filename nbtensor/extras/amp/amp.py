@@ -7,8 +7,9 @@ from typing import Any
 from nbtensor.core.arguments import FLOAT16, FLOAT32, DTypeLike, as_choice, as_dtype
 from nbtensor.core.array import Tensor
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType
-from nbtensor.core.graph import ancestors
+from nbtensor.core.graph import Leaf, ancestors, tick
 from nbtensor.core.modes import Scope
+from nbtensor.core.writes import last_write
 from nbtensor.engine.tape import GraphCall, array_list
 from nbtensor.extras.amp.conversion import Condition, convert_hybrid_block, convert_model, convert_symbol
 from nbtensor.extras.amp.lists import symbol_bf16, symbol_fp16
@@ -88,6 +89,24 @@ def _scaled(loss: Tensor, scale: float) -> Tensor:
 
 
 @contextlib.contextmanager
+def _unscaled_elsewhere(losses: Sequence[Tensor], trainer: Trainer, scale: float) -> Iterator[None]:
+    """Take the factor out of the gradients that `trainer` does not step, since nothing else would."""
+    own = set(map(id, gradients_of(trainer._params)))
+    nodes = ancestors(loss._entry for loss in losses if loss._entry)
+    others = [node for node in nodes if isinstance(node, Leaf) and id(node.grad) not in own]
+    started_at = tick()
+    with Scope(False, None):
+        for grad in [leaf.grad for leaf in others if leaf.grad_req == "add"]:
+            grad *= scale
+    try:
+        yield
+    finally:
+        with Scope(False, None):
+            for grad in [leaf.grad for leaf in others if last_write(leaf.grad) > started_at]:
+                grad *= 1 / scale
+
+
+@contextlib.contextmanager
 def scale_loss(loss: Tensor | Sequence[Tensor], optimizer_or_trainer: Trainer) -> Iterator[Any]:
     """Gives the loss, or a list of losses, times the trainer's scale. Go backward from that in the `with` block."""
     scaler, losses = _scaler_of(optimizer_or_trainer), array_list(loss, "the losses")
@@ -95,7 +114,8 @@ def scale_loss(loss: Tensor | Sequence[Tensor], optimizer_or_trainer: Trainer) -
     scale = scaler._scale_for_backward()
     with Scope(True, None):
         scaled = [_scaled(each, scale) for each in losses]
-    yield scaled if isinstance(loss, list | tuple) else scaled[0]
+    with _unscaled_elsewhere(losses, optimizer_or_trainer, scale):
+        yield scaled if isinstance(loss, list | tuple) else scaled[0]
 
 
 def unscale(optimizer_or_trainer: Trainer) -> None:

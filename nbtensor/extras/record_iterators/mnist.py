@@ -7,6 +7,7 @@ import numpy as np
 
 from nbtensor.core.arguments import FLOAT32, as_dtype
 from nbtensor.core.context import cpu
+from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.files import FilePath
 from nbtensor.core.spec import require_float
 from nbtensor.extras.image.iterators import part_of
@@ -31,6 +32,8 @@ class _Digits(Batches):
     def __init__(self, options: _Options) -> None:
         self.images, self.labels = read_mnist(as_path(options.image, "image"), as_path(options.label, "label"))
         self.order = part_of(np.arange(len(self.labels)), options.num_parts, options.part_index)
+        if options.batch_size > len(self.order):
+            raise InvalidArgument(f"batch_size is {options.batch_size}, but there are only {len(self.order)} images")
         if options.shuffle:
             np.random.default_rng(options.seed % 2**64).shuffle(self.order)
         _, height, width = self.images.shape
@@ -42,20 +45,19 @@ class _Digits(Batches):
         self.position = 0
 
     def next(self) -> DataBatch | None:
-        if self.position >= len(self.order):
+        if self.position + self.data_shape[0] > len(self.order):
             return None
         start, self.position = self.position, self.position + self.data_shape[0]
-        rows = self.order.take(np.arange(start, self.position), mode="wrap")
+        rows = self.order[start : self.position]
         data = from_numpy(self.images[rows].reshape(self.data_shape), cpu(), self.dtype) / 256
-        pad = max(self.position - len(self.order), 0)
-        return DataBatch([data], [from_numpy(self.labels[rows], cpu(), FLOAT32)], pad, rows.astype(np.uint64))
+        return DataBatch([data], [from_numpy(self.labels[rows], cpu(), FLOAT32)], 0, rows.astype(np.uint64))
 
 
 class MNISTIter(MXDataIter):
     """Batches from the MNIST files `image` and `label`, with the pixels divided by 256.
 
     An image has the shape (1, height, width), or one axis with `flat`. `shuffle` is on by default, and gives one order
-    for all epochs, which follows `seed`. The first images fill the last batch, whose `pad` counts them.
+    for all epochs, which follows `seed`. As in MXNet, an epoch has only whole batches.
     """
 
     def __init__(self, **kwargs: Any) -> None:

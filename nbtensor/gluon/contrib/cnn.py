@@ -23,6 +23,9 @@ __all__ = ["DeformableConvolution", "ModulatedDeformableConvolution"]
 class _Deformable(HybridBlock):
     _op_name: str
     _numbers_per_tap: int
+    _stems: tuple[str, str]  # of the two convolutions, in the order in which MXNet lists their parameters
+    offset_weight: Parameter
+    deformable_conv_weight: Parameter
 
     def __init__(
         self, channels: int, kernel_size: ShapeLike = (1, 1), strides: ShapeLike = (1, 1), padding: ShapeLike = (0, 0),
@@ -56,12 +59,13 @@ class _Deformable(HybridBlock):
             "num_deformable_group": deformable_groups,
         }
         in_channels = as_int(in_channels, "in_channels")
-        self.offset_weight, self.offset_bias = _parameters(
-            "offset", self._kwargs_offset, in_channels, offset_weight_initializer, offset_bias_initializer
-        )
-        self.deformable_conv_weight, self.deformable_conv_bias = _parameters(
-            "deformable_conv", self._kwargs_deformable_conv, in_channels, weight_initializer, bias_initializer
-        )
+        convolutions = {
+            "offset": (self._kwargs_offset, in_channels, offset_weight_initializer, offset_bias_initializer),
+            "deformable_conv": (self._kwargs_deformable_conv, in_channels, weight_initializer, bias_initializer),
+        }
+        for stem in self._stems:
+            for kind, parameter in zip(("weight", "bias"), _parameters(stem, *convolutions[stem]), strict=True):
+                setattr(self, f"{stem}_{kind}", parameter)
         with self.name_scope():
             self.act = None if activation is None else Activation(activation, prefix=f"{activation}_")
 
@@ -117,7 +121,7 @@ class DeformableConvolution(_Deformable):
     Each of `num_deformable_group` groups of input channels has offsets of its own. By default they start at zero.
     """
 
-    _op_name, _numbers_per_tap = "DeformableConvolution", 2
+    _op_name, _numbers_per_tap, _stems = "DeformableConvolution", 2, ("offset", "deformable_conv")
 
     def _alias(self) -> str:
         return "deformable_conv"
@@ -126,7 +130,7 @@ class DeformableConvolution(_Deformable):
 class ModulatedDeformableConvolution(_Deformable):
     """A `DeformableConvolution` that also predicts a factor from 0 to 2 for each tap. By default that starts at 1."""
 
-    _op_name, _numbers_per_tap = "ModulatedDeformableConvolution", 3
+    _op_name, _numbers_per_tap, _stems = "ModulatedDeformableConvolution", 3, ("deformable_conv", "offset")
 
     def _alias(self) -> str:
         return "modulated_deformable_conv"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbtensor_bench.suite.data import Data
-from nbtensor_bench.suite.operator_cases import Case
+from nbtensor_bench.suite.sweep.case import Case
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

@@ -1,32 +1,14 @@
-"""The cases of the operator sweep, each in nbtensor and in its peer.
-
-A process passes in only its own library, and None for the other. Where PyTorch would give a view and nbtensor a copy,
-PyTorch is made to copy too.
-"""
+"""The sweep's cases for the operators that most programs use."""
 
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from nbtensor_bench.suite.data import Data
-
-# Ends the name of a line that times both passes of a case.
-BACKWARD = " +backward"
-
-
-class Case(NamedTuple):
-    """One operator on one set of inputs. An input is the shape of normal numbers, or a function that makes it."""
-
-    name: str
-    inputs: list[Any]
-    ours: Callable[..., Any]
-    theirs: Callable[..., Any]
-    gradient: str | None = "default"  # the storage type of the gradients, or None to time no backward pass
-    peer: str = "torch"
-    is_random: bool = False
+from nbtensor_bench.suite.sweep.case import Case
 
 
 def _forward(name: str, inputs: list[Any], ours: Callable[..., Any], theirs: Callable[..., Any], **rest: Any) -> Case:
@@ -304,18 +286,7 @@ class _Cases:
         yield case("csr times 10 columns", [x, (columns, 10)], lambda a, b: nd.dot(a, b), lambda a, b: a @ b)
 
 
-def cases(data: Data, mx: Any = None, torch: Any = None) -> dict[str, Case]:
-    """Every case by its name. No input is made until it is asked for."""
+def cases(data: Data, mx: Any, torch: Any) -> Iterator[Case]:
+    """Every case of this file."""
     families = _Cases(data, mx, torch)
-    names = [name for name in vars(_Cases) if not name.startswith("_")]
-    return {case.name: case for name in names for case in getattr(families, name)()}
-
-
-def lines(words: list[str]) -> dict[str, str]:
-    """The peer of each line whose name holds one of the `words` in any case, or of every line if there are none."""
-    found = {
-        case.name + ending: case.peer
-        for case in cases(Data(1, "float32")).values()
-        for ending in (["", BACKWARD] if case.gradient else [""])
-    }
-    return {line: peer for line, peer in found.items() if any(word.lower() in line.lower() for word in words or [""])}
+    return (case for name in vars(_Cases) if not name.startswith("_") for case in getattr(families, name)())

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor_bench.suite.data import Data
-from nbtensor_bench.suite.operator_cases import Case
+from nbtensor_bench.suite.sweep.case import Case
 
 _COUNT = 4
 
