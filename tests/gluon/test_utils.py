@@ -55,3 +55,31 @@ def test_download_checks_the_digest_and_keeps_what_it_has(tmp_path):
     with pytest.raises(ValueError, match="SHA-1"):
         utils.download(source.as_uri(), folder, overwrite=True, sha1_hash=digest, retries=1)
     assert utils.check_sha1(target, digest) and os.listdir(folder) == ["data.bin"]
+
+
+def test_replace_file_loses_nothing(tmp_path):
+    new, old = tmp_path / "new", tmp_path / "old"
+    new.write_text("new")
+    old.write_text("old")
+    with pytest.raises(FileNotFoundError):
+        mx.gluon.utils.replace_file(new, tmp_path / "absent" / "old")
+    mx.gluon.utils.replace_file(new, old)
+    assert old.read_text() == "new" and not new.exists()
+
+
+def test_a_hook_handle_of_ones_own():
+    hooks, handle = {}, mx.gluon.utils.HookHandle()
+    with handle:
+        handle.attach(hooks, print)
+        assert list(hooks.values()) == [print]
+    assert not hooks
+
+
+def test_small_helpers_agree_with_mxnet(monkeypatch):
+    helpers = mx.gluon.utils
+    assert [*map(helpers.shape_is_known, [None, (), (2, 0), (1, 2)])] == [False, False, False, True]
+    assert helpers._indent("a\nb\n\nc", 2) == "a\n  b\n  \n  c"
+    assert helpers._brief_print_list(range(10)) == "'0', '1', '2', ..., '6', '7', '8', '9'"
+    for mirror in ("file:///mirror", "file:///mirror/"):
+        monkeypatch.setenv("MXNET_GLUON_REPO", mirror)
+        assert helpers._get_repo_file_url("a/b", "c") == "file:///mirror/a/b/c"

@@ -79,7 +79,7 @@ def factory(name: str, get: Callable[..., _Network], *arguments: object, **fixed
     """The function `name`, which calls `get` with these arguments and its own."""
 
     def make(pretrained: bool = False, ctx: Contexts = CPU, root: FilePath | None = None, **kwargs: Any) -> _Network:
-        return get(*arguments, pretrained, ctx, root, **fixed, **kwargs)
+        return get(*arguments, pretrained, ctx, root, **(fixed | kwargs))
 
     written = [*map(repr, arguments), "pretrained, ctx, root", *(f"{key}={value}" for key, value in fixed.items())]
     make.__doc__ = f"`{get.__name__}({', '.join(written)}, **kwargs)`."
