@@ -95,7 +95,10 @@ def explain_missing(namespace: str) -> None:
     module, flattened = sys.modules[namespace], _FLATTENED.get(namespace, ())
     sys.modules.update({f"{namespace}.{name}": module for name in flattened})
     members = vars(module)
-    own = members.get("__getattr__")
+    own, later = members.get("__getattr__"), on_demand.names_in(namespace)
+    if later:
+        members["__all__"] = [*members["__all__"], *later]
+        members["__dir__"] = lambda: sorted({*members, *later})
 
     def look_up(name: str) -> Any:
         if name in flattened:
@@ -113,6 +116,18 @@ def explain_missing(namespace: str) -> None:
         return own(name)
 
     members["__getattr__"] = look_up
+
+
+def fall_back_on_package(name: str) -> None:
+    """Let a module offer its package's public names, since MXNet's module of that name defines more of them."""
+
+    def look_up(wanted: str) -> Any:
+        package = sys.modules[name.rpartition(".")[0]]
+        if wanted not in getattr(package, "__all__", ()):
+            raise AttributeError(f"module {name!r} has no attribute {wanted!r}")
+        return getattr(package, wanted)
+
+    vars(sys.modules[name])["__getattr__"] = look_up
 
 
 class _MissingMember:

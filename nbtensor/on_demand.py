@@ -113,8 +113,7 @@ def load(path: str) -> Any:
 def load_operators() -> None:
     """Register every operator, as a saved graph may need."""
     for source in _OPERATORS:
-        if importlib.util.find_spec(f"nbtensor.{source}"):  # SCAFFOLD: until every family exists
-            importlib.import_module(f"nbtensor.{source}")
+        importlib.import_module(f"nbtensor.{source}")
 
 
 class SecondNames:
@@ -134,6 +133,9 @@ class SecondNames:
         own = self.find(module.__name__)
         assert own is not None
         sys.modules[module.__name__] = own
+        if not hasattr(own, "__path__"):  # the importer would ask no finder for the submodules that MXNet has here
+            inner = [name for name in list(sys.modules) if name.startswith(f"{own.__name__}.")]
+            sys.modules.update({module.__name__ + name.removeprefix(own.__name__): sys.modules[name] for name in inner})
 
 
 def submodule(module: ModuleType, parts: Sequence[str]) -> ModuleType | None:

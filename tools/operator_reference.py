@@ -15,6 +15,7 @@ from nbtensor.core.observation import OBSERVER
 from nbtensor.core.op import BUILDERS, OMITTED, OPERATORS, KernelEntry, Op
 from nbtensor.core.plan import Plan, forget_plans
 from nbtensor.core.spec import DENSE, STYPES
+from nbtensor.on_demand import SOURCES
 from nbtensor.operators.api import __all__ as top_level
 from nbtensor.operators.api import contrib, linalg, random, sparse
 
@@ -22,7 +23,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 INTRODUCTION = """\
 # Operators
 
-Every operator but `unique` works in both `nd` and `sym`, and `help` gives its arguments.
+Every operator of the first table but `unique` works in both `nd` and `sym`, and `help` gives its arguments.
 `python tools/operator_reference.py` writes this page from the definitions.
 
 **Sparse storage** lists the storage types of the inputs and of the first output: `d` is dense, `csr` is CSR and `rsp`
@@ -33,6 +34,15 @@ is row_sparse. It holds for matrices and default attributes. Other attributes ca
 
 | Operator | Summary | Sparse storage | Devices |
 |---|---|---|---|
+"""
+LATER = """
+## Operators that load on first use
+
+These are for dense arrays, unless their `help` says otherwise. [GPU](gpu.md) lists those that are computed on the host.
+`onehot_encode`, `reset_arrays` and the `multi_` steps in `contrib` work only in `nd`.
+
+| Operator | Summary |
+|---|---|
 """
 SHORT = {DENSE: "d", "csr": "csr", "row_sparse": "rsp"}
 MATRIX = (2, 2)
@@ -82,17 +92,28 @@ class HostKernels:
         self.found |= plan.kernel_name.endswith("on_host")
 
 
-def public_functions() -> dict[Callable[..., Any], list[str]]:
-    """Each operator's function, with all of its names."""
+def core_paths() -> list[str]:
+    """The operators that `import nbtensor` loads, by their paths below `nd`."""
     paths = list(top_level)
     for module in (contrib, linalg, random, sparse):
         prefix = module.__name__.rpartition(".")[2]
         paths += [f"{prefix}.{name}" for name in module.__all__ if module is not sparse or name not in top_level]
+    return paths
+
+
+def later_paths() -> list[str]:
+    """The same for those that load on first use."""
+    paths = [path.removeprefix("nbtensor.ndarray.") for path in SOURCES if path.startswith("nbtensor.ndarray.")]
+    return paths + [f"image.{name}" for name in mx.nd.image.__all__]
+
+
+def with_names(paths: list[str]) -> list[tuple[Callable[..., Any], list[str]]]:
+    """Each operator's function with all of its names, in alphabetical order."""
     functions: dict[Callable[..., Any], list[str]] = {}
     for path in sorted(paths, key=lambda path: ("." in path, path)):
         namespace, _, name = path.rpartition(".")
         functions.setdefault(getattr(getattr(mx.nd, namespace, mx.nd), name), []).append(path)
-    return functions
+    return sorted(functions.items(), key=lambda item: item[1][0].lower())
 
 
 def is_sparse(entry: KernelEntry) -> bool:
@@ -155,14 +176,19 @@ def probe(function: Callable[..., Any], name: str) -> tuple[str, str]:
     return "<br>".join(" ".join(f"({key})" for key in keys) + f" → {out}" for out, keys in rules.items()), devices
 
 
+def row(function: Callable[..., Any], names: list[str], *cells: str) -> str:
+    """An operator's line of a table."""
+    summary = " ".join((inspect.getdoc(function) or "").split("\n\n")[0].split()).replace("|", r"\|")
+    return f"| {' | '.join([', '.join(f'`{name}`' for name in names), summary, *cells])} |\n"
+
+
 def render() -> str:
     """The text of the page."""
-    rows = []
-    for function, names in sorted(public_functions().items(), key=lambda item: item[1][0].lower()):
-        storage, devices = ("", "CPU, GPU") if is_plain(function) else probe(function, names[0])
-        summary = " ".join((inspect.getdoc(function) or "").split("\n\n")[0].split()).replace("|", r"\|")
-        rows.append(f"| {', '.join(f'`{name}`' for name in names)} | {summary} | {storage} | {devices} |\n")
-    return INTRODUCTION + "".join(rows)
+    core = [
+        row(function, names, *(("", "CPU, GPU") if is_plain(function) else probe(function, names[0])))
+        for function, names in with_names(core_paths())
+    ]
+    return "".join([INTRODUCTION, *core, LATER, *itertools.starmap(row, with_names(later_paths()))])
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ from nbtensor import MXNetError
 from nbtensor_bench import peers, report
 from nbtensor_bench.peers import OURS, PEERS, WorkerError, Workers
 from nbtensor_bench.report import Timings
-from nbtensor_bench.suite.sweep import lines as sweep_lines
 from nbtensor_bench.suite.problems import BENCHMARKS
+from nbtensor_bench.suite.sweep import lines as sweep_lines
 from nbtensor_bench.tables.measures import MEASURES, why_skipped
 
 _NAMES = (*BENCHMARKS, *MEASURES)

@@ -188,7 +188,7 @@ class HybridBlock(Block):
         """Save the graph of the latest call as `PATH-symbol.json`, and the parameters as `PATH-EPOCH.params`.
 
         Returns both file names. The inputs are called `data`, or `data0`, `data1`... if there are
-        several. No graph has automatic casts, so `remove_amp_cast` has nothing to remove.
+        several. The graph keeps its casts, on which its parameters may depend, whatever `remove_amp_cast` says.
         """
         from nbtensor.gluon.tracing.export import export
 

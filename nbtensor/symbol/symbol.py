@@ -10,7 +10,7 @@ from nbtensor.core.arguments import Axes, DTypeLike
 from nbtensor.core.context import Context, as_context
 from nbtensor.core.errors import InvalidArgument, OutOfRange, WrongType
 from nbtensor.core.files import FilePath, atomic_write
-from nbtensor.missing import explain_missing_members
+from nbtensor.missing import explain_missing_members, fall_back_on_package
 from nbtensor.operators import api
 from nbtensor.operators.methods import Methods, shape_argument
 from nbtensor.symbol import inference
@@ -232,7 +232,7 @@ class Symbol(Methods):
     # ---- saving
 
     def tojson(self, remove_amp_cast: bool = True) -> str:
-        """The graph in MXNet's JSON. There are no automatic casts for `remove_amp_cast` to remove."""
+        """The graph in MXNet's JSON. It keeps its casts whatever `remove_amp_cast` says, since parameters need them."""
         return to_json(self._nodes(), self._heads)
 
     def save(self, fname: FilePath, remove_amp_cast: bool = True) -> None:
@@ -341,3 +341,4 @@ class Symbol(Methods):
 
 
 explain_missing_members(Symbol)
+fall_back_on_package(__name__)

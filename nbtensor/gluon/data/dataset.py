@@ -12,6 +12,7 @@ from nbtensor.core.errors import InvalidArgument, WrongType
 from nbtensor.core.spec import DENSE
 from nbtensor.gluon.data.batchify import default_batchify_fn, from_host
 from nbtensor.gluon.data.sampler import FilterSampler, at_least
+from nbtensor.missing import fall_back_on_package
 from nbtensor.ndarray.canonical import is_scipy
 from nbtensor.ndarray.conversion import as_host, is_pandas
 
@@ -163,3 +164,6 @@ def read_batch(source: Any, indices: Sequence[Any]) -> Any:
         if rows.ndim == 1 and rows.dtype.kind in "iu":
             return from_host(source[rows]) if is_host else source[rows]
     return default_batchify_fn([source[index] for index in indices])
+
+
+fall_back_on_package(__name__)

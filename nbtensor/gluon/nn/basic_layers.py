@@ -14,6 +14,7 @@ from nbtensor.gluon.initial_values import InitLike
 from nbtensor.gluon.nn.activations import Activation
 from nbtensor.gluon.parameter import Parameter
 from nbtensor.gluon.v1.naming import named
+from nbtensor.missing import fall_back_on_package
 
 
 def positive_size(value: int, what: str) -> int:
@@ -93,3 +94,6 @@ class Flatten(HybridBlock):
 
     def __repr__(self) -> str:
         return type(self).__name__
+
+
+fall_back_on_package(__name__)
