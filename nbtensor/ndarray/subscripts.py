@@ -330,7 +330,9 @@ def _write_region(x: Tensor, items: list[Any], value: Any) -> None:
     sizes = [1 if item is None else len(next(spans)) for item in items]
     shape = (*[size for size, item in zip(sizes, items, strict=True) if not isinstance(item, int)], *map(len, spans))
     value = densely(_fitted(x, value, shape))
-    value = view_as(value, ()) if value.size == 1 else view_as(stretch(value, shape), tuple(map(len, region)))
+    # A trace has the same steps for a batch of one as for any other, so that an export can leave its size free.
+    is_number = value.size == 1 and (not value.ndim or local.mode.builder is None)
+    value = view_as(value, ()) if is_number else view_as(stretch(value, shape), tuple(map(len, region)))
     if _is_followed(x, value):
         assign(x, apply2(ReplaceRegion(spans=region), apart(x), apart(value)), _flat_span(region, x.shape))
     else:
