@@ -12,7 +12,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from nbtensor.core.errors import MXNetError, user_frame
+from nbtensor.core.array import TRACED
+from nbtensor.core.errors import MXNetError, NeedsValues, user_frame
 from nbtensor.core.spec import CSR, Spec, spec_of
 from nbtensor.gluon.base_block import Block
 from nbtensor.gluon.nesting import Layout
@@ -78,7 +79,9 @@ class _Search:
             try:
                 with warnings.catch_warnings(action="ignore"):  # the example has given them
                     self._listings[shapes] = listing_of(self._block, self._layout, specs)
-            except Exception:  # whatever user code raises for a size that it does not take
+            except Exception as error:  # whatever user code raises for a size that it does not take
+                if isinstance(error, NeedsValues) or TRACED in str(error):  # it does take it, but in another way
+                    raise MXNetError(f"cannot export a forward that for the shapes {shapes} reads values") from error
                 self._listings[shapes] = None
         return self._listings[shapes]
 
@@ -150,10 +153,15 @@ class _Search:
         return self.graph_for([_replaced(shapes, fixed) for shapes in tried])
 
 
-def _may_be_time(block: Block, first: Spec, free: Iterable[Group]) -> bool:
-    """Whether the first axis may count the steps of sequences, whose batch is the second."""
-    is_recurrent = first.ndim > 2 or any(isinstance(inner, RecurrentCell) for _, inner in block._walk())
-    return is_recurrent and any((0, 1) in group for group in free)
+def _report_fixed_first_axis(block: Block, first: Spec, is_second_free: bool, cause: SizeMatters | None) -> None:
+    """That is as it should be if the axis counts the steps of sequences, whose batch is the second."""
+    name = type(block).__name__
+    if is_second_free and any(isinstance(inner, RecurrentCell) for _, inner in block._walk()):
+        return
+    if cause and not (is_second_free and first.ndim > 2):
+        raise MXNetError(f"cannot export this {name} with a free batch size: at another one, {cause}")
+    problem = f"the first axis of this {name}'s input cannot be free, so its file takes only the size of the example"
+    warnings.warn(f"{problem}: at another one, {cause or 'forward fails'}", stacklevel=user_frame()[2])
 
 
 def graph_of(block: Block, layout: Layout, specs: Sequence[Spec], interface: Interface) -> Graph:
@@ -174,10 +182,8 @@ def graph_of(block: Block, layout: Layout, specs: Sequence[Spec], interface: Int
             break
         except SizeMatters as cause:
             causes[trials.popitem()[0]] = cause
-    if not any((0, 0) in group for group in trials) and not _may_be_time(block, specs[0], trials):
-        name = type(block).__name__
-        if reason := next((cause for group, cause in causes.items() if (0, 0) in group), None):
-            raise MXNetError(f"cannot export this {name} with a free batch size: at another one, {reason}")
-        problem = f"this {name} fails for other batch sizes, so its ONNX file takes only that of the example"
-        warnings.warn(problem, stacklevel=user_frame()[2])
+    free = {place for group in trials for place in group}
+    if (0, 0) not in free:
+        reason = next((reason for group, reason in causes.items() if (0, 0) in group), None)
+        _report_fixed_first_axis(block, specs[0], (0, 1) in free, reason)
     return graph

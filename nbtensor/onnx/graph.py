@@ -22,6 +22,9 @@ _IN_FLOAT32 = {
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Erf", "Sinh", "Tan"),
     *("AveragePool", "Conv", "ConvTranspose", "GRU", "LSTM", "RNN"),
 }
+# Nor has it one for uint64 here. The first work on the same bits as int64, and the others on int64 in the same order.
+_IN_INT64 = {"CumSum", "Neg", "Pad", "ReduceProd", "ReduceSum", "Where"}
+_ORDERINGS = {"ArgMax", "ArgMin", "TopK"}
 
 
 class Node(NamedTuple):
@@ -192,14 +195,19 @@ class Graph:
         return self._stored[id(array)]
 
     def node(
-        self, kind: str, inputs: Sequence[Value | None], dtypes: list[DType], attributes: dict[str, Any], note: str = ""
+        self, kind: str, inputs: Sequence[Value], dtypes: list[DType], attributes: dict[str, Any], note: str = ""
     ) -> list[Value]:
         """Add a node, with an output for each of `dtypes`."""
         if kind in _IN_FLOAT32 and dtypes[0] == FLOAT64:
-            inputs = [x.astype(FLOAT32) if x and x.is_float else x for x in inputs]
+            inputs = [x.astype(FLOAT32) if x.is_float else x for x in inputs]
             return [out.astype(FLOAT64) for out in self.node(kind, inputs, [FLOAT32] * len(dtypes), attributes)]
+        if kind in _IN_INT64 | _ORDERINGS and any(x.dtype == np.uint64 for x in inputs):
+            shift = 2**63 * (kind in _ORDERINGS)
+            inputs = [(x + shift).astype(INT64) if x.dtype == np.uint64 else x for x in inputs]
+            outputs = self.node(kind, inputs, [INT64] * len(dtypes), attributes)
+            return [out.astype(dtype) for out, dtype in zip(outputs, dtypes, strict=True)]
         names = tuple([f"{self._prefix}/{len(self.nodes)}.{index}" for index in range(len(dtypes))])
-        self.nodes.append(Node(kind, tuple([x.name if x else "" for x in inputs]), names, attributes, note))
+        self.nodes.append(Node(kind, tuple([x.name for x in inputs]), names, attributes, note))
         return [Value(self, name, dtype) for name, dtype in zip(names, dtypes, strict=True)]
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> Value:

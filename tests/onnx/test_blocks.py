@@ -58,11 +58,19 @@ def with_weights(x):
     return nd.dot(x.reshape(len(x), -1), nd.arange(16).reshape(4, 4))
 
 
+def with_writes(x):
+    y = nd.zeros_like(x)
+    y[:, 0], y[0], y[1:, 2] = x[:, 1], 3, nd.array([5])
+    y *= 2
+    return y
+
+
 @pytest.mark.parametrize("rows", [1, 4])
 @pytest.mark.parametrize(
     "forward",
     [
         with_weights,
+        with_writes,
         lambda x: x.sum(axis=0) / len(x) + 1 / math.sqrt(len(x)) - 1 / (len(x) + 1) + math.log(len(x)),
         lambda x: x + nd.ones((x.shape[0], 1)) + nd.arange(len(x)).reshape(-1, 1) + nd.array([len(x) / 3]),
         lambda x: nd.dot(x, x.T) * (1 - nd.eye(len(x))),
@@ -72,7 +80,7 @@ def with_weights(x):
         lambda x: x[nd.arange(len(x)), x.argmax(axis=1)],
         lambda x: x.sum(axis=1, keepdims=True).squeeze(),
     ],
-    ids=["reshape", "scalars", "sources", "square", "slices", "bounds", "repeats", "pairs", "squeeze"],
+    ids=["reshape", "writes", "scalars", "sources", "square", "slices", "bounds", "repeats", "pairs", "squeeze"],
 )
 def test_forward_may_read_the_batch_size(forward, rows, tmp_path):
     file = Exported(forward, floats(rows, 4), tmp_path)
@@ -117,8 +125,15 @@ def test_an_input_may_have_a_multiple_of_the_batch_size(rows, tmp_path):
 
 
 def test_a_block_that_takes_one_batch_size_gives_a_file_that_does(tmp_path):
-    with pytest.warns(UserWarning, match="takes only that of the example"):
+    with pytest.warns(UserWarning, match="only the size of the example.*forward fails"):
         assert Exported(lambda x: x + nd.ones((4, 3)), floats(4, 3), tmp_path).shapes == [[4, 3]]
+
+
+def test_a_loop_over_what_may_be_time_fixes_that_axis(tmp_path):
+    with pytest.warns(UserWarning, match="only the size of the example.*the operators"):
+        file = Exported(lambda x: sum(step * at for at, step in enumerate(x)), floats(3, 2, 2), tmp_path)
+    assert file.shapes[0][0] == 3
+    file.check(floats(3, 5, 2))
 
 
 def test_two_batches_are_independent(tmp_path):
@@ -218,3 +233,5 @@ def test_large_integers_stay_exact(tmp_path):
         return x * 2654435761 % 1000, x / 7, x.sum(1), x.max(1), x.min(0), nd.maximum(x, 2), x.clip(0, 2**33), x.sign()
 
     Exported(forward, x, tmp_path).check(x)
+    x = nd.array([[2**63 + 5, 3], [2**64 - 1, 2**63 - 1]], dtype="uint64")
+    Exported(lambda x: (x % 7, x[0].sum(), x.max(1), nd.maximum(x, 4), x.sort()), x, tmp_path).check(x)

@@ -65,6 +65,7 @@ class _Prop(mx.operator.CustomOpProp):
         (Calling(lambda x: nd.Dropout(x, mode="always")), nd.ones(2), "_dropout_mask.*Dropout"),
         (Calling(lambda x: x * x.asnumpy().sum()), nd.ones(2), "no values"),
         (Calling(lambda x: x[x > 0]), nd.ones(2), "depends on values"),
+        (Calling(lambda x: x if len(x) > 1 else x * x.asscalar()), nd.ones(2), "reads values"),
         (Calling(lambda x: 1), nd.ones(2), "gives no array"),
         (nn.Dense(2, in_units=3), nd.ones((2, 3)), "initialize"),
         (layer(), nd.ones((2, 4)), "shape"),
