@@ -154,6 +154,7 @@ def test_recurrent_layers_with_states_and_lengths(kind, tmp_path):
         file.check(*inputs(*sizes))
 
 
+@pytest.mark.filterwarnings("ignore:the first axis of this LSTM")  # a projection unrolls the steps
 @pytest.mark.parametrize("layout", ["TNC", "NTC"])
 def test_recurrent_layers_and_unrolled_cells_without_states(layout, tmp_path):
     def batch(steps, rows):

@@ -28,8 +28,8 @@ WITHOUT_RULE = {
     # It runs Python.
     "Custom",
 }
-# Only layers apply these. test_blocks.py and test_tables.py run their rules.
-ONLY_IN_LAYERS = {"HashEmbedding", "_read_ahead", "_class_loss"}
+# Only layers apply these. test_tables.py runs their rules.
+ONLY_IN_LAYERS = {"HashEmbedding", "_read_ahead"}
 
 
 def call_of(case, fixed_shapes=None):

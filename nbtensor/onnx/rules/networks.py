@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from nbtensor.onnx.graph import Value
-from nbtensor.onnx.ids import positions_of
 from nbtensor.onnx.rules.table import Call, rule
 
 # ONNX's operator, our gates in its order, and its attributes.
@@ -23,12 +22,6 @@ _CELLS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
 def _softmax(call: Call, x: Value) -> Value:
     x = x if call.op.scale == 1 else x * call.op.scale
     return x.op("LogSoftmax" if call.op.logarithm else "Softmax", axis=call.op.axis)
-
-
-@rule("_class_loss", widens=False)
-def _class_loss(call: Call, scores: Value, labels: Value) -> Value:
-    positions = positions_of(labels, call.shapes[0][1], "padded", "SoftmaxCELoss").with_axis(1)
-    return -scores.widened().op("LogSoftmax", axis=1).op("GatherElements", positions, axis=1).flat()
 
 
 @rule("BatchNorm", "BatchNorm_v1")
