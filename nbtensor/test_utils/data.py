@@ -37,7 +37,7 @@ def _mnist_array(part: str, rank: int) -> HostArray:
 
 def get_mnist() -> dict[str, HostArray]:
     """MNIST's "train_data", "train_label", "test_data" and "test_label". Images are (1, 28, 28), from 0 to 1."""
-    arrays = {}
+    arrays: dict[str, HostArray] = {}
     for name, part in _MNIST_PARTS.items():
         labels, images = _mnist_array(part, 1), _mnist_array(part, 3)
         if len(labels) != len(images):
