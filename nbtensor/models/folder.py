@@ -49,7 +49,7 @@ def _arrays_of(model: TrainedModel) -> Iterator[tuple[str, HostArray]]:
         yield from {"keys": coding.keys, "fields": coding.fields, "sizes": np.array(coding.sizes)}.items()
         yield from [("scales", coding.scales)] if coding.scales is not None else ()
     yield from zip(("seen/starts", "seen/items"), model.seen or (), strict=False)
-    for name, parameter in model.net.collect_params().items():
+    for name, parameter in model.net._collected().items():
         if parameter.grad_req != "null":
             yield f"weights/{name}", parameter.data().asnumpy()
     yield from ((f"states/{name}", state.asnumpy()) for name, state in model.states.items())
@@ -103,7 +103,7 @@ def _model(description: dict[str, Any], arrays: Any, ctx: Context, with_states: 
     coding = _coding(description, arrays)
     net = network(settings.model or "", settings.rank, coding, labels)
     model = TrainedModel(settings, coding, labels, net, ctx, float(description["centre"]), float(description["scale"]))
-    for name, parameter in net.collect_params().items():
+    for name, parameter in net._collected().items():
         parameter.initialize("zeros" if parameter.grad_req != "null" else None, ctx)
         if parameter.grad_req != "null":
             parameter.set_data(adopt(arrays[f"weights/{name}"], cpu()))

@@ -83,7 +83,7 @@ class Learner:
         self.model = TrainedModel(settings, data.coding, data.labels, net, ctx, data.centre, data.scale)
         with own_stream(settings.seed or 0):
             net.initialize(ctx=ctx)
-        self._parameters = {name: p for name, p in net.collect_params().items() if p.grad_req != "null"}
+        self._parameters = {name: p for name, p in net._collected().items() if p.grad_req != "null"}
         self._tables = [block.weight for block in net._children.values() if isinstance(block, nn.EmbeddingCollection)]
         calm = (_USUAL_CROWDING / max(_crowding(data, ranks), _USUAL_CROWDING)) ** 0.5
         self._set_start(data, calm)
@@ -131,7 +131,7 @@ class Learner:
         rows = nd.array(coding.rows_of(older.coding), ctx, "int64")  # type: ignore[arg-type]  # both are of one kind
         for name, parameter in self._parameters.items():
             place: Any = rows if any(parameter is table for table in self._tables) else slice(None)
-            parameter.data()[place] = older.net.collect_params()[name].data().as_in_context(ctx)
+            parameter.data()[place] = older.net._collected()[name].data().as_in_context(ctx)
             if name in older.states:
                 states[name] = nd.zeros_like(parameter.data())
                 states[name][place] = older.states[name].as_in_context(ctx)

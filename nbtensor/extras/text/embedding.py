@@ -20,7 +20,7 @@ __all__ = [
     "CompositeEmbedding", "CustomEmbedding", "FastText", "GloVe", "create", "get_pretrained_file_names", "register",
 ]  # fmt: skip
 
-_ROOT = os.path.join(os.environ.get("MXNET_HOME") or os.path.join("~", ".mxnet"), "embeddings")
+_ROOT = os.path.join(data_dir(), "embeddings")
 _Class = TypeVar("_Class", bound=type)
 # Makes the vector of the unknown token, given `shape=width`.
 Filler = Callable[..., Any]
