@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from nbtensor import ndarray as nd
+from nbtensor.base import data_dir
 from nbtensor.context import cpu, current_context
 from nbtensor.core.array import Array, Tensor, adopt
 from nbtensor.core.errors import InvalidArgument, MXNetError, WrongType, user_frame
