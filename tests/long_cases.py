@@ -230,6 +230,12 @@ IMAGE_OPERATORS = [
     Long("BilinearResize2D", lambda x, n: nd.contrib.BilinearResize2D(x, height=1, width=len(n)),
          (Terms((1, 1, 1, 2)), Ids((N,))), shorter=4),
 ]  # fmt: skip
+COLOURS = [
+    operator("image.adjust_lighting", (N, 1, 3), alpha=(0.5, 0.25, 0.125), shorter=100),
+    operator("image.random_lighting", (N, 1, 3), alpha_std=0, shorter=100),
+    *(operator(f"image.random_{name}", (N, 1, 3), min_factor=0.5, max_factor=0.5, shorter=10)
+      for name in ("contrast", "saturation")),
+]  # fmt: skip
 THETA = Terms((1, 6), 0.125)
 SAMPLERS = [
     operator("contrib.SyncBatchNorm", (N, 1), ONE, ONE, *STATISTICS, fix_gamma=False, shorter=10),
@@ -266,4 +272,14 @@ MATRIX_OPERATORS = [
     operator("random_pdf_dirichlet", (N, 2), (2,), is_log=True, shorter=10),
 ]  # fmt: skip
 
-LONG_CASES = [*REDUCTIONS, *PRODUCTS, *LOOKUPS, *BROADCASTS, *LAYERS, *IMAGE_OPERATORS, *SAMPLERS, *MATRIX_OPERATORS]
+LONG_CASES = [
+    *REDUCTIONS,
+    *PRODUCTS,
+    *LOOKUPS,
+    *BROADCASTS,
+    *LAYERS,
+    *IMAGE_OPERATORS,
+    *COLOURS,
+    *SAMPLERS,
+    *MATRIX_OPERATORS,
+]

@@ -46,7 +46,7 @@ def test_every_name_listed_as_missing_is_missing_and_says_so():
     [
         "import nbtensor.rtc",
         "from nbtensor import np",
-        "from nbtensor.gluon.contrib.data.text import WikiText2",
+        "from nbtensor.gluon.contrib.data import text",
         "from nbtensor.ndarray.contrib import fft",
     ],
 )

@@ -58,11 +58,11 @@ class InterpretingExecutor(Executor):
             for monitor in self._monitors:
                 monitor._before_backward(self, given)
             heads = [(out._entry, ones_of(out) if x is None else x) for out, x in zip(results, given, strict=True)]
-            heads = [(entry, grad) for entry, grad in heads if entry is not None]
+            recorded = [(entry, grad) for entry, grad in heads if entry is not None]
             targets = {entry: self._wanted[position] for position, entry in leaves.items()}
-            found: dict[Any, Tensor]
-            found, _ = backpropagate([entry for entry, _ in heads if entry], [grad for _, grad in heads], targets)
-            gradients = [(buffer, found.get(leaves.get(at)), request) for at, buffer, request in self._destinations]
+            found, _ = backpropagate([entry for entry, _ in recorded], [grad for _, grad in recorded], targets)
+            by_position = {position: found.get(entry) for position, entry in leaves.items()}
+            gradients = [(buffer, by_position.get(at), request) for at, buffer, request in self._destinations]
             store_gradients(gradients, [head for head in given if head is not None])
 
     def explain(self, is_train: bool | None = None) -> str:

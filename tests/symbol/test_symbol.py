@@ -128,7 +128,7 @@ def test_evaluate_is_recorded_like_imperative_code():
         (lambda x: sym.relu(nd.ones(1)), "must be a Symbol"),
         (lambda x: sym.relu(x, colour="red"), "colour"),
         (lambda x: sym.relu(x, out=x), "out"),
-        (lambda x: sym.relu(x, attr={"a": 1}), "strings"),
+        (lambda x: sym.var("y", attr={"a": 1}), "strings"),
         (lambda x: sym.clip(x, 0, 1, attr={"a_min": "5"}), "a_min"),
         (lambda x: sym.var(3), "string"),
         (lambda x: sym.var("v", stype="coo"), "stype"),
