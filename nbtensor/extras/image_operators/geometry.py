@@ -17,7 +17,7 @@ from nbtensor.extras import opencv
 from nbtensor.operators.elementwise.pointwise import unify
 from nbtensor.operators.lookup.indexing import where
 from nbtensor.operators.shape.reshaping import move_axis, view_as
-from nbtensor.operators.shape.slicing import reverse, slice_axis
+from nbtensor.operators.shape.slicing import reverse
 from nbtensor.operators.vision.sliding import as_count
 from nbtensor_ops.backend import Buffer
 
@@ -61,7 +61,7 @@ class _Crop(Op):
         if min(self.x, self.y) < 0 or right > width or bottom > height:
             region = f"x from {self.x} to {right} and y from {self.y} to {bottom}"
             raise InvalidArgument(f"the region with {region} leaves an image of width {width} and height {height}")
-        return slice_axis(slice_axis(image, -3, self.y, bottom), -2, self.x, right)
+        return image[..., self.y : bottom, self.x : right, :]
 
 
 @builds("_image_crop")

@@ -24,6 +24,7 @@ _SHORT_ROW, _MANY_ROWS = 100, 2000
 _UNARY = (*formulas.UNARY, *activation_formulas.UNARY)
 _BINARY = (*formulas.BINARY, *activation_formulas.BINARY, *fused_formulas.BINARY)
 _ARITHMETIC = (formulas.add, formulas.subtract, formulas.multiply, formulas.divide)
+_ON_IDS = (*_ARITHMETIC, formulas.lesser, formulas.greater)
 
 
 @kernel([(dtype, formula) for dtype in FLOATS for formula in _UNARY])
@@ -58,7 +59,7 @@ def _operand(x: Flat, start: int, column: int, moves: int, count: int) -> Any:
     return load(x, start + column, count) if moves else splat(x, x[start])
 
 
-@kernel([(dtype, formula) for dtype in FLOATS for formula in _BINARY] + [(INT64, formula) for formula in _ARITHMETIC])
+@kernel([(dtype, formula) for dtype in FLOATS for formula in _BINARY] + [(INT64, formula) for formula in _ON_IDS])
 def _binary(lo: int, hi: int, a: Flat, b: Flat, layout: Ids, out: FlatOut, formula: Formula) -> None:
     """`layout` holds four sizes, then four strides for each operand.
 

@@ -8,15 +8,9 @@ import pytest
 import detection_reference as reference
 import nbtensor as mx
 from nbtensor import autograd, nd, sym
-from nbtensor_ops.cpu.vision import suppression
 
 every_seed = pytest.mark.parametrize("seed", range(6))
 QUARTERS = [[[0, 0, 0.5, 0.5], [0.5, 0.5, 1, 1], [0, 0.5, 0.5, 1], [0.5, 0, 1, 0.5]]]
-
-
-@pytest.fixture(params=["numpy", "kernel"])
-def each_route(request, monkeypatch):
-    monkeypatch.setattr(suppression, "FEW_PAIRS", 2**62 if request.param == "numpy" else -1)
 
 
 def boxes(rng, *shape):
@@ -31,7 +25,7 @@ def call(name, *inputs, **options):
 
 
 @every_seed
-def test_nms_keeps_the_order_of_ties(seed, each_route):
+def test_nms_keeps_the_order_of_ties(seed):
     rng = np.random.default_rng(seed)
     size = (2, 2, 45, 1)
     x = np.concatenate([rng.integers(-1, 3, size), rng.integers(-1, 5, size), boxes(rng, *size[:3]), np.ones(size)], -1)
@@ -42,7 +36,7 @@ def test_nms_keeps_the_order_of_ties(seed, each_route):
     np.testing.assert_array_equal(call("box_nms", x, **options), want)
 
 
-def test_a_box_with_nan_neither_suppresses_nor_is_suppressed(each_route):
+def test_a_box_with_nan_neither_suppresses_nor_is_suppressed():
     x = [
         [0, 4, np.nan, 1, 2, 2],
         [0, 3, 1, 1, 2, 2],
@@ -122,7 +116,7 @@ def test_targets_and_hard_negatives(ratio, least):
 
 
 @every_seed
-def test_detections_drop_an_overlap_that_equals_the_threshold(seed, each_route):
+def test_detections_drop_an_overlap_that_equals_the_threshold(seed):
     rng = np.random.default_rng(seed)
     anchors, scores, offsets = boxes(rng, 50), rng.integers(0, 5, (2, 3, 50)) / 4, np.zeros((2, 200))
     want = [reference.detections(*parts, anchors, 0.5) for parts in zip(scores, offsets, strict=True)]
@@ -145,7 +139,7 @@ def test_options_of_detections(options, want):
 
 
 @every_seed
-def test_proposals(seed, each_route):
+def test_proposals(seed):
     rng = np.random.default_rng(seed)
     scores, offsets, info = rng.integers(0, 9, (1, 2, 5, 6)), rng.normal(0, 0.1, (1, 4, 5, 6)), [[80, 100, 1]]
     options = {"rpn_post_nms_top_n": 5 + 7 * seed, "rpn_min_size": 0, "scales": 5, "ratios": 1, "output_score": True}
@@ -174,7 +168,7 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_wild_predictions_and_empty_batches_give_a_result(name, each_route):
+def test_wild_predictions_and_empty_batches_give_a_result(name):
     rng, shapes = np.random.default_rng(0), SHAPES[name]
     options = {"negative_mining_ratio": 3} if name == "MultiBoxTarget" else {}
     wild = [rng.choice([np.nan, np.inf, -np.inf, 3e38, -3e38, 0, 1, 2], shape) for shape in shapes]

@@ -3,13 +3,10 @@
 import numpy as np
 
 from nbtensor_ops.backend import HostArray
-from nbtensor_ops.kernel import grain_for, kernel
+from nbtensor_ops.kernel import FLOAT32, grain_for, kernel
 from nbtensor_ops.language import Cube, Ids, Number, Real, RowsOut, inline
 from nbtensor_ops.maths import where
 from nbtensor_ops.simd import LANES, load, splat, store
-
-# Up to this many pairs of boxes, NumPy takes about a millisecond, which is not worth loading a kernel for.
-FEW_PAIRS = 1 << 16
 
 # The rows of a table of boxes, after the four corners.
 _AREA, _CLASS = 4, 5
@@ -23,7 +20,7 @@ def _shared_length(table: Cube, image: int, axis: int, box: int, at: int, count:
     return where(length > 0, length, splat(table, 0))
 
 
-@kernel(())
+@kernel([FLOAT32])  # every detector needs it for its first prediction
 def _suppress(
     lo: int, hi: int, table: Cube, counts: Ids, threshold: Real, margin: Real, limit: int, alive: RowsOut
 ) -> None:
@@ -44,16 +41,6 @@ def _suppress(
                 store(alive, (image, at), left, where(is_hit, splat(table, 0), load(alive, (image, at), left)))
 
 
-def _suppress_with_numpy(table: HostArray, threshold: float, margin: float, alive: HostArray) -> None:
-    first, second = table[..., :, None], table[..., None, :]
-    lengths = np.minimum(first[:, 2:4], second[:, 2:4]) - np.maximum(first[:, :2], second[:, :2]) + margin
-    shared = np.fmax(lengths[:, 0], 0) * np.fmax(lengths[:, 1], 0)
-    overlaps = shared / (first[:, _AREA] + second[:, _AREA] - shared)
-    hits = np.triu((overlaps > threshold) & (first[:, _CLASS] == second[:, _CLASS]), 1)
-    for box in np.flatnonzero(hits.any(axis=(0, 2))):
-        alive &= ~(hits[:, box] & alive[:, box, None])
-
-
 def survivors(
     corners: HostArray, areas: HostArray, classes: HostArray | float, counts: HostArray, threshold: float,
     margin: float = 0.0, limit: int = 2**62,
@@ -69,9 +56,6 @@ def survivors(
     table[:, _AREA][np.isnan(corners).any(0)] = np.nan
     alive = np.arange(length) < counts[:, None]
     longest = int(counts.max(initial=0))
-    if images * longest**2 <= FEW_PAIRS:
-        _suppress_with_numpy(table[..., :longest], threshold, margin, alive[:, :longest])
-        return alive
     flags = alive.astype(dtype)
     _suppress[dtype](images, grain_for(longest**2), table, counts, threshold, margin, limit, flags)
     return flags.astype(bool)
