@@ -62,7 +62,7 @@ def test_cholesky_and_its_inverse(batch, order, dtype, lower):
 
 
 @dtypes
-@pytest.mark.parametrize("order,others", [(3, 1), (9, 20), (130, 300), (2, 9000)])
+@pytest.mark.parametrize("order,others", [(3, 1), (37, 1), (9, 20), (130, 300), (2, 9000)])
 def test_every_form_of_trsm_and_trmm(order, others, dtype):
     a = np.eye(order) * 2 + normal(2, order, order) / (2 * order)
     for transpose, rightside, lower in itertools.product([False, True], repeat=3):

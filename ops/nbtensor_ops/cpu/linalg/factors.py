@@ -8,8 +8,12 @@ import numpy as np
 from nbtensor_ops.backend import HostArray
 from nbtensor_ops.cpu.linalg import lapack, tiny_factors
 from nbtensor_ops.cpu.memory import copy
-from nbtensor_ops.kernel import grain_for
+from nbtensor_ops.cpu.reductions import fold
+from nbtensor_ops.formulas import add
+from nbtensor_ops.kernel import grain_for, kernel
+from nbtensor_ops.language import Cube, RowsOut
 from nbtensor_ops.launcher import empty
+from nbtensor_ops.simd import LANES, lane, load, splat, store
 
 # LAPACK's routines work in blocks of up to this many columns, if they have the room.
 _BLOCK = 64
@@ -40,6 +44,26 @@ def cholesky(a: HostArray) -> tuple[HostArray, int | None]:
     return _keep_lower(out), _first(status)
 
 
+@kernel(prebuilt=())
+def _substitute_vector(lo: int, hi: int, a: Cube, transposed: int, lower: int, x: RowsOut) -> None:
+    """Solve for one column in place, reading `a` along its rows. BLAS would first copy the whole triangle."""
+    order = a.shape[1]
+    for matrix in range(lo, hi):
+        for done in range(order):
+            i = order - 1 - done if lower == transposed else done
+            start, stop = (0, i) if lower else (i + 1, order)
+            if transposed:
+                x[matrix, i] /= a[matrix, i, i]
+                for j in range(start, stop, LANES):
+                    share = load(a, (matrix, i, j), stop - j) * x[matrix, i]
+                    store(x, (matrix, j), stop - j, load(x, (matrix, j), stop - j) - share)
+            else:
+                sums = splat(a, 0)
+                for j in range(start, stop, LANES):
+                    sums += load(a, (matrix, i, j), stop - j) * load(x, (matrix, j), stop - j)
+                x[matrix, i] = (x[matrix, i] - lane(fold(add, sums), 0)) / a[matrix, i, i]
+
+
 def solve_triangular(a: HostArray, b: HostArray, lower: bool, transposed: bool) -> HostArray:
     """The `x` for which one triangle of `a`, or its transpose, times `x` is `b`."""
     count, order, columns = b.shape
@@ -47,6 +71,10 @@ def solve_triangular(a: HostArray, b: HostArray, lower: bool, transposed: bool) 
         out, grain = empty(b.shape, b.dtype), grain_for(order * order * columns)
         tiny_factors.substitute[a.dtype](count, grain, a, b, int(transposed), int(lower == transposed), out)
         return out
+    if columns == 1:
+        out = copy(b).reshape(count, order)
+        _substitute_vector[a.dtype](count, grain_for(order * order // 2), a, int(transposed), int(lower), out)
+        return out.reshape(b.shape)
     out, piece = copy(b), _PIECE * max(_PIECE // order, 1)
     widths = np.minimum(columns - np.arange(0, columns, piece), piece).astype(np.int32)[None]
     form, one = ("R", "U" if lower else "L", "T" if transposed else "N", "N"), np.ones((1, 1), a.dtype)

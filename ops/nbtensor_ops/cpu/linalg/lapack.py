@@ -7,6 +7,7 @@ import ctypes
 import functools
 import os
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -48,13 +49,25 @@ def _blas_libraries() -> Any:
     """Those that are loaded, so SciPy's must be by now."""
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController().select(user_api="blas")
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
-def _as_array(argument: Argument, rank: int) -> HostArray:
-    if isinstance(argument, np.ndarray):
-        return argument
-    return np.array(argument, "S1" if isinstance(argument, str) else np.int32, ndmin=rank)
+@functools.lru_cache(1024)
+def _constant(value: int | str) -> tuple[HostArray, int]:
+    """A number or a letter in memory, and its address."""
+    held = np.array(value, "S1" if isinstance(value, str) else np.int32)
+    return held, held.ctypes.data
+
+
+def _addresses(calls: tuple[int, ...], places: Sequence[tuple[HostArray, int]]) -> HostArray:
+    """The arguments of each call, given each array and where it starts."""
+    addresses = np.array([start for _, start in places] + [0] * (POINTERS - len(places)), INT64)
+    for axis, count in enumerate(calls):
+        if count != 1:
+            steps = np.zeros(POINTERS, INT64)
+            steps[: len(places)] = [x.strides[axis] if x.ndim and x.shape[axis] > 1 else 0 for x, _ in places]
+            addresses = addresses[..., None, :] + np.arange(count)[:, None] * steps
+    return addresses.reshape(-1, POINTERS)
 
 
 def run(
@@ -66,16 +79,17 @@ def run(
     number or a letter. `operations` is about the cost of one call, and `is_serial` keeps all calls on one thread.
     Fortran sees each of our matrices transposed.
     """
-    function, arrays = _address("ds"[dtype == FLOAT32] + routine), [_as_array(x, len(calls)) for x in arguments]
-    firsts, steps = np.zeros(POINTERS, INT64), np.zeros((len(calls), POINTERS), INT64)
-    for at, x in enumerate(arrays):
-        firsts[at] = x.ctypes.data
-        for axis in range(len(calls)):
-            steps[axis, at] = x.strides[axis] if x.shape[axis] > 1 else 0
-    addresses: HostArray = firsts
-    for count, step in zip(calls, steps, strict=True):
-        addresses = addresses[..., None, :] + np.arange(count)[:, None] * step
-    addresses, launch, threads = addresses.reshape(-1, POINTERS), _call_each[INT64], get_num_threads()
+    function, launch, threads = _address("ds"[dtype == FLOAT32] + routine), _call_each[INT64], get_num_threads()
+    places = [(x, x.ctypes.data) if isinstance(x, np.ndarray) else _constant(x) for x in arguments]
+    addresses = _addresses(calls, places)
     is_shared = operations >= _WORTH_BLAS_THREADS and len(addresses) < threads
-    with _turn, _blas_libraries().limit(limits=threads if is_shared else 1):
-        launch(len(addresses), 0 if is_shared or is_serial else grain_for(operations // 8 + 512), function, addresses)
+    grain = 0 if is_shared or is_serial else grain_for(operations // 8 + 512)
+    with _turn:  # threadpoolctl's own `limit` takes longer than factorizing a matrix of 32 rows
+        before = [(library, library.get_num_threads()) for library in _blas_libraries()]
+        try:
+            for library, _ in before:
+                library.set_num_threads(threads if is_shared else 1)
+            launch(len(addresses), grain, function, addresses)
+        finally:
+            for library, count in before:
+                library.set_num_threads(count)
