@@ -20,7 +20,7 @@ _GIVE_INT64 = {"ArgMax", "ArgMin", "NonZero", "Shape", "Size"}
 # ONNX Runtime has no float64 kernel for these.
 _IN_FLOAT32 = {
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Erf", "Sinh", "Tan"),
-    *("AveragePool", "Conv", "ConvTranspose", "GRU", "LSTM", "RNN"),
+    *("AveragePool", "Conv", "ConvTranspose", "GridSample", "GRU", "LSTM", "RNN"),
 }
 # Nor has it one for uint64 here. The first work on the same bits as int64, and the others on int64 in the same order.
 _IN_INT64 = {"CumSum", "Neg", "Pad", "ReduceProd", "ReduceSum", "Where"}

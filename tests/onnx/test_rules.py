@@ -25,8 +25,15 @@ WITHOUT_RULE = {
     *("sgd_update", "sgd_mom_update", "nag_mom_update", "adam_update", "ftrl_update", "rmsprop_update"),
     *("rmspropalex_update", "_adadelta_update", "_sparse_adagrad_update", "_contrib_group_adagrad_update"),
     "_ctc_lattice",
+    # ONNX has no factorizations, and its operators for detectors have other rules.
+    *("_cholesky", "_substitute", "_invert", "_symmetric_eigen", "_lq", "_surviving_boxes", "_sum_cells"),
     # It runs Python.
     "Custom",
+}
+# These cut or place along the first axis by no simple formula, or have a lower rank for a batch of 1.
+WITHOUT_FREE_BATCH = {
+    *("diag_(2,)_-2", "diag_(1,)_1", "squeeze", "slice_begin=(1,)_end=(4,)"),
+    *("slice_begin=(0,1)_end=(5,4)_step=(2,2)", "slice_begin=(None,)_end=(None,)_step=(-2,)"),
 }
 # Only layers apply these. test_tables.py runs their rules.
 ONLY_IN_LAYERS = {"HashEmbedding", "_read_ahead"}
@@ -71,11 +78,11 @@ def check_at_any_size(case, arrays, folder):
         with pytest.raises(MXNetError, match=names):
             Exported(call, arrays, folder)
         return
-    try:
-        file = Exported(call, arrays, folder)
-    except MXNetError as error:  # as for a squeeze of all axes, whose rank is lower for a batch of 1
-        assert "with a free batch size" in str(error)
+    if case.name in WITHOUT_FREE_BATCH:
+        with pytest.raises(MXNetError, match="with a free batch size"):
+            Exported(call, arrays, folder)
         return check_at_own_sizes(case, arrays, folder)
+    file = Exported(call, arrays, folder)
     file.check(*arrays, tolerance=2e-5 * case.tolerance)
     ports, shapes = iter(file.shapes), []
     for x in arrays:  # a CSR matrix has three ports, of which the last tells its height

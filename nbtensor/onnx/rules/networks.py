@@ -24,7 +24,7 @@ def _softmax(call: Call, x: Value) -> Value:
     return x.op("LogSoftmax" if call.op.logarithm else "Softmax", axis=call.op.axis)
 
 
-@rule("BatchNorm", "BatchNorm_v1")
+@rule("BatchNorm", "BatchNorm_v1", "_contrib_SyncBatchNorm", "_contrib_BatchNormWithReLU")
 def _batch_norm(call: Call, x: Value, gamma: Value, beta: Value, mean: Value, variance: Value) -> list[Value]:
     op, rank = call.op, len(call.shape)
     gamma = call.graph.full(call.shapes[1], 1, x.dtype) if op.fix_gamma else gamma
@@ -34,7 +34,20 @@ def _batch_norm(call: Call, x: Value, gamma: Value, beta: Value, mean: Value, va
     else:
         centre, scale, shift = (each.with_axis(*range(1, rank - axis)) for each in (mean, gamma * inverse, beta))
         out = (x - centre) * scale + shift
-    return [out, mean, inverse if op.name == "BatchNorm" else variance]
+    out = out.op("Relu") if op.name == "_contrib_BatchNormWithReLU" else out
+    return [out, mean, variance if op.name in ("BatchNorm_v1", "_contrib_SyncBatchNorm") else inverse]
+
+
+@rule("_take_heads")
+def _take_heads(call: Call, x: Value) -> Value:
+    (count, length, width), op = call.shape, call.op
+    part = x.reshape((length, count, op.parts, width)).part(op.part, op.part + 1, axis=2)
+    return part.reshape((length, count, width)).transpose(1, 0, 2)
+
+
+@rule("BilinearSampler")
+def _bilinear_sampler(call: Call, x: Value, grid: Value) -> Value:
+    return x.op("GridSample", grid.transpose(0, 2, 3, 1), align_corners=1)
 
 
 @rule("_standardise_rows")
