@@ -31,9 +31,10 @@ WITHOUT_RULE = {
     "Custom",
 }
 # These cut or place along the first axis by no simple formula, or have a lower rank for a batch of 1.
-WITHOUT_FREE_BATCH = {
-    *("diag_(2,)_-2", "diag_(1,)_1", "squeeze", "slice_begin=(1,)_end=(4,)"),
-    *("slice_begin=(0,1)_end=(5,4)_step=(2,2)", "slice_begin=(None,)_end=(None,)_step=(-2,)"),
+WITHOUT_FREE_BATCH = {"diag_(2,)_-2", "diag_(1,)_1", "squeeze"}
+WITHOUT_FREE_BATCH_IF_CSR = {
+    *("slice_begin=(1,)_end=(4,)", "slice_begin=(0,1)_end=(5,4)_step=(2,2)"),
+    "slice_begin=(None,)_end=(None,)_step=(-2,)",
 }
 # Only layers apply these. test_tables.py runs their rules.
 ONLY_IN_LAYERS = {"HashEmbedding", "_read_ahead"}
@@ -78,7 +79,7 @@ def check_at_any_size(case, arrays, folder):
         with pytest.raises(MXNetError, match=names):
             Exported(call, arrays, folder)
         return
-    if case.name in WITHOUT_FREE_BATCH:
+    if case.name in WITHOUT_FREE_BATCH | (WITHOUT_FREE_BATCH_IF_CSR if arrays[0].stype == "csr" else set()):
         with pytest.raises(MXNetError, match="with a free batch size"):
             Exported(call, arrays, folder)
         return check_at_own_sizes(case, arrays, folder)
