@@ -293,13 +293,13 @@ class Block(PrivateBlockNames):
         no path is tried on the 1.x names.
         """
         self._warn_of_unregistered_parameters()
-        found: dict[str, Parameter] = self._collected()
+        found = self._collected()
         if is_aliased():
-            found = by_name(found, select)
-        elif select is not None:
-            chosen = selected(select, {key: item.name for key, item in found.items()})
-            found = {key: item for key, item in found.items() if key in chosen}
-        return self._as_collected(found)
+            return by_name(found, select)
+        if select is None:
+            return found
+        chosen = selected(select, {key: item.name for key, item in found.items()})
+        return self._as_collected({key: item for key, item in found.items() if key in chosen})
 
     def _as_collected(self, parameters: Mapping[str, Parameter]) -> ParameterDict:
         collected = CollectedParameters(self.params.prefix)

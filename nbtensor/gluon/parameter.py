@@ -75,6 +75,7 @@ class Parameter(PrivateParameterNames):
     _table: Table | None = None
     _path: str | None = None  # of the file that holds the values, for a FileParameter
     _is_indexed = False
+    _collected_at: tuple[str, ...] = ()  # its attribute paths in the latest `collect_params` under the alias
     # A file of parameters may have further arrays for this one, under its name with these endings.
     _saved_beside: tuple[str, ...] = ()
     # Set by the layers that hold tables: whether steps round float16 values at random. bfloat16 ones always are.

@@ -23,17 +23,18 @@ from nbtensor.gluon.parameter import Parameter, renamings
 _SETTABLE = ("grad_req", "lr_mult", "wd_mult", "init", "dtype", "shape")
 
 
-class Name(str):
-    """A 1.x name as a key. It keeps the parameter's attribute paths, by which stored files know the parameter."""
-
-    paths: tuple[str, ...] = ()
-
-
 def by_path(parameters: Mapping[str, Parameter]) -> dict[str, Parameter]:
-    """The dict with each `Name` among its keys replaced by its paths, or kept where another parameter has one."""
+    """The dict with attribute paths, by which stored files know parameters, for the names that the alias made its keys.
+
+    A name stays where another parameter has the path.
+    """
     found: dict[str, Parameter] = {}
     for key, parameter in parameters.items():
-        for path in key.paths if isinstance(key, Name) else (key,):
+        if isinstance(parameters, ParameterDict):
+            paths = parameters._paths.get(key)
+        else:  # a dict that the user made from a collected one
+            paths = parameter._collected_at if key == parameter.name else None
+        for path in paths or (key,):
             if found.setdefault(path, parameter) is not parameter:
                 found[key] = parameter
     return found
@@ -47,6 +48,8 @@ class ParameterDict(dict[str, Parameter]):
 
     # The key for each name, and the count of renamings at which that held. It is made at the first search.
     _index: tuple[dict[object, str], int] | None = None
+    # The attribute paths for each key that is a 1.x name. It is replaced, never changed.
+    _paths: Mapping[str, tuple[str, ...]] = {}
 
     def __init__(self, prefix: str = "", shared: Mapping[str, Parameter] | None = None) -> None:
         if not isinstance(prefix, str):
@@ -179,6 +182,7 @@ class ParameterDict(dict[str, Parameter]):
         for key, parameter in added.items():
             if not super().__contains__(key):
                 self[key] = parameter
+        self._paths = {**getattr(other, "_paths", {}), **self._paths}
 
     # ---- acting on every parameter
 

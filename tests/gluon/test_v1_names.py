@@ -51,6 +51,7 @@ def test_parameters_are_keyed_and_selected_by_name(alias):
     names = ["net_gain", "net_dense0_weight", "net_dense0_bias", "net_dense1_weight", "net_dense1_bias"]
     assert list(net.collect_params()) == list(pickle.loads(pickle.dumps(net)).collect_params()) == names
     assert list(net.params) == ["net_gain"]
+    assert {type(key) for key in net.collect_params()} == {str}
     assert list(net.again.params) == names[3:]
     assert list(net.collect_params(".*dense0|.*gain")) == names[:3]
     assert list(net.collect_params("output|.*features")) == []
@@ -77,7 +78,8 @@ def test_name_scope_prefixes_symbols_only_under_the_alias(monkeypatch):
     assert sym.relu(sym.var("x"), name="act").name == "act"
 
 
-def test_files_saved_by_paths_open_under_the_alias(monkeypatch, tmp_path):
+@pytest.mark.parametrize("kind", [lambda collected: collected, dict], ids=["collected", "plain"])
+def test_files_saved_by_paths_open_under_the_alias(kind, monkeypatch, tmp_path):
     first = made()
     trainer = gluon.Trainer(first.collect_params(), "adam")
     step(first, trainer)
@@ -87,7 +89,7 @@ def test_files_saved_by_paths_open_under_the_alias(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "mxnet", mx)
     second = made("other_")
     second.collect_params().load(tmp_path / "by_path")
-    trainer = gluon.Trainer({key: item for key, item in second.collect_params().items() if "other" in key}, "adam")
+    trainer = gluon.Trainer(kind(second.collect_params()), "adam")
     trainer.load_states(tmp_path / "states")
     step(second, trainer)
     for path, parameter in first._collected().items():

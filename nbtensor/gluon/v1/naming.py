@@ -15,7 +15,7 @@ from nbtensor.core.errors import WrongType
 from nbtensor.core.modes import is_aliased
 from nbtensor.core.op import Common
 from nbtensor.gluon.parameter import Parameter
-from nbtensor.gluon.parameter_dict import Name, OwnParameters, as_parameters
+from nbtensor.gluon.parameter_dict import OwnParameters, ParameterDict, as_parameters
 
 
 class NameScope:
@@ -65,16 +65,17 @@ def new_scope(hint: str, prefix: str | None, shared: Mapping[str, Parameter] | N
     return NameScope(own if parent is None else parent.prefix + own, params, prefix == "")
 
 
-def by_name(parameters: Mapping[str, Parameter], select: str | None) -> dict[str, Parameter]:
+def by_name(parameters: ParameterDict, select: str | None) -> ParameterDict:
     """Parameters by path, as MXNet 1.x keys and selects them. One whose name is taken keeps its first path."""
-    paths: dict[Parameter, list[str]] = {}
+    paths: dict[Parameter, tuple[str, ...]] = {}
     for path, parameter in parameters.items():
-        paths.setdefault(parameter, []).append(path)
-    found: dict[str, Parameter] = {}
+        paths[parameter] = (*paths.get(parameter, ()), path)
+    found = type(parameters)(parameters.prefix)
     for parameter, own in paths.items():
         if not select or re.match(select, parameter.name):
-            key = Name(own[0] if parameter.name in found else parameter.name)
-            found[key], key.paths = parameter, tuple(own)
+            found[own[0] if parameter.name in found.keys() else parameter.name] = parameter  # noqa: SIM118
+            parameter._collected_at = own
+    found._paths = {key: paths[parameter] for key, parameter in found.items()}
     return found
 
 

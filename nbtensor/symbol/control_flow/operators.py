@@ -12,6 +12,7 @@ from nbtensor.core.op import PartialShape
 from nbtensor.core.spec import Spec
 from nbtensor.ndarray import control_flow
 from nbtensor.operators.elementwise.pointwise import unify
+from nbtensor.operators.nn.multicast import numbered_outputs
 from nbtensor.operators.shape.creation import zeros
 from nbtensor.symbol.control_flow.subgraphs import Subgraph
 from nbtensor.symbol.nodes import ControlFlow, needs_values
@@ -38,8 +39,7 @@ class _WithSubgraphs(ControlFlow):
         return [part.symbol for part in self.parts]
 
     def output_names(self) -> tuple[str, ...]:
-        count = len(self.parts[-1])
-        return ("output",) if count == 1 else tuple(f"output{index}" for index in range(count))
+        return numbered_outputs(len(self.parts[-1]))
 
     def attributes(self) -> dict[str, Any]:
         counts = {"num_args": self.input_count + len(self.parts), "num_outputs": len(self.parts[-1])}
