@@ -19,7 +19,11 @@ def cases(data: Data, mx: Any, torch: Any) -> Iterator[Case]:
 
     yield Case("image.normalize", first, lambda x: mx.nd.image.normalize(x, _MEAN, _STD), normalized)
     yield Case(
-        "image.to_tensor", last, lambda x: mx.nd.image.to_tensor(x), lambda x: x.permute(0, 3, 1, 2).contiguous() / 255
+        "image.to_tensor",
+        last,
+        lambda x: mx.nd.image.to_tensor(x),
+        lambda x: x.permute(0, 3, 1, 2).contiguous() / 255,
+        None,
     )
     yield Case("image.flip_left_right", last, lambda x: mx.nd.image.flip_left_right(x), lambda x: x.flip(2))
     yield Case(

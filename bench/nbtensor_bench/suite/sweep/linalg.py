@@ -30,8 +30,8 @@ def _attention(data: Data, nd: Any, torch: Any) -> Iterator[Case]:
     )
 
 
-def _factorizations(data: Data, nd: Any, torch: Any, count: int, order: int) -> Iterator[Case]:
-    shape, label = (count, order, order), f"of {order}x{order} matrices"
+def _factorizations(data: Data, nd: Any, torch: Any, count: int, order: int, label: str) -> Iterator[Case]:
+    shape = count, order, order
 
     def near_identity() -> Any:
         """Symmetric and positive definite, with a determinant that float32 holds."""
@@ -94,6 +94,7 @@ def cases(data: Data, mx: Any, torch: Any) -> Iterator[Case]:
     """Every case of this file."""
     nd = mx and mx.nd
     yield from _attention(data, nd, torch)
-    for count, order in ((data.count(10_000), 4), (data.count(200), 32), (2, 2 * data.count(256))):
-        yield from _factorizations(data, nd, torch, count, order)
+    yield from _factorizations(data, nd, torch, data.count(10_000), 4, "of 4x4 matrices")
+    yield from _factorizations(data, nd, torch, data.count(200), 32, "of 32x32 matrices")
+    yield from _factorizations(data, nd, torch, 2, 2 * data.count(256), "of large matrices")  # a name ignores the size
     yield from _statistics(data, nd, torch)
