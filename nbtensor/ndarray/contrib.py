@@ -1,10 +1,20 @@
 """`nd.contrib`."""
 
+from typing import TYPE_CHECKING
+
 from nbtensor.missing import explain_missing
 from nbtensor.ndarray.control_flow import boolean_mask, cond, foreach, while_loop
 from nbtensor.operators.api import contrib as _operators
 from nbtensor.operators.api.contrib import *  # noqa: F403
 from nbtensor.operators.elementwise.nonfinite import isfinite, isinf, isnan
+
+if TYPE_CHECKING:  # loaded on first use
+    from nbtensor.operators.api.assorted import *  # noqa: F403
+    from nbtensor.operators.api.attention import *  # noqa: F403
+    from nbtensor.operators.api.batch_norms import *  # noqa: F403
+    from nbtensor.operators.api.detection import *  # noqa: F403
+    from nbtensor.operators.api.grids import *  # noqa: F403
+    from nbtensor.operators.api.steps import *  # noqa: F403
 
 __all__ = ["boolean_mask", "cond", "foreach", "isfinite", "isinf", "isnan", "while_loop"]
 __all__ += _operators.__all__

@@ -71,7 +71,7 @@ def get_mnist_iterator(
         raise InvalidArgument(f"input_shape must be (784,) or (1, 28, 28), not {input_shape}")
     get_mnist_ubyte()
     train, validation = (
-        io.MNISTIter(  # type: ignore[attr-defined]
+        io.MNISTIter(
             image=os.path.join("data", _mnist_file(part, 3)),
             label=os.path.join("data", _mnist_file(part, 1)),
             batch_size=batch_size,

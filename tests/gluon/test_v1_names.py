@@ -191,7 +191,7 @@ def test_save_and_load_restore_parameters_and_hybridizing(tmp_path):
     np.testing.assert_array_equal(second(nd.ones((1, 2))).asnumpy(), first(nd.ones((1, 2))).asnumpy())
     other = copy.deepcopy(first)
     other.extra = nn.Activation("relu")
-    with pytest.raises(mx.MXNetError, match="another model: it has nothing where this one has activation4"):
+    with pytest.raises(mx.MXNetError, match="another model, which lacks the block activation4"):
         other.load(tmp_path / "net")
     (tmp_path / "net-model.json").write_text("{")
     with pytest.raises(mx.MXNetError, match=r"net-model\.json is not the JSON"):

@@ -1,6 +1,5 @@
 """The `PREFIX-model.json` of `Block.save`, which lists a tree of blocks and says which of them are hybridized."""
 
-import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -9,13 +8,13 @@ from nbtensor.core.errors import FormatError
 from nbtensor.core.files import FilePath
 
 
-def _labels(blocks: list[Any]) -> list[str]:
-    return [f"{type(block).__name__.lower()}{number}" for number, block in enumerate(blocks)]
+def _labelled(root: Any) -> dict[str, Any]:
+    return {f"{type(block).__name__.lower()}{number}": block for number, (_, block) in enumerate(root._walk())}
 
 
 def describe(root: Any) -> str:
     """The text of the file."""
-    labels = iter(_labels([block for _, block in root._walk()]))
+    labels = iter(_labelled(root))
 
     def entry(block: Any) -> dict[str, Any]:
         label = next(labels)
@@ -44,9 +43,11 @@ def hybridized_blocks(root: Any, filename: FilePath) -> list[Any]:
             records = dict(_records(json.load(file)))
         except (ValueError, RecursionError) as error:
             raise FormatError(f"{filename} is not the JSON that Block.save writes: {error}") from None
-    blocks = [block for _, block in root._walk()]
-    for saved, own in itertools.zip_longest(records, _labels(blocks), fillvalue="nothing"):
-        if saved != own:
-            raise FormatError(f"{filename} describes another model: it has {saved[:80]} where this one has {own}")
-    pairs = zip(blocks, records.values(), strict=True)
-    return [block for block, record in pairs if record.get("hybridized") or record.get("traced")]
+    blocks = _labelled(root)
+    if absent := blocks.keys() - records.keys():
+        raise FormatError(f"{filename} describes another model, which lacks the block {min(absent)}")
+    if extra := records.keys() - blocks.keys():
+        raise FormatError(f"{filename} describes another model, which also has the block {min(extra)[:80]}")
+    return [
+        block for label, block in blocks.items() if records[label].get("hybridized") or records[label].get("traced")
+    ]
