@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from nbtensor import __version__
+from nbtensor import _OWN_VERSION
 from nbtensor.core.arguments import DType
 from nbtensor.core.errors import MXNetError
 from nbtensor.core.files import FilePath, atomic_write, save_together
@@ -65,7 +65,7 @@ def write(graph: Graph, name: str, path: FilePath, metadata: Mapping[str, str]) 
     """Replace the file, and the one with its data if it needs that, or neither."""
     body = helper.make_graph(map(_node, graph.nodes), name, map(_port, graph.inputs), map(_port, graph.outputs))
     model = helper.make_model(body, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
-    model.producer_name, model.producer_version = "nbtensor", __version__
+    model.producer_name, model.producer_version = "nbtensor", _OWN_VERSION
     helper.set_model_props(model, dict(metadata))
     data_path = os.fsdecode(path) + DATA_SUFFIX
 
