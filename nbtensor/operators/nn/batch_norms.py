@@ -7,7 +7,7 @@ from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply
 from nbtensor.core.errors import InvalidArgument
 from nbtensor.core.op import OMITTED, Common, builds, cached_op
-from nbtensor.operators.nn.normalization import BatchNorm, batch_settings
+from nbtensor.operators.nn.normalization import BatchNorm, batch_settings, refuse_calibration
 from nbtensor.operators.vision.sliding import as_count
 
 
@@ -89,8 +89,7 @@ def batch_norm_with_relu(
 ) -> Any:
     """`BatchNorm`, with ReLU applied to its first output."""
     name = "BatchNormWithReLU"
-    if min_calib_range is not None or max_calib_range is not None:
-        raise InvalidArgument(f"{name}: min_calib_range and max_calib_range belong to quantization, which is absent")
+    refuse_calibration(name, min_calib_range, max_calib_range)
     flags = {"fix_gamma": fix_gamma, "use_global_stats": use_global_stats, "output_mean_var": output_mean_var}
     op = cached_op(
         _BatchNormWithReLU, axis=as_int(axis, f"{name}: axis"), **batch_settings(name, eps, momentum, **flags)

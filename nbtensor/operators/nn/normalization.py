@@ -198,6 +198,12 @@ class _BatchNormV1(BatchNorm):
     complete_dtypes = Op.complete_dtypes  # as in MXNet, its parameters are float16 beside float16 data
 
 
+def refuse_calibration(name: str, min_calib_range: float | None, max_calib_range: float | None) -> None:
+    """Raise if either range is given to the operator `name`."""
+    if min_calib_range is not None or max_calib_range is not None:
+        raise InvalidArgument(f"{name}: min_calib_range and max_calib_range belong to quantization, which is absent")
+
+
 def batch_settings(name: str, eps: float, momentum: float, **flags: bool) -> dict[str, Any]:
     """The checked fields of a `BatchNorm`, for the operator `name`."""
     if not 0 <= as_float(momentum, f"{name}: momentum") <= 1:
@@ -231,8 +237,7 @@ def batch_norm(
     `fix_gamma` overwrites `gamma` with ones. `output_mean_var` adds the mean and `1 / sqrt(variance + eps)`
     as outputs. float16 data may have float32 parameters. `cudnn_off` is a tuning hint, and unused.
     """
-    if min_calib_range is not None or max_calib_range is not None:
-        raise InvalidArgument("BatchNorm: min_calib_range and max_calib_range belong to quantization, which is absent")
+    refuse_calibration("BatchNorm", min_calib_range, max_calib_range)
     flags = {"fix_gamma": fix_gamma, "use_global_stats": use_global_stats, "output_mean_var": output_mean_var}
     settings = batch_settings("BatchNorm", eps, momentum, **flags)
     op = cached_op(BatchNorm, axis=as_int(axis, "BatchNorm: axis"), **settings)

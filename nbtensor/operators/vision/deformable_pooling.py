@@ -14,6 +14,7 @@ from nbtensor.operators.shape.joining import concat
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor.operators.vision.borders import check_images
 from nbtensor.operators.vision.deformable import OUTSIDE, replaced
+from nbtensor.operators.vision.detection.host import as_scale, expect_axes
 from nbtensor.operators.vision.grids import counting, sample_at
 from nbtensor.operators.vision.sliding import as_count, widened
 
@@ -40,8 +41,7 @@ class _DeformablePooling(Op):
         channels, parts = self.output_dim * self.group_size**2, self.part_size or self.pooled_size
         if x.shape[1] != channels or not all(x.shape[2:]):
             raise InvalidArgument(f"needs images with output_dim * group_size**2 = {channels} channels, not {x.shape}")
-        if rois.ndim != 2 or rois.shape[1] != 5:
-            raise InvalidArgument(f"rois must have shape (regions, 5), not {rois.shape}")
+        expect_axes(rois._spec, "rois", "regions", 5)
         for shape in [array.shape for array in trans]:
             if (*shape[:1], *shape[2:]) != (len(rois), parts, parts) or not shape[1] or shape[1] % 2:
                 raise InvalidArgument(
@@ -124,15 +124,13 @@ def deformable_psroi_pooling(
     name = "DeformablePSROIPooling"
     counts = {"output_dim": output_dim, "group_size": group_size, "pooled_size": pooled_size}
     op = _DeformablePooling(
-        spatial_scale=as_float(spatial_scale, f"{name}: spatial_scale"),
+        spatial_scale=as_scale(spatial_scale, name),
         part_size=as_int(part_size, f"{name}: part_size") and as_count(part_size, f"{name}: part_size"),
         sample_per_part=as_count(sample_per_part, f"{name}: sample_per_part"),
         trans_std=as_float(trans_std, f"{name}: trans_std"),
         no_trans=as_bool(no_trans, f"{name}: no_trans"),
         **{key: as_count(value, f"{name}: {key}") for key, value in counts.items()},
     )
-    if not 0 < op.spatial_scale < math.inf:
-        raise InvalidArgument(f"{name}: spatial_scale must be positive and finite, not {spatial_scale}")
     if op.no_trans and trans is not None:
         raise InvalidArgument(f"{name}: got trans although no_trans is set")
     return apply(op, (data, rois) if op.no_trans else (data, rois, trans), common)

@@ -45,6 +45,13 @@ def as_format(value: Any, what: str) -> str:
     return str(as_choice(value, what, ("corner", "center")))
 
 
+def as_scale(scale: Any, name: str) -> float:
+    """The `spatial_scale` of the operator `name`."""
+    if not 0 < as_float(scale, f"{name}: spatial_scale") < np.inf:
+        raise InvalidArgument(f"{name}: spatial_scale must be positive and finite, not {scale}")
+    return float(scale)
+
+
 def as_floats(values: Any, what: str, count: int | None = None, above: float = -math.inf) -> tuple[float, ...]:
     """`count` finite numbers, or at least one, that are all greater than `above`."""
     numbers = tuple([as_float(value, what) for value in as_items(values)])

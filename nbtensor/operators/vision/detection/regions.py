@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Unpack
 
 import numpy as np
 
-from nbtensor.core.arguments import INT64, DType, Shape, ShapeLike, as_bool, as_float, as_int, as_ints
+from nbtensor.core.arguments import INT64, DType, Shape, ShapeLike, as_bool, as_int, as_ints
 from nbtensor.core.array import T, Tensor
 from nbtensor.core.dispatch import apply, apply2
 from nbtensor.core.errors import InvalidArgument
@@ -23,7 +23,7 @@ from nbtensor.operators.patches import patch
 from nbtensor.operators.shape.reshaping import view_as
 from nbtensor.operators.vision.borders import check_images
 from nbtensor.operators.vision.detection.cells import Layout, aligned_taps, averaging_taps, rectangles, rotated_taps
-from nbtensor.operators.vision.detection.host import expect_axes, host_values
+from nbtensor.operators.vision.detection.host import as_scale, expect_axes, host_values
 from nbtensor.operators.vision.sliding import as_count, widened
 from nbtensor_ops import cpu
 from nbtensor_ops.backend import Buffer, HostArray
@@ -145,17 +145,11 @@ class _RegionPooling(Op):
         return view_as(out, (len(rois), depth, *cells)).astype(x.dtype, copy=False)
 
 
-def _as_scale(scale: Any, name: str) -> float:
-    if not 0 < as_float(scale, f"{name}: spatial_scale") < np.inf:
-        raise InvalidArgument(f"{name}: spatial_scale must be positive and finite, not {scale}")
-    return float(scale)
-
-
 def _sizes(name: str, pooled_size: Any, spatial_scale: Any) -> dict[str, Any]:
     cells = as_ints(pooled_size, f"{name}: pooled_size")
     if len(cells) != 2 or min(cells) < 1:
         raise InvalidArgument(f"{name}: pooled_size must be a height and a width of at least 1, not {pooled_size!r}")
-    return {"pooled_size": cells, "spatial_scale": _as_scale(spatial_scale, name)}
+    return {"pooled_size": cells, "spatial_scale": as_scale(spatial_scale, name)}
 
 
 def _as_samples(count: Any, what: str) -> int:
@@ -283,7 +277,7 @@ def position_sensitive_pooling(
     """
     name = "PSROIPooling"
     op = _PositionSensitivePooling(
-        spatial_scale=_as_scale(spatial_scale, name),
+        spatial_scale=as_scale(spatial_scale, name),
         output_dim=as_count(output_dim, f"{name}: output_dim"),
         pooled_size=as_count(pooled_size, f"{name}: pooled_size"),
         group_size=0 if group_size == 0 else as_count(group_size, f"{name}: group_size"),
